@@ -1,0 +1,1 @@
+"""Loading the frozen models, and saving and loading what was trained."""

@@ -1,0 +1,1 @@
+"""Turning prompts, given as embeddings, into new tokens. Nothing here knows of the assistant or the projector."""

@@ -1,0 +1,265 @@
+"""SoftCoT.
+
+assistant reads  [assistant instruction, question, N placeholders]       `_assistant_states`
+thoughts       = projector(its last hidden states at the placeholders)   `thoughts_for`
+backbone reads   [instruction, question, N thoughts]                     `embed`
+backbone writes  a rationale, then an answer                             `forward`, `generate`, `solve`
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+from transformers import GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from .backward import checkpointing_in_eval_mode, packed_loss
+from .checkpoint.pretrained import SoftCoTPreTrainedModel
+from .configuration_softcot import SoftCoTConfig
+from .decoding.continuous import input_device
+from .decoding.packed import can_pack
+from .decoding.request import DEFAULT_BATCH_SIZE
+from .decoding.stock import generate_from_embeds, refuse_unsupported
+from .processing.examples import IGNORED, prompt_ids
+from .processing.reader import check_length
+from .processing.template import decode, encode
+from .projector import ScaledProjector
+from .prompts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
+from .solving import Solution, Solver
+
+_STATE_CACHE_BYTES = 2**30
+
+
+class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
+    """A frozen assistant, a trained projector and a frozen backbone, behind the interface of a causal LM."""
+
+    def __init__(self, config: SoftCoTConfig) -> None:
+        super().__init__(config)
+        self._thoughts_enabled = True
+        self._warned_of_plain_prompt = False
+        self._states: dict[tuple[str, int, torch.dtype], Tensor] = {}
+
+    @property
+    def slot_id(self) -> int:
+        assert self.config.slot_id is not None
+        return self.config.slot_id
+
+    def _assistant_states(self, question: str, count: int) -> Tensor:
+        """`[count, assistant hidden]`
+
+        One question at a time: not even the rounding then depends on the batch, so a resumed run is bit-identical
+        although it starts with no cached states.
+        """
+        key = question, count, self.assistant.dtype
+        if self.training and key in self._states:
+            return self._states[key]
+        ids = torch.tensor([self.reader.assistant_ids(question, count)], device=input_device(self.assistant))
+        with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
+            output = self.assistant(input_ids=ids, output_hidden_states=True, use_cache=False, logits_to_keep=1)
+        states = output.hidden_states[-1][0, -count:]
+        # A full cache keeps what it has: over shuffled epochs, evicting would gain nothing.
+        if self.training and len(self._states) * states.nbytes < _STATE_CACHE_BYTES:
+            states = self._states[key] = states.to("cpu", copy=True)
+        return states
+
+    def thoughts_for(self, questions: Sequence[str], count: int) -> Tensor:
+        """`[len(questions), count, hidden]`"""
+        weight = self.projector.weight
+        states = torch.stack([self._assistant_states(question, count).to(weight) for question in questions])
+        with torch.autocast(weight.device.type, enabled=False):
+            return self.projector(states)
+
+    def soft_thoughts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """`[batch, N, hidden]`: the thoughts for the slots in `input_ids`."""
+        return self.thoughts_for(*self.reader.questions(_unpadded(input_ids, attention_mask)))
+
+    def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
+        """`[batch, length, hidden]`: the backbone's embeddings, with `thoughts` in the slots' places."""
+        slots = input_ids == self.slot_id
+        # The slot has no row in the table, so any id stands in for the look-up.
+        embeds = self.get_input_embeddings()(input_ids.masked_fill(slots, 0).to(input_device(self.backbone)))
+        if thoughts is None:
+            return embeds
+        if attention_mask is not None:
+            slots = slots & attention_mask.bool()
+        return embeds.masked_scatter(slots[..., None].to(embeds.device), thoughts.to(embeds))
+
+    def prompt_embeds(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """`[batch, length, hidden]`: what the backbone reads, and what an inference engine takes."""
+        if self._thoughts_enabled:
+            return self.embed(input_ids, self.soft_thoughts(input_ids, attention_mask), attention_mask)
+        if (input_ids == self.slot_id).any():
+            raise ValueError("With thoughts disabled, embeddings cannot mask out slots. Prompt with num_thoughts=0.")
+        return self.embed(input_ids, None)
+
+    @contextmanager
+    def disable_thoughts(self) -> Iterator[None]:
+        """Run the bare backbone, with any slots masked out."""
+        enabled, self._thoughts_enabled = self._thoughts_enabled, False
+        try:
+            yield
+        finally:
+            self._thoughts_enabled = enabled
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        skip_logits: bool | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """The backbone's output, with the thoughts in place. Other arguments go to the backbone.
+
+        `skip_logits=True` allows a faster way to the same loss and gradients, which gives no logits. It is the default
+        in a training step of the `Trainer`.
+        """
+        self.require_whole_backbone()
+        if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
+            raise ValueError("The thoughts come from `input_ids`. For `inputs_embeds`, call model.backbone.")
+        length, cached = input_ids.shape[1], _cached_length(kwargs)
+        mask = input_ids.new_ones(len(input_ids), cached + length) if attention_mask is None else attention_mask
+        if mask.shape != (len(input_ids), cached + length):
+            raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
+        slots = input_ids == self.slot_id
+        if not self._thoughts_enabled:
+            mask = torch.cat([mask[:, :cached], mask[:, cached:] * ~slots], 1)
+        check_length(int(mask.sum(1).max()), self.backbone.config, "backbone")
+
+        thinks = self._thoughts_enabled and (not cached or bool(slots.any()))
+        new = mask[:, cached:]
+        embeds = self.embed(input_ids, self.soft_thoughts(input_ids, new) if thinks else None, new)
+        if labels is not None:
+            # A slot is no word to predict, and padding neither predicts nor is predicted.
+            labels = labels.masked_fill(slots | (new == 0) | (new.roll(1, 1) == 0), IGNORED)
+
+        if skip_logits is None:
+            skip_logits = self.training and "num_items_in_batch" in kwargs
+        with checkpointing_in_eval_mode(self.backbone, self.training and not cached):
+            fast = skip_logits and thinks and can_pack(self.backbone) and set(kwargs) <= {"num_items_in_batch"}
+            if fast and labels is not None:
+                count = kwargs.get("num_items_in_batch")
+                loss = packed_loss(self.backbone, embeds, input_ids, mask, labels, self.slot_id, count)
+                return CausalLMOutputWithPast(loss=loss)
+            if kwargs.get("position_ids") is None:
+                kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
+            if labels is not None:
+                kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
+            return self.backbone(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
+
+    @torch.no_grad()
+    def generate(  # type: ignore[override]
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, **kwargs: Any
+    ) -> Any:
+        """As on any causal LM: the prompt's ids, then the new ones. An option that cannot work is refused."""
+        self.require_whole_backbone()
+        kwargs["generation_config"] = generation_config
+        refuse_unsupported(self.generation_config, kwargs)
+        prompt = kwargs.pop("input_ids", None) if inputs is None else inputs
+        if prompt is None or prompt.ndim != 2 or not prompt.numel():
+            raise ValueError("generate needs `input_ids` of shape [batch, length], which hold the question.")
+        mask = kwargs.pop("attention_mask", None)
+        if mask is None:
+            mask = self.reader.guess_mask(prompt)
+        ids, thoughts, cached = prompt, None, _cached_length(kwargs)
+
+        if not self._thoughts_enabled:
+            mask = mask * (ids != self.slot_id)
+        elif (ids == self.slot_id).any():
+            thoughts = self.soft_thoughts(ids, mask)
+        elif cached:
+            raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
+        else:
+            thoughts = self._thoughts_for_plain(ids, mask)
+            slots = ids.new_full(thoughts.shape[:2], self.slot_id)
+            ids, mask = torch.cat([ids, slots], 1), torch.cat([mask, torch.ones_like(slots)], 1)
+        check_length(int(mask.sum(1).max()) + 1, self.backbone.config, "backbone")
+        if not cached:  # move the padding to the left, where decoding needs it
+            order = mask.long().argsort(dim=1, stable=True)
+            ids, mask = ids.gather(1, order), mask.gather(1, order)
+
+        embeds = self.embed(ids, thoughts, mask)
+        return generate_from_embeds(
+            self.backbone, self.generation_config, self.slot_id, prompt=prompt, ids=ids, embeds=embeds, mask=mask, **kwargs
+        )
+
+    def _thoughts_for_plain(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        if not self._warned_of_plain_prompt:
+            self._warned_of_plain_prompt = True
+            warnings.warn(
+                "The prompt has no slots, so all of it is taken as the question and the thoughts go at its end. The "
+                "projector was trained on chats: use apply_chat_template, or disable_thoughts() for the bare backbone.",
+                stacklevel=4,
+            )
+        questions = [decode(self.tokenizer, row, skip_special_tokens=True) for row in _unpadded(input_ids, mask)]
+        return self.thoughts_for([question.strip() for question in questions], self.config.num_thoughts)
+
+    def solve(
+        self,
+        questions: Sequence[str],
+        *,
+        kind: str | None = None,
+        num_chains: int = 1,
+        num_thoughts: int | None = None,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        seed: int | None = None,
+        progress: bool = False,
+        **generation: Any,
+    ) -> list[Solution]:
+        """Prompt, decode, extract and vote, for each question in order.
+
+        One chain is greedy and several are sampled, unless `do_sample` says otherwise. `batch_size` counts chains.
+        `generation` takes the options of `generate`, and `engine="vllm"` with `base_url`.
+        """
+        if isinstance(questions, str):
+            raise TypeError("solve takes a list of questions: model.solve([question]).")
+        solver = Solver(self, num_chains, batch_size, **generation)
+        count = self.config.num_thoughts if num_thoughts is None else num_thoughts
+        if seed is None:
+            seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0
+        prompts = []
+        for index, question in enumerate(questions):
+            ids = prompt_ids(self.tokenizer, question, count if self._thoughts_enabled else 0)
+            prompts.append(solver.prompt(ids, self.deferred_thoughts(ids), (seed, index)))
+        finished = solver.run(prompts, [kind or self.config.kind] * len(prompts))
+        solutions = dict(tqdm(finished, total=len(prompts), unit="question", disable=not progress))
+        return [solutions[index] for index in range(len(prompts))]
+
+    def deferred_thoughts(self, ids: list[int]) -> partial[Tensor] | None:
+        """A function that gives one prompt's thoughts, or None if it has no slots. A prompt too long raises now."""
+        if self.slot_id not in ids:
+            return None
+        questions, count = self.reader.questions([ids])
+        self.reader.assistant_ids(questions[0], count)
+        return partial(self.thoughts_for, questions, count)
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("`generate_batch` takes ids alone and would drop the thoughts. model.solve batches continuously.")
+
+    generate_batch = init_continuous_batching
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        if isinstance(self.projector, ScaledProjector):
+            states = [self._assistant_states(question, self.config.num_thoughts) for question in CALIBRATION_QUESTIONS]
+            neutral, words = (
+                self.embed(torch.tensor([encode(self.tokenizer, text)]), None)[0]
+                for text in (NEUTRAL_TEXT, " ".join(CALIBRATION_QUESTIONS))
+            )
+            self.projector.calibrate(torch.cat(states), neutral.float().mean(0), words)
+
+
+def _unpadded(input_ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    if mask is None:
+        return input_ids.tolist()
+    return [row[keep].tolist() for row, keep in zip(input_ids.cpu(), mask.bool().cpu(), strict=True)]
+
+
+def _cached_length(kwargs: dict[str, Any]) -> int:
+    caches = (kwargs.get(name) for name in ("cache", "past_key_values"))  # its name now, and in transformers 5.17
+    return next((int(cache.get_seq_length()) for cache in caches if cache is not None), 0)

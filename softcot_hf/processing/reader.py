@@ -1,0 +1,90 @@
+"""From the backbone's ids to the assistant's."""
+
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from ..configuration_softcot import SoftCoTConfig
+from ..prompts import SEPARATOR, with_instruction
+from .template import decode, encode, escape, question_marker, special_tokens
+
+
+class PromptTooLongError(ValueError):
+    """A prompt does not fit in the backbone's or the assistant's context."""
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def check_length(length: int, config: PreTrainedConfig, role: str) -> None:
+    if (limit := context_length(config)) and length > limit:
+        raise PromptTooLongError(
+            f"The prompt is too long for the {role}: it needs {length} tokens and the limit is {limit}. "
+            f"Shorten it, or choose another {role} with a longer context."
+        )
+
+
+class QuestionReader:
+    """Finds the question in a prompt, and writes it out for the assistant."""
+
+    def __init__(
+        self,
+        config: SoftCoTConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        assistant_tokenizer: PreTrainedTokenizerBase,
+        assistant_config: PreTrainedConfig,
+    ) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.assistant_tokenizer, self.assistant_config = assistant_tokenizer, assistant_config
+        self._marker = question_marker(tokenizer)
+        self._specials = special_tokens(assistant_tokenizer)
+        self._placeholder = encode(assistant_tokenizer, config.placeholder or "")
+        if not self._placeholder:
+            raise ValueError(f"The placeholder {config.placeholder!r} gives the assistant no token to read.")
+        start = assistant_tokenizer.encode("a")[:1]
+        self._start = start if start == [assistant_tokenizer.bos_token_id] else []
+
+    def questions(self, rows: list[list[int]]) -> tuple[list[str], int]:
+        """Each unpadded row's question, and the number of slots, which all the rows must share."""
+        slot = self.config.slot_id
+        counts = sorted({row.count(slot) for row in rows if slot is not None})
+        if counts == [0]:
+            raise ValueError(
+                "The input has no slots for the thoughts. Build it with the model's tokenizer (`apply_chat_template` "
+                "or `tokenize_example`), and see that truncation leaves the slots in. To run the bare backbone, use "
+                "`with model.disable_thoughts():`."
+            )
+        if len(counts) > 1:
+            raise ValueError(f"Every row of a batch needs the same number of slots, and these have {counts}.")
+        return [self._question(row, counts[0]) for row in rows], counts[0]
+
+    def _question(self, row: list[int], count: int) -> str:
+        first = next(i for i, token in enumerate(row) if token == self.config.slot_id)
+        if len(set(row[first : first + count])) > 1:
+            raise ValueError("A row's slots must stand together, after its one question. Examples cannot be packed.")
+        _, found, question = decode(self.tokenizer, row[:first]).rpartition(self._marker)
+        if not found:
+            raise ValueError(
+                f"The start of the question ({self._marker!r}) is not in the input: it was truncated away, or the "
+                "prompt did not come from this model's chat template. Shorten the question instead of truncating."
+            )
+        return question.strip()
+
+    def guess_mask(self, input_ids: Tensor) -> Tensor:
+        """For a caller who gave none. As in `generate`, a pad token that is also the end token counts as text."""
+        if self.tokenizer.pad_token_id == self.tokenizer.eos_token_id:
+            return torch.ones_like(input_ids)
+        return (input_ids != self.tokenizer.pad_token_id).long()
+
+    def escape(self, text: str) -> str:
+        return escape(text, self._specials)
+
+    def assistant_ids(self, question: str, count: int) -> list[int]:
+        """[assistant instruction, question, `count` placeholders]"""
+        text = with_instruction(self.config.assistant_instruction or "", self.escape(question)) + SEPARATOR
+        ids = [*self._start, *encode(self.assistant_tokenizer, text), *islice(cycle(self._placeholder), count)]
+        check_length(len(ids), self.assistant_config, "assistant")
+        return ids

@@ -1,0 +1,51 @@
+"""The projector: one affine map from the assistant's states to the backbone's embeddings."""
+
+import torch
+from torch import Tensor, nn
+
+# Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
+# quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
+_GAIN = 5000.0
+
+
+class ScaledProjector(nn.Linear):
+    """`gain * (weight @ standardised state / width + bias)`: affine, in units that one learning rate suits.
+
+    Raw states are far larger than token embeddings and nearly the same for every question, so a plain `Linear` starts
+    with thoughts that the backbone cannot read and learns slowly what sets a question apart.
+    """
+
+    centre: Tensor
+    spread: Tensor
+    gain: Tensor
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, dtype=torch.float32)
+        self.register_buffer("centre", torch.zeros(in_features, dtype=torch.float32))
+        self.register_buffer("spread", torch.ones(in_features, dtype=torch.float32))
+        self.register_buffer("gain", torch.ones((), dtype=torch.float32))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    @torch.no_grad()
+    def calibrate(self, states: Tensor, neutral: Tensor, embeddings: Tensor) -> None:
+        """Fit the units to sample `states` and token `embeddings`, and start every thought at `neutral`."""
+        variance = states.float().var(0, correction=0)
+        self.centre.copy_(states.float().mean(0))
+        # Half the variance is pooled, so that a dimension that happens to be still in the sample is not blown up.
+        self.spread.copy_(((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6))
+        self.gain.copy_(_GAIN * embeddings.float().square().mean().sqrt())
+        self.bias.copy_(neutral.to(self.bias) / self.gain)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.gain * super().forward((states - self.centre) / (self.spread * self.in_features))
+
+
+def build_projector(init: str, in_features: int, out_features: int) -> nn.Linear:
+    if init == "scaled":
+        return ScaledProjector(in_features, out_features)
+    if init == "plain":
+        return nn.Linear(in_features, out_features, dtype=torch.float32)
+    raise ValueError(f"projector_init must be 'scaled' or 'plain', not {init!r}.")

@@ -1,0 +1,50 @@
+"""Every piece of text that the library puts before a model."""
+
+# Empty, because the bare question did best on validation rows (docs/results.md).
+INSTRUCTION = ""
+# For chat templates that run the system prompt into the user's turn: something must show where the question starts.
+MINIMAL_INSTRUCTION = "Question:"
+ASSISTANT_INSTRUCTION = "Read this problem and plan how to solve it."
+# Words, not a meaningless token: each slot then has a state of its own, and the states vary more between questions.
+PLACEHOLDER = "To answer it we have to find"
+HINT_INSTRUCTION = "Give one short hint for solving this problem. Do not solve it."
+
+SLOT_TOKEN = "<|softcot_thought|>"
+SEPARATOR = "\n\n"
+
+# For a backbone that has no chat template.
+PLAIN_CHAT_TEMPLATE = (
+    "{%- for message in messages -%}"
+    "{{ message['role'] | capitalize }}{{ ':\\n' + message['content'] }}"
+    "{%- if message['role'] == 'assistant' -%}{{ eos_token }}{%- endif -%}{{ '\\n\\n' }}"
+    "{%- endfor -%}"
+    "{%- if add_generation_prompt -%}{{ 'Assistant:\\n' }}{%- endif -%}"
+)
+
+# An untrained thought is the mean embedding of this text: a pause, which says nothing.
+NEUTRAL_TEXT = " ..."
+# The assistant's states on these give the scaled projector its centre and spread.
+CALIBRATION_QUESTIONS = (
+    "What is 17 times 6?",
+    "A tank holds 90 litres and leaks 4 litres an hour. How much is left after 7 hours?",
+    "Mira had 31 stamps and lost 8. How many remain?",
+    "Could a person walk across a frozen lake in July in Egypt?",
+    "Which is heaviest? (A) a feather (B) a brick (C) a coin",
+    "Yesterday was 3 March 2011. What is the date next week?",
+    "A coat costs $80 after a 20% discount. What did it cost before?",
+    "Which river flows through the capital of Hungary?",
+    "Six workers pave a road in 10 days. How long would four take?",
+    "Is every multiple of nine also a multiple of three?",
+    "Tom is twice as old as Sue, and together they are 36. How old is Tom?",
+    "Why does ice float on water?",
+)
+
+
+def with_instruction(instruction: str, question: str) -> str:
+    return f"{instruction}{SEPARATOR}{question}" if instruction else question
+
+
+def format_reply(answer: str | None, rationale: str | None) -> str:
+    """The rationale, then a line that states the answer."""
+    lines = [(rationale or "").strip(), "" if answer is None else f"The answer is {answer}."]
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,95 @@
+"""The paper's five tasks: where each one is, on the Hub and in a data folder, and how its columns read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .files import Records, numbered, read_records, read_text
+from .rows import Columns
+
+
+@dataclass(frozen=True)
+class Task:
+    kind: str
+    hub: tuple[str, str | None]  # id and config
+    files: dict[str, str]  # each split's file, under `data_dir`
+    columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
+    cuts: dict[str, slice] | None = None  # where the splits are parts of the Hub's one `train` split
+    tidy: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    worked_examples: str | None = None  # the task whose training rows stand in where this one has none
+
+
+def _bare_letter(record: dict[str, Any]) -> dict[str, Any]:
+    return record | {name: record[name].strip("()") for name in ("correct", "target") if name in record}
+
+
+TASKS = {
+    "gsm8k": Task("number", ("openai/gsm8k", "main"), {"train": "gsm8k/train.jsonl", "test": "gsm8k/test.jsonl"}),
+    "asdiv-aug": Task(
+        "number",
+        ("xuyige/ASDiv-Aug", None),
+        {"train": "asdiv-aug/train.jsonl", "test": "asdiv-aug/test.jsonl"},
+        worked_examples="gsm8k",
+    ),
+    "aqua": Task(
+        "choice",
+        ("deepmind/aqua_rat", "raw"),
+        {"train": "aqua/flan_train.tsv", "test": "aqua/test.json"},
+        Columns(answer="correct"),
+        tidy=_bare_letter,
+    ),
+    "strategyqa": Task(
+        "yes_no",
+        ("tasksource/strategy-qa", None),
+        dict.fromkeys(("train", "test"), "strategyqa/strategyqa_train.json"),
+        Columns(rationale="facts"),
+        cuts={"train": slice(1832), "test": slice(1832, None)},  # the paper's split
+    ),
+    "date-understanding": Task(
+        "choice",
+        ("lukaemon/bbh", "date_understanding"),
+        {"test": "date-understanding/date_understanding.json"},
+        Columns("input", "target"),
+        tidy=_bare_letter,
+        worked_examples="gsm8k",
+    ),
+}
+
+
+class MissingSplitError(ValueError):
+    """The source has no such split."""
+
+
+def task_records(name: str, split: str, data_dir: Path | None) -> Records:
+    task = TASKS[name]
+    if split not in task.files:
+        raise MissingSplitError(f"{name} has no {split} split. It has: {', '.join(task.files)}.")
+    if data_dir is None:
+        records = hub_records(*task.hub, "train" if task.cuts else split)
+    elif not (path := data_dir / task.files[split]).is_file():
+        raise MissingSplitError(f"The {split} split of {name} should be at {path}. Without --data-dir, the Hub has it.")
+    else:
+        records = _flan_records(path) if path.suffix == ".tsv" else read_records(path)
+    kept = list(records)[task.cuts[split] if task.cuts else slice(None)]
+    return ((where, task.tidy(record) if isinstance(record, dict) else record) for where, record in kept)
+
+
+def hub_records(name: str, config: str | None, split: str) -> Records:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(name, config)
+    except OSError as error:
+        raise OSError(
+            f"{name!r} is not a file, a task ({', '.join(TASKS)}, demo) or a data set that the Hub would give: {error}"
+        ) from error
+    if split not in splits:
+        raise MissingSplitError(f"{name} has no {split} split. It has: {', '.join(splits)}.")
+    return numbered(splits[split])
+
+
+def _flan_records(path: Path) -> Records:
+    """FLAN's files have no header and no quoting, and write a line break as `\\n`."""
+    lines = (line.replace("\\n", "\n").split("\t") for line in read_text(path).split("\n") if line)
+    return numbered(dict(zip(("question", "correct", "rationale"), cells, strict=False)) for cells in lines)

@@ -1,0 +1,27 @@
+"""Holding out validation rows, and recognising a question that was trained on."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+MAX_VALIDATION_ROWS = 200
+
+
+def fingerprint(question: str) -> str:
+    """A short hash of the question that ignores case, spacing and sentence punctuation."""
+    words = re.sub(r"\s|[.,?!](?!\d)", "", question.casefold())
+    return hashlib.sha256(words.encode()).hexdigest()[:12]
+
+
+def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[int], list[int]]:
+    """Row numbers to train on and to validate on: by default a tenth, at most 200.
+
+    The choice depends on the questions alone, not on their order or a seed. A repeated question is on one side only.
+    """
+    keys = [fingerprint(question) for question in questions]
+    rows = {key: row for row, key in reversed(list(enumerate(keys)))}
+    size = min(MAX_VALIDATION_ROWS, len(rows) // 10) if size is None else size
+    if not 0 <= size < len(rows):
+        raise ValueError(f"Cannot hold out {size} of {len(rows)} different questions and still train.")
+    held = {key: rows[key] for key in sorted(rows)[:size]}
+    return [row for row, key in enumerate(keys) if key not in held], list(held.values())
