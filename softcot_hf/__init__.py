@@ -1,5 +1,8 @@
 """SoftCoT for Hugging Face transformers. Importing this package registers it with the Auto classes."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -9,11 +12,45 @@ from .modeling_softcot import SoftCoTForCausalLM
 from .processing.examples import tokenize_example
 from .solving import Chain, Solution
 from .tasks import load_task
+from .tasks.source import DataSource
+
+if TYPE_CHECKING:
+    from .evaluation import evaluate_model
+    from .evaluation.metric import AnswerAccuracy
+    from .training import ProjectorTrainingArguments, train_projector
 
 __version__ = "0.1.0"
+__all__ = [
+    "AnswerAccuracy",
+    "Chain",
+    "DataSource",
+    "ProjectorTrainingArguments",
+    "SoftCoTConfig",
+    "SoftCoTForCausalLM",
+    "Solution",
+    "evaluate_model",
+    "extract_answer",
+    "is_correct",
+    "load_task",
+    "tokenize_example",
+    "train_projector",
+]
+# These bring in `datasets`, `evaluate` or scipy, so they load on first use.
+_LAZY = {
+    "AnswerAccuracy": ".evaluation.metric",
+    "ProjectorTrainingArguments": ".training",
+    "evaluate_model": ".evaluation",
+    "train_projector": ".training",
+}
 
 AutoConfig.register(SoftCoTConfig.model_type, SoftCoTConfig, exist_ok=True)
 AutoModel.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
 AutoModelForCausalLM.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
 # The Trainer shifts the labels for label smoothing, and pipelines accept a model, only if its class is named here.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[SoftCoTConfig.model_type] = SoftCoTForCausalLM.__name__
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)

@@ -152,7 +152,7 @@ def _stated_text(text: str) -> str | None:
         if depth < 0:
             line = line[:i]
             break
-    return line.strip().rstrip(".").strip(" *\"“”") or None
+    return line.strip().rstrip(".").strip(' *"“”') or None
 
 
 def _loose_text(text: str) -> str | None:

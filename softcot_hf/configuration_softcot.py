@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 FORMAT_VERSION = 1
 
 _MODULE = "softcot_remote"
-_MODULE_SOURCE = '''"""Lets `trust_remote_code=True` find SoftCoT. The code itself is in the installed softcot_hf package."""
+_MODULE_SOURCE = '''"""Lets `trust_remote_code=True` find SoftCoT. The code is in the installed softcot_hf package."""
 
 from softcot_hf import SoftCoTConfig, SoftCoTForCausalLM  # noqa: F401
 '''

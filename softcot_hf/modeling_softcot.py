@@ -31,6 +31,7 @@ from .processing.template import decode, encode
 from .projector import ScaledProjector
 from .prompts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
 from .solving import Solution, Solver
+from .tasks.splits import fingerprint
 
 _STATE_CACHE_BYTES = 2**30
 
@@ -69,6 +70,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
     def thoughts_for(self, questions: Sequence[str], count: int) -> Tensor:
         """`[len(questions), count, hidden]`"""
+        if self.training:
+            self.training_questions.update(map(fingerprint, questions))
         weight = self.projector.weight
         states = torch.stack([self._assistant_states(question, count).to(weight) for question in questions])
         with torch.autocast(weight.device.type, enabled=False):
@@ -185,7 +188,14 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
         embeds = self.embed(ids, thoughts, mask)
         return generate_from_embeds(
-            self.backbone, self.generation_config, self.slot_id, prompt=prompt, ids=ids, embeds=embeds, mask=mask, **kwargs
+            self.backbone,
+            self.generation_config,
+            self.slot_id,
+            prompt=prompt,
+            ids=ids,
+            embeds=embeds,
+            mask=mask,
+            **kwargs,
         )
 
     def _thoughts_for_plain(self, input_ids: Tensor, mask: Tensor) -> Tensor:
@@ -239,7 +249,9 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         return partial(self.thoughts_for, questions, count)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("`generate_batch` takes ids alone and would drop the thoughts. model.solve batches continuously.")
+        raise ValueError(
+            "`generate_batch` takes ids alone and would drop the thoughts. model.solve batches continuously."
+        )
 
     generate_batch = init_continuous_batching
 

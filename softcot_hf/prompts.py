@@ -1,6 +1,6 @@
 """Every piece of text that the library puts before a model."""
 
-# Empty, because the bare question did best on validation rows (docs/results.md).
+# Empty, because no instruction beat the bare question on validation rows (docs/results.md).
 INSTRUCTION = ""
 # For chat templates that run the system prompt into the user's turn: something must show where the question starts.
 MINIMAL_INSTRUCTION = "Question:"
@@ -42,6 +42,10 @@ CALIBRATION_QUESTIONS = (
 
 def with_instruction(instruction: str, question: str) -> str:
     return f"{instruction}{SEPARATOR}{question}" if instruction else question
+
+
+def with_hint(question: str, hint: str) -> str:
+    return f"{question}{SEPARATOR}Hint: {hint}" if hint else question
 
 
 def format_reply(answer: str | None, rationale: str | None) -> str:

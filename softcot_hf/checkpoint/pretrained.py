@@ -143,7 +143,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         model._attach(*models, tokenizer, parts[1].tokenizer())
         model.generation_config = generation or GenerationConfig.from_pretrained(repo, GENERATION_CONFIG_NAME, **hub)
         model.name_or_path = config.name_or_path = os.fspath(repo)
-        if (config.training or {}).get("data"):
+        if config.training:
             path = cached_file(repo, _QUESTIONS_NAME, _raise_exceptions_for_missing_entries=False, **hub)
             model.training_questions = set(Path(path).read_text(encoding="utf-8").split()) if path else set()
         return model
@@ -230,7 +230,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
 
     def write_card(self, folder: str | os.PathLike[str], repo_id: str | None = None, keep_text: bool = True) -> None:
         """Write or refresh this model's part of `README.md`, and keep what else is there."""
-        write_card(Path(folder), self.config, weights_fingerprint(self.projector), repo_id, keep_text)
+        write_card(Path(folder), self.config, weights_fingerprint(self.projector.state_dict()), repo_id, keep_text)
 
     def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         # push_to_hub has just replaced our card with the repo's own or, if it has none, with a blank form.

@@ -24,9 +24,9 @@ def read_weights(repo: str | os.PathLike[str], hub_options: dict[str, Any]) -> d
         raise OSError(f"The projector's file {path} is truncated or damaged ({error}). {_REMEDY}") from error
 
 
-def weights_fingerprint(module: nn.Module) -> str:
+def weights_fingerprint(weights: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
-    for _, tensor in sorted(module.state_dict().items()):
+    for _, tensor in sorted(weights.items()):
         digest.update(tensor.to("cpu", torch.float32).numpy().tobytes())
     return digest.hexdigest()[:16]
 

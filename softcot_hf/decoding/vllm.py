@@ -87,7 +87,9 @@ class VllmServer:
             },
         )
         choices = sorted(reply.choices, key=lambda choice: choice.index)
-        return [[token for token in choice.model_dump()["token_ids"] if token != settings.slot_id] for choice in choices]
+        return [
+            [token for token in choice.model_dump()["token_ids"] if token != settings.slot_id] for choice in choices
+        ]
 
     def _failure(self, error: BaseException) -> ConnectionError:
         return ConnectionError(

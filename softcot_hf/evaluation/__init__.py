@@ -1,0 +1,5 @@
+"""Did it help? Every method on the same questions, with the same decoding, the same budget and the same marking."""
+
+from .run import evaluate_model
+
+__all__ = ["evaluate_model"]

@@ -1,0 +1,59 @@
+"""Reading the thoughts: the tokens that they resemble, and how much they vary between questions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import normalize
+
+from .modeling_softcot import SoftCoTForCausalLM
+from .processing.examples import prompt_ids
+from .processing.template import decode
+
+_CHUNK = 8192  # rows of the embedding table at a time
+
+
+@dataclass(frozen=True)
+class Thought:
+    nearest: list[tuple[str, float]]  # tokens and their cosines, the nearest first
+    norm: float  # in units of the mean token embedding's norm
+    cosine: float  # the mean cosine between different questions' thoughts in this slot
+    varying: float  # the share of its squared length, over the questions, that is not their mean
+
+
+@torch.no_grad()
+def inspect_thoughts(
+    model: SoftCoTForCausalLM, question: str, others: Sequence[str], num_thoughts: int | None = None, top: int = 5
+) -> list[Thought]:
+    """One entry for each of the question's thoughts. The variation is measured over it and `others`."""
+    questions = list(dict.fromkeys([question, *others]))
+    if len(questions) < 2 or top < 1:
+        raise ValueError("Inspecting needs another question to compare with, and a `top` of at least 1.")
+    prompts = [torch.tensor([prompt_ids(model.tokenizer, text, num_thoughts)]) for text in questions]
+    thoughts = torch.cat([model.soft_thoughts(ids) for ids in prompts]).float().cpu()  # [questions, N, hidden]
+    units = normalize(thoughts, dim=-1)
+    count = len(questions)
+    cosines = (units.sum(0).square().sum(-1) - count) / (count * (count - 1))
+    varying = thoughts.var(0, correction=0).sum(-1) / thoughts.square().sum(-1).mean(0)
+
+    similarities, norms = [], []
+    # Through `embed`, because some backbones scale their table's rows.
+    for ids in torch.arange(min(model.slot_id, model.config.vocab_size or 0)).split(_CHUNK):
+        table = model.embed(ids[None], None)[0].float().cpu()
+        similarities.append(units[0] @ normalize(table, dim=-1).T)
+        norms.append(table.norm(dim=-1))
+    similarity = torch.cat(similarities, 1)
+    values, tokens = similarity.topk(min(top, similarity.shape[1]))
+    lengths = thoughts[0].norm(dim=-1) / torch.cat(norms).mean()
+    return [
+        Thought(
+            [
+                (decode(model.tokenizer, [i]), value)
+                for i, value in zip(tokens[n].tolist(), values[n].tolist(), strict=True)
+            ],
+            float(lengths[n]),
+            float(cosines[n]),
+            float(varying[n]),
+        )
+        for n in range(len(tokens))
+    ]

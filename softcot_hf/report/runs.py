@@ -1,0 +1,65 @@
+"""The result folders of one report."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..evaluation.summary import summarise
+from ..results import SAMPLES_NAME, ResultFolder
+
+
+@dataclass
+class Run:
+    folder: ResultFolder
+    summary: dict[str, Any]
+    column: str  # in the table of methods by tasks
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.summary["settings"]
+
+    @property
+    def suffix(self) -> str:
+        chains = self.settings["num_chains"]
+        return f", vote of {chains}" if chains > 1 else ""
+
+    @property
+    def title(self) -> str:
+        return self.column + self.suffix
+
+    def description(self) -> str:
+        s = self.settings
+        decoding = f"sampled at temperature {s['temperature']}" if s["do_sample"] else "greedy"
+        seeds = f"seed{'s' * (len(s['seeds']) > 1)} {' '.join(map(str, s['seeds']))}"
+        return (
+            f"{s['questions']} {s['split']} questions, {decoding}, up to {s['max_new_tokens']} new tokens, "
+            f"N = {s['num_thoughts']}, {s['dtype']}, {seeds}"
+        )
+
+
+def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
+    """Each path is a result folder, or a folder of them. The figures are derived afresh from the samples."""
+    folders: list[Path] = []
+    for path in (Path(path).expanduser().resolve() for path in paths):
+        inside = sorted(file.parent for file in path.glob(f"*/{SAMPLES_NAME}"))
+        folders += inside if inside and not (path / SAMPLES_NAME).exists() else [path]
+    runs = []
+    for folder in map(ResultFolder, dict.fromkeys(folders)):
+        summary = summarise(folder)
+        if not summary["methods"]:
+            raise ValueError(f"{folder.path} has no finished samples. Run its `softcot eval` command again.")
+        runs.append(Run(folder, summary, summary["settings"]["task"]))
+
+    for task in {run.column for run in runs}:
+        same = [run for run in runs if run.settings["task"] == task]
+        cells = Counter((name, run.suffix) for run in same for name in run.summary["methods"])
+        keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens")
+        # Runs share a column only if they can be compared, and fill different cells of it.
+        if max(cells.values()) > 1 or len({tuple(run.settings[key] for key in keys) for run in same}) > 1:
+            parent = os.path.commonpath([run.folder.path.parent for run in same])
+            for run in same:
+                run.column = f"{task} ({run.folder.path.relative_to(parent).as_posix()})"
+    return runs

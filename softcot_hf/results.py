@@ -1,0 +1,109 @@
+"""Output folders: what a run was started with, and the samples that an evaluation has finished."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+FORMAT_VERSION = 1
+SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"
+_FIELDS = {"method", "seed", "id", "gold", "answer", "correct", "chains"}
+
+Sample = dict[str, Any]
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """A kill leaves the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2, ensure_ascii=False)
+    partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+    partial.replace(path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or was not written by softcot ({error!r}).") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format_version {version}, and this softcot_hf reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return content
+
+
+def refuse_other_settings(folder: Path, stored: dict[str, Any], settings: dict[str, Any], remedy: str) -> None:
+    settings = json.loads(json.dumps(settings))
+    changed = [
+        f"{key} was {stored[key]!r}, now {settings.get(key)!r}" for key in stored if stored[key] != settings.get(key)
+    ]
+    if changed:
+        raise ValueError(f"{folder} holds a run with other settings: {'; '.join(changed)}. {remedy}")
+
+
+@contextmanager
+def sole_run(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep a second run out of it. The lock goes when the process does."""
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file. The output needs a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".run.lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise BlockingIOError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class ResultFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._samples = self.path / SAMPLES_NAME
+
+    def header(self) -> dict[str, Any]:
+        """`settings`, which decide the results, and `about`, which only describes them."""
+        found = [read_json(path) for name in (SETTINGS_NAME, SUMMARY_NAME) if (path := self.path / name).exists()]
+        if not found or not {"settings", "about"} <= found[0].keys():
+            raise FileNotFoundError(f"{self.path} has no {SETTINGS_NAME} or {SUMMARY_NAME} from `softcot eval`.")
+        return {key: found[0][key] for key in ("settings", "about")}
+
+    def claim(self, settings: dict[str, Any], about: dict[str, Any]) -> None:
+        """Start a run here, or check that the one here is the same."""
+        if any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME)):
+            refuse_other_settings(self.path, self.header()["settings"], settings, "Choose another --output-dir.")
+        if not (self.path / SETTINGS_NAME).exists():
+            write_json(self.path / SETTINGS_NAME, {"settings": settings, "about": about})
+
+    def samples(self) -> Iterator[Sample]:
+        """The whole lines. A last line with no line break was cut short by a kill."""
+        if not self._samples.exists():
+            return
+        with self._samples.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if not line.endswith(b"\n") or not line.strip():
+                    continue
+                try:
+                    sample = json.loads(line)
+                except ValueError:
+                    sample = None
+                if not isinstance(sample, dict) or not sample.keys() >= _FIELDS:
+                    raise ValueError(f"{self._samples}, line {number} is damaged. Delete it, and run eval again.")
+                yield sample
+
+    def append(self, sample: Sample) -> None:
+        """Safe from several processes at once."""
+        with FileLock(self.path / ".append.lock"), self._samples.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # drop the line that a kill cut short
+                    file.seek(0)
+                    file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            file.write(json.dumps(sample).encode() + b"\n")
