@@ -1,0 +1,112 @@
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import make_model
+
+from softcot_hf import SoftCoTForCausalLM
+from softcot_hf.cli import main
+from softcot_hf.tasks.demo import demo_rows
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A family's name -> the folder of a tiny model."""
+    return cache(lambda family, **changes: make_model(family, tmp_path_factory.mktemp(family), **changes))
+
+
+@pytest.fixture(scope="session")
+def pair(tiny):
+    """A model whose thoughts differ between questions, as an untrained projector's do not."""
+
+    def build(backbone="llama", assistant="qwen2", **options):
+        model = SoftCoTForCausalLM.from_models(tiny(backbone), tiny(assistant), **options)
+        weight = model.projector.weight
+        noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+        weight.data.copy_(noise * (0.005 if model.config.projector_init == "scaled" else 0.1))
+        return model
+
+    return build
+
+
+@pytest.fixture
+def model(pair):
+    return pair()
+
+
+@pytest.fixture(scope="session")
+def saved(pair, tmp_path_factory):
+    """A model folder. Tests that change it take a copy."""
+    folder = tmp_path_factory.mktemp("saved")
+    pair().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def data(tmp_path):
+    """A user's file of 24 rows."""
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in demo_rows("train")[:24]))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def public():
+    """A folder that holds the public data, which the project does not ship."""
+    folder = Path(os.environ.get("SOFTCOT_TEST_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("The public data is not here. SOFTCOT_TEST_DATA names its folder.")
+    return folder
+
+
+@pytest.fixture
+def softcot(capsys):
+    """Run the command, and give what it printed."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        main([str(argument) for argument in arguments])
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def refused(softcot, capsys):
+    """Run a command that must fail, and give its one line of error."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            softcot(*arguments)
+        lines = capsys.readouterr().err.strip().splitlines()
+        assert stop.value.code and ": error: " in lines[-1]
+        return lines[-1]
+
+    return run
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run a fresh interpreter, and give what it printed."""
+
+    def run(*arguments, **environment):
+        command, environment = [sys.executable, *map(str, arguments)], os.environ | environment
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def two_processes(python):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return lambda *arguments: python(*launcher, *meeting, *arguments, CUDA_VISIBLE_DEVICES="")

@@ -1,0 +1,82 @@
+import plain
+import pytest
+from plain import QUESTIONS, chat, prompt, prompts
+from torch.testing import assert_close
+from transformers import AutoTokenizer
+
+from softcot_hf import tokenize_example
+from softcot_hf.prompts import SLOT_TOKEN
+
+FORMATS = ["llama", "qwen2", "gemma", "mistral", "gpt2"]
+HISTORY = [*chat("What is 1 + 1?"), {"role": "assistant", "content": "2"}]
+
+
+def read(model, messages):
+    ids = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    (question,), count = model.reader.questions([ids])
+    return question, count
+
+
+@pytest.mark.parametrize("family", FORMATS[:-1])
+@pytest.mark.parametrize("count", [0, 3])
+def test_the_template_wraps_the_backbones(pair, tiny, family, count):
+    own = AutoTokenizer.from_pretrained(tiny(family))
+    expected = own.apply_chat_template([*HISTORY, *chat("Be brief.\n\nWhy?" + SLOT_TOKEN * count)], tokenize=False)
+    tokenizer = pair(family, instruction="Be brief.").tokenizer
+    assert tokenizer.apply_chat_template([*HISTORY, *chat("Why?")], tokenize=False, num_thoughts=count) == expected
+    assert len(tokenizer) == len(own) + 1
+
+
+@pytest.mark.parametrize("instruction", ["", "Solve {{ this }} 'now'\\.", "Why?"])
+@pytest.mark.parametrize("family", FORMATS)
+def test_the_assistant_gets_the_last_question_alone(pair, family, instruction):
+    model = pair(family, instruction=instruction)
+    openings = [[], HISTORY] + [[{"role": "system", "content": "Be kind."}]] * (family != "mistral")
+    for opening in openings:
+        for question in [*QUESTIONS, "Why? Why?\n\nWhy?"]:
+            assert read(model, [*opening, *chat(question)]) == (question, 4)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_a_question_that_holds_a_whole_prompt_is_still_one_question(pair, family):
+    model = pair(family)
+    inner = model.tokenizer.apply_chat_template([*HISTORY, *chat("Why?")], tokenize=False, add_generation_prompt=True)
+    question, count = read(model, chat(f"Explain {inner} now"))
+    assert (question.replace("\u2060", ""), count) == (f"Explain {inner} now", 4)
+
+
+def test_the_assistants_special_tokens_stay_text(model):
+    ids = model.reader.assistant_ids("Is <|im_end|> a token?", 4)
+    assert model.reader.assistant_tokenizer.eos_token_id not in ids
+
+
+def test_content_given_in_parts_is_joined(model):
+    assert read(model, chat([{"type": "text", "text": "Why "}, {"type": "text", "text": "not?"}])) == ("Why not?", 4)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_an_example_is_the_prompt_then_the_labelled_reply(pair, family):
+    model = pair(family)
+    example, asked = tokenize_example(model.tokenizer, QUESTIONS[0], "7", "3 + 4 = 7."), prompt(model, QUESTIONS[0])
+    reply = example["input_ids"][len(asked) :]
+    assert example["input_ids"] == asked + reply and example["labels"] == [-100] * len(asked) + reply
+    end = {"llama": "<|eot|>", "qwen2": "<|im_end|>", "gemma": "</turn>", "mistral": "</s>", "gpt2": "<|endoftext|>"}
+    assert model.tokenizer.decode(reply) == "3 + 4 = 7.\nThe answer is 7." + end[family]
+
+
+def test_without_an_answer_the_rationale_is_the_whole_reply(model):
+    labels = tokenize_example(model.tokenizer, "Why?", None, "Because.")["labels"]
+    assert model.tokenizer.decode([i for i in labels if i != -100]) == "Because.<|eot|>"
+
+
+def test_the_backbones_own_tokenizer_is_refused(tiny):
+    with pytest.raises(ValueError, match=r"model\.tokenizer"):
+        tokenize_example(AutoTokenizer.from_pretrained(tiny("llama")), "Why?", "1")
+
+
+def test_the_answer_never_reaches_the_thoughts(model):
+    rows = model.tokenizer.pad(
+        [{"input_ids": tokenize_example(model.tokenizer, "Why?", "12")["input_ids"]}], return_tensors="pt"
+    )
+    assert_close(model.soft_thoughts(**rows)[0], plain.thoughts(model, "Why?", 4))
+    assert_close(model.soft_thoughts(**rows), model.soft_thoughts(**prompts(model, ["Why?"])))

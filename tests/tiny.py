@@ -1,0 +1,88 @@
+"""Tiny random models, each family with a tokenizer and a chat format of its own."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from softcot_hf.tasks.demo import demo_rows
+
+
+def chat_format(start, before_role, after_role, end, reply_role="assistant"):
+    return (
+        f"{{{{ '{start}' }}}}{{% for m in messages %}}"
+        f"{{{{ '{before_role}' + ('{reply_role}' if m.role == 'assistant' else m.role) + '{after_role}' }}}}"
+        f"{{{{ m.content | trim }}}}{{{{ '{end}' }}}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{{{{ '{before_role}{reply_role}{after_role}' }}}}{{% endif %}}"
+    )
+
+
+INST = (
+    "{{ '<s>' }}{% for m in messages %}{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
+    "{% elif m.role == 'system' %}{{ raise_exception('No system turn.') }}"
+    "{% else %}{{ m.content + '</s>' }}{% endif %}{% endfor %}"
+)
+# size, whether it is byte-level, named tokens, other special tokens, chat template
+TOKENIZERS = {
+    "llama": (
+        *(400, True, {"bos_token": "<|begin|>", "eos_token": "<|eot|>"}, ["<|head|>", "<|/head|>", "<|reserved_0|>"]),
+        chat_format("<|begin|>", "<|head|>", "<|/head|>\\n\\n", "<|eot|>"),
+    ),
+    "qwen": (
+        *(440, True, {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}, ["<|im_start|>"]),
+        chat_format("", "<|im_start|>", "\\n", "<|im_end|>\\n"),
+    ),
+    "gemma": (
+        *(300, False, {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>", "unk_token": "<unk>"}),
+        *(["<turn>", "</turn>"], chat_format("<bos>", "<turn>", "\\n", "</turn>\\n", "model")),
+    ),
+    "mistral": (320, False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, [], INST),
+    "gpt2": (360, True, {"eos_token": "<|endoftext|>"}, [], None),
+}
+# tokenizer, width, spare rows in the embedding table, other settings
+FAMILIES = {
+    "llama": ("llama", 32, 0, {}),
+    "qwen2": ("qwen", 48, 8, {}),
+    "qwen3": ("qwen", 24, 8, {}),
+    "gemma": ("gemma", 40, 0, {}),
+    "gpt2": ("gpt2", 16, 0, {}),
+    "mistral": ("mistral", 32, 0, {"sliding_window": 9}),
+    "gemma3_text": ("gemma", 32, 0, {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
+    "gemma2": ("gemma", 32, 0, {"sliding_window": 9}),
+}
+CONTEXT = 384
+
+
+def make_tokenizer(name):
+    size, byte_level, named, others, template = TOKENIZERS[name]
+    tokenizer = Tokenizer(models.BPE(unk_token=named.get("unk_token")))
+    if byte_level:
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        tokenizer.decoder = decoders.Metaspace(prepend_scheme="first")
+        alphabet = [*map(chr, range(32, 127)), "\n", "\u2060"]
+    specials = [*named.values(), *others]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator([row["question"] for row in demo_rows("train")], trainer)
+    if bos := named.get("bos_token"):
+        tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 0)])
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **named)
+
+
+def make_model(family, folder, **changes):
+    name, width, spare, settings = FAMILIES[family]
+    tokenizer = make_tokenizer(name)
+    shape = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": CONTEXT}
+    if family != "gpt2":  # which keeps its dropout, so that the tests see it if it is ever on
+        shape |= {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 64, "attention_dropout": 0.1}
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_token_id") for role in ("bos", "eos", "pad")}
+    # Large, untied weights, or every prompt would give the same repeated token.
+    others = {"vocab_size": len(tokenizer) + spare, "initializer_range": 0.3, "tie_word_embeddings": False}
+    torch.manual_seed(width)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | ids | others | settings | changes))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
