@@ -52,7 +52,7 @@ def sole_run(folder: Path) -> Iterator[None]:
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file. The output needs a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".run.lock")
+    lock = FileLock(folder / "_run.lock")  # the Trainer pushes no file that starts with an underscore
     try:
         lock.acquire(blocking=False)
     except Timeout:

@@ -60,10 +60,10 @@ class Solver:
             raise ValueError("Use num_chains in place of `num_return_sequences`.")
         if generation.get("do_sample") is None:
             generation["do_sample"] = getattr(generation.get("generation_config"), "do_sample", None) or num_chains > 1
-        if generation.get("stop_strings"):
-            generation.setdefault("tokenizer", model.tokenizer)
         self.model, self.num_chains, self.batch_size = model, num_chains, batch_size
         self.settings = Settings(model.generation_config, model.slot_id, **generation)
+        if self.settings.config.stop_strings:
+            self.settings.extras.setdefault("tokenizer", model.tokenizer)
 
         if engine not in ENGINES:
             raise ValueError(f"Unknown engine {engine!r}. Choose from {', '.join(ENGINES)}.")

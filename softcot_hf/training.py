@@ -15,6 +15,8 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainerState, Training
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
 
+from .checkpoint.weights import read_weights
+from .configuration_softcot import SoftCoTConfig
 from .modeling_softcot import SoftCoTForCausalLM
 from .processing.examples import tokenize_example
 from .processing.reader import PromptTooLongError, check_length
@@ -115,7 +117,7 @@ def train_projector(
             eval_dataset=[tokenized[i] for i in held] or None,
             data_collator=_Collator(model.tokenizer),
         )
-        trainer.train(resume_from_checkpoint=checkpoint)
+        _train(trainer, checkpoint)
         if losses := held_out_losses(trainer):
             if trainer.state.global_step not in losses:
                 trainer.evaluate()
@@ -123,7 +125,23 @@ def train_projector(
             kept = args.load_best_model_at_end and trainer.state.best_global_step
             model.config.training["held_out_loss"] = round(losses[kept or trainer.state.global_step], 4)
         trainer.save_model()  # with push_to_hub, this pushes too
+    model.eval()
     return trainer
+
+
+def _train(trainer: Trainer, checkpoint: str | None) -> None:
+    if checkpoint and not trainer.args.resume_from_checkpoint:
+        state = TrainerState.load_from_json(Path(checkpoint, TRAINER_STATE_NAME))
+        if state.global_step >= state.max_steps:  # the Trainer would take one step more
+            best = state.best_global_step if trainer.args.load_best_model_at_end else None
+            kept = Path(checkpoint).with_name(f"checkpoint-{best}") if best else checkpoint
+            trainer.model.load_state_dict(read_weights(kept, {}))
+            trainer.model.config.training = SoftCoTConfig.from_pretrained(kept).training
+            state.is_world_process_zero = trainer.state.is_world_process_zero
+            state.is_local_process_zero = trainer.state.is_local_process_zero
+            trainer.state = state
+            return
+    trainer.train(resume_from_checkpoint=checkpoint)
 
 
 def held_out_losses(trainer: Trainer) -> dict[int, float]:

@@ -3,7 +3,9 @@ import os
 import subprocess
 import sys
 from functools import cache
+from http.server import ThreadingHTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 import torch
@@ -110,3 +112,21 @@ def two_processes(python):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     return lambda *arguments: python(*launcher, *meeting, *arguments, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture
+def serve():
+    """Start a request handler on loopback, and give its server, which has a `url`."""
+    servers = []
+
+    def start(handler):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        servers.append(server)
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()

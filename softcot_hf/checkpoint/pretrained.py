@@ -157,6 +157,10 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     ) -> None:
         config = self.config
         self.backbone, self.assistant = backbone.requires_grad_(False), assistant.requires_grad_(False)
+        for layer in backbone.modules():
+            # bitsandbytes would repack a 4-bit layer in eval mode for a CPU kernel that passes no gradient.
+            if getattr(layer, "support_avx512bf16_for_cpu", False):
+                layer.support_avx512bf16_for_cpu = False
         prepare_tokenizer(tokenizer, config.instruction or "", config.num_thoughts)
         config.slot_id = tokenizer.convert_tokens_to_ids(prompts.SLOT_TOKEN)
         config.max_position_embeddings = context_length(backbone.config)

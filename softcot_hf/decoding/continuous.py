@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from .cache import RowCache, Step
+from .kernels import FastLinears
 from .packed import Segment, key_values, shared_length
 from .request import Finished, Prompt, Settings
 from .sampling import Row, next_tokens
@@ -19,7 +20,7 @@ _PROMPT_TOKENS_PER_STEP = 1024  # bounds the activations of a step
 def decode_continuously(
     backbone: PreTrainedModel, prompts: Sequence[Prompt], settings: Settings, batch_size: int
 ) -> Finished:
-    embed = backbone.get_input_embeddings()
+    embed, linears = backbone.get_input_embeddings(), FastLinears(backbone)
     cache = _start_cache(backbone, prompts, settings, batch_size)
     waiting = deque(
         (index, range(first, min(first + batch_size, len(prompt.seeds))))
@@ -46,7 +47,8 @@ def decode_continuously(
             end += length
             logits_at.append(end - 1)
 
-        logits = step.run(backbone, logits_at)
+        with linears.active():
+            logits = step.run(backbone, logits_at)
         tokens = next_tokens(logits[sources] if joined else logits, rows, settings)
         cache.lengths = [length + 1 for length in cache.lengths]
         for prompt_key_values, length, copies in joined:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel, StopStringCriteria
 from transformers.generation import BaseStreamer
 
 from .request import Finished, Prompt, Settings
@@ -102,6 +102,7 @@ def decode_in_batches(
     config = copy.deepcopy(settings.config)
     config.update(max_length=None, return_dict_in_generate=False)
     refuse_unsupported(config, settings.extras)
+    stop = StopStringCriteria(settings.extras["tokenizer"], config.stop_strings) if config.stop_strings else None
     size = max(1, batch_size // chains)
     first = 0
     while first < len(prompts):
@@ -119,7 +120,7 @@ def decode_in_batches(
             sequences = generate_from_embeds(
                 backbone, config, settings.slot_id, prompt=ids, ids=ids, embeds=embeds, mask=mask, **settings.extras
             )
-        new = [_until_end(row, settings) for row in sequences[:, ids.shape[1] :].tolist()]
+        new = [_until_end(row, settings, stop) for row in sequences[:, ids.shape[1] :].tolist()]
         for i in range(len(batch)):
             yield first + i, new[i * chains : (i + 1) * chains]
         first += len(batch)
@@ -129,10 +130,12 @@ def _pad(rows: list[Tensor], value: int = 0) -> Tensor:
     return pad_sequence(rows, batch_first=True, padding_value=value, padding_side="left")
 
 
-def _until_end(ids: list[int], settings: Settings) -> list[int]:
+def _until_end(ids: list[int], settings: Settings, stop: StopStringCriteria | None) -> list[int]:
     end = next((i + 1 for i, token in enumerate(ids) if token in settings.end_ids), len(ids))
     while end > 1 and ids[end - 1] == settings.config.pad_token_id and ids[end - 1] not in settings.end_ids:
-        end -= 1  # padding after a stop string
+        end -= 1  # padding after a stopping criterion
+    if stop and end > 1 and stop(torch.tensor([ids[: end - 1]]), None):
+        end -= 1  # the same, where the pad token is an end token
     return ids[:end]
 
 

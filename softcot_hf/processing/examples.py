@@ -19,6 +19,8 @@ def prompt_ids(
 ) -> list[int]:
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"A question must be text that is not empty, not {question!r}.")
+    if num_thoughts is not None and (type(num_thoughts) is not int or num_thoughts < 0):
+        raise ValueError(f"num_thoughts must be a whole number, at least 0, not {num_thoughts!r}.")
     messages = [*earlier_turns, {"role": "user", "content": question}]
     return encode(tokenizer, chat_text(tokenizer, messages, num_thoughts=num_thoughts))
 

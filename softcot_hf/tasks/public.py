@@ -14,7 +14,7 @@ class Task:
     kind: str
     hub: tuple[str, str | None]  # id and config
     files: dict[str, str]  # each split's file, under `data_dir`
-    columns: Columns = Columns()  # noqa: RUF009 (it is frozen)
+    columns: Columns = Columns()
     cuts: dict[str, slice] | None = None  # where the splits are parts of the Hub's one `train` split
     tidy: Callable[[dict[str, Any]], dict[str, Any]] = dict
     worked_examples: str | None = None  # the task whose training rows stand in where this one has none
