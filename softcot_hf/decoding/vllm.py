@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
+from typing import Any
 
 import torch
 
@@ -68,28 +69,25 @@ class VllmServer:
             raise self._failure(failure) from failure
 
     def _complete(self, prompt: Prompt, embeds: str, settings: Settings) -> list[list[int]]:
-        reply = self.client.completions.create(
-            model=self.model,
-            prompt=None,
-            n=len(prompt.seeds),
-            seed=prompt.seeds[0],
-            max_tokens=prompt.max_new_tokens,
-            temperature=settings.temperature if settings.do_sample else 0,
-            top_p=settings.top_p,
-            extra_body={
-                "prompt_embeds": embeds,
-                # Everything is stated, or the server would fill it in from its own generation config.
-                "top_k": settings.top_k,
-                "min_p": 0,
-                "repetition_penalty": 1,
-                "stop_token_ids": sorted(settings.end_ids),
-                "return_token_ids": True,
-            },
-        )
-        choices = sorted(reply.choices, key=lambda choice: choice.index)
-        return [
-            [token for token in choice.model_dump()["token_ids"] if token != settings.slot_id] for choice in choices
-        ]
+        request = {
+            "model": self.model,
+            "prompt_embeds": embeds,
+            "n": len(prompt.seeds),
+            "seed": prompt.seeds[0],
+            "max_tokens": prompt.max_new_tokens,
+            # Everything is stated, or the server would fill it in from its own generation config.
+            "temperature": settings.temperature if settings.do_sample else 0,
+            "top_p": settings.top_p,
+            "top_k": settings.top_k,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "stop_token_ids": sorted(settings.end_ids),
+            "return_token_ids": True,
+        }
+        # The client has deprecated its typed method for this route, which is the one that takes embeddings.
+        reply: Any = self.client.post("/completions", body=request, cast_to=object)
+        choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+        return [[token for token in choice["token_ids"] if token != settings.slot_id] for choice in choices]
 
     def _failure(self, error: BaseException) -> ConnectionError:
         return ConnectionError(

@@ -1,0 +1,27 @@
+# Each target makes its own environment, with the versions in constraints.txt.
+PYTHON ?= python3
+
+.PHONY: demo test lint test-oldest
+
+demo: .venv-demo/ready
+	.venv-demo/bin/softcot demo $(ARGS)
+
+test: .venv/ready
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# The core tests on the oldest transformers that we support, which is put ahead of the environment's own.
+test-oldest: .venv/ready
+	.venv/bin/pip install --quiet --upgrade --target .venv/oldest 'transformers==5.17.*'
+	PYTHONPATH=$(CURDIR)/.venv/oldest .venv/bin/python -c 'import transformers; assert transformers.__version__.startswith("5.17.")'
+	PYTHONPATH=$(CURDIR)/.venv/oldest .venv/bin/pytest -m 'not slow and not real' $(ARGS)
+
+.venv/ready: EXTRAS = [dev]
+.venv/ready .venv-demo/ready: setup.cfg constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	touch $@

@@ -1,0 +1,73 @@
+import re
+
+import plain
+import pytest
+import torch
+from plain import QUESTIONS, prompt
+from torch.nn.functional import cosine_similarity
+
+from softcot_hf.cli import COMMANDS
+from softcot_hf.inspection import inspect_thoughts
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(softcot, capsys, command):
+    with pytest.raises(SystemExit) as stop:
+        softcot(command, "--help")
+    assert stop.value.code == 0 and "--config" in capsys.readouterr().out
+
+
+def test_ask_prints_the_plain_reply(softcot, model, saved):
+    tokens = plain.greedy(model, prompt(model, QUESTIONS[0]), QUESTIONS[0], 8)
+    printed = softcot("ask", saved, QUESTIONS[0], "--max-new-tokens", 8)
+    assert printed.startswith(model.tokenizer.decode(tokens, skip_special_tokens=True).strip() + "\n[truncated")
+    assert softcot("ask", saved, QUESTIONS[0], "--max-new-tokens=2", "--num-chains=3").count("--- Chain") == 3
+
+
+def test_a_config_file_holds_any_argument_and_typed_flags_win(softcot, saved, tmp_path):
+    config = tmp_path / "eval.yaml"
+    config.write_text(f"model: {saved}\ndata: demo\nlimit: 9\nmax-new-tokens: 2\nseeds: [3, 4]\ndo_sample: true\n")
+    printed = softcot("eval", "--config", config, "--limit=2", "--output-dir", tmp_path / "out")
+    assert re.match("demo: 2 test questions, sampled .* up to 2 new tokens, .* seeds 3 4", printed)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --data demo", "--backbone and --assistant and --output-dir"),
+        ("train --backbone {b} --assistant {b} --output-dir {t}/o --data {t}/no.csv", "There is no file"),
+        ("train --backbone {b} --assistant {b} --output-dir {t}/o --data demo --num-thoughts 0", "num_thoughts"),
+        ("train --backbone {t} --assistant {b} --output-dir {t}/o --data demo", "Could not load the backbone"),
+        ("ask {t} Why?", "not a SoftCoT model"),
+        ("ask {m} Why? --num-thoughts -1", "num_thoughts"),
+        ("ask {m} " + "x" * 900, "tokens"),
+        ("ask {m} Why? --config {t}/no.yaml", "no.yaml"),
+        ("eval {m} --data demo --output-dir {t}/o --methods best", "Unknown method 'best'"),
+        ("eval {m} --data demo --output-dir {t}/o --limit 0", "limit must be at least 1"),
+        ("eval {m} --data aqua --data-dir {t} --output-dir {t}/o", "should be at"),
+        ("eval --data demo --output-dir {t}/o", "Give a trained MODEL"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_gives_one_line(refused, saved, tiny, tmp_path, arguments, message):
+    assert message in refused(*(part.format(b=tiny("llama"), m=saved, t=tmp_path) for part in arguments.split()))
+
+
+@torch.no_grad()
+def test_inspect_gives_the_nearest_tokens_and_the_mean_cosine(softcot, model, saved):
+    thoughts = torch.stack([plain.thoughts(model, question, 4) for question in QUESTIONS])
+    table = model.backbone.get_input_embeddings().weight
+    printed = softcot("inspect", saved, QUESTIONS[0])
+    for n, found in enumerate(inspect_thoughts(model, QUESTIONS[0], QUESTIONS[1:], top=2)):
+        nearest = cosine_similarity(thoughts[0, n][None], table).topk(2).indices
+        pairs = [cosine_similarity(thoughts[i, n], thoughts[j, n], 0) for i in range(5) for j in range(i)]
+        assert [token for token, _ in found.nearest] == [model.tokenizer.decode([i]) for i in nearest]
+        assert found.cosine == pytest.approx(float(sum(pairs) / 10), abs=1e-5)
+        assert repr(found.nearest[0][0]) in printed.splitlines()[n + 1]
+
+
+def test_the_demo_trains_saves_and_compares(softcot, tiny, tmp_path):
+    models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
+    printed = softcot("demo", *models, "--max-steps=2", "--limit=4", "--max-new-tokens=4", "--output-dir", tmp_path)
+    assert re.search(r"\nzero-shot +\d.*\nsoftcot +\d", printed) and "The first test problem" in printed
+    assert (tmp_path / "model/model.safetensors").exists()
