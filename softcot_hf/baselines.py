@@ -151,7 +151,7 @@ class SoftCoT(Method):
     @cached_property
     def _thoughts(self) -> dict[str, Thoughts]:
         """Of each distinct question that the assistant can read."""
-        found = {}
+        found: dict[str, Thoughts] = {}
         for question in self.questions:
             with suppress(PromptTooLongError):
                 if thoughts := self.model.deferred_thoughts(self._slotted(question)):

@@ -36,10 +36,10 @@ def write_card(folder: Path, config: SoftCoTConfig, fingerprint: str, repo_id: s
     card = _load(folder)
     names = dict.fromkeys([config.backbone_name_or_path, config.assistant_name_or_path])
     on_hub = [name for name in names if name and not os.path.isabs(name)]  # the Hub rejects a path here
-    card.data.base_model = on_hub or None
-    card.data.base_model_relation = "adapter" if on_hub else None
-    card.data.library_name, card.data.pipeline_tag = "transformers", "text-generation"
-    card.data.tags = list(dict.fromkeys([*(card.data.tags or ()), *TAGS]))
+    card.data["base_model"] = on_hub or None
+    card.data["base_model_relation"] = "adapter" if on_hub else None
+    card.data["library_name"], card.data["pipeline_tag"] = "transformers", "text-generation"
+    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or ()), *TAGS]))
     text = card.text if keep_text else ""
     if fingerprint not in text:  # results that were measured on other weights
         text = _section("results").sub("", text)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -23,7 +23,7 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME, cached_file, logging
 
-Source = str | os.PathLike[str] | PreTrainedModel
+Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
 HUB_OPTIONS = ("token", "cache_dir", "force_download", "local_files_only", "proxies")
 LOADING_OPTIONS = (
@@ -145,7 +145,8 @@ def find_frozen(sources: dict[str, Source], revisions: dict[str, str | None], kw
     return parts
 
 
-def load_models(backbone: Frozen, assistant: Frozen, embeddings_only: bool = False) -> list[PreTrainedModel]:
+def load_models(parts: list[Frozen], embeddings_only: bool) -> list[PreTrainedModel]:
+    backbone, assistant = parts
     if backbone.is_same(assistant):
         return [backbone.model()] * 2
     return [backbone.model(embeddings_only), assistant.model()]

@@ -83,12 +83,12 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             setattr(config, f"{part.role}_name_or_path", part.name)
             setattr(config, f"{part.role}_revision", part.revision)
         tokenizer = parts[0].tokenizer()
-        models = load_models(*parts, embeddings_only)
+        models = load_models(parts, embeddings_only)
         config.hidden_size, config.assistant_hidden_size = (_width(model) for model in models)
         config.vocab_size = models[0].config.get_text_config().vocab_size
 
         model = cls(config)
-        model._attach(*models, tokenizer, parts[1].tokenizer())
+        model._attach(models[0], models[1], tokenizer, parts[1].tokenizer())
         generation = getattr(model.backbone, "generation_config", None)
         generation = copy.deepcopy(generation) if generation else parts[0].generation_config()
         ends = generation.eos_token_id
@@ -134,13 +134,13 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         embeddings_only = kwargs.pop("embeddings_only", False)
         generation = kwargs.pop("generation_config", None)
         parts = find_frozen(sources, revisions, kwargs)
-        models = load_models(*parts, embeddings_only)
+        models = load_models(parts, embeddings_only)
         _check_fit(config, parts, models)
 
         model = cls(config)
         model.load_state_dict(weights)
         tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **hub)
-        model._attach(*models, tokenizer, parts[1].tokenizer())
+        model._attach(models[0], models[1], tokenizer, parts[1].tokenizer())
         model.generation_config = generation or GenerationConfig.from_pretrained(repo, GENERATION_CONFIG_NAME, **hub)
         model.name_or_path = config.name_or_path = os.fspath(repo)
         if config.training:

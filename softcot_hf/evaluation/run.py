@@ -126,7 +126,7 @@ def _settings(solver: Solver, methods: dict[str, Method]) -> dict[str, Any]:
     """All that decides the results but the data. The batch size and the engine change only the rounding."""
     model, decoding, method = solver.model, solver.settings, next(iter(methods.values()))
     settings = {name: getattr(model.config, name) for name in _CONFIG_SETTINGS}
-    quantization = getattr(model.backbone.config, "quantization_config", None)
+    quantization: Any = getattr(model.backbone.config, "quantization_config", None)
     settings |= {
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,

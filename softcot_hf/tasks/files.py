@@ -56,7 +56,8 @@ def read_text(path: Path) -> str:
 def _json_records(path: Path) -> Records:
     """A list, an object that holds one list, or one value after another, whichever the file's name says."""
     text = read_text(path)
-    values, position, line = [], 0, 1
+    values: list[tuple[str, Any]] = []
+    position, line = 0, 1
     while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         line += text.count("\n", position, start)
         try:
