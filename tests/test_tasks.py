@@ -76,6 +76,13 @@ def test_a_bad_row_or_file_is_named(tmp_path, name, content, message):
         load_task(tmp_path / name)
 
 
+@pytest.mark.parametrize(("answer", "message"), [("1.200", r"read as 1\.2\. .* write 1200"), ("2,5", "give --kind")])
+def test_a_doubtful_number_is_named(tmp_path, answer, message):
+    (path := tmp_path / "a.csv").write_text(f"question;answer\na;1\nb;{answer}\nc;3\n")
+    with pytest.warns(UserWarning, match=f"row 2.*{message}"):
+        assert load_task(path)["answer"][1] == answer
+
+
 def test_validation_rows_come_from_the_training_split():
     train, validation, test = (set(load_task("demo", split)["question"]) for split in ("train", "validation", "test"))
     assert len(validation) == 48 and validation < train and not train & test

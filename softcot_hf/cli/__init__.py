@@ -1,5 +1,6 @@
 """The `softcot` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
 
+import io
 import os
 import sys
 import warnings
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(prog=f"softcot {name}", description=COMMANDS[name])
     command = import_module(f"{__name__}.{name}")
     command.add_arguments(parser)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal lacks
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         logging.disable_progress_bar()  # a bar for every model loaded and every file saved
         enable_progress_bars()  # downloads keep theirs

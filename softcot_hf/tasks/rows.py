@@ -15,6 +15,7 @@ Row = dict[str, Any]
 
 _FINAL_ANSWER = re.compile(r"^#### ?(?=[^#\n]+\Z)", re.MULTILINE)  # as in GSM8K
 _CALCULATOR_NOTE = re.compile(r"<<([^<>\n]{0,200})>>")
+_THOUSANDS_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d\d0")  # a decimal seldom keeps a zero in its third place
 _OPTION_LETTER = re.compile(r"\(?[A-J][).]\s*")
 
 
@@ -52,7 +53,17 @@ def make_rows(records: Records, source: str, columns: Columns, kind: str | None)
         row["kind"] = kind or row["kind"]
         if not (normalise_answer(row["answer"], row["kind"]) or extract_answer(row["answer"], row["kind"])):
             raise ValueError(f"{place}: the answer {row['answer']!r} is not of the kind {row['kind']}.")
+    _warn_of_thousands_points(rows, places)
     return rows
+
+
+def _warn_of_thousands_points(rows: list[Row], places: list[str]) -> None:
+    for row, place in zip(rows, places, strict=True):
+        if row["kind"] == "number" and _THOUSANDS_POINT.fullmatch(row["answer"]):
+            answer = row["answer"]
+            message = f"{place}: the answer {answer!r} is read as {float(answer):g}. If the point marks thousands"
+            warnings.warn(f"{message}, write {answer.replace('.', '')}.", stacklevel=4)
+            return
 
 
 def _row(record: dict[str, Any], columns: Columns) -> Row:

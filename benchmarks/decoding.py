@@ -1,0 +1,116 @@
+"""Decoding speed against stock `generate` and a vLLM server. Every time includes the assistant's work."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from harness import Measured, load, make_parser, measure
+
+from softcot_hf import SoftCoTForCausalLM
+
+Chains = list[list[int]]
+
+
+def encode(model: SoftCoTForCausalLM, questions: Sequence[str], **options: Any) -> Any:
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    return model.tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", **options
+    ).to(model.backbone.device)
+
+
+@torch.no_grad()
+def stock(model: SoftCoTForCausalLM, questions: Sequence[str], size: int, **options: Any) -> Chains:
+    """The backbone's own `generate`, on `size` questions at a time."""
+    end, chains = model.tokenizer.eos_token_id, []
+    for first in range(0, len(questions), size):
+        inputs = encode(model, questions[first : first + size])
+        output = model.backbone.generate(
+            inputs_embeds=model.prompt_embeds(**inputs), attention_mask=inputs.attention_mask, **options
+        )
+        chains += [row[: row.index(end) + 1] if end in row else row for row in output.tolist()]
+    return chains
+
+
+def solve(model: SoftCoTForCausalLM, questions: Sequence[str], **options: Any) -> Chains:
+    return [chain.token_ids for solution in model.solve(questions, **options) for chain in solution.chains]
+
+
+def tokens(chains: Chains) -> int:
+    return sum(map(len, chains))
+
+
+def show(name: str, peer: Measured, ours: Measured, greedy: bool) -> None:
+    line = f"  {name}: {peer}, {tokens(peer.result)} tokens, {peer.seconds / ours.seconds:.2f} times solve's time"
+    same = sum(a == b for a, b in zip(peer.result, ours.result, strict=True))
+    print(line + f", {same} of {len(ours.result)} chains identical" * greedy, flush=True)
+
+
+def greedy(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
+    asked, options = questions[: args.questions], {"max_new_tokens": args.tokens, "do_sample": False}
+    ours = measure(lambda: solve(model, asked, **options), args.device)
+    show("solve", ours, ours, False)
+    if args.base_url:
+        served = measure(lambda: solve(model, asked, engine="vllm", base_url=args.base_url, **options), args.device)
+        show("vLLM", served, ours, True)
+    for size in args.batch_sizes:
+        show(f"generate, batch {size}", measure(partial(stock, model, asked, size, **options), args.device), ours, True)
+    if args.every:
+        alone = measure(lambda: stock(model, asked[:: args.every], 1, **options), args.device)
+        same = sum(a == b for a, b in zip(alone.result, ours.result[:: args.every], strict=True))
+        whole = alone.seconds * tokens(ours.result) / tokens(alone.result)
+        print(
+            f"  one at a time: {alone} for {len(alone.result)} questions ({same} identical), so {whole:.0f} s for all "
+            f"the tokens, {whole / ours.seconds:.2f} times solve's time"
+        )
+
+
+def vote(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
+    asked, options = questions[: args.questions // 4], {"max_new_tokens": args.tokens, "do_sample": True}
+    ours = measure(lambda: solve(model, asked, num_chains=10, seed=0, **options), args.device)
+    show("solve", ours, ours, False)
+    if args.base_url:
+        remote = {"engine": "vllm", "base_url": args.base_url, "num_chains": 10, "seed": 0, **options}
+        show("vLLM", measure(lambda: solve(model, asked, **remote), args.device), ours, False)
+    for size in args.vote_batch_sizes:
+        torch.manual_seed(0)
+        peer = measure(partial(stock, model, asked, size, num_return_sequences=10, **options), args.device)
+        show(f"generate, {size} questions at a time", peer, ours, False)
+
+
+def overhead(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
+    options = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens, "do_sample": False}
+    ours = partial(model.generate, **encode(model, questions[:1]), **options)
+    bare = partial(model.backbone.generate, **encode(model, questions[:1], num_thoughts=0), **options)
+    a, b, c, d = (measure(work, args.device).seconds for work in (ours, bare, bare, ours))  # this order cancels drift
+    print(f"  model.generate: {(a + d) / 2:.1f} s, {(a + d) / (b + c):.3f} times the bare backbone's time")
+
+
+def scaling(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
+    """The larger run repeats the smaller one's questions, so that they are equally long. No work is kept between."""
+    few = questions[:8]
+    small, large = (
+        measure(partial(solve, model, few * times, batch_size=8, max_new_tokens=16), args.device) for times in (1, 10)
+    )
+    print(f"  8 questions: {small}. 80 questions: {large}, {large.seconds / small.seconds:.1f} times the time")
+
+
+WORKS = {"greedy": greedy, "vote": vote, "overhead": overhead, "scaling": scaling}
+
+if __name__ == "__main__":
+    parser = make_parser(__doc__, list(WORKS))
+    parser.add_argument("--questions", type=int, default=64, help="The vote takes a quarter of them.")
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--batch-sizes", type=int, nargs="*", default=[16, 32, 64], help="For stock generate.")
+    parser.add_argument("--vote-batch-sizes", type=int, nargs="*", default=[1, 4, 16], help="In questions.")
+    parser.add_argument("--every", type=int, default=1, help="One at a time, time every nth question. 0 for none.")
+    parser.add_argument("--base-url", help="A vLLM server to time too.")
+    arguments = parser.parse_args()
+    loaded, rows = load(arguments, "test")
+    all_questions = [row["question"] for row in rows]
+    for warm_up in (partial(stock, size=2), solve):
+        warm_up(loaded, all_questions[:2], max_new_tokens=2)
+    for work_name in arguments.work:
+        print(work_name, flush=True)
+        WORKS[work_name](loaded, all_questions, arguments)
