@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -83,8 +84,13 @@ def overhead(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -
     options = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens, "do_sample": False}
     ours = partial(model.generate, **encode(model, questions[:1]), **options)
     bare = partial(model.backbone.generate, **encode(model, questions[:1], num_thoughts=0), **options)
-    a, b, c, d = (measure(work, args.device).seconds for work in (ours, bare, bare, ours))  # this order cancels drift
-    print(f"  model.generate: {(a + d) / 2:.1f} s, {(a + d) / (b + c):.3f} times the bare backbone's time")
+    ratios = []
+    for turn in range(args.pairs):
+        order = (bare, ours) if turn % 2 else (ours, bare)  # taking turns cancels drift
+        seconds = {work: measure(work, args.device).seconds for work in order}
+        ratios.append(seconds[ours] / seconds[bare])
+        print(f"  model.generate: {seconds[ours]:.1f} s. The bare backbone: {seconds[bare]:.1f} s", flush=True)
+    print(f"  {median(ratios):.3f} times its time (the median; from {min(ratios):.3f} to {max(ratios):.3f})")
 
 
 def scaling(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
@@ -105,6 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("--batch-sizes", type=int, nargs="*", default=[16, 32, 64], help="For stock generate.")
     parser.add_argument("--vote-batch-sizes", type=int, nargs="*", default=[1, 4, 16], help="In questions.")
     parser.add_argument("--every", type=int, default=1, help="One at a time, time every nth question. 0 for none.")
+    parser.add_argument("--pairs", type=int, default=5, help="How often to time generate and the bare backbone.")
     parser.add_argument("--base-url", help="A vLLM server to time too.")
     arguments = parser.parse_args()
     loaded, rows = load(arguments, "test")
