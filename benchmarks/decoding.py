@@ -71,13 +71,13 @@ def vote(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> No
     asked, options = questions[: args.questions // 4], {"max_new_tokens": args.tokens, "do_sample": True}
     ours = measure(lambda: solve(model, asked, num_chains=10, seed=0, **options), args.device)
     show("solve", ours, ours, False)
-    if args.base_url:
-        remote = {"engine": "vllm", "base_url": args.base_url, "num_chains": 10, "seed": 0, **options}
-        show("vLLM", measure(lambda: solve(model, asked, **remote), args.device), ours, False)
     for size in args.vote_batch_sizes:
         torch.manual_seed(0)
         peer = measure(partial(stock, model, asked, size, num_return_sequences=10, **options), args.device)
         show(f"generate, {size} questions at a time", peer, ours, False)
+    if args.base_url:
+        remote = {"engine": "vllm", "base_url": args.base_url, "num_chains": 10, "seed": 0, **options}
+        show("vLLM", measure(lambda: solve(model, asked, **remote), args.device), ours, False)
 
 
 def overhead(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
