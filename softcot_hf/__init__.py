@@ -7,9 +7,12 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .answers import extract_answer, is_correct
+from .checkpoint.pretrained import MODEL_CLASSES
 from .configuration_softcot import SoftCoTConfig
+from .convert import convert_projection
 from .modeling_softcot import SoftCoTForCausalLM
 from .processing.examples import tokenize_example
+from .rivals import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM
 from .solving import Chain, Solution
 from .tasks import load_task
 from .tasks.source import DataSource
@@ -23,11 +26,15 @@ __version__ = "0.1.0"
 __all__ = [
     "AnswerAccuracy",
     "Chain",
+    "CoconutForCausalLM",
     "DataSource",
+    "LoRAForCausalLM",
     "ProjectorTrainingArguments",
+    "PromptTuningForCausalLM",
     "SoftCoTConfig",
     "SoftCoTForCausalLM",
     "Solution",
+    "convert_projection",
     "evaluate_model",
     "extract_answer",
     "is_correct",
@@ -47,7 +54,12 @@ AutoConfig.register(SoftCoTConfig.model_type, SoftCoTConfig, exist_ok=True)
 AutoModel.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
 AutoModelForCausalLM.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
 # The Trainer shifts the labels for label smoothing, and pipelines accept a model, only if its class is named here.
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[SoftCoTConfig.model_type] = SoftCoTForCausalLM.__name__
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.update(
+    {
+        name if name == SoftCoTConfig.model_type else f"softcot-{name}": cls.__name__
+        for name, cls in MODEL_CLASSES.items()
+    }
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -21,20 +21,23 @@ def packed_loss(
     input_ids: Tensor,
     mask: Tensor,
     labels: Tensor,
-    slot_id: int,
+    slot_id: int | None,
     num_items_in_batch: Tensor | int | None,
 ) -> Tensor:
     """The backbone's next-token loss and its gradients, without the work that cannot change them.
 
     Padding is dropped. The rows' common start runs once. What comes before the first slot does not depend on the
-    projector, so it runs without gradients. Only the positions that predict a label get logits.
+    projector, so it runs without gradients. Only the positions that predict a label get logits. A backbone whose own
+    weights are trained gives no `slot_id`, and all of it runs with gradients.
     """
     real = mask.bool().cpu()
     rows = [row[keep.to(row.device)] for row, keep in zip(embeds, real, strict=True)]
     ids = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
     targets = [row[keep][1:].tolist() for row, keep in zip(labels.cpu(), real, strict=True)]
     labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
-    starts = [min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)]
+    starts = [
+        0 if slot_id is None else min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)
+    ]
 
     common = shared_length([row[:start] for row, start in zip(ids, starts, strict=True)])
     shared = list(filter(None, key_values(backbone, [Segment(rows[0][:common])])))
@@ -52,6 +55,10 @@ def packed_loss(
     return total / torch.as_tensor(len(expected) if num_items_in_batch is None else num_items_in_batch).to(total.device)
 
 
+def checkpointed_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    return [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
+
+
 @contextmanager
 def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Iterator[None]:
     """Let activation checkpointing, if it is enabled, act on the frozen backbone.
@@ -59,8 +66,7 @@ def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Ite
     A layer checkpoints only in training mode, which also turns dropout on. So each layer is in training mode while it
     decides, and back in eval mode while it computes.
     """
-    modules = backbone.modules() if training else ()
-    layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
+    layers = checkpointed_layers(backbone) if training else []
     stock = [layer._gradient_checkpointing_func for layer in layers]
     for layer, checkpoint in zip(layers, stock, strict=True):
         layer.training = True

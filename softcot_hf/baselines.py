@@ -1,4 +1,4 @@
-"""SoftCoT, its baselines and its controls, behind one interface. A method decides the prompt and nothing else."""
+"""Trained methods, baselines and controls, behind one interface. A method decides the prompt, and nothing else."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +11,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from . import rivals  # noqa: F401  (they enter MODEL_CLASSES)
+from .checkpoint.pretrained import MODEL_CLASSES
 from .decoding.continuous import input_device
 from .decoding.local import decode_locally
 from .decoding.request import Prompt, Settings
@@ -24,7 +26,7 @@ from .tasks.splits import fingerprint
 
 _MEAN_OVER = 256  # questions
 
-Thoughts = Callable[[], Tensor]  # [1, N, hidden], computed when the prompt's turn comes
+Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
 Built = tuple[list[int], Thoughts | None]
 
 
@@ -37,7 +39,8 @@ class Method:
     num_examples: int
     hint_tokens: int
 
-    needs_projector: ClassVar[bool] = False
+    needs_projector: ClassVar[bool] = False  # or other trained weights; without them the bare backbone writes
+    needs_assistant: ClassVar[bool] = False  # so it cannot run on a rival's model
     seeded: ClassVar[bool] = False  # whether the seed changes the prompt
 
     def check(self) -> None:
@@ -92,6 +95,8 @@ class FewShot(Method):
 class CoTUnk(Method):
     """The slots hold a token with no meaning: the unknown token, or else a reserved one, or else the end token."""
 
+    needs_assistant = True  # for its N slots alone
+
     @cached_property
     def _token(self) -> int:
         tokenizer = self.model.tokenizer
@@ -105,6 +110,8 @@ class CoTUnk(Method):
 
 class AssistCoT(Method):
     """The assistant writes a short hint, greedily, and it goes where the thoughts would."""
+
+    needs_assistant = True
 
     @cached_property
     def _hints(self) -> dict[str, str]:
@@ -142,7 +149,13 @@ class AssistCoT(Method):
 
 
 class SoftCoT(Method):
+    """The model's own method: SoftCoT, SoftCoT++ or a trained rival."""
+
     needs_projector = True
+
+    def check(self) -> None:
+        with suppress(PromptTooLongError):
+            self.model.deferred_thoughts(self._slotted("?"))
 
     def build(self, question: str, seed: int) -> Built:
         ids = self._slotted(question)
@@ -162,7 +175,7 @@ class SoftCoT(Method):
 class Shuffled(SoftCoT):
     """Another question's thoughts: the next one's, in an order that the seed draws."""
 
-    seeded = True
+    seeded = needs_assistant = True
 
     @cached_property
     def _partners(self) -> dict[int, dict[str, str]]:
@@ -183,6 +196,8 @@ class Shuffled(SoftCoT):
 class Mean(SoftCoT):
     """The same thoughts for every question: their mean over the questions, or over a fixed sample of many."""
 
+    needs_assistant = True
+
     @cached_property
     def _mean(self) -> Tensor:
         chosen = Random(0).sample(list(self._thoughts.values()), min(_MEAN_OVER, len(self._thoughts)))
@@ -192,12 +207,7 @@ class Mean(SoftCoT):
         return super().build(question, seed)[0], lambda: self._mean
 
 
-METHODS: dict[str, type[Method]] = {
-    "zero-shot": ZeroShot,
-    "few-shot": FewShot,
-    "cot-unk": CoTUnk,
-    "assist-cot": AssistCoT,
-    "softcot": SoftCoT,
-    "shuffled": Shuffled,
-    "mean": Mean,
-}
+_BASELINES = {"zero-shot": ZeroShot, "few-shot": FewShot, "cot-unk": CoTUnk, "assist-cot": AssistCoT}
+_CONTROLS = {"shuffled": Shuffled, "mean": Mean}
+METHODS: dict[str, type[Method]] = {**_BASELINES, "softcot": SoftCoT, **_CONTROLS}  # all that one SoftCoT model runs
+ALL_METHODS: dict[str, type[Method]] = {**_BASELINES, **dict.fromkeys(MODEL_CLASSES, SoftCoT), **_CONTROLS}

@@ -35,6 +35,11 @@ class SoftCoTConfig(PreTrainedConfig):
     placeholder: str | None = None
     kind: str = "number"
     projector_init: str = "scaled"
+    num_sets: int = 1  # softcot++: K, the sets of thoughts for one question
+    contrastive_weight: float | int | None = None  # softcot++
+    lora_rank: int | None = None  # lora and coconut; 0 tunes every weight
+    thoughts_per_step: int | None = None  # coconut: c
+    layout: dict[str, str] | None = None  # the fields of `prompts.Layout`, for a projector trained on other prompts
     training: dict[str, Any] | None = None  # the settings of the last training run, for the model card
 
     slot_id: int | None = None
@@ -53,10 +58,15 @@ class SoftCoTConfig(PreTrainedConfig):
                 f"This model was saved with format_version {self.format_version}, and this softcot_hf reads up to "
                 f"{FORMAT_VERSION}. Upgrade softcot_hf."
             )
-        if self.method != "softcot":
-            raise ValueError(f"This softcot_hf does not know the method {self.method!r}. It has: softcot.")
-        if type(self.num_thoughts) is not int or self.num_thoughts < 1:
-            raise ValueError(f"num_thoughts must be a whole number, at least 1, not {self.num_thoughts!r}.")
+        least = {"num_thoughts": int(self.method != "lora"), "num_sets": 2 if self.method == "softcot++" else 1}
+        least |= {
+            name: n for name, n in (("lora_rank", 0), ("thoughts_per_step", 1)) if getattr(self, name) is not None
+        }
+        for name, minimum in least.items():
+            if type(value := getattr(self, name)) is not int or value < minimum:
+                raise ValueError(f"{name} must be a whole number, at least {minimum}, not {value!r}.")
+        if not (self.contrastive_weight or 0) >= 0:
+            raise ValueError(f"contrastive_weight must be at least 0, not {self.contrastive_weight!r}.")
         super().__post_init__(**kwargs)
         model = f"{_MODULE}.SoftCoTForCausalLM"
         self.auto_map = {"AutoConfig": f"{_MODULE}.SoftCoTConfig", "AutoModel": model, "AutoModelForCausalLM": model}

@@ -12,11 +12,30 @@ from .configuration_softcot import SoftCoTConfig
 
 TAGS = ("softcot", "chain-of-thought", "reasoning")
 
+_PROJECTOR = (
+    "A frozen assistant reads the question, this projector turns its hidden states into soft thoughts, and a "
+    "frozen backbone reasons from them ([Xu et al., 2025](https://arxiv.org/abs/2502.12134)). Only the "
+    "projector is stored here. The two models load from their own repos, under their own licences. "
+    "A projector does not always help: `softcot eval` compares it with the bare backbone."
+)
+_RIVAL = (
+    "Only the trained weights are stored here. The backbone loads from its own repo, under its own licence. "
+    "Training does not always help: `softcot eval` compares the result with the bare backbone."
+)
+_INTRODUCTIONS = {
+    "softcot": f"# SoftCoT projector\n\n{_PROJECTOR}",
+    "softcot++": f"# SoftCoT++ projector\n\n{_PROJECTOR} Learned placeholders give several sets of thoughts, and "
+    "`model.solve` spreads its chains over them.",
+    "prompt-tuning": f"# Tuned prompt\n\nThe same learned vectors follow every question. {_RIVAL}",
+    "lora": f"# LoRA adapter\n\nAdapters on the backbone, which peft loads too. {_RIVAL}",
+    "coconut": f"# Coconut model\n\nThe backbone was tuned to read its own hidden states as thoughts. {_RIVAL}",
+}
+
 _SNIPPET = """\
-from transformers import AutoModel, AutoTokenizer
+from transformers import {loader}, AutoTokenizer
 
 name = {name!r}
-model = AutoModel.from_pretrained(name, trust_remote_code=True)
+model = {loader}.from_pretrained(name, trust_remote_code=True)
 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
 
 chat = [{{"role": "user", "content": "A crate holds 6 jars. How many jars are in 7 crates?"}}]
@@ -37,7 +56,7 @@ def write_card(folder: Path, config: SoftCoTConfig, fingerprint: str, repo_id: s
     names = dict.fromkeys([config.backbone_name_or_path, config.assistant_name_or_path])
     on_hub = [name for name in names if name and not os.path.isabs(name)]  # the Hub rejects a path here
     card.data["base_model"] = on_hub or None
-    card.data["base_model_relation"] = "adapter" if on_hub else None
+    card.data["base_model_relation"] = ("finetune" if config.lora_rank == 0 else "adapter") if on_hub else None
     card.data["library_name"], card.data["pipeline_tag"] = "transformers", "text-generation"
     card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or ()), *TAGS]))
     text = card.text if keep_text else ""
@@ -70,18 +89,25 @@ def _about(config: SoftCoTConfig, name: str) -> str:
         "answer kind": config.kind,
         "projector": config.projector_init,
     }
+    if not config.assistant_hidden_size:
+        settings = {key: settings[key] for key in ("backbone", "thoughts", "instruction", "answer kind")}
+    own = {
+        "sets of thoughts": config.num_sets > 1 and config.num_sets,
+        "contrastive weight": config.contrastive_weight,
+        "LoRA rank": config.lora_rank,
+        "thoughts per step": config.thoughts_per_step,
+    }
+    settings |= {key: value for key, value in own.items() if value}
+    # On the Hub, transformers takes a LoRA repo for a plain peft adapter, and AutoModel would leave out the head.
+    loader = "AutoModelForCausalLM" if config.method == "lora" else "AutoModel"
     training = {key.replace("_", " "): value for key, value in (config.training or {}).items()}
     return "\n\n".join(
         [
-            "# SoftCoT projector",
-            "A frozen assistant reads the question, this projector turns its hidden states into soft thoughts, and a "
-            "frozen backbone reasons from them ([Xu et al., 2025](https://arxiv.org/abs/2502.12134)). Only the "
-            "projector is stored here. The two models load from their own repos, under their own licences. "
-            "A projector does not always help: `softcot eval` compares it with the bare backbone.",
+            _INTRODUCTIONS.get(config.method, f"# {markdown_text(config.method)}"),
             table(settings),
             "## Use",
             "With the `softcot_hf` package installed:",
-            f"```python\n{_SNIPPET.format(name=name)}```",
+            f"```python\n{_SNIPPET.format(name=name, loader=loader)}```",
             "## Training",
             table(training) if training else "No run of the `Trainer` is recorded.",
         ]

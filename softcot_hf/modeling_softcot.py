@@ -8,9 +8,9 @@ backbone writes  a rationale, then an answer                             `forwar
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from . import thought_sets
 from .backward import checkpointing_in_eval_mode, packed_loss
 from .checkpoint.pretrained import SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
@@ -25,19 +26,23 @@ from .decoding.continuous import input_device
 from .decoding.packed import can_pack
 from .decoding.request import DEFAULT_BATCH_SIZE
 from .decoding.stock import generate_from_embeds, refuse_unsupported
-from .processing.examples import IGNORED, prompt_ids
+from .processing.examples import IGNORED, Example, prompt_ids, tokenize_example, unpadded
 from .processing.reader import check_length
 from .processing.template import decode, encode
-from .projector import ScaledProjector
-from .prompts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
+from .projector import ScaledProjector, Vectors, build_projector
+from .prompts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, NEUTRAL_TEXT, PLACEHOLDER
 from .solving import Solution, Solver
 from .tasks.splits import fingerprint
 
 _STATE_CACHE_BYTES = 2**30
+_DEFAULTS = {"num_thoughts": 4, "assistant_instruction": ASSISTANT_INSTRUCTION, "placeholder": PLACEHOLDER}
+_DEFAULTS |= {"projector_init": "scaled", "layout": None}
 
 
 class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
     """A frozen assistant, a trained projector and a frozen backbone, behind the interface of a causal LM."""
+
+    methods: ClassVar = {"softcot": _DEFAULTS, "softcot++": _DEFAULTS | thought_sets.DEFAULTS}
 
     def __init__(self, config: SoftCoTConfig) -> None:
         super().__init__(config)
@@ -45,13 +50,20 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         self._warned_of_plain_prompt = False
         self._states: dict[tuple[str, int, torch.dtype], Tensor] = {}
 
+    def _build(self) -> None:
+        config = self.config
+        assert config.assistant_hidden_size and config.hidden_size
+        self.projector = build_projector(config.projector_init, config.assistant_hidden_size, config.hidden_size)
+        if config.num_sets > 1:
+            self.placeholders = Vectors(config.num_sets, config.assistant_hidden_size, thought_sets.PACE)
+
     @property
     def slot_id(self) -> int:
         assert self.config.slot_id is not None
         return self.config.slot_id
 
     def _assistant_states(self, question: str, count: int) -> Tensor:
-        """`[count, assistant hidden]`
+        """`[sets, count, assistant hidden]`. Only SoftCoT++ has more than one set.
 
         One question at a time: not even the rounding then depends on the batch, so a resumed run is bit-identical
         although it starts with no cached states.
@@ -60,26 +72,37 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if self.training and key in self._states:
             return self._states[key]
         ids = torch.tensor([self.reader.assistant_ids(question, count)], device=input_device(self.assistant))
+        if self.config.num_sets > 1:
+            return thought_sets.assistant_states(self.assistant, ids, count, self.placeholders())
         with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
             output = self.assistant(input_ids=ids, output_hidden_states=True, use_cache=False, logits_to_keep=1)
-        states = output.hidden_states[-1][0, -count:]
+        states = output.hidden_states[-1][:, -count:]
         # A full cache keeps what it has: over shuffled epochs, evicting would gain nothing.
         if self.training and len(self._states) * states.nbytes < _STATE_CACHE_BYTES:
             states = self._states[key] = states.to("cpu", copy=True)
         return states
 
-    def thoughts_for(self, questions: Sequence[str], count: int) -> Tensor:
-        """`[len(questions), count, hidden]`"""
-        if self.training:
-            self.training_questions.update(map(fingerprint, questions))
+    def sets_for(self, questions: Sequence[str], count: int) -> Tensor:
+        """`[len(questions), sets, count, hidden]`"""
         weight = self.projector.weight
         states = torch.stack([self._assistant_states(question, count).to(weight) for question in questions])
         with torch.autocast(weight.device.type, enabled=False):
             return self.projector(states)
 
+    def thoughts_for(self, questions: Sequence[str], count: int) -> Tensor:
+        """`[len(questions), count, hidden]`: the first set."""
+        return self.sets_for(questions, count)[:, 0]
+
     def soft_thoughts(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`[batch, N, hidden]`: the thoughts for the slots in `input_ids`."""
-        return self.thoughts_for(*self.reader.questions(_unpadded(input_ids, attention_mask)))
+        return self.thoughts_for(*self._read(input_ids, attention_mask))
+
+    def _read(self, input_ids: Tensor, mask: Tensor | None) -> tuple[list[str], int]:
+        """The questions, and the number of slots."""
+        questions, count = self.reader.questions(unpadded(input_ids, mask))
+        if self.training:
+            self.training_questions.update(map(fingerprint, questions))
+        return questions, count
 
     def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
         """`[batch, length, hidden]`: the backbone's embeddings, with `thoughts` in the slots' places."""
@@ -94,11 +117,16 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
     def prompt_embeds(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`[batch, length, hidden]`: what the backbone reads, and what an inference engine takes."""
-        if self._thoughts_enabled:
+        if self._thinks(input_ids):
             return self.embed(input_ids, self.soft_thoughts(input_ids, attention_mask), attention_mask)
         if (input_ids == self.slot_id).any():
             raise ValueError("With thoughts disabled, embeddings cannot mask out slots. Prompt with num_thoughts=0.")
         return self.embed(input_ids, None)
+
+    def _thinks(self, input_ids: Tensor, cached: int = 0) -> bool:
+        """Whether this input gets thoughts. Unless it continues a cache or the backbone is tuned, it must."""
+        slots_optional = cached or self.tunes_backbone
+        return self._thoughts_enabled and (not slots_optional or bool((input_ids == self.slot_id).any()))
 
     @contextmanager
     def disable_thoughts(self) -> Iterator[None]:
@@ -134,26 +162,46 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             mask = torch.cat([mask[:, :cached], mask[:, cached:] * ~slots], 1)
         check_length(int(mask.sum(1).max()), self.backbone.config, "backbone")
 
-        thinks = self._thoughts_enabled and (not cached or bool(slots.any()))
-        new = mask[:, cached:]
-        embeds = self.embed(input_ids, self.soft_thoughts(input_ids, new) if thinks else None, new)
+        new, count = mask[:, cached:], kwargs.get("num_items_in_batch")
         if labels is not None:
             # A slot is no word to predict, and padding neither predicts nor is predicted.
             labels = labels.masked_fill(slots | (new == 0) | (new.roll(1, 1) == 0), IGNORED)
-
         if skip_logits is None:
             skip_logits = self.training and "num_items_in_batch" in kwargs
-        with checkpointing_in_eval_mode(self.backbone, self.training and not cached):
-            fast = skip_logits and thinks and can_pack(self.backbone) and set(kwargs) <= {"num_items_in_batch"}
-            if fast and labels is not None:
-                count = kwargs.get("num_items_in_batch")
-                loss = packed_loss(self.backbone, embeds, input_ids, mask, labels, self.slot_id, count)
-                return CausalLMOutputWithPast(loss=loss)
-            if kwargs.get("position_ids") is None:
-                kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
-            if labels is not None:
-                kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
-            return self.backbone(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
+        fast = skip_logits and self._thoughts_enabled and set(kwargs) <= {"num_items_in_batch"}
+        if fast and labels is not None and (loss := self._own_loss(input_ids, mask, labels, count)) is not None:
+            return CausalLMOutputWithPast(loss=loss)
+
+        thoughts, apart = None, None
+        if self._thinks(input_ids, cached):
+            if self.training and self.config.num_sets > 1:
+                thoughts, apart = thought_sets.draw(self.sets_for(*self._read(input_ids, new)), labels, count)
+            else:
+                thoughts = self.soft_thoughts(input_ids, new)
+        embeds = self.embed(input_ids, thoughts, new)
+
+        with checkpointing_in_eval_mode(self.writer, self.training and not cached):
+            if fast and labels is not None and can_pack(self.writer):
+                first_trained = None if self.tunes_backbone else self.slot_id
+                loss = packed_loss(self.writer, embeds, input_ids, mask, labels, first_trained, count)
+                output = CausalLMOutputWithPast(loss=loss)
+            else:
+                if kwargs.get("position_ids") is None:
+                    kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
+                if labels is not None:
+                    kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
+                output = self.writer(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
+        if apart is not None:
+            output[0].add_(self.config.contrastive_weight * apart.to(output[0].device))  # the loss comes first
+        return output
+
+    def _own_loss(self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor | None:
+        """The loss, from a method that has a faster way to it."""
+        return None
+
+    def training_examples(self, question: str, answer: str | None, rationale: str | None = None) -> list[Example]:
+        """One row's example for each stage of training."""
+        return [tokenize_example(self.tokenizer, question, answer, rationale)]
 
     @torch.no_grad()
     def generate(  # type: ignore[override]
@@ -175,9 +223,12 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             mask = mask * (ids != self.slot_id)
         elif (ids == self.slot_id).any():
             thoughts = self.soft_thoughts(ids, mask)
+        elif not self.config.num_thoughts:
+            pass
         elif cached:
             raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
         else:
+            self._warn_of_plain_prompt()
             thoughts = self._thoughts_for_plain(ids, mask)
             slots = ids.new_full(thoughts.shape[:2], self.slot_id)
             ids, mask = torch.cat([ids, slots], 1), torch.cat([mask, torch.ones_like(slots)], 1)
@@ -188,7 +239,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
         embeds = self.embed(ids, thoughts, mask)
         return generate_from_embeds(
-            self.backbone,
+            self.writer,
             self.generation_config,
             self.slot_id,
             prompt=prompt,
@@ -198,7 +249,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             **kwargs,
         )
 
-    def _thoughts_for_plain(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+    def _warn_of_plain_prompt(self) -> None:
         if not self._warned_of_plain_prompt:
             self._warned_of_plain_prompt = True
             warnings.warn(
@@ -206,7 +257,9 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
                 "projector was trained on chats: use apply_chat_template, or disable_thoughts() for the bare backbone.",
                 stacklevel=4,
             )
-        questions = [decode(self.tokenizer, row, skip_special_tokens=True) for row in _unpadded(input_ids, mask)]
+
+    def _thoughts_for_plain(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+        questions = [decode(self.tokenizer, row, skip_special_tokens=True) for row in unpadded(input_ids, mask)]
         return self.thoughts_for([question.strip() for question in questions], self.config.num_thoughts)
 
     def solve(
@@ -237,16 +290,20 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             ids = prompt_ids(self.tokenizer, question, count if self._thoughts_enabled else 0)
             prompts.append(solver.prompt(ids, self.deferred_thoughts(ids), (seed, index)))
         finished = solver.run(prompts, [kind or self.config.kind] * len(prompts))
-        solutions = dict(tqdm(finished, total=len(prompts), unit="question", disable=not progress))
+        with self.disable_thoughts() if self.config.num_thoughts and not count else nullcontext():
+            solutions = dict(tqdm(finished, total=len(prompts), unit="question", disable=not progress))
         return [solutions[index] for index in range(len(prompts))]
 
     def deferred_thoughts(self, ids: list[int]) -> partial[Tensor] | None:
-        """A function that gives one prompt's thoughts, or None if it has no slots. A prompt too long raises now."""
+        """A function that gives one prompt's sets of thoughts, or None if it has no slots. A bad prompt raises now."""
         if self.slot_id not in ids:
             return None
-        questions, count = self.reader.questions([ids])
-        self.reader.assistant_ids(questions[0], count)
-        return partial(self.thoughts_for, questions, count)
+        (question,), count = self.reader.questions([ids])
+        self._check_question(question, count)
+        return partial(lambda: self.sets_for([question], count)[0])
+
+    def _check_question(self, question: str, count: int) -> None:
+        self.reader.assistant_ids(question, count)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(
@@ -257,19 +314,19 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
     @torch.no_grad()
     def _calibrate(self) -> None:
+        if self.config.num_sets > 1:
+            thought_sets.calibrate(self.placeholders, self.assistant, self.reader.assistant_ids(NEUTRAL_TEXT, 0))
         if isinstance(self.projector, ScaledProjector):
             states = [self._assistant_states(question, self.config.num_thoughts) for question in CALIBRATION_QUESTIONS]
-            neutral, words = (
-                self.embed(torch.tensor([encode(self.tokenizer, text)]), None)[0]
-                for text in (NEUTRAL_TEXT, " ".join(CALIBRATION_QUESTIONS))
-            )
-            self.projector.calibrate(torch.cat(states), neutral.float().mean(0), words)
+            self.projector.calibrate(torch.cat(states).flatten(0, 1), *self._sample_embeddings())
 
-
-def _unpadded(input_ids: Tensor, mask: Tensor | None) -> list[list[int]]:
-    if mask is None:
-        return input_ids.tolist()
-    return [row[keep].tolist() for row, keep in zip(input_ids.cpu(), mask.bool().cpu(), strict=True)]
+    def _sample_embeddings(self) -> tuple[Tensor, Tensor]:
+        """The embedding of a pause, and those of some ordinary tokens."""
+        neutral, words = (
+            self.embed(torch.tensor([encode(self.tokenizer, text)]), None)[0]
+            for text in (NEUTRAL_TEXT, " ".join(CALIBRATION_QUESTIONS))
+        )
+        return neutral.float().mean(0), words
 
 
 def _cached_length(kwargs: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""The projector: one affine map from the assistant's states to the backbone's embeddings."""
+"""The projector: one affine map from the assistant's states to the backbone's embeddings. Also learned vectors."""
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,27 @@ class ScaledProjector(nn.Linear):
 
     def forward(self, states: Tensor) -> Tensor:
         return self.gain * super().forward((states - self.centre) / (self.spread * self.in_features))
+
+
+class Vectors(nn.Module):
+    """Learned embeddings, `gain * weight`. At a `pace` of 1 they learn as fast as a scaled projector's bias."""
+
+    gain: Tensor
+
+    def __init__(self, count: int, width: int, pace: float = 1) -> None:
+        super().__init__()
+        self.pace = pace
+        self.weight = nn.Parameter(torch.zeros(count, width, dtype=torch.float32))
+        self.register_buffer("gain", torch.ones((), dtype=torch.float32))
+
+    @torch.no_grad()
+    def calibrate(self, start: Tensor, embeddings: Tensor) -> None:
+        """Fit the units to sample token `embeddings`, and begin at `start`."""
+        self.gain.copy_(self.pace * _GAIN * embeddings.float().square().mean().sqrt())
+        self.weight.copy_(start.to(self.weight) / self.gain)
+
+    def forward(self) -> Tensor:
+        return self.gain * self.weight
 
 
 def build_projector(init: str, in_features: int, out_features: int) -> nn.Linear:

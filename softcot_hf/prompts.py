@@ -1,5 +1,7 @@
 """Every piece of text that the library puts before a model."""
 
+from dataclasses import dataclass
+
 # Empty, because no instruction beat the bare question on validation rows (docs/results.md).
 INSTRUCTION = ""
 # For chat templates that run the system prompt into the user's turn: something must show where the question starts.
@@ -40,8 +42,19 @@ CALIBRATION_QUESTIONS = (
 )
 
 
-def with_instruction(instruction: str, question: str) -> str:
-    return f"{instruction}{SEPARATOR}{question}" if instruction else question
+@dataclass(frozen=True)
+class Layout:
+    """The text between the parts of the two prompts."""
+
+    before_question: str = SEPARATOR  # after the instruction, if there is one
+    before_thoughts: str = ""
+    after_thoughts: str = ""
+    assistant_before_question: str = SEPARATOR
+    assistant_before_thoughts: str = SEPARATOR
+
+
+def with_instruction(instruction: str, question: str, separator: str = SEPARATOR) -> str:
+    return f"{instruction}{separator}{question}" if instruction else question
 
 
 def with_hint(question: str, hint: str) -> str:

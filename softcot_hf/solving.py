@@ -1,9 +1,11 @@
 """From questions to voted answers: build the prompts, decode, extract, vote."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from operator import call
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,6 +37,13 @@ class Solution:
     chains: list[Chain]
 
 
+@dataclass
+class _Spread(Prompt):
+    """A prompt with K sets of thoughts. Chain i reads set i mod K, so each set makes a prompt of its own."""
+
+    parts: list[Prompt]
+
+
 class Solver:
     """Decoding settings that stay the same over many prompts."""
 
@@ -62,6 +71,7 @@ class Solver:
             generation["do_sample"] = getattr(generation.get("generation_config"), "do_sample", None) or num_chains > 1
         self.model, self.num_chains, self.batch_size = model, num_chains, batch_size
         self.settings = Settings(model.generation_config, model.slot_id, **generation)
+        self._sets = lru_cache(1)(call)  # a question's parts come in a row, and share the assistant's work
         if self.settings.config.stop_strings:
             self.settings.extras.setdefault("tokenizer", model.tokenizer)
 
@@ -72,14 +82,16 @@ class Solver:
         self._decode: Callable[[Sequence[Prompt], Settings, int], Finished]
         if base_url is None:
             model.require_whole_backbone()
-            self._decode = partial(decode_locally, model.backbone)
+            self._decode = lambda *request: decode_locally(model.writer, *request)
+        elif model.tunes_backbone:
+            raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
         else:
             from .decoding.vllm import VllmServer  # needs the `vllm` extra
 
             self._decode = VllmServer(base_url, model.config.backbone_name_or_path).decode
 
     def prompt(self, ids: list[int], thoughts: Callable[[], Tensor] | None, seed: object) -> Prompt:
-        """`thoughts` gives `[1, N, hidden]` for the slots in `ids`. `seed` decides what this prompt's chains sample."""
+        """`thoughts` gives `[sets, N, hidden]` for the slots in `ids`. `seed` decides what the chains sample."""
         check_length(len(ids) + 1, self.model.backbone.config, "backbone")
         room = self.max_new_tokens or self.max_length - len(ids)
         if room < 1:
@@ -87,22 +99,33 @@ class Solver:
         if limit := context_length(self.model.backbone.config):
             room = min(room, limit - len(ids))
 
-        def embeds() -> Tensor:
-            return self.model.embed(torch.tensor([ids]), thoughts() if thoughts else None)[0]
+        def embeds(index: int) -> Tensor:
+            return self.model.embed(torch.tensor([ids]), self._sets(thoughts)[index] if thoughts else None)[0]
 
-        # Greedy chains are all the same, so one is written.
-        chains = range(self.num_chains if self.settings.do_sample else 1)
+        sets = min(self.num_chains, self.model.config.num_sets if thoughts else 1)
+        # The greedy chains of one set are all the same, so one is written.
+        chains = range(self.num_chains if self.settings.do_sample else sets)
         seeds = [int.from_bytes(hashlib.sha256(repr((seed, chain)).encode()).digest()[:7]) for chain in chains]
-        return Prompt(ids, embeds, seeds, room)
+        parts = [Prompt(ids, partial(embeds, index), seeds[index::sets], room) for index in range(sets)]
+        return _Spread(ids, parts[0].embeds, seeds, room, parts) if sets > 1 else parts[0]
 
     def run(self, prompts: Sequence[Prompt], kinds: Sequence[str]) -> Iterator[tuple[int, Solution]]:
         """Each prompt's index and solution, in the order in which they finish."""
         for kind in set(kinds):
             check_kind(kind)
-        for index, written in self._decode(prompts, self.settings, self.batch_size):
-            chains = [self._chain(ids, prompts[index], kinds[index]) for ids in written]
-            chains *= self.num_chains // len(chains)
-            yield index, Solution(vote((chain.answer for chain in chains), kinds[index]), chains)
+        self._sets.cache_clear()
+        parts = [prompt.parts if isinstance(prompt, _Spread) else [prompt] for prompt in prompts]
+        places = [(index, part) for index, own in enumerate(parts) for part in range(len(own))]
+        written: dict[int, dict[int, list[int]]] = defaultdict(dict)  # prompt -> chain -> ids
+        for place, new in self._decode([parts[i][part] for i, part in places], self.settings, self.batch_size):
+            index, part = places[place]
+            written[index] |= {part + n * len(parts[index]): ids for n, ids in enumerate(new)}
+            if len(written[index]) == len(prompts[index].seeds):
+                chains = [
+                    self._chain(ids, prompts[index], kinds[index]) for _, ids in sorted(written.pop(index).items())
+                ]
+                chains = [chains[n % len(chains)] for n in range(self.num_chains)]
+                yield index, Solution(vote((chain.answer for chain in chains), kinds[index]), chains)
 
     def _chain(self, ids: list[int], prompt: Prompt, kind: str) -> Chain:
         ended = bool(ids) and ids[-1] in self.settings.end_ids

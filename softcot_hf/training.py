@@ -1,6 +1,8 @@
-"""Training a projector from questions and answers, on the stock `Trainer`."""
+"""Training a projector, or a rival, from questions and answers, on the stock `Trainer`."""
 
+import copy
 import os
+import shutil
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils.memory import clear_device_cache
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
@@ -18,7 +21,7 @@ from transformers.utils import CONFIG_NAME
 from .checkpoint.weights import read_weights
 from .configuration_softcot import SoftCoTConfig
 from .modeling_softcot import SoftCoTForCausalLM
-from .processing.examples import tokenize_example
+from .processing.examples import Example
 from .processing.reader import PromptTooLongError, check_length
 from .results import read_json, refuse_other_settings, sole_run, write_json
 from .tasks.rows import Row
@@ -31,14 +34,13 @@ _RUN_NAME = "training_run.json"
 _CONFIG_SETTINGS = (
     *("backbone_name_or_path", "assistant_name_or_path", "num_thoughts", "projector_init"),
     *("instruction", "assistant_instruction", "placeholder"),
+    *("method", "num_sets", "contrastive_weight", "lora_rank", "thoughts_per_step"),
 )
 _TRAINER_SETTINGS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "world_size", "num_train_epochs", "max_steps"),
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "label_smoothing_factor", "seed", "data_seed"),
 )
-
-Example = dict[str, list[int]]
 
 
 @dataclass
@@ -75,7 +77,8 @@ def train_projector(
     """Train on the `train` split of `data`, and save the model in `args.output_dir`.
 
     A tenth of the questions, at most 200, are held out unless `validation_rows` says otherwise. The same call after a
-    kill goes on from the last checkpoint. The `Trainer` that is returned has the logs.
+    kill goes on from the last checkpoint. The `Trainer` that is returned has the logs. A method with a curriculum runs
+    one `Trainer` for each stage, each with all of `args`, and the last is returned.
     """
     recipe = recipe or "gold"
     if recipe not in RECIPES:
@@ -101,23 +104,34 @@ def train_projector(
 
     model.config.kind = Counter(row["kind"] for row in rows).most_common(1)[0][0]
     model.config.training = {"data": source.name, "recipe": recipe, "rows": len(trained), "held_out_rows": len(held)}
+    folder = Path(args.output_dir)
+    # The Trainer pushes nothing that starts with an underscore.
+    stages = [*(folder / f"_stage-{number}" for number in range(len(tokenized[0]) - 1)), folder]
+    if len(stages) > 1:
+        model.config.training["stages"] = len(stages)
     model.training_questions |= {fingerprint(rows[i]["question"]) for i in trained}
     settings = {"data": rows_fingerprint(rows), "recipe": recipe, "rows": len(trained)}
     settings |= {name: getattr(model.config, name) for name in _CONFIG_SETTINGS}
     settings |= {name: getattr(args, name) for name in _TRAINER_SETTINGS}
 
-    folder = Path(args.output_dir)
     with sole_run(folder) if args.should_save else nullcontext():
         with args.main_process_first():
-            checkpoint = _claim(folder, settings, args)
-        trainer = Trainer(
-            model,
-            args,
-            train_dataset=[tokenized[i] for i in trained],
-            eval_dataset=[tokenized[i] for i in held] or None,
-            data_collator=_Collator(model.tokenizer),
-        )
-        _train(trainer, checkpoint)
+            checkpoint = _claim(folder, stages, settings, args)
+        parent = Path(checkpoint).resolve().parent if checkpoint else stages[0].resolve()
+        first = next((number for number, stage in enumerate(stages) if stage.resolve() == parent), len(stages) - 1)
+        for number in range(first, len(stages)):
+            trainer = Trainer(
+                model,
+                _stage_arguments(args, stages[number], len(stages) - 1 - number),
+                train_dataset=[tokenized[i][number] for i in trained],
+                eval_dataset=[tokenized[i][number] for i in held] or None,
+                data_collator=_Collator(model.tokenizer),
+            )
+            if number > first:
+                clear_device_cache(garbage_collection=True)  # of the last stage's optimiser
+            _train(trainer, checkpoint if number == first else None, stages[number] == folder)
+            if number and args.save_total_limit and args.should_save and _last_checkpoint(stages[number : number + 1]):
+                shutil.rmtree(stages[number - 1], ignore_errors=True)  # its checkpoints are now older than the limit
         if losses := held_out_losses(trainer):
             if trainer.state.global_step not in losses:
                 trainer.evaluate()
@@ -129,8 +143,19 @@ def train_projector(
     return trainer
 
 
-def _train(trainer: Trainer, checkpoint: str | None) -> None:
-    if checkpoint and not trainer.args.resume_from_checkpoint:
+def _stage_arguments(args: TrainingArguments, folder: Path, stages_left: int) -> TrainingArguments:
+    if not stages_left:
+        return args
+    own = copy.copy(args)
+    own.output_dir, own.push_to_hub = str(folder), False
+    own.ddp_find_unused_parameters = True  # an early stage may not use every weight
+    # Or short stages would all draw the same rows.
+    own.seed, own.data_seed = (None if seed is None else seed + stages_left for seed in (args.seed, args.data_seed))
+    return own
+
+
+def _train(trainer: Trainer, checkpoint: str | None, last_stage: bool) -> None:
+    if checkpoint and not (trainer.args.resume_from_checkpoint and last_stage):
         state = TrainerState.load_from_json(Path(checkpoint, TRAINER_STATE_NAME))
         if state.global_step >= state.max_steps:  # the Trainer would take one step more
             best = state.best_global_step if trainer.args.load_best_model_at_end else None
@@ -154,15 +179,15 @@ class _Collator(DataCollatorForSeq2Seq):
         return {**super().__call__(features, return_tensors), "skip_logits": True}  # validation needs none either
 
 
-def _examples(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) -> dict[int, Example]:
-    """The rows that fit both models, by index. None is cut."""
+def _examples(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) -> dict[int, list[Example]]:
+    """The rows that fit both models, by index, with an example for each stage. None is cut."""
     examples, too_long = {}, []
     for index, row in enumerate(tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2)):
-        example = tokenize_example(model.tokenizer, row["question"], row["answer"], row["rationale"])
+        stages = model.training_examples(row["question"], row["answer"], row["rationale"])
         try:
-            check_length(len(example["input_ids"]), model.backbone.config, "backbone")
-            model.deferred_thoughts(example["input_ids"])
-            examples[index] = example
+            check_length(max(len(example["input_ids"]) for example in stages), model.backbone.config, "backbone")
+            model.deferred_thoughts(stages[-1]["input_ids"])
+            examples[index] = stages
         except PromptTooLongError as error:
             too_long.append((index + 1, error))
     if not examples:
@@ -174,20 +199,21 @@ def _examples(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) ->
     return examples
 
 
-def _claim(folder: Path, settings: dict[str, Any], args: TrainingArguments) -> str | None:
+def _claim(folder: Path, stages: list[Path], settings: dict[str, Any], args: TrainingArguments) -> str | None:
     """The checkpoint to go on from, if any. Another run's work is overwritten only by resuming it by name."""
     checkpoint = args.resume_from_checkpoint
     if str(checkpoint).lower() == "true":
-        checkpoint = _last_checkpoint(folder)
+        checkpoint = _last_checkpoint(stages)
         if checkpoint is None:
             raise FileNotFoundError(f"{folder} has no checkpoint to resume from.")
     elif checkpoint is None or str(checkpoint).lower() == "false":
-        checkpoint = _last_checkpoint(folder)
-        if checkpoint or (folder / CONFIG_NAME).exists():
+        checkpoint = _last_checkpoint(stages)
+        if checkpoint or (folder / CONFIG_NAME).exists() or any(folder.glob("_stage-*/checkpoint-*")):
             remedy = "Choose another --output-dir, or train on from a checkpoint with --resume-from-checkpoint."
             if not (folder / _RUN_NAME).exists():
                 raise FileExistsError(f"{folder} already holds a model. {remedy}")
-            refuse_other_settings(folder, read_json(folder / _RUN_NAME)["settings"], settings, remedy)
+            stored = {"method": "softcot"} | read_json(folder / _RUN_NAME)["settings"]
+            refuse_other_settings(folder, stored, settings, remedy)
     elif not Path(checkpoint, TRAINER_STATE_NAME).is_file():
         raise FileNotFoundError(f"{checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
     if args.should_save:
@@ -195,10 +221,11 @@ def _claim(folder: Path, settings: dict[str, Any], args: TrainingArguments) -> s
     return checkpoint
 
 
-def _last_checkpoint(folder: Path) -> str | None:
+def _last_checkpoint(stages: list[Path]) -> str | None:
     """The Trainer writes its state last, so a checkpoint whose state reads is whole."""
     whole = {}
-    for path in folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}"):
-        with suppress(ValueError):
-            whole[TrainerState.load_from_json(path).global_step] = str(path.parent)
+    for number, stage in enumerate(stages):
+        for path in stage.glob(f"checkpoint-*/{TRAINER_STATE_NAME}"):
+            with suppress(ValueError):
+                whole[number, TrainerState.load_from_json(path).global_step] = str(path.parent)
     return whole[max(whole)] if whole else None

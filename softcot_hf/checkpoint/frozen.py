@@ -128,7 +128,7 @@ class Frozen:
 
 
 def find_frozen(sources: dict[str, Source], revisions: dict[str, str | None], kwargs: dict[str, Any]) -> list[Frozen]:
-    """The backbone and the assistant. Their loading options are taken out of `kwargs`."""
+    """The backbone and any assistant. Their loading options are taken out of `kwargs`."""
     shared = {name: kwargs.pop(name) for name in LOADING_OPTIONS if name in kwargs}
     own = {role: kwargs.pop(f"{role}_kwargs", None) or {} for role in _ROLES}
     if kwargs:
@@ -137,7 +137,7 @@ def find_frozen(sources: dict[str, Source], revisions: dict[str, str | None], kw
             "`trust_remote_code`, goes in `backbone_kwargs` or `assistant_kwargs`."
         )
     parts = []
-    for role in _ROLES:
+    for role in sources:
         options = {"revision": revisions.get(role), **shared}
         if isinstance(options.get("device_map"), dict):
             options["device_map"] = _device_map_of(role, options["device_map"])
@@ -146,10 +146,10 @@ def find_frozen(sources: dict[str, Source], revisions: dict[str, str | None], kw
 
 
 def load_models(parts: list[Frozen], embeddings_only: bool) -> list[PreTrainedModel]:
-    backbone, assistant = parts
-    if backbone.is_same(assistant):
+    backbone, *others = parts
+    if any(map(backbone.is_same, others)):
         return [backbone.model()] * 2
-    return [backbone.model(embeddings_only), assistant.model()]
+    return [backbone.model(embeddings_only), *(other.model() for other in others)]
 
 
 def fast_dtype(stored: Any, device_map: Any = None) -> torch.dtype | str:

@@ -2,8 +2,9 @@
 
 import copy
 import os
+import warnings
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from huggingface_hub import file_exists
@@ -19,21 +20,36 @@ from ..model_card import TAGS, write_card
 from ..processing.examples import end_of_turn_id
 from ..processing.reader import QuestionReader, context_length
 from ..processing.template import prepare_tokenizer
-from ..projector import build_projector
 from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
 from .trainer_link import link_trainer
 from .weights import keep_frozen_out, read_weights, weights_fingerprint
 
 _QUESTIONS_NAME = "training_questions.txt"
-_SETTINGS = ("instruction", "assistant_instruction", "placeholder", "kind", "projector_init")
+_SETTINGS = ("num_thoughts", "instruction", "assistant_instruction", "placeholder", "kind", "projector_init")
+_WIDTHS = ("hidden_size", "assistant_hidden_size")
+_METHOD_SETTINGS = ("num_sets", "contrastive_weight", "lora_rank", "thoughts_per_step", "layout")
 # What the Auto classes, pipelines and lm-eval pass to every model, and this one has no use for.
 _PLUMBING = (
     *("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision", "name_or_path"),
     *("trust_remote_code", "gguf_file", "low_cpu_mem_usage", "use_safetensors", "weights_only"),
 )
 
+MODEL_CLASSES: dict[str, type["SoftCoTPreTrainedModel"]] = {}  # by method; a class enters by naming its `methods`
+
+
+def model_class(method: str) -> type["SoftCoTPreTrainedModel"]:
+    if method not in MODEL_CLASSES:
+        raise ValueError(f"This softcot_hf does not know the method {method!r}. It has: {', '.join(MODEL_CLASSES)}.")
+    return MODEL_CLASSES[method]
+
 
 class SoftCoTPreTrainedModel(PreTrainedModel):
+    methods: ClassVar[dict[str, dict[str, Any]]]  # each one's settings, with their defaults
+    roles: ClassVar[tuple[str, ...]] = ("backbone", "assistant")
+    default_learning_rate: ClassVar[float] = 5e-5
+    tunes_backbone: ClassVar[bool] = False
+    num_markers: ClassVar[int] = 0  # slots that hold no thought
+
     config: SoftCoTConfig
     supports_gradient_checkpointing = True
     _supports_sdpa = True
@@ -43,12 +59,18 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     tokenizer: PreTrainedTokenizerBase
     reader: QuestionReader
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for method in vars(cls).get("methods", ()):
+            MODEL_CLASSES.setdefault(method, cls)
+
     def __init__(self, config: SoftCoTConfig) -> None:
-        """Build the projector alone: frozen models that passed through here would have their buffers reset."""
-        if config.assistant_hidden_size is None or config.hidden_size is None:
+        """Frozen models that passed through here would have their buffers reset, so `_attach` adds them."""
+        if config.hidden_size is None:
             raise ValueError("Build a model with SoftCoTForCausalLM.from_models(...) or .from_pretrained(...).")
         super().__init__(config)
-        self.projector = build_projector(config.projector_init, config.assistant_hidden_size, config.hidden_size)
+        self._build()
+        self.tuned_keys: set[str] = set()
         self.training_questions: set[str] = set()  # fingerprints, so that evaluation can warn of a leak
         self.add_model_tags(list(TAGS))
         keep_frozen_out(self)
@@ -57,38 +79,55 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         """The projector initialises itself."""
 
+    def _build(self) -> None:
+        """Add the trained modules."""
+        raise NotImplementedError
+
     def _calibrate(self) -> None:
         """Fit a new projector's units to the two models."""
         raise NotImplementedError
 
     @classmethod
-    def from_models(cls, backbone: Source, assistant: Source, num_thoughts: int = 4, **kwargs: Any) -> Self:
-        """An untrained projector between two models, given as Hub ids, folders or loaded models.
+    def _class_for(cls, method: str) -> Any:
+        return cls if method in cls.methods else model_class(method)
+
+    @classmethod
+    def from_models(
+        cls, backbone: Source, assistant: Source | None = None, num_thoughts: int | None = None, **kwargs: Any
+    ) -> Self:
+        """An untrained projector between two models, given as Hub ids, folders or loaded models. N is 4 unless told.
 
         `kwargs` holds config fields (`instruction`, `assistant_instruction`, `placeholder`, `kind`, `projector_init`)
         and loading options (`dtype`, `device_map`, `quantization_config`, `attn_implementation`, `token`), for both
-        models or, inside `backbone_kwargs` and `assistant_kwargs`, for one.
+        models or, inside `backbone_kwargs` and `assistant_kwargs`, for one. `method` chooses SoftCoT++ or a rival,
+        which has settings of its own.
         """
-        defaults = {
-            "instruction": prompts.INSTRUCTION,
-            "assistant_instruction": prompts.ASSISTANT_INSTRUCTION,
-            "placeholder": prompts.PLACEHOLDER,
+        method = kwargs.pop("method", None) or next(iter(cls.methods))
+        cls = cls._class_for(method)
+        if assistant is None and "assistant" in cls.roles:
+            raise ValueError(f"{method} needs an assistant.")
+        kwargs["num_thoughts"] = num_thoughts
+        defaults = {"instruction": prompts.INSTRUCTION, "kind": "number", **cls.methods[method]}
+        given = {
+            name: value for name in (*_SETTINGS, *_METHOD_SETTINGS) if (value := kwargs.pop(name, None)) is not None
         }
-        given = {name: value for name in _SETTINGS if (value := kwargs.pop(name, None)) is not None}
-        config = SoftCoTConfig(num_thoughts=num_thoughts, **defaults | given)
+        if unused := [name for name in given if name not in defaults]:
+            warnings.warn(f"{method} has no use for {', '.join(unused)}.", stacklevel=2)
+        settings = {name: given.get(name, default) for name, default in defaults.items()}
+        config = SoftCoTConfig(method=method, **{"num_thoughts": 0} | settings)
         check_kind(config.kind)
-        embeddings_only = kwargs.pop("embeddings_only", False)
-        parts = find_frozen({"backbone": backbone, "assistant": assistant}, {}, kwargs)
+        embeddings_only = kwargs.pop("embeddings_only", False) and not cls.tunes_backbone
+        parts = find_frozen(dict(zip(cls.roles, (backbone, assistant), strict=False)), {}, kwargs)
         for part in parts:
             setattr(config, f"{part.role}_name_or_path", part.name)
             setattr(config, f"{part.role}_revision", part.revision)
         tokenizer = parts[0].tokenizer()
         models = load_models(parts, embeddings_only)
-        config.hidden_size, config.assistant_hidden_size = (_width(model) for model in models)
+        config.update(dict(zip(_WIDTHS, map(_width, models), strict=False)))
         config.vocab_size = models[0].config.get_text_config().vocab_size
 
         model = cls(config)
-        model._attach(models[0], models[1], tokenizer, parts[1].tokenizer())
+        model._attach(models, [tokenizer, *(part.tokenizer() for part in parts[1:])])
         generation = getattr(model.backbone, "generation_config", None)
         generation = copy.deepcopy(generation) if generation else parts[0].generation_config()
         ends = generation.eos_token_id
@@ -121,26 +160,27 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
         hub |= {"revision": kwargs.pop("revision", None), "subfolder": kwargs.pop("subfolder", None) or ""}
         config = _read_config(repo, hub, kwargs)
+        cls = cls._class_for(config.method)
         weights = read_weights(repo, hub)
 
         sources: dict[str, Source] = {}
         revisions = {}
-        for role, override in (("backbone", backbone), ("assistant", assistant)):
+        for role, override in zip(cls.roles, (backbone, assistant), strict=False):
             sources[role] = getattr(config, f"{role}_name_or_path") if override is None else override
             if sources[role] is None:
                 raise ValueError(f"{repo} does not name its {role}, which was built in memory. Pass `{role}=...`.")
             if override is None or override == getattr(config, f"{role}_name_or_path"):
                 revisions[role] = getattr(config, f"{role}_revision")
-        embeddings_only = kwargs.pop("embeddings_only", False)
+        embeddings_only = kwargs.pop("embeddings_only", False) and not cls.tunes_backbone
         generation = kwargs.pop("generation_config", None)
         parts = find_frozen(sources, revisions, kwargs)
         models = load_models(parts, embeddings_only)
         _check_fit(config, parts, models)
 
         model = cls(config)
-        model.load_state_dict(weights)
         tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **hub)
-        model._attach(models[0], models[1], tokenizer, parts[1].tokenizer())
+        model._attach(models, [tokenizer, *(part.tokenizer() for part in parts[1:])])
+        model.load_state_dict(weights)
         model.generation_config = generation or GenerationConfig.from_pretrained(repo, GENERATION_CONFIG_NAME, **hub)
         model.name_or_path = config.name_or_path = os.fspath(repo)
         if config.training:
@@ -148,41 +188,42 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             model.training_questions = set(Path(path).read_text(encoding="utf-8").split()) if path else set()
         return model
 
-    def _attach(
-        self,
-        backbone: PreTrainedModel,
-        assistant: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        assistant_tokenizer: PreTrainedTokenizerBase,
-    ) -> None:
-        config = self.config
-        self.backbone, self.assistant = backbone.requires_grad_(False), assistant.requires_grad_(False)
+    def _attach(self, models: list[PreTrainedModel], tokenizers: list[PreTrainedTokenizerBase]) -> None:
+        """Each list holds the backbone's, then any assistant's."""
+        config, backbone, self.tokenizer = self.config, models[0], tokenizers[0]
+        self.to(input_device(backbone))
+        device_map = {name: _device_name(input_device(backbone)) for name, _ in self.named_children()}
+        self.assistant = None
+        for role, part in zip(self.roles, models, strict=True):
+            setattr(self, role, part.requires_grad_(False))
         for layer in backbone.modules():
             # bitsandbytes would repack a 4-bit layer in eval mode for a CPU kernel that passes no gradient.
             if getattr(layer, "support_avx512bf16_for_cpu", False):
                 layer.support_avx512bf16_for_cpu = False
-        prepare_tokenizer(tokenizer, config.instruction or "", config.num_thoughts)
-        config.slot_id = tokenizer.convert_tokens_to_ids(prompts.SLOT_TOKEN)
+        self._prepare_tokenizer()
+        config.slot_id = self.tokenizer.convert_tokens_to_ids(prompts.SLOT_TOKEN)
         config.max_position_embeddings = context_length(backbone.config)
-        self.tokenizer = tokenizer
-        self.reader = QuestionReader(config, tokenizer, assistant_tokenizer, assistant.config)
-        self.projector.to(input_device(backbone))
+        self.reader = QuestionReader(config, *tokenizers, *(part.config for part in models[1:]))
 
         # The Trainer and pipelines move a model that has no device map to one device.
-        device_map = {"projector": _device_name(self.projector.weight.device)}
-        for role, part in (("backbone", backbone), ("assistant", assistant)):
+        for role, part in zip(self.roles, models, strict=True):
             own = getattr(part, "hf_device_map", None) or {"": _device_name(part.device)}
             device_map |= {f"{role}.{name}".rstrip("."): device for name, device in own.items()}
         if len(set(device_map.values())) > 1:
             self.hf_device_map = device_map
         self.eval()
 
+    def _prepare_tokenizer(self) -> None:
+        config, layout = self.config, prompts.Layout(**self.config.layout or {})
+        prepare_tokenizer(self.tokenizer, config.instruction or "", config.num_thoughts, self.num_markers, layout)
+
     def train(self, mode: bool = True) -> Self:
-        """The frozen models stay in eval mode, so their dropout stays off."""
+        """The language models stay in eval mode, so their dropout stays off."""
         self.training = mode
-        self.projector.train(mode)
-        for part in (self.backbone, self.assistant):
-            if part.training:
+        for part in self.children():
+            if not isinstance(part, PreTrainedModel):
+                part.train(mode)
+            elif part.training:
                 part.eval()
         if mode:
             link_trainer(self)
@@ -192,12 +233,17 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     def dtype(self) -> torch.dtype:
         return self.backbone.dtype
 
+    @property
+    def writer(self) -> PreTrainedModel:
+        """The language model that reads the prompt and writes the reply."""
+        return self.backbone
+
     def require_whole_backbone(self) -> None:
         if not self.backbone.can_generate():
             raise ValueError('This model was loaded with embeddings_only=True, so it decodes only by engine="vllm".')
 
     def get_input_embeddings(self) -> nn.Module:
-        return self.backbone.get_input_embeddings()
+        return self.writer.get_input_embeddings()
 
     def enable_input_require_grads(self) -> None:
         """Nothing to do: the thoughts already carry gradients into the backbone."""
@@ -224,17 +270,21 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         super().save_pretrained(folder, is_main_process=is_main_process, **kwargs)
         if not is_main_process:
             return
-        prepare_tokenizer(self.tokenizer, self.config.instruction or "", self.config.num_thoughts)
+        self._prepare_tokenizer()
         self.tokenizer.save_pretrained(folder)
         if self.training_questions:
             (folder / _QUESTIONS_NAME).write_text("\n".join(sorted(self.training_questions)), encoding="utf-8")
+        self._save_extras(folder)
         self.write_card(folder)
         if push:
             self.push_to_hub(repo_id, **hub)
 
+    def _save_extras(self, folder: Path) -> None:
+        """Write what a method adds to the folder."""
+
     def write_card(self, folder: str | os.PathLike[str], repo_id: str | None = None, keep_text: bool = True) -> None:
         """Write or refresh this model's part of `README.md`, and keep what else is there."""
-        write_card(Path(folder), self.config, weights_fingerprint(self.projector.state_dict()), repo_id, keep_text)
+        write_card(Path(folder), self.config, weights_fingerprint(self.state_dict()), repo_id, keep_text)
 
     def _upload_modified_files(self, working_dir: Any, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         # push_to_hub has just replaced our card with the repo's own or, if it has none, with a blank form.
@@ -250,7 +300,7 @@ def _read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict
         if stored.get("model_type") != SoftCoTConfig.model_type:
             raise ValueError(f"{repo} is not a SoftCoT model: it has no config.json of that type. Train one first.")
         config = SoftCoTConfig(**stored)
-    config.update({name: kwargs.pop(name) for name in (*_SETTINGS, "num_thoughts") if name in kwargs})
+    config.update({name: kwargs.pop(name) for name in _SETTINGS if name in kwargs})
     options = {
         "dtype": kwargs.pop("torch_dtype", None) or config.dtype,
         "attn_implementation": config._attn_implementation,
@@ -264,9 +314,9 @@ def _width(model: PreTrainedModel) -> int:
 
 
 def _check_fit(config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel]) -> None:
+    widths = zip(parts, models, _WIDTHS, strict=False)
     sizes = (
-        (parts[0], "width", _width(models[0]), config.hidden_size),
-        (parts[1], "width", _width(models[1]), config.assistant_hidden_size),
+        *((part, "width", _width(model), getattr(config, name)) for part, model, name in widths),
         (parts[0], "vocabulary size", models[0].config.get_text_config().vocab_size, config.vocab_size),
     )
     for part, what, found, expected in sizes:

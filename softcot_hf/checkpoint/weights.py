@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_NAME, cached_file
 
-_FROZEN = ("backbone.", "assistant.")
+_FROZEN = ("backbone.", "assistant.", "tuned.")  # of `tuned`, a copy of the backbone, `model.tuned_keys` are stored
 _REMEDY = "Copy or download it again, or load an earlier checkpoint."
 
 
@@ -32,20 +32,21 @@ def weights_fingerprint(weights: dict[str, Tensor]) -> str:
 
 
 def keep_frozen_out(model: nn.Module) -> None:
-    """Leave the frozen models out of `state_dict()`, and ask only for the projector in `load_state_dict()`."""
+    """Leave the frozen models out of `state_dict()`, and ask only for the trained weights in `load_state_dict()`."""
     model.register_state_dict_post_hook(_drop_frozen)
-    model.register_load_state_dict_pre_hook(_check_projector)
+    model.register_load_state_dict_pre_hook(_check_trained)
     model.register_load_state_dict_post_hook(_excuse_frozen)
 
 
-def _drop_frozen(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+def _drop_frozen(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     for key in [key for key in state if key.startswith(tuple(prefix + name for name in _FROZEN))]:
-        del state[key]
+        if key.removeprefix(prefix) not in model.tuned_keys:
+            del state[key]
 
 
-def _check_projector(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _check_trained(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
     # The Trainer loads with strict=False, which would go on with an untrained projector.
-    for key, expected in model.get_submodule("projector").state_dict(prefix=f"{prefix}projector.").items():
+    for key, expected in model.state_dict(prefix=prefix).items():
         if key not in state:
             raise ValueError(f"The projector's weights lack {key!r}. {_REMEDY}")
         if state[key].shape != expected.shape:

@@ -18,11 +18,13 @@ from .parser import Parser
 
 COMMANDS = {
     "demo": "Train a small projector and test it, in minutes on a CPU.",
-    "train": "Train a projector on questions and answers.",
+    "train": "Train a projector, or a rival method, on questions and answers.",
     "ask": "Answer one question.",
     "eval": "Compare a projector with baselines and controls.",
+    "sweep": "Train and evaluate a grid of settings, and give its table and plots.",
     "report": "Turn result folders into tables, plots and a page.",
     "inspect": "Show the tokens nearest to each thought, and how much the thoughts vary.",
+    "convert": "Turn a projection.bin from the authors' code into a model folder.",
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from transformers import BitsAndBytesConfig
 
+from ..configuration_softcot import SoftCoTConfig
 from ..evaluation.options import option
 from ..evaluation.run import process_state
 from ..modeling_softcot import SoftCoTForCausalLM
@@ -22,6 +23,18 @@ class Loading:
 
     def saved(self, name: str, **options: Any) -> SoftCoTForCausalLM:
         return SoftCoTForCausalLM.from_pretrained(name, self.backbone, self.assistant, **self._options(), **options)
+
+    def beside(self, model: SoftCoTForCausalLM, name: str) -> SoftCoTForCausalLM:
+        """A saved model that shares `model`'s backbone, and its assistant if that is the same too."""
+        config = SoftCoTConfig.from_pretrained(name)
+        parts = {
+            role: getattr(model, role)
+            for role in model.roles
+            if getattr(config, f"{role}_name_or_path") == getattr(model.config, f"{role}_name_or_path")
+        }
+        if "backbone" not in parts:
+            raise ValueError(f"A rival needs the model's own backbone, and {name} has {config.backbone_name_or_path}.")
+        return SoftCoTForCausalLM.from_pretrained(name, **parts, **self._options())
 
     def new(self, **options: Any) -> SoftCoTForCausalLM:
         assert self.backbone

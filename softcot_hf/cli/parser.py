@@ -34,17 +34,15 @@ class Parser(HfArgumentParser):
         finder = ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         if path := finder.parse_known_args(argv)[0].config:
-            argv = [*self._flags_in(Path(path).expanduser()), f"--config={path}", *argv]  # which ends an open list
+            flags = self._flags(read_yaml(file := Path(path).expanduser()), file)
+            argv = [*flags, f"--config={path}", *argv]  # which ends an open list
         return self.parse_args(argv)
 
-    def _flags_in(self, path: Path) -> list[str]:
-        try:
-            with path.open("rb") as file:
-                values = yaml.safe_load(file) or {}
-        except yaml.YAMLError as error:
-            raise ValueError(f"{path} is not valid YAML: {error}") from error
-        if not isinstance(values, dict):
-            raise ValueError(f"{path} must hold lines such as `num_thoughts: 4`.")
+    def parse_values(self, values: dict[str, Any], path: Path) -> Namespace:
+        """Arguments that came from the file at `path`."""
+        return self.parse_args(self._flags(values, path))
+
+    def _flags(self, values: dict[str, Any], path: Path) -> list[str]:
         flags = []
         for key, value in values.items():
             flag = "--" + str(key).lstrip("-").replace("_", "-")
@@ -61,6 +59,17 @@ class Parser(HfArgumentParser):
                     value = "no"  # which YAML reads as false
                 flags.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
         return flags
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.safe_load(file) or {}
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} must hold lines such as `num_thoughts: 4`.")
+    return values
 
 
 def build(dataclass: type[T], arguments: Namespace) -> T:

@@ -46,6 +46,7 @@ def _add_to_card(model: Path, runs: list[Run]) -> None:
         raise NotADirectoryError(f"--card takes a model folder on this machine, and {model} is not one.")
     fingerprint = weights_fingerprint(read_weights(model, {}))
     for run in runs:
-        if run.settings.get("projector", fingerprint) != fingerprint:
+        measured = [run.settings.get("projector"), *(own["weights"] for own in run.settings.get("rivals", {}).values())]
+        if any(measured) and fingerprint not in measured:
             raise ValueError(f"{run.folder.path} was measured on another projector than the one in {model}.")
     write_results(model, fingerprint, as_markdown(runs))

@@ -7,6 +7,7 @@ from typing import Literal
 
 from transformers import set_seed
 
+from ..checkpoint.pretrained import MODEL_CLASSES
 from ..evaluation.options import option
 from ..tasks.source import DataSource
 from ..training import RECIPES, ProjectorTrainingArguments, held_out_losses, train_projector
@@ -16,34 +17,43 @@ from .parser import Parser, build
 
 @dataclass
 class NewModel:
-    num_thoughts: int = option(4, "N, the number of thoughts.")
+    num_thoughts: int | None = option(None, "N, the number of thoughts. Unless told, 4, and 6 for coconut.")
     instruction: str | None = option(None, "What the backbone reads before the question.")
     assistant_instruction: str | None = option(None, "What the assistant reads before the question.")
     placeholder: str | None = option(None, "The text whose tokens the assistant reads in the N places.")
     projector_init: Literal["scaled", "plain"] = option("scaled", "plain is the paper's Linear.")
+    num_sets: int | None = option(None, "softcot++: K, the sets of thoughts for one question. Unless told, 4.")
+    contrastive_weight: float | None = option(None, "softcot++: of the term that keeps them apart. Unless told, 0.1.")
+    lora_rank: int | None = option(None, "lora and coconut. Unless told, 16. For coconut, 0 tunes every weight.")
+    thoughts_per_step: int | None = option(None, "coconut: thoughts for each line of the rationale. Unless told, 2.")
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--method", choices=["softcot"], default="softcot", help="What is trained.")
+    parser.add_argument("--method", choices=list(MODEL_CLASSES), default="softcot", help="What is trained.")
     parser.add_argument("--recipe", choices=RECIPES, help="gold imitates the data's rationales.")
     parser.add_argument("--validation-rows", type=int, help="Rows to hold out. Unless told, a tenth, at most 200.")
     parser.add_options(Loading, DataSource, NewModel, ProjectorTrainingArguments)
+    parser.set_defaults(learning_rate=None, projector_init=None)  # they depend on the method
 
 
 def run(arguments: Namespace) -> None:
-    if missing := [name for name in ("backbone", "assistant", "output_dir") if not getattr(arguments, name)]:
+    cls = MODEL_CLASSES[arguments.method]
+    if arguments.learning_rate is None:
+        arguments.learning_rate = cls.default_learning_rate
+    if missing := [name for name in (*cls.roles, "output_dir") if not getattr(arguments, name)]:
         raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
     args, source = build(ProjectorTrainingArguments, arguments), build(DataSource, arguments)
     source.rows("train")  # a mistake in the data shows before the models are fetched
     set_seed(args.seed)
-    model = build(Loading, arguments).new(**asdict(build(NewModel, arguments)))
+    model = build(Loading, arguments).new(method=arguments.method, **asdict(build(NewModel, arguments)))
     trainer = train_projector(model, source, args, recipe=arguments.recipe, validation_rows=arguments.validation_rows)
     if trainer.is_world_process_zero():
         facts = model.config.training or {}
-        print(f"\nTrained for {trainer.state.global_step} steps, drawing on {facts['rows']} rows.")
+        each = f" in each of {facts['stages']} stages" if "stages" in facts else ""
+        print(f"\nTrained for {trainer.state.global_step} steps{each}, drawing on {facts['rows']} rows.")
         if losses := held_out_losses(trainer):
             steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in losses.items())
-            print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")
+            print(f"Loss on {facts['held_out_rows']} held-out rows{' in the last stage' * bool(each)}: {steps}.")
         folder = shlex.quote(args.output_dir)
         print(f"Saved in {folder}. A lower loss does not mean better answers. To find out:")
         print(f"  softcot eval {folder} --data TEST_DATA --output-dir RESULTS")

@@ -1,13 +1,21 @@
 """Decoding through transformers' own `generate`, from embeddings."""
 
 import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel, StopStringCriteria
+from transformers import (
+    Cache,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StopStringCriteria,
+)
 from transformers.generation import BaseStreamer
 
 from .request import Finished, Prompt, Settings
@@ -39,6 +47,12 @@ def option(name: str, defaults: GenerationConfig, options: dict[str, Any]) -> An
         return options[name]
     given = getattr(options.get("generation_config"), name, None)
     return getattr(defaults, name, None) if given is None else given
+
+
+def with_cache(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
+    """The arguments that make `model` go on from `cache`, whose name was another in transformers 5.17."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
 
 
 def refuse_unsupported(defaults: GenerationConfig, options: dict[str, Any]) -> None:
@@ -98,12 +112,11 @@ def decode_in_batches(
     backbone: PreTrainedModel, prompts: Sequence[Prompt], settings: Settings, batch_size: int
 ) -> Finished:
     """For the architectures and options that continuous batching does not cover."""
-    chains = len(prompts[0].seeds)
     config = copy.deepcopy(settings.config)
     config.update(max_length=None, return_dict_in_generate=False)
     refuse_unsupported(config, settings.extras)
     stop = StopStringCriteria(settings.extras["tokenizer"], config.stop_strings) if config.stop_strings else None
-    size = max(1, batch_size // chains)
+    size = max(1, batch_size // max(len(prompt.seeds) for prompt in prompts))
     first = 0
     while first < len(prompts):
         # A batch has one token budget: a prompt near the end of the context must not shorten the others' chains.
@@ -113,7 +126,8 @@ def decode_in_batches(
         ids = _pad([torch.tensor(prompt.ids) for prompt in batch], config.pad_token_id)
         mask = _pad([torch.ones(len(prompt.ids), dtype=torch.long) for prompt in batch])
         embeds = _pad([prompt.embeds() for prompt in batch])
-        ids, mask, embeds = (x.repeat_interleave(chains, 0) for x in (ids, mask, embeds))
+        owners = [i for i, prompt in enumerate(batch) for _ in prompt.seeds]
+        ids, mask, embeds = ids[owners], mask[owners], embeds[owners]
         config.max_new_tokens = budget
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
             torch.manual_seed(batch[0].seeds[0])
@@ -122,7 +136,7 @@ def decode_in_batches(
             )
         new = [_until_end(row, settings, stop) for row in sequences[:, ids.shape[1] :].tolist()]
         for i in range(len(batch)):
-            yield first + i, new[i * chains : (i + 1) * chains]
+            yield first + i, [chain for owner, chain in zip(owners, new, strict=True) if owner == i]
         first += len(batch)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..baselines import METHODS
+from ..baselines import ALL_METHODS
 from ..decoding.request import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 
 DEFAULT_METHODS = ("zero-shot", "softcot", "shuffled", "mean")
@@ -51,7 +51,9 @@ class DecodingOptions:
 
 @dataclass
 class EvalOptions(DecodingOptions):
-    methods: list[str] | None = option(None, f"Any of {', '.join(METHODS)}. Unless told: {', '.join(DEFAULT_METHODS)}.")
+    methods: list[str] | None = option(
+        None, f"Any of {', '.join(ALL_METHODS)}. Unless told: zero-shot, the model's own method and its controls."
+    )
     seeds: list[int] = field(
         default_factory=lambda: [0], metadata={"help": "They decide sampling, worked examples and shuffling."}
     )
@@ -67,9 +69,9 @@ class EvalOptions(DecodingOptions):
         if isinstance(self.methods, str):
             self.methods = [self.methods]
         for name in self.methods or ():
-            if name not in METHODS:
-                raise ValueError(f"Unknown method {name!r}. Choose from {', '.join(METHODS)}.")
-        self.methods = self.methods and [name for name in METHODS if name in self.methods]
+            if name not in ALL_METHODS:
+                raise ValueError(f"Unknown method {name!r}. Choose from {', '.join(ALL_METHODS)}.")
+        self.methods = self.methods and [name for name in ALL_METHODS if name in self.methods]
         self.seeds = sorted(set(self.seeds))
         if not self.seeds:
             raise ValueError("Give at least one seed.")

@@ -15,7 +15,8 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from ..answers import same_answer
-from ..baselines import METHODS, Method
+from ..baselines import ALL_METHODS, Method
+from ..checkpoint.pretrained import MODEL_CLASSES
 from ..checkpoint.weights import weights_fingerprint
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.reader import PromptTooLongError
@@ -29,7 +30,7 @@ from ..tasks.splits import fingerprint, hold_out
 from .options import DEFAULT_METHODS, EvalOptions
 from .summary import summarise
 
-_CONFIG_SETTINGS = ("backbone_name_or_path", "backbone_revision", "instruction")
+_CONFIG_SETTINGS = ("method", "backbone_name_or_path", "backbone_revision", "instruction", "layout")
 _ASSISTANT_SETTINGS = ("assistant_name_or_path", "assistant_revision", "assistant_instruction", "placeholder")
 
 
@@ -40,37 +41,42 @@ def evaluate_model(
     *,
     data_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    rivals: Sequence[SoftCoTForCausalLM] = (),
     **options: Any,
 ) -> dict[str, Any]:
     """Evaluate as `softcot eval` does, and return what it writes to `summary.json`.
 
-    `options` are the fields of `EvalOptions`. The same call after a kill goes on where it stopped. Under a launcher
-    the processes share out the questions.
+    `options` are the fields of `EvalOptions`. `rivals` are models of other methods on the same backbone, to score
+    beside this one. The same call after a kill goes on where it stopped. Under a launcher the processes share out the
+    questions.
     """
     chosen = EvalOptions(**options)
     source = data if isinstance(data, DataSource) else DataSource(os.fspath(data))
     if data_dir is not None:
         source = replace(source, data_dir=os.fspath(data_dir))
-    names = chosen.methods or list(DEFAULT_METHODS)
+    models = _models(model, rivals, chosen.methods)
+    names = list(models)
     rows = source.rows(chosen.split)[: chosen.limit]
     own_training_rows = _training_rows(source, chosen)
     examples = (own_training_rows or _borrowed_examples(source, chosen)) if "few-shot" in names else []
     count = chosen.num_thoughts or model.config.num_thoughts
     questions = [row["question"] for row in rows]
-    methods = {
-        name: METHODS[name](model, questions, examples, count, chosen.num_examples, chosen.hint_tokens or count)
-        for name in names
-    }
-    for method in methods.values():
-        method.check()
-    solver = Solver(model.eval(), **chosen.for_solver())
+    methods = {}
+    for name, own in models.items():
+        thoughts = count if own is model else own.config.num_thoughts
+        sizes = thoughts, chosen.num_examples, chosen.hint_tokens or count
+        methods[name] = ALL_METHODS[name](own.eval(), questions, examples, *sizes)
+        methods[name].check()
+    solvers = {own: Solver(own, **chosen.for_solver()) for own in (model, *rivals)}
 
-    trained_on = model.training_questions | {fingerprint(row["question"]) for row in own_training_rows}
+    trained_on = {fingerprint(row["question"]) for row in own_training_rows}
+    trained_on.update(*(own.training_questions for own in solvers))
     leaked = sum(fingerprint(question) in trained_on for question in questions)
     if leaked:
         warnings.warn(f"{leaked} of the {len(rows)} test questions occur in the training data.", stacklevel=2)
     settings = {"task": source.name, "split": chosen.split, "questions": len(rows), "data": rows_fingerprint(rows)}
-    settings |= {"methods": names, "seeds": chosen.seeds, **_settings(solver, methods)}
+    settings |= {"methods": names, "seeds": chosen.seeds, **_settings(solvers[model], methods, count)}
+    settings["rivals"] = {rival.config.method: _rival_settings(rival) for rival in rivals}
 
     state, folder = process_state(), ResultFolder(output_dir)
     with sole_run(folder.path) if state.is_main_process else nullcontext():
@@ -83,8 +89,11 @@ def evaluate_model(
             missing = {seed: [row for row in shard if (name, seed, row["id"]) not in done] for seed in chosen.seeds}
             total, left = len(shard) * len(missing), sum(map(len, missing.values()))
             quiet = not (progress and left and state.is_main_process)
-            with tqdm(desc=name, total=total, initial=total - left, unit="answer", disable=quiet) as bar:
-                for sample in _samples(name, method, solver, missing, folder):
+            with (
+                nullcontext() if method.needs_projector else method.model.disable_thoughts(),
+                tqdm(desc=name, total=total, initial=total - left, unit="answer", disable=quiet) as bar,
+            ):
+                for sample in _samples(name, method, solvers[method.model], missing, folder):
                     folder.append(sample)
                     bar.update()
         state.wait_for_everyone()
@@ -97,6 +106,27 @@ def evaluate_model(
 def process_state() -> PartialState:
     # One process may finish its share hours before another.
     return PartialState(cpu=not torch.accelerator.is_available(), timeout=timedelta(days=7))
+
+
+def _models(
+    model: SoftCoTForCausalLM, rivals: Sequence[SoftCoTForCausalLM], chosen: list[str] | None
+) -> dict[str, SoftCoTForCausalLM]:
+    """The methods to run, in order, and the model that runs each."""
+    own = model.config.method
+    trained = {own: model}
+    for rival in rivals:
+        if trained.setdefault(rival.config.method, rival) is not rival or rival is model:
+            raise ValueError(f"Two of the models are {rival.config.method}. Evaluate them in separate folders.")
+        if (other := rival.config.backbone_name_or_path) != model.config.backbone_name_or_path:
+            raise ValueError(f"A rival needs the model's own backbone, and {rival.config.method} has {other}.")
+    usable = [name for name, method in ALL_METHODS.items() if model.assistant is not None or not method.needs_assistant]
+    names = chosen or [own if name == "softcot" else name for name in DEFAULT_METHODS if name in usable]
+    for name in names:
+        if name in MODEL_CLASSES and name not in trained:
+            raise ValueError(f"This model was trained as {own}. For {name}, give its folder as MODEL or in --rivals.")
+        if name not in usable:
+            raise ValueError(f"{name} goes with a SoftCoT model, and this one was trained as {own}.")
+    return {name: trained.get(name, model) for name in ALL_METHODS if name in names or name in trained.keys() - {own}}
 
 
 def _training_rows(source: DataSource, options: EvalOptions) -> list[Row]:
@@ -122,7 +152,7 @@ def _borrowed_examples(source: DataSource, options: EvalOptions) -> list[Row]:
     return source.rows(options.split)
 
 
-def _settings(solver: Solver, methods: dict[str, Method]) -> dict[str, Any]:
+def _settings(solver: Solver, methods: dict[str, Method], count: int) -> dict[str, Any]:
     """All that decides the results but the data. The batch size and the engine change only the rounding."""
     model, decoding, method = solver.model, solver.settings, next(iter(methods.values()))
     settings = {name: getattr(model.config, name) for name in _CONFIG_SETTINGS}
@@ -130,7 +160,7 @@ def _settings(solver: Solver, methods: dict[str, Method]) -> dict[str, Any]:
     settings |= {
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
-        "num_thoughts": method.num_thoughts,
+        "num_thoughts": count,
         "num_chains": solver.num_chains,
         "max_new_tokens": solver.max_new_tokens,
         "do_sample": decoding.do_sample,
@@ -138,8 +168,8 @@ def _settings(solver: Solver, methods: dict[str, Method]) -> dict[str, Any]:
     }
     if decoding.do_sample:
         settings |= {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": decoding.top_k}
-    if any(method.needs_projector for method in methods.values()):
-        settings["projector"] = weights_fingerprint(model.projector.state_dict())
+    if any(method.needs_projector and method.model is model for method in methods.values()):
+        settings["projector"] = weights_fingerprint(model.state_dict())
     if "projector" in settings or "assist-cot" in methods:
         settings |= {name: getattr(model.config, name) for name in _ASSISTANT_SETTINGS}
     if "assist-cot" in methods:
@@ -147,6 +177,11 @@ def _settings(solver: Solver, methods: dict[str, Method]) -> dict[str, Any]:
     if "few-shot" in methods:
         settings |= {"num_examples": method.num_examples, "worked_examples": rows_fingerprint(method.worked_examples)}
     return settings
+
+
+def _rival_settings(rival: SoftCoTForCausalLM) -> dict[str, Any]:
+    settings = {name: getattr(rival.config, name) for name in ("num_thoughts", "instruction", *_ASSISTANT_SETTINGS)}
+    return settings | {"weights": weights_fingerprint(rival.state_dict())}
 
 
 def _samples(
@@ -194,6 +229,7 @@ def _sample(row: Row, solution: Solution, prompt_tokens: int = 0, seconds: float
         "id": row["id"],
         "question": row["question"],
         "gold": row["answer"],
+        "kind": row["kind"],
         "answer": solution.answer,
         "correct": same_answer(solution.answer, row["answer"], row["kind"]),
         "chains": chains,

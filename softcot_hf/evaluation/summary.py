@@ -6,7 +6,7 @@ from typing import Any
 
 from ..results import FORMAT_VERSION, ResultFolder, Sample
 from .paired import compare
-from .verdict import BASELINE, CONTROLS, verdict
+from .verdict import BASELINE, CONTROLS, own_method, verdict
 
 Marks = dict[int, dict[str, Counter[str]]]  # seed -> question -> counts
 
@@ -26,7 +26,7 @@ def summarise(folder: ResultFolder) -> dict[str, Any]:
             scores[name] = {key: fmean(seed[key]["correct"] for seed in seeds) for key in ids}
             methods[name] = _figures([[seed[key] for key in ids] for seed in seeds])
     for name, figures in methods.items():
-        others = [BASELINE, *(CONTROLS if name == "softcot" else ())]
+        others = [BASELINE, *((*CONTROLS, *settings.get("rivals", ())) if name == own_method(settings) else ())]
         compared = {
             other: compare(scores[name], scores[other]) for other in others if other != name and other in scores
         }

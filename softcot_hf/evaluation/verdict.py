@@ -12,15 +12,23 @@ _ARTEFACTS = {
 }
 
 
+def own_method(settings: dict[str, Any]) -> str:
+    """The method of the model that was evaluated. Folders that name none are of SoftCoT."""
+    return settings.get("method", "softcot")
+
+
 def verdict(summary: dict[str, Any]) -> list[str]:
     methods, questions = summary["methods"], summary["settings"]["questions"]
     lines = []
     for name, figures in methods.items():
         if name not in CONTROLS and (comparison := figures["against"].get(BASELINE)):
-            lines += [_against_baseline(name, comparison), *_artefacts(name, methods, comparison["difference"])]
+            lines += [_against(name, BASELINE, comparison), *_artefacts(name, methods, comparison["difference"])]
     if BASELINE not in summary["settings"]["methods"]:
         lines.append(f"There is no verdict without {BASELINE} among the methods.")
-    lines += _controls(methods.get("softcot", {}).get("against", {}))
+    own = own_method(summary["settings"])
+    against = methods.get(own, {}).get("against", {})
+    lines += [_against(own, rival, against[rival]) for rival in against if rival not in (BASELINE, *CONTROLS)]
+    lines += _controls(own, against)
     for name, figures in methods.items():
         if count := figures["too_long"]:
             lines.append(f"Warning: {count} of {questions} questions are too long for {name}, and count as wrong.")
@@ -42,10 +50,10 @@ def _figures(comparison: dict[str, Any]) -> str:
     return f"{100 * comparison['difference']:+.1f} points, 95% interval {low:+.1f} to {high:+.1f}, p {p}"
 
 
-def _against_baseline(name: str, comparison: dict[str, Any]) -> str:
+def _against(name: str, other: str, comparison: dict[str, Any]) -> str:
     word = comparison["verdict"]
     said = f"is {word} than" if word in ("better", "worse") else f"shows {word} from"
-    return f"{name} {said} {BASELINE} ({_figures(comparison)})."
+    return f"{name} {said} {other} ({_figures(comparison)})."
 
 
 def _artefacts(name: str, methods: dict[str, Any], gap: float) -> list[str]:
@@ -59,19 +67,19 @@ def _artefacts(name: str, methods: dict[str, Any], gap: float) -> list[str]:
     ]
 
 
-def _controls(against: dict[str, Any]) -> list[str]:
+def _controls(name: str, against: dict[str, Any]) -> list[str]:
     lines = []
     if shuffled := against.get("shuffled"):
         said = {
-            "better": "The thoughts depend on the question: softcot beats another question's thoughts",
+            "better": f"The thoughts depend on the question: {name} beats another question's thoughts",
             "worse": "The thoughts depend on the question, for the worse: another question's thoughts beat its own",
-        }.get(shuffled["verdict"], "No sign that the thoughts depend on the question: softcot does not beat shuffled")
+        }.get(shuffled["verdict"], f"No sign that the thoughts depend on the question: {name} does not beat shuffled")
         lines.append(f"{said} ({_figures(shuffled)}).")
     if mean := against.get("mean"):
         said = {
-            "better": "The assistant adds to this projector, though a trained static prompt might too: softcot beats "
+            "better": f"The assistant adds to this projector, though a trained static prompt might too: {name} beats "
             "the mean thought",
-            "worse": "The assistant does harm: the mean thought, the same for every question, beats softcot",
-        }.get(mean["verdict"], "No sign that the assistant is needed: softcot does not beat the mean thought")
+            "worse": f"The assistant does harm: the mean thought, the same for every question, beats {name}",
+        }.get(mean["verdict"], f"No sign that the assistant is needed: {name} does not beat the mean thought")
         lines.append(f"{said} ({_figures(mean)}).")
     return lines

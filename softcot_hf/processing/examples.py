@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..prompts import SLOT_TOKEN, format_reply
@@ -9,6 +10,8 @@ from .template import chat_text, encode, escape, special_tokens
 
 IGNORED = -100
 _PROBE = "SOFTCOTREPLY"
+
+Example = dict[str, list[int]]
 
 
 def prompt_ids(
@@ -25,6 +28,12 @@ def prompt_ids(
     return encode(tokenizer, chat_text(tokenizer, messages, num_thoughts=num_thoughts))
 
 
+def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    if mask is None:
+        return ids.tolist()
+    return [row[keep].tolist() for row, keep in zip(ids.cpu(), mask.bool().cpu(), strict=True)]
+
+
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:
     """The special token that the chat template puts after a reply, or else the end token."""
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
@@ -34,8 +43,12 @@ def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:
 
 
 def tokenize_example(
-    tokenizer: PreTrainedTokenizerBase, question: str, answer: str | None, rationale: str | None = None
-) -> dict[str, list[int]]:
+    tokenizer: PreTrainedTokenizerBase,
+    question: str,
+    answer: str | None,
+    rationale: str | None = None,
+    num_thoughts: int | None = None,
+) -> Example:
     """`input_ids`, `attention_mask` and `labels` for one training row.
 
     The prompt is exactly what inference sees, and the labels cover the reply and its end-of-turn token. With
@@ -46,9 +59,10 @@ def tokenize_example(
     reply = escape(format_reply(answer, rationale), special_tokens(tokenizer))
     if not reply:
         raise ValueError("A training example needs an answer or a rationale.")
-    prompt = prompt_ids(tokenizer, question)
+    prompt = prompt_ids(tokenizer, question, num_thoughts)
     # Some tokenizers write the start of a text differently, so the reply is read in its place where that is possible.
-    whole = encode(tokenizer, chat_text(tokenizer, [{"role": "user", "content": question}]) + reply)
+    chat = [{"role": "user", "content": question}]
+    whole = encode(tokenizer, chat_text(tokenizer, chat, num_thoughts=num_thoughts) + reply)
     labels = whole[len(prompt) :] if whole[: len(prompt)] == prompt else encode(tokenizer, reply)
     labels.append(end_of_turn_id(tokenizer))
     ids = prompt + labels

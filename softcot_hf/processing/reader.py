@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
-from ..prompts import SEPARATOR, with_instruction
-from .template import decode, encode, escape, question_marker, special_tokens
+from ..prompts import Layout, with_instruction
+from .template import decode, encode, escape, question_end, question_marker, special_tokens
 
 
 class PromptTooLongError(ValueError):
@@ -28,18 +28,20 @@ def check_length(length: int, config: PreTrainedConfig, role: str) -> None:
 
 
 class QuestionReader:
-    """Finds the question in a prompt, and writes it out for the assistant."""
+    """Finds the question in a prompt, and writes it out for the assistant if there is one."""
 
     def __init__(
         self,
         config: SoftCoTConfig,
         tokenizer: PreTrainedTokenizerBase,
-        assistant_tokenizer: PreTrainedTokenizerBase,
-        assistant_config: PreTrainedConfig,
+        assistant_tokenizer: PreTrainedTokenizerBase = None,
+        assistant_config: PreTrainedConfig = None,
     ) -> None:
         self.config, self.tokenizer = config, tokenizer
         self.assistant_tokenizer, self.assistant_config = assistant_tokenizer, assistant_config
-        self._marker = question_marker(tokenizer)
+        self._marker, self._end = question_marker(tokenizer), question_end(tokenizer)
+        if assistant_tokenizer is None:
+            return
         self._specials = special_tokens(assistant_tokenizer)
         self._placeholder = encode(assistant_tokenizer, config.placeholder or "")
         if not self._placeholder:
@@ -65,7 +67,8 @@ class QuestionReader:
         first = next(i for i, token in enumerate(row) if token == self.config.slot_id)
         if len(set(row[first : first + count])) > 1:
             raise ValueError("A row's slots must stand together, after its one question. Examples cannot be packed.")
-        _, found, question = decode(self.tokenizer, row[:first]).rpartition(self._marker)
+        text = decode(self.tokenizer, row[:first]).rstrip().removesuffix(self._end)
+        _, found, question = text.rpartition(self._marker)
         if not found:
             raise ValueError(
                 f"The start of the question ({self._marker!r}) is not in the input: it was truncated away, or the "
@@ -84,7 +87,10 @@ class QuestionReader:
 
     def assistant_ids(self, question: str, count: int) -> list[int]:
         """[assistant instruction, question, `count` placeholders]"""
-        text = with_instruction(self.config.assistant_instruction or "", self.escape(question)) + SEPARATOR
-        ids = [*self._start, *encode(self.assistant_tokenizer, text), *islice(cycle(self._placeholder), count)]
+        layout, instruction = Layout(**self.config.layout or {}), self.config.assistant_instruction or ""
+        text = with_instruction(instruction, self.escape(question), layout.assistant_before_question)
+        ids = encode(self.assistant_tokenizer, text + layout.assistant_before_thoughts)
+        start = [] if self.config.layout and ids[:1] == self._start else self._start  # a chat format has its own
+        ids = [*start, *ids, *islice(cycle(self._placeholder), count)]
         check_length(len(ids), self.assistant_config, "assistant")
         return ids

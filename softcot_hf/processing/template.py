@@ -8,8 +8,10 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import AddedToken, PreTrainedTokenizerBase
 
-from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE, SEPARATOR, SLOT_TOKEN
+from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE, SLOT_TOKEN, Layout
 
+_PLAIN_LAYOUT = Layout()
+_QUESTION = "SOFTCOTQUESTION"
 _WORD_JOINER = "\u2060"
 _END_OF_PRELUDE = "{#- The backbone's own template follows. -#}\n"
 
@@ -39,7 +41,8 @@ _PRELUDE = """\
       {%- endif -%}
     {%- endfor -%}
     {%- if loop.index0 == softcot_state.last -%}
-      {%- set softcot_state.text = softcot.lead ~ softcot_state.text ~ softcot.slot * softcot_count -%}
+      {%- set softcot_slots = softcot.before ~ softcot.slot * (softcot_count + softcot.markers) ~ softcot.after -%}
+      {%- set softcot_state.text = softcot.lead ~ softcot_state.text ~ (softcot_slots if softcot_count else '') -%}
     {%- endif -%}
     {%- set softcot_state.messages = softcot_state.messages + [dict(message, content=softcot_state.text)] -%}
   {%- else -%}
@@ -57,8 +60,17 @@ _OPENINGS: tuple[list[dict[str, str]], ...] = (
 )
 
 
-def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase, instruction: str, num_thoughts: int) -> None:
-    """Make `tokenizer` the model's, in place. Doing it again replaces the settings."""
+def prepare_tokenizer(
+    tokenizer: PreTrainedTokenizerBase,
+    instruction: str,
+    num_thoughts: int,
+    num_markers: int = 0,
+    layout: Layout = _PLAIN_LAYOUT,
+) -> None:
+    """Make `tokenizer` the model's, in place. Doing it again replaces the settings.
+
+    A prompt with thoughts gets `num_markers` more slots, for a method that encloses them.
+    """
     tokenizer.add_tokens([AddedToken(SLOT_TOKEN, special=True, normalized=False)], special_tokens=True)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -71,7 +83,10 @@ def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase, instruction: str, num_
     lead = instruction or ("" if header else MINIMAL_INSTRUCTION)
     settings = {
         "num_thoughts": num_thoughts,
-        "lead": lead + SEPARATOR if lead else "",
+        "markers": num_markers,
+        "lead": lead + layout.before_question if lead else "",
+        "before": layout.before_thoughts,
+        "after": layout.after_thoughts,
         "slot": SLOT_TOKEN,
         "joiner": _WORD_JOINER,
         "escaped": special_tokens(tokenizer),
@@ -83,11 +98,17 @@ def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase, instruction: str, num_
 
 def question_marker(tokenizer: PreTrainedTokenizerBase) -> str:
     """The text that comes right before the question in any decoded prompt, and never inside it."""
-    probes = _probe(tokenizer, "", num_thoughts=1)
-    marker = _common_end([decode(tokenizer, encode(tokenizer, before)) for before, _ in probes], tokenizer)
+    starts = [before.rpartition(_QUESTION)[0] for before, _ in _probe(tokenizer, _QUESTION, num_thoughts=1)]
+    marker = _common_end([decode(tokenizer, encode(tokenizer, start)) for start in starts], tokenizer)
     if not marker:
         raise ValueError("This tokenizer cannot write the text before the question. Give another `instruction`.")
     return marker
+
+
+def question_end(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The text between the question and the slots in any decoded prompt."""
+    between = _probe(tokenizer, _QUESTION, num_thoughts=1)[0][0].rpartition(_QUESTION)[2]
+    return decode(tokenizer, encode(tokenizer, between)).strip()
 
 
 def special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..evaluation.verdict import BASELINE
+from ..evaluation.verdict import BASELINE, own_method
 from .runs import Run
 
 _PER_ROW = 3
@@ -29,7 +29,7 @@ def _accuracy(axes: Axes, run: Run) -> None:
         list(methods),
         [100 * figures["accuracy"] for figures in methods.values()],
         xerr=[100 * (figures["accuracy_sd"] or 0) for figures in methods.values()],
-        color=[_BLUE if name == "softcot" else _GREY for name in methods],
+        color=[_BLUE if name == own_method(run.settings) else _GREY for name in methods],
     )
     axes.bar_label(bars, fmt="%.1f", padding=3)
     axes.set(xlim=(0, 115), xticks=range(0, 101, 25))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation.summary import summarise
+from ..evaluation.verdict import BASELINE
 from ..results import SAMPLES_NAME, ResultFolder
 
 
@@ -55,7 +56,13 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
 
     for task in {run.column for run in runs}:
         same = [run for run in runs if run.settings["task"] == task]
-        cells = Counter((name, run.suffix) for run in same for name in run.summary["methods"])
+        # Each trained method's run has its own zero-shot. Those that agree fill one cell.
+        entries = {
+            (name, run.suffix, tuple(figures["accuracy_by_seed"]) if name == BASELINE else run.folder.path)
+            for run in same
+            for name, figures in run.summary["methods"].items()
+        }
+        cells = Counter(entry[:2] for entry in entries)
         keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens")
         # Runs share a column only if they can be compared, and fill different cells of it.
         if max(cells.values()) > 1 or len({tuple(run.settings[key] for key in keys) for run in same}) > 1:

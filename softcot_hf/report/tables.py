@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from ..baselines import METHODS
+from ..baselines import ALL_METHODS
 from ..evaluation.verdict import BASELINE, p_text
 from ..model_card import markdown_text
 from .runs import Run
@@ -23,7 +23,7 @@ def overview(runs: Sequence[Run]) -> Table:
     columns = list(dict.fromkeys(run.column for run in runs))
     cells: dict[str, dict[str, tuple[float, str]]] = {}
     for chains in sorted({run.settings["num_chains"] for run in runs}):
-        for name in METHODS:
+        for name in ALL_METHODS:
             for run in runs:
                 if run.settings["num_chains"] == chains and (figures := run.summary["methods"].get(name)):
                     mark = {"better": " ↑", "worse": " ↓"}.get(figures["against"].get(BASELINE, {}).get("verdict"), "")
@@ -51,18 +51,18 @@ def details(run: Run) -> Table:
 
 def run_text(run: Run) -> str:
     verdict = (textwrap.fill(line, 100, subsequent_indent="  ") for line in run.summary["verdict"])
-    return "\n\n".join([f"{run.title}: {run.description()}", _aligned(details(run)), "\n".join(verdict)])
+    return "\n\n".join([f"{run.title}: {run.description()}", aligned(details(run)), "\n".join(verdict)])
 
 
 def as_text(runs: Sequence[Run]) -> str:
-    return "\n\n".join([_aligned(overview(runs)), textwrap.fill(LEGEND, 100), *map(run_text, runs)])
+    return "\n\n".join([aligned(overview(runs)), textwrap.fill(LEGEND, 100), *map(run_text, runs)])
 
 
 def as_markdown(runs: Sequence[Run]) -> str:
-    parts = [_markdown(overview(runs)), LEGEND]
+    parts = [markdown_table(overview(runs)), LEGEND]
     for run in runs:
         verdict = "\n".join(f"- {markdown_text(line)}" for line in run.summary["verdict"])
-        parts += [f"### {markdown_text(run.title)}", f"{run.description()}.", _markdown(details(run)), verdict]
+        parts += [f"### {markdown_text(run.title)}", f"{run.description()}.", markdown_table(details(run)), verdict]
     return "\n\n".join(parts)
 
 
@@ -71,11 +71,11 @@ def _accuracy(figures: dict[str, Any]) -> str:
     return f"{100 * figures['accuracy']:.1f}" + ("" if sd is None else f" ± {100 * sd:.1f}")
 
 
-def _aligned(table: Table) -> str:
+def aligned(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
-def _markdown(table: Table) -> str:
+def markdown_table(table: Table) -> str:
     header, *rows = ("| " + " | ".join(map(markdown_text, row)) + " |" for row in table)
     return "\n".join([header, "|---" * len(table[0]) + "|", *rows])

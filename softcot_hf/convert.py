@@ -1,0 +1,101 @@
+"""Turning a `projection.bin` from the authors' code into a model."""
+
+import os
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checkpoint.frozen import Source
+from .modeling_softcot import SoftCoTForCausalLM
+from .processing.template import chat_text
+from .prompts import SEPARATOR, Layout
+
+QUESTION, THOUGHTS = "{question}", "{thoughts}"
+
+
+def convert_projection(
+    path: str | os.PathLike[str],
+    backbone: Source,
+    assistant: Source,
+    *,
+    instruction: str,
+    assistant_instruction: str,
+    placeholder: str,
+    assistant_reply: str | None = None,
+    num_thoughts: int = 4,
+    **kwargs: Any,
+) -> SoftCoTForCausalLM:
+    """A model with the file's `weight` and `bias`, prompted as the file was trained.
+
+    Either instruction may show where the question goes, by `{question}`, and the backbone's where the thoughts go, by
+    `{thoughts}`. With `assistant_reply` the assistant reads a chat, in which that text and then the placeholders open
+    its own turn. `kwargs` is as for `from_models`.
+    """
+    weights = _read(Path(path).expanduser())
+    lead, between, rest = _split(instruction, "instruction", "")
+    if THOUGHTS in lead or rest.count(THOUGHTS) > 1:
+        raise ValueError(f"instruction may hold {THOUGHTS} once, after {QUESTION}.")
+    before, _, after = rest.partition(THOUGHTS)
+    if THOUGHTS in assistant_instruction:
+        raise ValueError(f"assistant_instruction takes no {THOUGHTS}: the placeholders come last.")
+    own_lead, own_between, own_rest = _split(assistant_instruction, "assistant_instruction", SEPARATOR)
+
+    layout = asdict(Layout(between, before, after, own_between, own_rest))
+    texts = {"instruction": lead, "assistant_instruction": own_lead, "placeholder": placeholder, "layout": layout}
+    model = SoftCoTForCausalLM.from_models(backbone, assistant, num_thoughts, projector_init="plain", **texts, **kwargs)
+    if assistant_reply is not None:
+        _read_as_chat(model, assistant_instruction, assistant_reply)
+    if weights["weight"].shape != model.projector.weight.shape:
+        (given_out, given_in), (width_out, width_in) = weights["weight"].shape, model.projector.weight.shape
+        raise ValueError(
+            f"{path} maps width {given_in} to {given_out}, and this assistant and backbone have {width_in} and "
+            f"{width_out}. Give the two models that it was trained between."
+        )
+    model.projector.load_state_dict(weights)
+    model.config.training = {"converted_from": Path(path).name}
+    return model
+
+
+def _split(text: str, name: str, plain_end: str) -> tuple[str, str, str]:
+    """The instruction, what joins it to the question, and what follows the question."""
+    if text.count(QUESTION) > 1:
+        raise ValueError(f"{name} may hold {QUESTION} only once.")
+    start, found, rest = text.partition(QUESTION)
+    if not found:
+        return text, SEPARATOR, plain_end
+    lead = start.rstrip()
+    return lead, start[len(lead) :], rest
+
+
+def _read_as_chat(model: SoftCoTForCausalLM, instruction: str, reply: str) -> None:
+    """The chat is stored as written out now, because some templates put in the day's date."""
+    tokenizer, config = model.reader.assistant_tokenizer, model.config
+    if not tokenizer.chat_template:
+        raise ValueError("assistant_reply needs an assistant with a chat template.")
+    asked = instruction if QUESTION in instruction else f"{instruction}{SEPARATOR * bool(instruction)}{QUESTION}"
+    chat = chat_text(tokenizer, [{"role": "user", "content": asked}])
+    config.assistant_instruction, between, rest = _split(chat, "assistant_instruction", "")
+    config.layout = (config.layout or {}) | {
+        "assistant_before_question": between,
+        "assistant_before_thoughts": rest + reply,
+    }
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, UnicodeDecodeError) as error:
+        raise ValueError(
+            f"{path} is not a file of plain tensors from torch.save: it is damaged, is a Git LFS pointer, or holds "
+            "objects that are unsafe to load."
+        ) from error
+    found = sorted(map(str, weights)) if isinstance(weights, dict) else type(weights).__name__
+    if found != ["bias", "weight"] or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
+        raise ValueError(f"{path} must hold the tensors `weight` and `bias` alone, and holds {found[:20]}.")
+    if weights["weight"].ndim != 2 or weights["bias"].shape != weights["weight"].shape[:1]:
+        raise ValueError(f"The `weight` and `bias` in {path} are not those of one linear layer.")
+    return weights

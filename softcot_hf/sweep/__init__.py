@@ -1,0 +1,1 @@
+"""A grid of methods and settings: its cells, their figures, and their table and plots."""
