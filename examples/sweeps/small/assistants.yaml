@@ -6,7 +6,7 @@ assistant:
   - HuggingFaceTB/SmolLM2-1.7B-Instruct
 data: demo
 train: {max_steps: 40, eval_strategy: "no"}
-eval: {max_new_tokens: 192}
+eval: {max_new_tokens: 192, limit: 80}
 methods:
   softcot:
   assist-cot: {eval: {hint_tokens: 24}}

@@ -4,5 +4,5 @@ assistant: HuggingFaceTB/SmolLM2-135M-Instruct
 num_thoughts: [1, 4, 12, 24]
 data: demo
 train: {max_steps: 40, eval_strategy: "no"}
-eval: {max_new_tokens: 192}
+eval: {max_new_tokens: 192, limit: 80}
 methods: [assist-cot, softcot]
