@@ -5,7 +5,7 @@ assistant:
   - HuggingFaceTB/SmolLM2-360M-Instruct
   - HuggingFaceTB/SmolLM2-1.7B-Instruct
 data: demo
-train: {max_steps: 40, eval_strategy: "no"}
+train: {max_steps: 16, eval_strategy: "no"}
 eval: {max_new_tokens: 192, limit: 80}
 methods:
   softcot:

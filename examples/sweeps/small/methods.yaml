@@ -1,7 +1,7 @@
-# Every trained method, on the task that it was trained on and on two others.
+# Every trained method, on the task that it was trained on and on another.
 backbone: HuggingFaceTB/SmolLM2-135M-Instruct
 assistant: HuggingFaceTB/SmolLM2-135M-Instruct
-data: {train: demo, test: [demo, asdiv-aug, strategyqa]}
+data: {train: demo, test: [demo, asdiv-aug]}
 train: {max_steps: 40, eval_strategy: "no"}
 eval: {max_new_tokens: 192, limit: 80}
 methods:

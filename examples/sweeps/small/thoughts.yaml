@@ -1,7 +1,7 @@
 # Accuracy against the number of thoughts, and against the length of a written hint.
 backbone: HuggingFaceTB/SmolLM2-135M-Instruct
 assistant: HuggingFaceTB/SmolLM2-135M-Instruct
-num_thoughts: [1, 4, 12, 24]
+num_thoughts: [1, 4, 24]
 data: demo
 train: {max_steps: 40, eval_strategy: "no"}
 eval: {max_new_tokens: 192, limit: 80}
