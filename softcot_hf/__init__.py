@@ -20,7 +20,7 @@ from .tasks.source import DataSource
 if TYPE_CHECKING:
     from .evaluation import evaluate_model
     from .evaluation.metric import AnswerAccuracy
-    from .training import ProjectorTrainingArguments, train_projector
+    from .training import ProjectorTrainingArguments, train_gold, train_grpo, train_projector, train_self_distill
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,14 +40,17 @@ __all__ = [
     "is_correct",
     "load_task",
     "tokenize_example",
+    "train_gold",
+    "train_grpo",
     "train_projector",
+    "train_self_distill",
 ]
 # These bring in `datasets`, `evaluate` or scipy, so they load on first use.
 _LAZY = {
     "AnswerAccuracy": ".evaluation.metric",
     "ProjectorTrainingArguments": ".training",
     "evaluate_model": ".evaluation",
-    "train_projector": ".training",
+    **dict.fromkeys(("train_gold", "train_grpo", "train_projector", "train_self_distill"), ".training"),
 }
 
 AutoConfig.register(SoftCoTConfig.model_type, SoftCoTConfig, exist_ok=True)

@@ -23,6 +23,7 @@ def packed_loss(
     labels: Tensor,
     slot_id: int | None,
     num_items_in_batch: Tensor | int | None,
+    row_weights: Tensor | None = None,
 ) -> Tensor:
     """The backbone's next-token loss and its gradients, without the work that cannot change them.
 
@@ -51,8 +52,23 @@ def packed_loss(
         expected += [target[i] for i in at]
         offset += end - start
     logits = packing.run(backbone, logits_at).float()
-    total = cross_entropy(logits, torch.tensor(expected, dtype=torch.long, device=logits.device), reduction="sum")
-    return total / torch.as_tensor(len(expected) if num_items_in_batch is None else num_items_in_batch).to(total.device)
+    losses = cross_entropy(logits, torch.tensor(expected, dtype=torch.long, device=logits.device), reduction="none")
+    if row_weights is not None:
+        losses = losses * row_weights.cpu().repeat_interleave(torch.tensor(list(map(len, labelled)))).to(losses)
+    return _mean(losses.sum(), len(expected), num_items_in_batch)
+
+
+def weighted_loss(
+    logits: Tensor, labels: Tensor, row_weights: Tensor, num_items_in_batch: Tensor | int | None
+) -> Tensor:
+    """The next-token loss of a padded batch, with a weight for each row."""
+    targets = labels[:, 1:].to(logits.device)
+    losses = cross_entropy(logits[:, :-1].float().transpose(1, 2), targets, reduction="none").sum(1)
+    return _mean((losses * row_weights.to(losses)).sum(), int((targets != IGNORED).sum()), num_items_in_batch)
+
+
+def _mean(total: Tensor, labels: int, num_items_in_batch: Tensor | int | None) -> Tensor:
+    return total / torch.as_tensor(labels if num_items_in_batch is None else num_items_in_batch).to(total.device)
 
 
 def checkpointed_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:

@@ -101,10 +101,12 @@ def _about(config: SoftCoTConfig, name: str) -> str:
     # On the Hub, transformers takes a LoRA repo for a plain peft adapter, and AutoModel would leave out the head.
     loader = "AutoModelForCausalLM" if config.method == "lora" else "AutoModel"
     training = {key.replace("_", " "): value for key, value in (config.training or {}).items()}
+    verdict = "\n".join(f"- {markdown_text(line)}" for line in training.pop("validation", ()))
     return "\n\n".join(
         [
             _INTRODUCTIONS.get(config.method, f"# {markdown_text(config.method)}"),
             table(settings),
+            *(["## Against zero-shot", verdict] if verdict else []),
             "## Use",
             "With the `softcot_hf` package installed:",
             f"```python\n{_SNIPPET.format(name=name, loader=loader)}```",

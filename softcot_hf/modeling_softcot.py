@@ -19,7 +19,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from . import thought_sets
-from .backward import checkpointing_in_eval_mode, packed_loss
+from .backward import checkpointing_in_eval_mode, packed_loss, weighted_loss
 from .checkpoint.pretrained import SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
 from .decoding.continuous import input_device
@@ -143,12 +143,13 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         skip_logits: bool | None = None,
+        row_weights: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         """The backbone's output, with the thoughts in place. Other arguments go to the backbone.
 
         `skip_logits=True` allows a faster way to the same loss and gradients, which gives no logits. It is the default
-        in a training step of the `Trainer`.
+        in a training step of the `Trainer`. `row_weights`, `[batch]`, multiplies each row's share of the loss.
         """
         self.require_whole_backbone()
         if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
@@ -169,7 +170,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if skip_logits is None:
             skip_logits = self.training and "num_items_in_batch" in kwargs
         fast = skip_logits and self._thoughts_enabled and set(kwargs) <= {"num_items_in_batch"}
-        if fast and labels is not None and (loss := self._own_loss(input_ids, mask, labels, count)) is not None:
+        own = fast and row_weights is None
+        if own and labels is not None and (loss := self._own_loss(input_ids, mask, labels, count)) is not None:
             return CausalLMOutputWithPast(loss=loss)
 
         thoughts, apart = None, None
@@ -183,7 +185,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         with checkpointing_in_eval_mode(self.writer, self.training and not cached):
             if fast and labels is not None and can_pack(self.writer):
                 first_trained = None if self.tunes_backbone else self.slot_id
-                loss = packed_loss(self.writer, embeds, input_ids, mask, labels, first_trained, count)
+                loss = packed_loss(self.writer, embeds, input_ids, mask, labels, first_trained, count, row_weights)
                 output = CausalLMOutputWithPast(loss=loss)
             else:
                 if kwargs.get("position_ids") is None:
@@ -191,6 +193,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
                 if labels is not None:
                     kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
                 output = self.writer(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
+                if labels is not None and row_weights is not None:
+                    output.loss = weighted_loss(output.logits, labels, row_weights, count)
         if apart is not None:
             output[0].add_(self.config.contrastive_weight * apart.to(output[0].device))  # the loss comes first
         return output

@@ -23,7 +23,9 @@ def link_trainer(model: Any) -> None:
 def _link(model: Any, trainer: Any) -> None:
     args = trainer.args
     if trainer.is_in_train:
-        model.config.training = (model.config.training or {}) | {
+        earlier = dict(model.config.training or {})
+        earlier.pop("validation", None)  # the verdict on weights that are now changing
+        model.config.training = earlier | {
             "learning_rate": args.learning_rate,
             "lr_scheduler": args.lr_scheduler_type.value,
             "optimizer": args.optim.value,

@@ -1,6 +1,7 @@
 """`softcot train`"""
 
 import shlex
+import textwrap
 from argparse import Namespace
 from dataclasses import asdict, dataclass
 from typing import Literal
@@ -10,7 +11,7 @@ from transformers import set_seed
 from ..checkpoint.pretrained import MODEL_CLASSES
 from ..evaluation.options import option
 from ..tasks.source import DataSource
-from ..training import RECIPES, ProjectorTrainingArguments, held_out_losses, train_projector
+from ..training import RECIPES, ProjectorTrainingArguments, RecipeOptions, held_out_losses, train_projector
 from .loading import Loading
 from .parser import Parser, build
 
@@ -30,9 +31,13 @@ class NewModel:
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--method", choices=list(MODEL_CLASSES), default="softcot", help="What is trained.")
-    parser.add_argument("--recipe", choices=RECIPES, help="gold imitates the data's rationales.")
+    parser.add_argument(
+        "--recipe",
+        choices=RECIPES,
+        help="Unless told, gold, or self-distill if there are no rationales.",
+    )
     parser.add_argument("--validation-rows", type=int, help="Rows to hold out. Unless told, a tenth, at most 200.")
-    parser.add_options(Loading, DataSource, NewModel, ProjectorTrainingArguments)
+    parser.add_options(Loading, DataSource, NewModel, RecipeOptions, ProjectorTrainingArguments)
     parser.set_defaults(learning_rate=None, projector_init=None)  # they depend on the method
 
 
@@ -43,17 +48,24 @@ def run(arguments: Namespace) -> None:
     if missing := [name for name in (*cls.roles, "output_dir") if not getattr(arguments, name)]:
         raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
     args, source = build(ProjectorTrainingArguments, arguments), build(DataSource, arguments)
+    options = asdict(build(RecipeOptions, arguments))
     source.rows("train")  # a mistake in the data shows before the models are fetched
     set_seed(args.seed)
     model = build(Loading, arguments).new(method=arguments.method, **asdict(build(NewModel, arguments)))
-    trainer = train_projector(model, source, args, recipe=arguments.recipe, validation_rows=arguments.validation_rows)
+    trainer = train_projector(
+        model, source, args, recipe=arguments.recipe, validation_rows=arguments.validation_rows, **options
+    )
     if trainer.is_world_process_zero():
         facts = model.config.training or {}
-        each = f" in each of {facts['stages']} stages" if "stages" in facts else ""
+        each = f" in the last of {facts['stages']} stages" if "stages" in facts else ""
         print(f"\nTrained for {trainer.state.global_step} steps{each}, drawing on {facts['rows']} rows.")
-        if losses := held_out_losses(trainer):
-            steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in losses.items())
-            print(f"Loss on {facts['held_out_rows']} held-out rows{' in the last stage' * bool(each)}: {steps}.")
+        if "usable_rows" in facts:
+            print(f"{facts['usable_rows']} of them gave a chain that finished with the right answer.")
+        if "held_out_loss" in facts:
+            steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in held_out_losses(trainer).items())
+            print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")
+        for line in facts.get("validation", ["No held-out question was answered, so it may be worse than zero-shot."]):
+            print(textwrap.fill(line, 100, subsequent_indent="  "))
         folder = shlex.quote(args.output_dir)
-        print(f"Saved in {folder}. A lower loss does not mean better answers. To find out:")
+        print(f"Saved in {folder}. To test it on other questions:")
         print(f"  softcot eval {folder} --data TEST_DATA --output-dir RESULTS")

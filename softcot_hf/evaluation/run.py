@@ -30,7 +30,7 @@ from ..tasks.splits import fingerprint, hold_out
 from .options import DEFAULT_METHODS, EvalOptions
 from .summary import summarise
 
-_CONFIG_SETTINGS = ("method", "backbone_name_or_path", "backbone_revision", "instruction", "layout")
+_CONFIG_SETTINGS = ("backbone_name_or_path", "backbone_revision", "instruction", "layout")
 _ASSISTANT_SETTINGS = ("assistant_name_or_path", "assistant_revision", "assistant_instruction", "placeholder")
 
 
@@ -169,6 +169,7 @@ def _settings(solver: Solver, methods: dict[str, Method], count: int) -> dict[st
     if decoding.do_sample:
         settings |= {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": decoding.top_k}
     if any(method.needs_projector and method.model is model for method in methods.values()):
+        settings["method"] = model.config.method
         settings["projector"] = weights_fingerprint(model.state_dict())
     if "projector" in settings or "assist-cot" in methods:
         settings |= {name: getattr(model.config, name) for name in _ASSISTANT_SETTINGS}

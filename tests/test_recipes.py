@@ -1,0 +1,216 @@
+"""The recipes that need no rationales, and the choice of weights. The backbone is a tiny one that guesses a digit."""
+
+import json
+import random
+from functools import cache, partial
+from statistics import fmean, pstdev
+
+import plain
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import make_model
+from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer, TrainerCallback
+
+from softcot_hf import (
+    ProjectorTrainingArguments,
+    SoftCoTForCausalLM,
+    tokenize_example,
+    train_gold,
+    train_grpo,
+    train_self_distill,
+)
+from softcot_hf.results import ResultFolder
+from softcot_hf.solving import Solver
+
+QUESTIONS = [f"How many cards has Ava in box {letter}?" for letter in "abcdefghijklmnopqrstuvwx"]
+SGD = {"optim": "sgd", "learning_rate": 1e-5, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
+
+
+@pytest.fixture(scope="session")
+def guesser(tmp_path_factory):
+    """It says 1 more often than 2, briefly or at length. Thoughts that lean one way make it say 2."""
+    torch.manual_seed(0)
+    folder = make_model("llama", tmp_path_factory.mktemp("guesser"), initializer_range=0.05, attention_dropout=0)
+    model, draw = SoftCoTForCausalLM.from_models(folder, method="prompt-tuning"), random.Random(0)
+    backbone, lean = model.backbone.requires_grad_(True), 0.1 * torch.randn(32).sign()
+    backbone.get_input_embeddings().requires_grad_(False)
+    example = cache(partial(tokenize_example, model.tokenizer))
+    optimiser = torch.optim.Adam(backbone.parameters(), 0.005)
+    for step in range(150):
+        count = 4 * (step % 3 > 0)
+        leans = [draw.choice([0, 0, 0.5, 1, 2]) * bool(count) for _ in range(12)]
+        replies = [draw.choice(["", "", "So "]) + "12"[draw.random() < 0.25 + far] for far in leans]
+        batch = DataCollatorForSeq2Seq(model.tokenizer)(
+            [example(draw.choice(QUESTIONS), None, r, count) for r in replies]
+        )
+        thoughts = model.prompt().detach() + torch.tensor(leans)[:, None, None] * lean
+        embeds = model.embed(batch.pop("input_ids"), thoughts if count else None)
+        backbone(inputs_embeds=embeds, **batch).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    backbone.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def answers(tmp_path):
+    """A file with no rationales, whose answer is the one that the backbone says less often."""
+    path = tmp_path / "answers.jsonl"
+    path.write_text("".join(json.dumps({"question": question, "answer": 2}) + "\n" for question in QUESTIONS))
+    return path
+
+
+@pytest.fixture
+def fresh(guesser, tiny):
+    return lambda **options: SoftCoTForCausalLM.from_models(guesser, tiny("qwen2"), **options)
+
+
+@pytest.fixture
+def command(guesser, tiny, answers):
+    models = ["--backbone", guesser, "--assistant", tiny("qwen2")]
+    return ["train", *models, "--data", answers, "--max-new-tokens=6", "--validation-rows=8", "--output-dir"]
+
+
+@pytest.mark.parametrize("keep", ["shortest", "all"])
+def test_self_distill_trains_on_the_right_finished_chains_alone(fresh, answers, tmp_path, keep):
+    model, args = fresh(), ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, eval_strategy="no")
+    with pytest.warns(UserWarning, match=r"Only \d+ of 22 questions gave a chain .* too few"):
+        run = train_self_distill(model, answers, args, keep=keep, max_new_tokens=6, temperature=1.3)
+    expected, usable = [], 0
+    for sample in sorted(ResultFolder(tmp_path / "out/_samples/round-1").samples(), key=lambda s: int(s["id"])):
+        right = sorted(
+            (c for c in sample["chains"] if c["answer"] == "2" and not c["truncated"]), key=lambda c: c["tokens"]
+        )
+        texts = list(dict.fromkeys(chain["text"] for chain in right))[: 1 if keep == "shortest" else None]
+        expected += [tokenize_example(model.tokenizer, sample["question"], None, text) for text in texts]
+        usable += bool(texts)
+    assert run.train_dataset == expected and 0 < usable == model.config.training["usable_rows"] < 22
+    assert (len(expected) > usable) == (keep == "all")
+
+
+@pytest.mark.parametrize("recipe", [None, "grpo"])
+def test_answers_alone_teach_it_and_the_verdict_says_so(softcot, command, tmp_path, recipe):
+    printed = softcot(*command, tmp_path / "out", "--max-steps=16", *(["--recipe", recipe] if recipe else []))
+    model = AutoModel.from_pretrained(tmp_path / "out")
+    assert model.config.training["recipe"] == (recipe or "self-distill")
+    assert {solution.answer for solution in model.solve(QUESTIONS, max_new_tokens=6)} == {"2"}
+    for text in (printed, (tmp_path / "out/README.md").read_text()):
+        assert "softcot is better than zero-shot (+100.0 points" in text
+
+
+def test_no_right_chain_is_an_error_and_samples_are_shared(softcot, refused, command, answers, tmp_path):
+    shared = ["--samples-dir", tmp_path / "samples", "--max-steps=1", "--eval-strategy=no"]
+    softcot(*command, tmp_path / "one", *shared)
+    before = (tmp_path / "samples/samples.jsonl").read_bytes()
+    softcot(*command, tmp_path / "two", *shared, "--method=prompt-tuning", "--num-thoughts=2")
+    assert (tmp_path / "samples/samples.jsonl").read_bytes() == before
+    assert "temperature was 0.7" in refused(*command, tmp_path / "three", *shared, "--temperature=1")
+    answers.write_text(answers.read_text().replace('"answer": 2', '"answer": 77'))
+    assert "0 of 16 questions gave a chain" in refused(*command, tmp_path / "four")
+
+
+@pytest.mark.parametrize("settings", [{"per_device_train_batch_size": 24}, {"gradient_accumulation_steps": 3}])
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_grpo_step_follows_the_plain_policy_gradient(fresh, answers, tmp_path, monkeypatch, settings, packed):
+    if not packed:
+        monkeypatch.setattr("softcot_hf.modeling_softcot.can_pack", lambda _: False)
+    seen, run = [], Solver.run
+
+    def watched(self, prompts, kinds):
+        for index, solution in run(self, prompts, kinds):
+            seen.append((prompts[index].ids, solution.chains))
+            yield index, solution
+
+    monkeypatch.setattr(Solver, "run", watched)
+    model, before = fresh(), fresh()
+    args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, **SGD, **settings)
+    train_grpo(model, answers, args, validation_rows=0, max_new_tokens=6, length_penalty=0.3, num_samples=3)
+    objective = 0
+    for ids, chains in seen:
+        (question,) = (text for text in QUESTIONS if plain.prompt(model, text) == ids)
+        rewards = [(c.answer == "2" and not c.truncated) * (1 - 0.3 * len(c.token_ids) / 6) for c in chains]
+        for chain, reward in zip(chains, rewards, strict=True):
+            scores = plain.logits(before, ids + chain.token_ids, question).log_softmax(-1)[len(ids) - 1 :]
+            likelihood = sum(scores[i, token] for i, token in enumerate(chain.token_ids))
+            objective += likelihood * (reward - fmean(rewards)) / (pstdev(rewards) or 1) / (24 * 3 * 6)
+    (gradient,) = torch.autograd.grad(objective, before.projector.weight)
+    step = (model.projector.weight - before.projector.weight) / SGD["learning_rate"]
+    assert len(seen) == 24 and (step - gradient).norm() < 0.002 * gradient.norm()
+
+
+def test_the_most_accurate_weights_are_kept_and_a_loss_is_admitted(fresh, answers, tmp_path):
+    # The rationales teach 2, which lowers the loss. The answers are 1, so the accuracy falls.
+    answers.write_text("".join(json.dumps({"question": q, "answer": 1}) + "\n" for q in QUESTIONS))
+    model = fresh()
+    model.training_examples = lambda question, *_: [tokenize_example(model.tokenizer, question, None, "2")]
+    steps = {"max_steps": 10, "eval_steps": 1, "save_steps": 1, "save_total_limit": None, "learning_rate": 1e-5}
+    options = {"validation_rows": 8, "max_new_tokens": 6}
+    train_gold(model, answers, ProjectorTrainingArguments(str(tmp_path / "out"), **steps), **options)
+    held = sorted(
+        ResultFolder(next((tmp_path / "out").glob("_validation/*/zero-shot"))).samples(), key=lambda s: s["id"]
+    )
+    right = {}
+    for step in range(1, 11):
+        saved = AutoModel.from_pretrained(tmp_path / f"out/checkpoint-{step}")
+        right[step] = sum(s.answer == "1" for s in saved.solve([s["question"] for s in held], max_new_tokens=6))
+    best = max(right, key=lambda step: (right[step], step))
+    assert right[10] < right[best] and f"weights of step {best} were kept" in (tmp_path / "out/README.md").read_text()
+    kept, checkpoint = (load_file(tmp_path / name / "model.safetensors") for name in ("out", f"out/checkpoint-{best}"))
+    assert torch.equal(kept["projector.bias"], checkpoint["projector.bias"])
+
+    steps |= {"eval_steps": 10, "learning_rate": 5e-5}
+    train_gold(model, answers, ProjectorTrainingArguments(str(tmp_path / "worse"), **steps), **options)
+    assert "softcot is worse than zero-shot" in (tmp_path / "worse/README.md").read_text()
+    data = [tokenize_example(model.tokenizer, QUESTIONS[0], "1")]
+    Trainer(
+        model, ProjectorTrainingArguments(str(tmp_path / "on"), max_steps=1, eval_strategy="no"), train_dataset=data
+    ).train()
+    assert "worse than" not in (tmp_path / "on/checkpoint-1/README.md").read_text()
+
+
+@pytest.mark.parametrize(("recipe", "steps"), [("--recipe=grpo", 3), ("--rounds=2", 4), ("--rounds=2", 7)])
+def test_the_same_command_goes_on_exactly_after_a_kill(softcot, command, tmp_path, monkeypatch, recipe, steps):
+    flags = [recipe, "--max-steps=4", "--save-steps=2", "--eval-steps=2"]
+    whole, begun = softcot(*command, tmp_path / "whole", *flags), []
+
+    def count(self, *_, **__):
+        if type(self).__name__ == "DefaultFlowCallback":
+            begun.append(1)
+            if len(begun) == steps + 1:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(TrainerCallback, "on_step_begin", count)
+    with pytest.raises(SystemExit):
+        softcot(*command, tmp_path / "killed", *flags)
+    for _ in ("resumed", "already finished"):
+        printed = softcot(*command, tmp_path / "killed", *flags)
+        assert printed.partition("Trained for")[2].replace("killed", "whole") == whole.partition("Trained for")[2]
+        one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "killed"))
+        assert torch.equal(one["projector.weight"], two["projector.weight"])
+    if recipe == "--rounds=2":
+        assert {s["method"] for s in ResultFolder(tmp_path / "whole/_samples/round-2").samples()} == {"softcot"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--recipe=grpo --num-samples=1", "at least 2"),
+        ("--recipe=grpo --method=softcot++", "one set of thoughts"),
+        ("--recipe=self-distill --method=coconut", "needs --recipe gold"),
+        ("--length-penalty=1", "length_penalty must be"),
+        ("--rounds=0", "rounds must be"),
+    ],
+)
+def test_what_a_recipe_cannot_do_is_named(refused, command, tmp_path, flags, message):
+    assert message in refused(*command, tmp_path / "out", *flags.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["self-distill", "grpo"])
+def test_two_processes_train_as_one_does(softcot, two_processes, command, tmp_path, recipe):
+    flags = ["--recipe", recipe, "--max-steps=1", *(f"--{name}={value}" for name, value in SGD.items())]
+    softcot(*command, tmp_path / "one", *flags, "--per-device-train-batch-size=8")
+    two_processes("-m", "softcot_hf", *command, tmp_path / "two", *flags, "--per-device-train-batch-size=4")
+    one, two = (load_file(tmp_path / name / "model.safetensors")["projector.weight"] for name in ("one", "two"))
+    assert (one - two).norm() < 0.002 * one.norm()
