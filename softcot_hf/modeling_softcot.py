@@ -195,7 +195,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
                 output = self.writer(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
                 if labels is not None and row_weights is not None:
                     output.loss = weighted_loss(output.logits, labels, row_weights, count)
-        if apart is not None:
+        if apart is not None and self.config.contrastive_weight:
             output[0].add_(self.config.contrastive_weight * apart.to(output[0].device))  # the loss comes first
         return output
 

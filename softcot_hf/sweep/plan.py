@@ -170,4 +170,4 @@ def _tasks(entry: Any) -> list[tuple[str | None, str]]:
     sources, tasks = _names(entry.get("train"), "data's train"), _names(entry.get("test"), "data's test")
     if not tasks:
         raise ValueError("each entry of data needs a test.")
-    return list(product(sources or [None], tasks))
+    return list(product(sources, tasks)) if sources else [(None, task) for task in tasks]

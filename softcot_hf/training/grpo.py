@@ -22,7 +22,13 @@ from ..tasks.rows import Row
 from .arguments import RecipeOptions
 
 # The gradient is that of the sampling distribution, so nothing may bend it.
-_ON_POLICY = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
+_ON_POLICY: dict[str, Any] = {
+    "do_sample": True,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "repetition_penalty": 1.0,
+}
 
 
 class GroupTrainer(Trainer):

@@ -101,10 +101,7 @@ def train_projector(
         trainer, kept = _run_stages(plan, stages, checkpoint, [tokenized[i] for i in held], validation)
         facts = model.config.training
         if recipe == "gold" and (losses := held_out_losses(trainer)):
-            if kept not in losses:
-                trainer.evaluate()
-                losses = held_out_losses(trainer)
-            facts["held_out_loss"] = round(losses[kept], 4)
+            facts["held_out_loss"] = round(losses[kept] if kept in losses else trainer.evaluate()["eval_loss"], 4)
         if validation:
             facts["validation"] = validation.verdict()
         trainer.save_model()  # with push_to_hub, this pushes too
