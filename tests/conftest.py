@@ -10,6 +10,7 @@ from threading import Thread
 import pytest
 import torch
 from tiny import make_model
+from transformers import TrainerCallback
 
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.cli import main
@@ -92,6 +93,25 @@ def refused(softcot, capsys):
         return lines[-1]
 
     return run
+
+
+@pytest.fixture
+def kill_after(monkeypatch):
+    """Interrupt training once, after so many steps. Gives a list that grows with each step begun."""
+
+    def arrange(steps):
+        begun = []
+
+        def count(self, *_, **__):
+            if type(self).__name__ == "DefaultFlowCallback":
+                begun.append(1)
+                if len(begun) == steps + 1:
+                    raise KeyboardInterrupt
+
+        monkeypatch.setattr(TrainerCallback, "on_step_begin", count)
+        return begun
+
+    return arrange
 
 
 @pytest.fixture

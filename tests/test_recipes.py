@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from tiny import make_model
-from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer, TrainerCallback
+from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer
 
 from softcot_hf import (
     ProjectorTrainingArguments,
@@ -170,17 +170,10 @@ def test_the_most_accurate_weights_are_kept_and_a_loss_is_admitted(fresh, answer
 
 
 @pytest.mark.parametrize(("recipe", "steps"), [("--recipe=grpo", 3), ("--rounds=2", 4), ("--rounds=2", 7)])
-def test_the_same_command_goes_on_exactly_after_a_kill(softcot, command, tmp_path, monkeypatch, recipe, steps):
+def test_the_same_command_goes_on_exactly_after_a_kill(softcot, command, tmp_path, kill_after, recipe, steps):
     flags = [recipe, "--max-steps=4", "--save-steps=2", "--eval-steps=2"]
-    whole, begun = softcot(*command, tmp_path / "whole", *flags), []
-
-    def count(self, *_, **__):
-        if type(self).__name__ == "DefaultFlowCallback":
-            begun.append(1)
-            if len(begun) == steps + 1:
-                raise KeyboardInterrupt
-
-    monkeypatch.setattr(TrainerCallback, "on_step_begin", count)
+    whole = softcot(*command, tmp_path / "whole", *flags)
+    kill_after(steps)
     with pytest.raises(SystemExit):
         softcot(*command, tmp_path / "killed", *flags)
     for _ in ("resumed", "already finished"):

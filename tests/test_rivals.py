@@ -14,7 +14,6 @@ from transformers import (
     AutoModelForCausalLM,
     DataCollatorForSeq2Seq,
     Trainer,
-    TrainerCallback,
     TrainingArguments,
     pipeline,
 )
@@ -169,18 +168,10 @@ def train(tiny, data):
 @pytest.mark.parametrize(
     ("method", "steps"), [("prompt-tuning", 3), ("lora", 3), ("softcot++", 3), ("coconut", 8), ("coconut", 10)]
 )
-def test_the_same_command_goes_on_exactly_after_a_kill(softcot, refused, train, tmp_path, monkeypatch, method, steps):
+def test_the_same_command_goes_on_exactly_after_a_kill(softcot, refused, train, tmp_path, kill_after, method, steps):
     command = [*train, "--method", method, "--save-steps=2", "--eval-strategy=no", "--output-dir"]
     softcot(*command, tmp_path / "whole")
-    begun = []
-
-    def count(self, *_, **__):
-        if type(self).__name__ == "DefaultFlowCallback":
-            begun.append(1)
-            if len(begun) == steps + 1:
-                raise KeyboardInterrupt
-
-    monkeypatch.setattr(TrainerCallback, "on_step_begin", count)
+    begun = kill_after(steps)
     with pytest.raises(SystemExit):
         softcot(*command, tmp_path / "killed")
     assert "method was" in refused(*command, tmp_path / "killed", "--method=softcot")

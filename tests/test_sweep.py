@@ -9,6 +9,7 @@ import yaml
 from conftest import ROOT
 from scipy import stats
 from test_evaluation import texts
+from transformers import AutoModel
 
 from softcot_hf import evaluate_model
 from softcot_hf.cli.parser import read_yaml
@@ -17,6 +18,7 @@ from softcot_hf.sweep.plan import make_plan
 from softcot_hf.tasks.demo import demo_rows
 
 EXAMPLES = sorted((ROOT / "examples/sweeps").glob("*/*.yaml"))
+SPLITS = {"train": slice(4), "test": slice(4, None)}
 NO_OVERRIDES = {"train": {}, "eval": {}}
 
 
@@ -52,8 +54,6 @@ def test_a_method_gets_a_cell_only_for_the_settings_that_it_depends_on(sweep):
 
 
 def test_a_killed_sweep_goes_on_and_gives_what_the_commands_give(softcot, sweep, tiny, tmp_path, monkeypatch):
-    from transformers import AutoModel
-
     command = sweep(assistant=[tiny("qwen2"), tiny("gpt2")], num_thoughts=[1, 2], methods=["softcot", "assist-cot"])
     append, written = ResultFolder.append, []
 
@@ -79,8 +79,8 @@ def test_a_killed_sweep_goes_on_and_gives_what_the_commands_give(softcot, sweep,
 
 
 def test_each_vote_is_of_the_first_chains_and_stands_beside_its_published_figure(softcot, sweep, tiny, tmp_path):
-    header = "backbone,assistant,method,task,chains,accuracy"
-    (tmp_path / "paper.csv").write_text(f"{header}\n{tiny('llama')},{tiny('qwen2')},softcot,demo,3,12.34\n")
+    header = "Published figures\nBackbone;Assistant;Method;Task;Chains;Accuracy"
+    (tmp_path / "paper.csv").write_text(f"{header}\n{tiny('llama')};{tiny('qwen2')};softcot;demo;3;12.34\n")
     command = sweep(num_chains=[1, 3], published="paper.csv")
     answers = {"zero-shot": [["1", "2", "2"]] * 8, "softcot": [["2", "1.0", "1"]] * 7 + [["1", None, None]]}
     for cell in cells(command):
@@ -137,9 +137,6 @@ def stand_in_data(tmp_path_factory):
         (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
     (folder / "aqua/flan_train.tsv").write_text("Which one?\\n(A) 1\\n(B) 2\t(A)\tSo.\n")
     return folder
-
-
-SPLITS = {"train": slice(4), "test": slice(4, None)}
 
 
 @pytest.mark.slow

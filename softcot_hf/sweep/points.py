@@ -1,7 +1,5 @@
 """The figures of a sweep: one point for each finished cell and number of chains. Shares run from 0 to 1."""
 
-import csv
-import io
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +13,7 @@ from ..evaluation.paired import ALPHA, compare
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE
 from ..results import SAMPLES_NAME, ResultFolder
-from ..tasks.files import read_text
+from ..tasks.files import read_records
 from .plan import Cell, Plan
 
 _COLUMNS = ("backbone", "assistant", "method", "task", "chains", "accuracy")
@@ -77,15 +75,16 @@ def is_finished(cell: Cell) -> bool:
 def read_published(path: Path | None) -> Published:
     if path is None:
         return {}
-    reader = csv.DictReader(io.StringIO(read_text(path)), restval="", skipinitialspace=True)
-    if not set(_COLUMNS) <= set(reader.fieldnames or ()):
-        raise ValueError(f"{path} must start with the comma-separated columns {', '.join(_COLUMNS)}.")
     figures = {}
-    for row in reader:
-        backbone, assistant, method, task, chains, accuracy = cells = [row[name].strip() for name in _COLUMNS]
-        if any(cells):
-            try:
-                figures[backbone, assistant, method, task, int(chains)] = float(accuracy) / 100
-            except ValueError as error:
-                raise ValueError(f"{path}, line {reader.line_num}: chains and accuracy must be numbers.") from error
+    for where, record in read_records(path, "accuracy"):
+        if not isinstance(record, dict) or not record.keys() >= set(_COLUMNS):
+            raise ValueError(f"{path} needs the columns {', '.join(_COLUMNS)}.")
+        backbone, assistant, method, task, chains, accuracy = (str(record[name] or "").strip() for name in _COLUMNS)
+        try:
+            count, share = float(chains), float(accuracy) / 100
+        except ValueError:
+            count = share = -1.0
+        if not (count.is_integer() and count > 0 and 0 <= share <= 1):
+            raise ValueError(f"{path}, {where}: chains must be a whole number, and accuracy a number from 0 to 100.")
+        figures[backbone, assistant, method, task, int(count)] = share
     return figures
