@@ -203,7 +203,8 @@ def test_what_a_recipe_cannot_do_is_named(refused, command, tmp_path, flags, mes
 @pytest.mark.parametrize("recipe", ["self-distill", "grpo"])
 def test_two_processes_train_as_one_does(softcot, two_processes, command, tmp_path, recipe):
     flags = ["--recipe", recipe, "--max-steps=1", *(f"--{name}={value}" for name, value in SGD.items())]
-    softcot(*command, tmp_path / "one", *flags, "--per-device-train-batch-size=8")
-    two_processes("-m", "softcot_hf", *command, tmp_path / "two", *flags, "--per-device-train-batch-size=4")
+    flags += ["--num-samples=12"]  # so that every batch has something to learn
+    softcot(*command, tmp_path / "one", *flags, "--per-device-train-batch-size=2")
+    two_processes("-m", "softcot_hf", *command, tmp_path / "two", *flags, "--per-device-train-batch-size=1")
     one, two = (load_file(tmp_path / name / "model.safetensors")["projector.weight"] for name in ("one", "two"))
     assert (one - two).norm() < 0.002 * one.norm()

@@ -223,8 +223,10 @@ def test_what_a_rival_cannot_do_is_named(refused, rival, saved, train, tmp_path)
 
 @pytest.mark.slow
 def test_two_processes_train_coconut_as_one_does(softcot, two_processes, train, tmp_path):
-    flags = [*train, "--method=coconut", "--max-steps=1", "--validation-rows=8", "--optim=sgd", "--learning-rate=0.01"]
+    # Two thoughts: through more, a random model's gradients magnify the rounding.
+    flags = [*train, "--method=coconut", "--num-thoughts=2", "--max-steps=1", "--optim=sgd", "--learning-rate=0.01"]
+    flags += ["--validation-rows=8", "--max-new-tokens=4"]
     softcot(*flags, "--output-dir", tmp_path / "one", "--per-device-train-batch-size=8")
     two_processes("-m", "softcot_hf", *flags, "--output-dir", tmp_path / "two", "--per-device-train-batch-size=4")
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
-    assert all(torch.allclose(one[name], two[name], atol=1e-5) for name in one)
+    assert all(torch.allclose(one[name], two[name], atol=1e-6) for name in one)

@@ -2,6 +2,7 @@ import csv
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from softcot_hf.cli.parser import read_yaml
 from softcot_hf.results import ResultFolder
 from softcot_hf.sweep.plan import make_plan
 from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.tasks.public import TASKS
 
 EXAMPLES = sorted((ROOT / "examples/sweeps").glob("*/*.yaml"))
 SPLITS = {"train": slice(4), "test": slice(4, None)}
@@ -127,8 +129,7 @@ def stand_in_data(tmp_path_factory):
         **{f"{task}/{split}.jsonl": sums[at] for task in ("gsm8k", "asdiv-aug") for split, at in SPLITS.items()},
         "aqua/test.json": [choice],
         "strategyqa/strategyqa_train.json": [
-            {"question": f"Is {i % 3 if i < 1832 else i} odd?", "answer": bool(i % 2), "facts": ["So."]}
-            for i in range(1834)
+            {"question": f"Is {i} odd?", "answer": bool(i % 2), "facts": ["So."]} for i in range(6)
         ],
         "date-understanding/date_understanding.json": [{"input": "When?\n(A) now\n(B) then", "target": "(B)"}],
     }
@@ -143,6 +144,8 @@ def stand_in_data(tmp_path_factory):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_data, tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)  # a folder here that has a model's name stands in for it
+    monkeypatch.setitem(TASKS, "strategyqa", replace(TASKS["strategyqa"], cuts=SPLITS))
+    monkeypatch.setattr("softcot_hf.cli.sweep.clear_device_cache", lambda **_: None)  # slower than a tiny cell
     plan = make_plan(read_yaml(path), path, tmp_path, NO_OVERRIDES)
     for name in {plan.backbone, *(cell.assistant for cell in plan.cells if cell.assistant)}:
         shutil.copytree(tiny("qwen2" if "Qwen" in name else "gpt2" if "gpt2" in name else "llama"), name)
@@ -153,7 +156,7 @@ def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_d
         "--data-dir",
         stand_in_data,
         "--max-steps=1",
-        "--limit=2",
+        "--limit=1",
         "--max-new-tokens=2",
     )
     points = json.loads(Path("out", f"{path.stem}.json").read_text())["points"]

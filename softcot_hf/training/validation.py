@@ -37,7 +37,8 @@ class Validation(TrainerCallback):
             return
         method = self.model.config.method
         accuracy = summarise(self._answers(method))["methods"][method]["accuracy"]
-        state.log_history[-1]["eval_accuracy"] = accuracy
+        # An entry of its own: the Trainer's model card needs all its evaluations to have the same keys.
+        state.log_history.append({"step": state.global_step, "held_out_accuracy": accuracy})
         path = self.folder / f"best-{self.stage}.safetensors"
         if args.should_save and (not path.exists() or accuracy >= _score(path)[0]):  # a tie goes to the later
             weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
