@@ -30,7 +30,9 @@ def pair(tiny):
     """A model whose thoughts differ between questions, as an untrained projector's do not."""
 
     def build(backbone="llama", assistant="qwen2", **options):
-        model = SoftCoTForCausalLM.from_models(tiny(backbone), tiny(assistant), **options)
+        folders = tiny(backbone), tiny(assistant)
+        torch.manual_seed(0)  # after them, because building one draws numbers too
+        model = SoftCoTForCausalLM.from_models(*folders, **options)
         weight = model.projector.weight
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
         weight.data.copy_(noise * (0.005 if model.config.projector_init == "scaled" else 0.1))

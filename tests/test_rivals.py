@@ -30,8 +30,9 @@ def rival(tiny):
     """A model whose trained weights have moved, as an untrained LoRA's have not."""
 
     def build(method, family="llama", **options):
+        folder = tiny(family)
         torch.manual_seed(0)
-        model = SoftCoTForCausalLM.from_models(tiny(family), method=method, **options)
+        model = SoftCoTForCausalLM.from_models(folder, method=method, **options)
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 weight.data += torch.randn_like(weight) * (0.0002 if name == "prompt.weight" else 0.05)

@@ -70,11 +70,11 @@ def test_the_loss_adds_the_plain_contrastive_term(pair, skip_logits):
 
 
 def test_the_contrastive_term_pushes_the_sets_apart(tiny, data, tmp_path):
+    folders = tiny("llama"), tiny("qwen2")
+
     def cosine(weight):
         torch.manual_seed(0)
-        model = SoftCoTForCausalLM.from_models(
-            tiny("llama"), tiny("qwen2"), method="softcot++", contrastive_weight=weight
-        )
+        model = SoftCoTForCausalLM.from_models(*folders, method="softcot++", contrastive_weight=weight)
         args = ProjectorTrainingArguments(str(tmp_path / str(weight)), max_steps=12, eval_strategy="no")
         train_projector(model, data, args)
         first, second, *_ = plain_sets(model, QUESTIONS[0])

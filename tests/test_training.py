@@ -75,7 +75,7 @@ def test_evaluation_gives_the_plain_loss_and_the_best_checkpoint_is_kept(model, 
 
 def test_the_default_settings_lower_the_held_out_loss(tiny, tmp_path):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
-    run = train_projector(model, "demo", ProjectorTrainingArguments(str(tmp_path), max_steps=16))
+    run = train_projector(model, "demo", ProjectorTrainingArguments(str(tmp_path), max_steps=16), max_new_tokens=4)
     losses = held_out_losses(run)
     assert losses[16] < losses[0] - 0.05
     assert f"| held out loss | {round(losses[16], 4)} |" in (tmp_path / "README.md").read_text()
@@ -83,7 +83,8 @@ def test_the_default_settings_lower_the_held_out_loss(tiny, tmp_path):
 
 @pytest.fixture
 def command(tiny, data):
-    return ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", data, "--output-dir"]
+    models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
+    return ["train", *models, "--data", data, "--max-new-tokens=4", "--output-dir"]
 
 
 def test_the_same_command_goes_on_after_a_kill(softcot, refused, command, tmp_path, monkeypatch):
