@@ -1,0 +1,44 @@
+"""Split ASDiv.xml (Miao et al., 2020) into the files of the recipe study. Problems with one number as the answer stay.
+
+train.jsonl      questions and answers
+formulas.jsonl   the same rows, with ASDiv's formula as the rationale
+test.jsonl       a seeded draw from the same web sites
+other-site.jsonl every problem of one web site, which gives none to the other files
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from random import Random
+from xml.etree import ElementTree
+
+from softcot_hf.tasks.splits import fingerprint
+
+OTHER_SITE = "mathplayground"
+TEST_ROWS = 450
+NUMBER_AND_UNIT = re.compile(r"(-?\d+(?:\.\d+)?)(?: \([^()]*\))?")
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("xml", type=Path)
+parser.add_argument("output_dir", type=Path)
+parser.add_argument("--seed", type=int, default=0)
+args = parser.parse_args()
+
+rows, other, seen = [], [], set()
+for problem in ElementTree.parse(args.xml).iter("Problem"):
+    body, asked, answer, formula = (problem.findtext(t, "").strip() for t in ("Body", "Question", "Answer", "Formula"))
+    question = f"{body} {asked}"
+    if (number := NUMBER_AND_UNIT.fullmatch(answer)) and fingerprint(question) not in seen:
+        seen.add(fingerprint(question))
+        row = {"id": problem.attrib["ID"], "question": question, "answer": number[1], "rationale": formula}
+        (other if OTHER_SITE in problem.attrib["Source"] else rows).append(row)
+Random(args.seed).shuffle(rows)
+
+args.output_dir.mkdir(parents=True, exist_ok=True)
+files = {"train": rows[TEST_ROWS:], "formulas": rows[TEST_ROWS:], "test": rows[:TEST_ROWS], "other-site": other}
+for name, part in files.items():
+    fields = ("id", "question", "answer", "rationale")[: 4 if name == "formulas" else 3]
+    lines = (json.dumps({field: row[field] for field in fields}) + "\n" for row in part)
+    (args.output_dir / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+    print(f"{name}.jsonl: {len(part)} rows")
