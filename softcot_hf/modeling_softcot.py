@@ -75,8 +75,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if self.config.num_sets > 1:
             return thought_sets.assistant_states(self.assistant, ids, count, self.placeholders())
         with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
-            output = self.assistant(input_ids=ids, output_hidden_states=True, use_cache=False, logits_to_keep=1)
-        states = output.hidden_states[-1][:, -count:]
+            # Without its head, whose weights torch copies on a CPU for even one position's logits.
+            states = self.assistant.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, -count:]
         # A full cache keeps what it has: over shuffled epochs, evicting would gain nothing.
         if self.training and len(self._states) * states.nbytes < _STATE_CACHE_BYTES:
             states = self._states[key] = states.to("cpu", copy=True)
