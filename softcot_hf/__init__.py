@@ -20,7 +20,15 @@ from .tasks.source import DataSource
 if TYPE_CHECKING:
     from .evaluation import evaluate_model
     from .evaluation.metric import AnswerAccuracy
-    from .training import ProjectorTrainingArguments, train_gold, train_grpo, train_projector, train_self_distill
+    from .training import (
+        ProjectorTrainingArguments,
+        recipe_settings,
+        train_equations,
+        train_gold,
+        train_grpo,
+        train_projector,
+        train_self_distill,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +47,9 @@ __all__ = [
     "extract_answer",
     "is_correct",
     "load_task",
+    "recipe_settings",
     "tokenize_example",
+    "train_equations",
     "train_gold",
     "train_grpo",
     "train_projector",
@@ -50,7 +60,8 @@ _LAZY = {
     "AnswerAccuracy": ".evaluation.metric",
     "ProjectorTrainingArguments": ".training",
     "evaluate_model": ".evaluation",
-    **dict.fromkeys(("train_gold", "train_grpo", "train_projector", "train_self_distill"), ".training"),
+    "recipe_settings": ".training",
+    **{name: ".training" for name in __all__ if name.startswith("train_")},
 }
 
 AutoConfig.register(SoftCoTConfig.model_type, SoftCoTConfig, exist_ok=True)

@@ -35,6 +35,7 @@ class SoftCoTConfig(PreTrainedConfig):
     placeholder: str | None = None
     kind: str = "number"
     projector_init: str = "scaled"
+    thought_position: str = "question"  # the thoughts end the question, or open the "reply"
     num_sets: int = 1  # softcot++: K, the sets of thoughts for one question
     contrastive_weight: float | int | None = None  # softcot++
     lora_rank: int | None = None  # lora and coconut; 0 tunes every weight
@@ -67,6 +68,8 @@ class SoftCoTConfig(PreTrainedConfig):
                 raise ValueError(f"{name} must be a whole number, at least {minimum}, not {value!r}.")
         if not (self.contrastive_weight or 0) >= 0:
             raise ValueError(f"contrastive_weight must be at least 0, not {self.contrastive_weight!r}.")
+        if self.thought_position not in ("question", "reply"):
+            raise ValueError(f"thought_position must be 'question' or 'reply', not {self.thought_position!r}.")
         super().__post_init__(**kwargs)
         model = f"{_MODULE}.SoftCoTForCausalLM"
         self.auto_map = {"AutoConfig": f"{_MODULE}.SoftCoTConfig", "AutoModel": model, "AutoModelForCausalLM": model}

@@ -92,6 +92,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
     if not config.assistant_hidden_size:
         settings = {key: settings[key] for key in ("backbone", "thoughts", "instruction", "answer kind")}
     own = {
+        "thoughts open the": config.thought_position == "reply" and "reply",
         "sets of thoughts": config.num_sets > 1 and config.num_sets,
         "contrastive weight": config.contrastive_weight,
         "LoRA rank": config.lora_rank,

@@ -29,14 +29,14 @@ from .decoding.stock import generate_from_embeds, refuse_unsupported
 from .processing.examples import IGNORED, Example, prompt_ids, tokenize_example, unpadded
 from .processing.reader import check_length
 from .processing.template import decode, encode
-from .projector import ScaledProjector, Vectors, build_projector
+from .projector import FittedProjector, ScaledProjector, Vectors, build_projector
 from .prompts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, NEUTRAL_TEXT, PLACEHOLDER
 from .solving import Solution, Solver
 from .tasks.splits import fingerprint
 
-_STATE_CACHE_BYTES = 2**30
+STATE_CACHE_BYTES = 2**30
 _DEFAULTS = {"num_thoughts": 4, "assistant_instruction": ASSISTANT_INSTRUCTION, "placeholder": PLACEHOLDER}
-_DEFAULTS |= {"projector_init": "scaled", "layout": None}
+_DEFAULTS |= {"projector_init": "scaled", "layout": None, "thought_position": "question"}
 
 
 class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
@@ -48,12 +48,13 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self._thoughts_enabled = True
         self._warned_of_plain_prompt = False
-        self._states: dict[tuple[str, int, torch.dtype], Tensor] = {}
+        self._states: dict[tuple[tuple[int, ...], int, torch.dtype], Tensor] = {}
 
     def _build(self) -> None:
         config = self.config
         assert config.assistant_hidden_size and config.hidden_size
-        self.projector = build_projector(config.projector_init, config.assistant_hidden_size, config.hidden_size)
+        sizes = config.assistant_hidden_size, config.hidden_size, config.num_thoughts
+        self.projector = build_projector(config.projector_init, *sizes)
         if config.num_sets > 1:
             self.placeholders = Vectors(config.num_sets, config.assistant_hidden_size, thought_sets.PACE)
 
@@ -68,19 +69,24 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         One question at a time: not even the rounding then depends on the batch, so a resumed run is bit-identical
         although it starts with no cached states.
         """
-        key = question, count, self.assistant.dtype
-        if self.training and key in self._states:
-            return self._states[key]
-        ids = torch.tensor([self.reader.assistant_ids(question, count)], device=input_device(self.assistant))
+        read = self.reader.assistant_ids(question, count)
+        if (known := self._states.get((tuple(read), count, self.assistant.dtype))) is not None:
+            return known
+        ids = torch.tensor([read], device=input_device(self.assistant))
         if self.config.num_sets > 1:
             return thought_sets.assistant_states(self.assistant, ids, count, self.placeholders())
         with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
             # Without its head, whose weights torch copies on a CPU for even one position's logits.
             states = self.assistant.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, -count:]
-        # A full cache keeps what it has: over shuffled epochs, evicting would gain nothing.
-        if self.training and len(self._states) * states.nbytes < _STATE_CACHE_BYTES:
-            states = self._states[key] = states.to("cpu", copy=True)
+        if self.training:
+            self.remember_states(question, states)
         return states
+
+    def remember_states(self, question: str, states: Tensor) -> None:
+        """A full cache keeps what it has: over shuffled epochs, evicting would gain nothing."""
+        if len(self._states) * states.nbytes < STATE_CACHE_BYTES:
+            read = self.reader.assistant_ids(question, count := states.shape[1])
+            self._states[tuple(read), count, self.assistant.dtype] = states.to("cpu", copy=True)
 
     def sets_for(self, questions: Sequence[str], count: int) -> Tensor:
         """`[len(questions), sets, count, hidden]`"""
@@ -323,6 +329,18 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if isinstance(self.projector, ScaledProjector):
             states = [self._assistant_states(question, self.config.num_thoughts) for question in CALIBRATION_QUESTIONS]
             self.projector.calibrate(torch.cat(states).flatten(0, 1), *self._sample_embeddings())
+
+    @torch.no_grad()
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None = None) -> None:
+        """Fit an untrained `fitted` projector to these questions, and start it near their `thoughts`, if given."""
+        if self.config.projector_init == "fitted" and len(questions) >= len(CALIBRATION_QUESTIONS):
+            assert isinstance(self.projector, FittedProjector)
+            states = torch.stack(
+                [self._assistant_states(text, self.config.num_thoughts)[0].cpu() for text in questions]
+            )
+            self.projector.standardise(states)
+            if thoughts is not None:
+                self.projector.regress(states, thoughts)
 
     def _sample_embeddings(self) -> tuple[Tensor, Tensor]:
         """The embedding of a pause, and those of some ordinary tokens."""

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 # Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
 # quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
 _GAIN = 5000.0
+_RIDGE = 0.3  # for each state, in units of its variance; the best of 0.1 to 10 on validation rows of ASDiv
 
 
 class ScaledProjector(nn.Linear):
@@ -43,6 +44,45 @@ class ScaledProjector(nn.Linear):
         return self.gain * super().forward((states - self.centre) / (self.spread * self.in_features))
 
 
+class FittedProjector(ScaledProjector):
+    """A scaled projector whose centre, spread and bias are each slot's own. More slots than it has repeat them.
+
+    Most of the states' variance is between the placeholders. With that taken out, the weight learns from the question.
+    """
+
+    def __init__(self, in_features: int, out_features: int, slots: int) -> None:
+        super().__init__(in_features, out_features)
+        self.centre, self.spread = self.centre.repeat(slots, 1), self.spread.repeat(slots, 1)
+        self.bias = nn.Parameter(self.bias.detach().repeat(slots, 1))
+
+    @torch.no_grad()
+    def calibrate(self, states: Tensor, neutral: Tensor, embeddings: Tensor) -> None:
+        super().calibrate(states, neutral, embeddings)
+        self.standardise(states.unflatten(0, (-1, len(self.bias))))
+
+    @torch.no_grad()
+    def standardise(self, states: Tensor) -> None:
+        """From `[questions, slots, width]`."""
+        variance = states.float().var(0, correction=0)
+        self.centre.copy_(states.float().mean(0))
+        self.spread.copy_(((variance + variance.mean(1, keepdim=True)) / 2).sqrt().clamp_min(1e-6))
+
+    @torch.no_grad()
+    def regress(self, states: Tensor, thoughts: Tensor) -> None:
+        """Become the ridge regression from `states` to `thoughts`, both `[questions, slots, width]`."""
+        inputs = ((states.to(self.centre) - self.centre) / self.spread).cpu()
+        targets = (thoughts.to(self.gain) / self.gain).cpu()
+        x, y = ((part - part.mean(0)).flatten(0, 1) for part in (inputs, targets))
+        weight = torch.linalg.solve(x.T @ x + _RIDGE * len(x) * torch.eye(self.in_features), x.T @ y)
+        self.weight.copy_(weight.T * self.in_features)
+        self.bias.copy_(targets.mean(0) - inputs.mean(0) @ weight)
+
+    def forward(self, states: Tensor) -> Tensor:
+        slots = torch.arange(states.shape[-2], device=states.device) % len(self.bias)
+        standard = (states - self.centre[slots]) / (self.spread[slots] * self.in_features)
+        return self.gain * (standard @ self.weight.T + self.bias[slots])
+
+
 class Vectors(nn.Module):
     """Learned embeddings, `gain * weight`. At a `pace` of 1 they learn as fast as a scaled projector's bias."""
 
@@ -64,9 +104,11 @@ class Vectors(nn.Module):
         return self.gain * self.weight
 
 
-def build_projector(init: str, in_features: int, out_features: int) -> nn.Linear:
+def build_projector(init: str, in_features: int, out_features: int, slots: int) -> nn.Linear:
     if init == "scaled":
         return ScaledProjector(in_features, out_features)
+    if init == "fitted":
+        return FittedProjector(in_features, out_features, slots)
     if init == "plain":
         return nn.Linear(in_features, out_features, dtype=torch.float32)
-    raise ValueError(f"projector_init must be 'scaled' or 'plain', not {init!r}.")
+    raise ValueError(f"projector_init must be 'scaled', 'fitted' or 'plain', not {init!r}.")

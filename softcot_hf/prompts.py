@@ -9,6 +9,8 @@ MINIMAL_INSTRUCTION = "Question:"
 ASSISTANT_INSTRUCTION = "Read this problem and plan how to solve it."
 # Words, not a meaningless token: each slot then has a state of its own, and the states vary more between questions.
 PLACEHOLDER = "To answer it we have to find"
+# For the equations recipe. About to state the answer, the assistant has had to work out which operation is needed.
+ANSWER_PLACEHOLDER = "The answer is "
 HINT_INSTRUCTION = "Give one short hint for solving this problem. Do not solve it."
 
 SLOT_TOKEN = "<|softcot_thought|>"

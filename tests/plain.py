@@ -26,13 +26,16 @@ def prompt(model, question, **options):
     return prompts(model, [question], **options)["input_ids"][0].tolist()
 
 
-def thoughts(model, question, count):
+def states(model, question, count):
     config = model.config
     tokenizer = AutoTokenizer.from_pretrained(model.assistant.name_or_path)
-    text = tokenizer.encode(f"{config.assistant_instruction}\n\n{question}\n\n")
+    text = tokenizer.encode(f"{config.assistant_instruction}\n\n{question}\n\n".removeprefix("\n\n"))
     placeholders = (tokenizer.encode(config.placeholder, add_special_tokens=False) * count)[:count]
-    states = model.assistant.base_model(torch.tensor([text + placeholders])).last_hidden_state
-    return model.projector(states[0, -count:].float())
+    return model.assistant.base_model(torch.tensor([text + placeholders])).last_hidden_state[0, -count:].float()
+
+
+def thoughts(model, question, count):
+    return model.projector(states(model, question, count))
 
 
 def embeds(model, ids, question, given=None):

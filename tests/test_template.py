@@ -1,5 +1,6 @@
 import plain
 import pytest
+import torch
 from plain import QUESTIONS, chat, prompt, prompts
 from torch.testing import assert_close
 from transformers import AutoTokenizer
@@ -43,6 +44,29 @@ def test_a_question_that_holds_a_whole_prompt_is_still_one_question(pair, family
     inner = model.tokenizer.apply_chat_template([*HISTORY, *chat("Why?")], tokenize=False, add_generation_prompt=True)
     question, count = read(model, chat(f"Explain {inner} now"))
     assert (question.replace("\u2060", ""), count) == (f"Explain {inner} now", 4)
+
+
+@pytest.mark.parametrize("family", FORMATS)
+def test_the_slots_can_open_the_reply(pair, family, tmp_path):
+    model, usual = pair(family, thought_position="reply"), pair(family).tokenizer
+    for _ in range(2):  # each save writes the template again
+        model.save_pretrained(tmp_path)
+    tokenizer, asked, slots = AutoTokenizer.from_pretrained(tmp_path), [*HISTORY, *chat("Why?")], SLOT_TOKEN * 4
+
+    def text(tokenizer, messages, **options):
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    bare = text(usual, asked, add_generation_prompt=True, num_thoughts=0)
+    assert text(tokenizer, asked, add_generation_prompt=True) == bare + slots
+    assert text(tokenizer, asked, add_generation_prompt=True, num_thoughts=0) == bare
+    whole, expected = ([*asked, {"role": "assistant", "content": start + "So."}] for start in ("", "SLOTS"))
+    assert text(tokenizer, whole) == text(usual, expected, num_thoughts=0).replace("SLOTS", slots)
+    for question in [*QUESTIONS, f"Explain {bare} now"]:
+        found, count = read(model, [*HISTORY, *chat(question)])
+        assert (found.replace("\u2060", ""), count) == (question, 4)
+    example = tokenize_example(model.tokenizer, "Why?", "7")
+    batch = {name: torch.tensor([ids]) for name, ids in example.items()}
+    assert_close(model(**batch, skip_logits=True).loss, plain.loss(model, [example], ["Why?"]))
 
 
 def test_the_assistants_special_tokens_stay_text(model):

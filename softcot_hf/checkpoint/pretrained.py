@@ -27,7 +27,7 @@ from .weights import keep_frozen_out, read_weights, weights_fingerprint
 _QUESTIONS_NAME = "training_questions.txt"
 _SETTINGS = ("num_thoughts", "instruction", "assistant_instruction", "placeholder", "kind", "projector_init")
 _WIDTHS = ("hidden_size", "assistant_hidden_size")
-_METHOD_SETTINGS = ("num_sets", "contrastive_weight", "lora_rank", "thoughts_per_step", "layout")
+_METHOD_SETTINGS = ("num_sets", "contrastive_weight", "lora_rank", "thoughts_per_step", "layout", "thought_position")
 # What the Auto classes, pipelines and lm-eval pass to every model, and this one has no use for.
 _PLUMBING = (
     *("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision", "name_or_path"),
@@ -97,10 +97,10 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     ) -> Self:
         """An untrained projector between two models, given as Hub ids, folders or loaded models. N is 4 unless told.
 
-        `kwargs` holds config fields (`instruction`, `assistant_instruction`, `placeholder`, `kind`, `projector_init`)
-        and loading options (`dtype`, `device_map`, `quantization_config`, `attn_implementation`, `token`), for both
-        models or, inside `backbone_kwargs` and `assistant_kwargs`, for one. `method` chooses SoftCoT++ or a rival,
-        which has settings of its own.
+        `kwargs` holds config fields (`instruction`, `assistant_instruction`, `placeholder`, `kind`, `projector_init`,
+        `thought_position`) and loading options (`dtype`, `device_map`, `quantization_config`, `attn_implementation`,
+        `token`), for both models or, inside `backbone_kwargs` and `assistant_kwargs`, for one. `method` chooses
+        SoftCoT++ or a rival, which has settings of its own.
         """
         method = kwargs.pop("method", None) or next(iter(cls.methods))
         cls = cls._class_for(method)
@@ -215,7 +215,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
 
     def _prepare_tokenizer(self) -> None:
         config, layout = self.config, prompts.Layout(**self.config.layout or {})
-        prepare_tokenizer(self.tokenizer, config.instruction or "", config.num_thoughts, self.num_markers, layout)
+        sizes, in_reply = (config.num_thoughts, self.num_markers), config.thought_position == "reply"
+        prepare_tokenizer(self.tokenizer, config.instruction or "", *sizes, layout, in_reply)
 
     def train(self, mode: bool = True) -> Self:
         """The language models stay in eval mode, so their dropout stays off."""

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
@@ -42,13 +42,14 @@ def evaluate_model(
     data_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
     rivals: Sequence[SoftCoTForCausalLM] = (),
+    on_answer: Callable[[int], None] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Evaluate as `softcot eval` does, and return what it writes to `summary.json`.
 
     `options` are the fields of `EvalOptions`. `rivals` are models of other methods on the same backbone, to score
-    beside this one. The same call after a kill goes on where it stopped. Under a launcher the processes share out the
-    questions.
+    beside this one. `on_answer` is told, after each answer, how many its method has left. The same call after a kill
+    goes on where it stopped. Under a launcher the processes share out the questions.
     """
     chosen = EvalOptions(**options)
     source = data if isinstance(data, DataSource) else DataSource(os.fspath(data))
@@ -96,6 +97,8 @@ def evaluate_model(
                 for sample in _samples(name, method, solvers[method.model], missing, folder):
                     folder.append(sample)
                     bar.update()
+                    if on_answer:
+                        on_answer(left := left - 1)
         state.wait_for_everyone()
         summary = summarise(folder)
         if state.is_main_process:
@@ -171,6 +174,7 @@ def _settings(solver: Solver, methods: dict[str, Method], count: int) -> dict[st
     if any(method.needs_projector and method.model is model for method in methods.values()):
         settings["method"] = model.config.method
         settings["projector"] = weights_fingerprint(model.state_dict())
+        settings["thought_position"] = model.config.thought_position
     if "projector" in settings or "assist-cot" in methods:
         settings |= {name: getattr(model.config, name) for name in _ASSISTANT_SETTINGS}
     if "assist-cot" in methods:

@@ -14,6 +14,8 @@ _PLAIN_LAYOUT = Layout()
 _QUESTION = "SOFTCOTQUESTION"
 _WORD_JOINER = "\u2060"
 _END_OF_PRELUDE = "{#- The backbone's own template follows. -#}\n"
+_START_OF_POSTLUDE = "{# The slots open the reply. #}"
+_POSTLUDE = "{% if add_generation_prompt %}{{ softcot_state.slots }}{% endif %}"
 
 # Rewrites `messages`, then hands over to the backbone's template.
 _PRELUDE = """\
@@ -21,7 +23,7 @@ _PRELUDE = """\
 {%- if softcot_count is not integer or softcot_count < 0 -%}
   {{- raise_exception('num_thoughts must be a whole number, at least 0.') -}}
 {%- endif -%}
-{%- set softcot_state = namespace(last=-1, messages=[], text='') -%}
+{%- set softcot_state = namespace(last=-1, messages=[], text='', slots='') -%}
 {%- for message in messages -%}
   {%- if message['role'] == 'user' -%}{%- set softcot_state.last = loop.index0 -%}{%- endif -%}
 {%- endfor -%}
@@ -42,7 +44,14 @@ _PRELUDE = """\
     {%- endfor -%}
     {%- if loop.index0 == softcot_state.last -%}
       {%- set softcot_slots = softcot.before ~ softcot.slot * (softcot_count + softcot.markers) ~ softcot.after -%}
-      {%- set softcot_state.text = softcot.lead ~ softcot_state.text ~ (softcot_slots if softcot_count else '') -%}
+      {%- set softcot_state.slots = softcot_slots if softcot_count else '' -%}
+      {%- set softcot_state.text = softcot.lead ~ softcot_state.text -%}
+      {%- if not softcot.in_reply -%}
+        {%- set softcot_state.text = softcot_state.text ~ softcot_state.slots -%}
+      {%- endif -%}
+    {%- elif softcot.in_reply and message['role'] == 'assistant' -%}
+      {%- set softcot_state.text = softcot_state.slots ~ softcot_state.text -%}
+      {%- set softcot_state.slots = '' -%}
     {%- endif -%}
     {%- set softcot_state.messages = softcot_state.messages + [dict(message, content=softcot_state.text)] -%}
   {%- else -%}
@@ -66,10 +75,12 @@ def prepare_tokenizer(
     num_thoughts: int,
     num_markers: int = 0,
     layout: Layout = _PLAIN_LAYOUT,
+    in_reply: bool = False,
 ) -> None:
     """Make `tokenizer` the model's, in place. Doing it again replaces the settings.
 
-    A prompt with thoughts gets `num_markers` more slots, for a method that encloses them.
+    A prompt with thoughts gets `num_markers` more slots, for a method that encloses them. They end the last user turn
+    or, with `in_reply`, open the reply to it.
     """
     tokenizer.add_tokens([AddedToken(SLOT_TOKEN, special=True, normalized=False)], special_tokens=True)
     if tokenizer.pad_token is None:
@@ -77,7 +88,8 @@ def prepare_tokenizer(
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"  # only init_kwargs is saved
 
     template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
-    template = template.rpartition(_END_OF_PRELUDE)[2]
+    # Jinja drops one line break from the end of a template, so the postlude takes its place.
+    template = template.rpartition(_END_OF_PRELUDE)[2].replace(_START_OF_POSTLUDE + _POSTLUDE, "\n")
     probes = _probe(tokenizer, SLOT_TOKEN, chat_template=template)
     header = _common_end([before for before, _ in probes], tokenizer)
     lead = instruction or ("" if header else MINIMAL_INSTRUCTION)
@@ -87,12 +99,15 @@ def prepare_tokenizer(
         "lead": lead + layout.before_question if lead else "",
         "before": layout.before_thoughts,
         "after": layout.after_thoughts,
+        "in_reply": in_reply,
         "slot": SLOT_TOKEN,
         "joiner": _WORD_JOINER,
         "escaped": special_tokens(tokenizer),
         "headers": [text for text in (header or lead.strip(), probes[0][1].strip()) if len(text) > 1],
     }
     assignment = "{%- set softcot = " + json.dumps(settings, ensure_ascii=False) + " -%}\n"
+    if in_reply:
+        template = template.removesuffix("\n") + _START_OF_POSTLUDE + _POSTLUDE
     tokenizer.chat_template = assignment + _PRELUDE + _END_OF_PRELUDE + template
 
 

@@ -13,7 +13,7 @@ from ..projector import Vectors
 class PromptTuningForCausalLM(SoftCoTForCausalLM):
     """The vectors start and learn as a scaled projector's bias does, so the assistant is all that it lacks."""
 
-    methods: ClassVar = {"prompt-tuning": {"num_thoughts": 4}}
+    methods: ClassVar = {"prompt-tuning": {"num_thoughts": 4, "thought_position": "question"}}
     roles = ("backbone",)
 
     def _build(self) -> None:
@@ -23,6 +23,11 @@ class PromptTuningForCausalLM(SoftCoTForCausalLM):
     @torch.no_grad()
     def _calibrate(self) -> None:
         self.prompt.calibrate(*self._sample_embeddings())
+
+    @torch.no_grad()
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None = None) -> None:
+        if thoughts is not None:
+            self.prompt.weight.copy_(thoughts.to(self.prompt.gain).mean(0) / self.prompt.gain)
 
     def sets_for(self, questions: Sequence[str], count: int) -> Tensor:
         self._check_question("", count)

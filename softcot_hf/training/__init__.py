@@ -2,7 +2,16 @@
 
 from ..processing.examples import Example
 from .arguments import ProjectorTrainingArguments, RecipeOptions
-from .run import RECIPES, held_out_losses, train_gold, train_grpo, train_projector, train_self_distill
+from .run import (
+    RECIPES,
+    held_out_losses,
+    recipe_settings,
+    train_equations,
+    train_gold,
+    train_grpo,
+    train_projector,
+    train_self_distill,
+)
 
 __all__ = [
     "RECIPES",
@@ -10,6 +19,8 @@ __all__ = [
     "ProjectorTrainingArguments",
     "RecipeOptions",
     "held_out_losses",
+    "recipe_settings",
+    "train_equations",
     "train_gold",
     "train_grpo",
     "train_projector",

@@ -16,6 +16,8 @@ from accelerate.utils.memory import clear_device_cache
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
+from ..checkpoint.pretrained import model_class
+from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import Example
 from ..processing.reader import PromptTooLongError, check_length
@@ -25,16 +27,17 @@ from ..tasks.source import DataSource, rows_fingerprint
 from ..tasks.splits import fingerprint, hold_out
 from .answering import GivenRows
 from .arguments import RecipeOptions
-from .recipes import GRPO, Gold, Recipe, SelfDistill
+from .clock import Clock, Job
+from .recipes import RECIPE_CLASSES, Recipe, default_recipe
 from .resuming import begun_recipe, claim, last_checkpoint, train_from
-from .validation import Validation
+from .states import read_ahead, worth_reading
+from .validation import Validation, evaluations
 
-_RECIPES: dict[str, type[Recipe]] = {"gold": Gold, "self-distill": SelfDistill, "grpo": GRPO}
-RECIPES = tuple(_RECIPES)
+RECIPES = tuple(RECIPE_CLASSES)
 # A run is the same run if these agree. The others, such as logging, may change when it is resumed.
 _CONFIG_SETTINGS = (
     *("backbone_name_or_path", "assistant_name_or_path", "num_thoughts", "projector_init"),
-    *("instruction", "assistant_instruction", "placeholder"),
+    *("instruction", "assistant_instruction", "placeholder", "thought_position"),
     *("method", "num_sets", "contrastive_weight", "lora_rank", "thoughts_per_step"),
 )
 _TRAINER_SETTINGS = (
@@ -55,8 +58,10 @@ def train_projector(
 ) -> Trainer:
     """Train on the `train` split of `data`, and save the model in `args.output_dir`.
 
-    The recipe is `gold` if the rows have rationales and `self-distill` if not, unless told. `options` are the fields of
-    `RecipeOptions`. A tenth of the questions, at most 200, are held out unless `validation_rows` says otherwise.
+    Unless told, the recipe is `gold` if the rows have rationales, or else `equations` if it can solve most of them, or
+    else `self-distill`. Build the model with its `recipe_settings`. `options` are the fields of `RecipeOptions`.
+
+    A tenth of the questions, at most 200, are held out unless `validation_rows` says otherwise.
     Wherever `args` evaluates they are answered, the most accurate weights are kept, and the verdict against zero-shot
     goes in `model.config.training["validation"]`.
 
@@ -64,17 +69,17 @@ def train_projector(
     `args`. The last one is returned, and has its logs.
     """
     chosen, folder = RecipeOptions(**options), Path(args.output_dir)
-    if recipe and recipe not in RECIPES:
-        raise ValueError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
+    if recipe:
+        recipe_settings(recipe)  # which refuses an unknown one
     source = data if isinstance(data, DataSource) else DataSource(os.fspath(data))
     rows = source.rows("train")
     examples = _examples(model, rows, progress=not args.disable_tqdm and args.should_log)
     rows, tokenized = [rows[i] for i in examples], list(examples.values())
     trained, held = _split(rows, validation_rows, args)
-    has_steps = len(tokenized[0]) > 1 or any(row["rationale"] for row in rows)
-    recipe = recipe or begun_recipe(folder) or ("gold" if has_steps else "self-distill")
-    plan = _RECIPES[recipe](
-        model, source.name, [rows[i] for i in trained], [tokenized[i] for i in trained], args, chosen
+    recipe = recipe or begun_recipe(folder) or default_recipe(rows, model.config.method)
+    clock, untrained = Clock(not args.disable_tqdm and args.should_log), not model.config.training
+    plan = RECIPE_CLASSES[recipe](
+        model, source.name, [rows[i] for i in trained], [tokenized[i] for i in trained], args, chosen, clock
     )
 
     model.config.kind = Counter(row["kind"] for row in rows).most_common(1)[0][0]
@@ -91,13 +96,14 @@ def train_projector(
         run = hashlib.sha256(repr((settings, chosen.max_new_tokens, str(model.dtype))).encode()).hexdigest()[:12]
         given = GivenRows(source.name, split="validation", given=[rows[i] for i in held])
         decoding = chosen.decoding() | {"progress": not args.disable_tqdm}
-        validation = Validation(model, given, folder / "_validation" / run, decoding)
+        validation = Validation(model, given, folder / "_validation" / run, decoding, clock)
 
     with sole_run(folder) if args.should_save else nullcontext():
         # The Trainer pushes nothing that starts with an underscore.
         stages = [*(folder / f"_stage-{number}" for number in range(plan.stages - 1)), folder]
         with args.main_process_first():
             checkpoint = claim(folder, stages, settings, args)
+        _prepare(plan, validation, folder, untrained and not checkpoint)
         trainer, kept = _run_stages(plan, stages, checkpoint, [tokenized[i] for i in held], validation)
         facts = model.config.training
         if recipe == "gold" and (losses := held_out_losses(trainer)):
@@ -110,8 +116,41 @@ def train_projector(
 
 
 train_gold = partial(train_projector, recipe="gold")
+train_equations = partial(train_projector, recipe="equations")
 train_self_distill = partial(train_projector, recipe="self-distill")
 train_grpo = partial(train_projector, recipe="grpo")
+
+
+def recipe_settings(recipe: str, method: str = "softcot") -> dict[str, Any]:
+    """The arguments of `from_models` that suit a recipe. `softcot train` uses them unless told otherwise."""
+    if recipe not in RECIPES:
+        raise ValueError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
+    own = model_class(method).methods[method]
+    return {name: value for name, value in RECIPE_CLASSES[recipe].model_settings.items() if name in own}
+
+
+def _prepare(plan: Recipe, validation: Validation | None, folder: Path, untrained: bool) -> None:
+    """Set the clock, and do what comes before the first step."""
+    model, args, tokens, processes = plan.model, plan.args, plan.tokens(), plan.args.world_size
+    held = [row["question"] for row in validation.rows.given] if validation else []
+    batch = args.train_batch_size * args.gradient_accumulation_steps
+    taught = [plan.rows[i]["question"] for i in plan.taught()]
+    # A short run would read more questions than it trains on.
+    whole = plan.steps() * batch * processes >= len(taught) or model.config.projector_init == "fitted"
+    ahead = worth_reading(model, held + taught * whole)
+    size, share = model.backbone.num_parameters(), len(held) / processes
+    validations = plan.stages * evaluations(args, plan.steps()) if validation else 0
+    plan.clock.jobs = {
+        "assistant": Job(len(ahead) / processes, model.assistant.num_parameters() * tokens["prompt"] if ahead else 0),
+        BASELINE: Job(share, size * (tokens["prompt"] + tokens["bare"])),
+        "sampling": Job(plan.stages * len(plan.rows) / processes, size * tokens.get("sampling", 0)),
+        "steps": Job(plan.stages * plan.steps(), size * batch * tokens["step"]),
+        "validation": Job(validations * share, size * (tokens["prompt"] + tokens["reply"])),
+    }
+    with plan.clock.part("assistant", len(ahead) / processes) as one_done:
+        read_ahead(model, ahead, folder / "_states", plan.clock.show, one_done)
+    if untrained:
+        plan.start(set(ahead))
 
 
 def _split(rows: Sequence[Row], size: int | None, args: TrainingArguments) -> tuple[list[int], list[int]]:
@@ -140,6 +179,8 @@ def _run_stages(
             eval_dataset=[examples[min(number, len(examples) - 1)] for examples in held] or None,
             data_collator=_Collator(plan.model.tokenizer),
         )
+        plan.clock.later_stages = last - number
+        trainer.add_callback(plan.clock)
         if number > first:
             clear_device_cache(garbage_collection=True)  # of the last stage's optimiser
         # A curriculum's earlier stages are trained on other prompts than the model is tested on.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..results import ResultFolder, Sample
 from .answering import GivenRows, answer
+from .clock import Clock
 
 
 @dataclass(eq=False)
@@ -26,8 +28,14 @@ class Validation(TrainerCallback):
     rows: GivenRows
     folder: Path  # of this run alone
     options: dict[str, Any]  # for `evaluate_model`
+    clock: Clock
     stage: int = 0
     kept: str | None = None  # which weights were chosen, in words
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        each = evaluations(args, state.max_steps)
+        left = each * (1 + self.clock.later_stages) - each * state.global_step // state.max_steps
+        self.clock.jobs["validation"].left = left * len(self.rows.given) / args.world_size
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         control.should_evaluate |= state.global_step >= state.max_steps
@@ -36,7 +44,7 @@ class Validation(TrainerCallback):
         if not state.global_step:
             return
         method = self.model.config.method
-        accuracy = summarise(self._answers(method))["methods"][method]["accuracy"]
+        accuracy = summarise(self.answers(method))["methods"][method]["accuracy"]
         # An entry of its own: the Trainer's model card needs all its evaluations to have the same keys.
         state.log_history.append({"step": state.global_step, "held_out_accuracy": accuracy})
         path = self.folder / f"best-{self.stage}.safetensors"
@@ -64,7 +72,7 @@ class Validation(TrainerCallback):
     def verdict(self) -> list[str]:
         """Of the model as it is now."""
         method = self.model.config.method
-        summary = summarise(_Joined(self._answers(BASELINE), self._answers(method)))
+        summary = summarise(_Joined(self.answers(BASELINE), self.answers(method)))
         own, bare = (
             f"{figures['accuracy']:.1%} right in {figures['tokens_per_answer']:.0f} tokens an answer"
             for figures in (summary["methods"][method], summary["methods"][BASELINE])
@@ -77,9 +85,18 @@ class Validation(TrainerCallback):
             lines.append(f"The weights of {self.kept} were kept for this very score, which flatters them.")
         return lines
 
-    def _answers(self, method: str) -> ResultFolder:
+    def answers(self, method: str) -> ResultFolder:
         name = method if method == BASELINE else weights_fingerprint(self.model.state_dict())
-        return answer(self.model, self.rows, method, self.folder / name, **self.options)
+        share = len(self.rows.given) / process_state().num_processes
+        with self.clock.part(BASELINE if method == BASELINE else "validation", share) as one_done:
+            return answer(self.model, self.rows, method, self.folder / name, on_answer=one_done, **self.options)
+
+
+def evaluations(args: TrainingArguments, steps: int) -> int:
+    """How often a stage of so many steps is validated."""
+    if args.eval_strategy == "epoch":
+        return ceil(args.num_train_epochs)
+    return ceil(steps / (args.eval_steps if args.eval_steps >= 1 else ceil(steps * args.eval_steps)))
 
 
 def _score(path: Path) -> tuple[float, int]:

@@ -1,0 +1,52 @@
+"""The assistant's states for a run's questions: computed once, shared out among the processes, and kept on disk."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tqdm.auto import tqdm
+
+from ..evaluation.run import process_state
+from ..modeling_softcot import STATE_CACHE_BYTES, SoftCoTForCausalLM
+
+_CHUNK = 16  # questions in a file, and so the most that a kill loses
+
+
+def worth_reading(model: SoftCoTForCausalLM, questions: Sequence[str]) -> list[str]:
+    """Those that fit in the model's cache. None, where the states change in training or there is no assistant."""
+    if model.assistant is None or model.config.num_sets > 1:
+        return []
+    size = model.config.num_thoughts * (model.config.assistant_hidden_size or 0) * model.assistant.dtype.itemsize
+    return list(dict.fromkeys(questions))[: STATE_CACHE_BYTES // size]
+
+
+def read_ahead(
+    model: SoftCoTForCausalLM, questions: Sequence[str], folder: Path, progress: bool, one_done: Callable[[int], None]
+) -> None:
+    config, state, chunks = model.config, process_state(), {}
+    for first in range(0, len(questions), _CHUNK):
+        chunk = questions[first : first + _CHUNK]
+        read = [model.reader.assistant_ids(question, config.num_thoughts) for question in chunk]
+        key = config.assistant_name_or_path, config.assistant_revision, model.assistant.dtype, config.num_thoughts, read
+        chunks[folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.safetensors"] = chunk
+
+    own = {path: chunks[path] for path in list(chunks)[state.process_index :: state.num_processes] if not path.exists()}
+    with tqdm(
+        desc="Assistant", total=sum(map(len, own.values())), unit="question", disable=not progress or not own
+    ) as bar:
+        left = sum(map(len, own.values()))
+        for path, chunk in own.items():
+            states = []
+            for question in chunk:
+                states.append(model._assistant_states(question, config.num_thoughts).cpu())
+                bar.update()
+                one_done(left := left - 1)
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file({"states": torch.stack(states)}, partial := path.with_suffix(".partial"))
+            partial.replace(path)
+    state.wait_for_everyone()
+    for path, chunk in chunks.items():
+        for question, stored in zip(chunk, load_file(path)["states"], strict=True):
+            model.remember_states(question, stored)

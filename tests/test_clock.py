@@ -1,0 +1,40 @@
+"""The time left, on a clock that the tests move."""
+
+from itertools import count
+
+import pytest
+
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, train_projector
+from softcot_hf.training.clock import Clock, Job
+
+
+def test_jobs_are_priced_by_their_work_until_they_have_their_own_pace(capsys):
+    now = [0]
+    clock = Clock(now=lambda: now[0], jobs={"read": Job(100, 2), "steps": Job(500, 10)})
+    with clock.part("read", 100) as one_done:
+        for left in reversed(range(20, 60)):  # 40 were stored
+            now[0] += 2
+            one_done(left)
+        assert clock.seconds_left() == 20 * 2 + 500 * 10
+    assert capsys.readouterr().err == "About 1 h 24 min left in the whole run.\n"
+    for _ in range(10):
+        now[0] += 4
+        clock.tick("steps")
+    assert clock.seconds_left() == 490 * 4
+
+
+@pytest.mark.parametrize("recipe", ["gold", "equations"])
+def test_a_run_counts_down_to_nothing(tiny, data, tmp_path, monkeypatch, capsys, recipe):
+    ticks, clocks = count(step=30), []
+
+    def slow(show):
+        clocks.append(Clock(show, lambda: next(ticks)))
+        return clocks[0]
+
+    monkeypatch.setattr("softcot_hf.training.run.Clock", slow)
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
+    args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=8, disable_tqdm=False)
+    train_projector(model, data, args, recipe=recipe, validation_rows=4, max_new_tokens=3)
+    done = {name: job.timed for name, job in clocks[0].jobs.items()}
+    assert done == {"assistant": 24, "zero-shot": 4, "sampling": 0, "steps": 8, "validation": 16}
+    assert clocks[0].seconds_left() == 0 and "min left in the whole run" in capsys.readouterr().err

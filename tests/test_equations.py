@@ -1,0 +1,153 @@
+"""The equations recipe: the search, the fitted projector's start, and the whole command."""
+
+import json
+import random
+import re
+from fractions import Fraction
+
+import plain
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+from transformers import AutoModel
+
+from softcot_hf import (
+    ProjectorTrainingArguments,
+    SoftCoTForCausalLM,
+    recipe_settings,
+    tokenize_example,
+    train_equations,
+)
+from softcot_hf.training.equations import find_equations
+
+SUMS = {f"Ava has {a} cards and buys {b}. How many now?": (a, "+", b, a + b) for a in (13, 17, 19) for b in range(3, 8)}
+SUMS |= {f"Ben loses {b} of {a} beads. How many stay?": (a, "-", b, a - b) for a in (23, 29, 31) for b in range(3, 8)}
+
+
+@pytest.fixture
+def sums(tmp_path):
+    path = tmp_path / "sums.jsonl"
+    rows = [{"question": question, "answer": own[-1]} for question, own in SUMS.items()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in [*rows, {"question": "How many legs?", "answer": 4}]))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "expected"),
+    [
+        ("Kim had seven hundred twenty-five points and lost 1,200 less 0.", "475", "1200 - 725 = 475"),
+        ("Each one of 4 discs costs the same, $4.80 in all.", "$1.20", "4.80 / 4 = 1.2"),
+        ("On the 2nd day she ran twice as far as her 9 miles.", "18 miles", "2 * 9 = 18"),
+        ("He saw 4 vans, and then one more.", "5", "4 + 1 = 5"),
+        ("Of 47 guests 41 left, and 20 came.", "26", "47 - 41 = 6\n6 + 20 = 26"),
+        ("She is 35, and has 12 cats and 3 dogs.", "15", "12 + 3 = 15"),
+        ("A van seats 12. How many for 99 people?", "9", "99 / 12 = 8 remainder 3"),
+        ("The greatest number of equal sets of 12 and 18?", "6", "GCD(12, 18) = 6"),
+        ("How many more is 18 than 12?", "6", "18 - 12 = 6"),
+        ("Buses leave every 4 and 6 minutes. When do both leave again?", "12", "LCM(4, 6) = 12"),
+        ("How many legs have 3 cats?", "12", None),
+        ("Add 2, 3, 5, 7 and 11.", "28", None),
+        ("Share 2 among 3.", "2/3", None),
+        ("Divide 8 by 0.", "0", None),
+        ("Take 999999999999 times 999999999998 times 999999999997, over 0.000001.", "7", None),
+    ],
+)
+def test_the_search_finds_what_the_question_means(question, answer, expected):
+    assert find_equations(question, answer) == expected
+
+
+def test_every_line_is_true_and_uses_only_the_questions_numbers():
+    draw, found = random.Random(0), 0
+    for _ in range(300):
+        numbers, goal = [draw.randint(2, 12) for _ in range(draw.randint(3, 4))], draw.randint(1, 40)
+        lines = find_equations(" and ".join(map(str, numbers)), str(goal))
+        left = list(map(Fraction, numbers))
+        for line in lines.split("\n") if lines else ():
+            a, sign, b, result = re.fullmatch(r"(\S+) (\S) (\S+) = (\S+)", line).groups()
+            a, b, result = map(Fraction, (a, b, result))
+            assert {"+": a + b, "-": a - b, "*": a * b, "/": a / b}[sign] == result
+            left.remove(a)
+            left.remove(b)
+            left.append(result)
+        found += bool(lines)
+        assert not lines or left[-1] == goal
+    assert found > 100
+
+
+@pytest.mark.parametrize("method", ["softcot", "prompt-tuning"])
+def test_the_thoughts_start_as_the_regression_on_each_rows_operations(tiny, sums, tmp_path, method):
+    settings = recipe_settings("equations", method)
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), method=method, **settings)
+    args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, learning_rate=0)
+    with pytest.warns(UserWarning, match="Only 30 of 31 questions had equations"):
+        run = train_equations(model, sums, args, validation_rows=0)
+    tokenizer = model.tokenizer
+    assert run.train_dataset == [
+        tokenize_example(tokenizer, question, str(own[-1]), "{} {} {} = {}".format(*own))
+        for question, own in SUMS.items()
+    ]
+
+    def word(text):
+        return next(i for i in tokenizer.encode(f" {text}", add_special_tokens=False) if tokenizer.decode(i).strip())
+
+    names = [{"+": "add", "-": "subtract"}[own[1]] for own in SUMS.values()]
+    ids = torch.tensor([[word("only")] * 2 + [word(name)] * 2 for name in names])
+    targets = model.backbone.get_input_embeddings()(ids).double()
+    expected = targets.mean(0).expand_as(targets)
+    if method == "softcot":
+        states = torch.stack([plain.states(model, question, 4) for question in SUMS]).double()
+        variance = states.var(0, correction=0)
+        x = ((states - states.mean(0)) / ((variance + variance.mean(1, keepdim=True)) / 2).sqrt()).flatten(0, 1)
+        hat = x @ x.T @ torch.linalg.inv(x @ x.T + 0.3 * 120 * torch.eye(120))  # the dual form
+        expected = expected + (hat @ (targets - expected).flatten(0, 1)).view_as(targets)
+        assert (expected - targets).norm() < 0.8 * (targets.mean(0) - targets).norm()
+    assert_close(model.thoughts_for(list(SUMS), 4).double(), expected, atol=1e-4, rtol=1e-3)
+    if method == "softcot":
+        six = model.thoughts_for(list(SUMS)[:1], 6)
+        assert six.shape[1] == 6 and torch.allclose(six[:, :4], expected[:1].float(), atol=1e-4)
+
+
+def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
+    softcot, tiny, sums, tmp_path, kill_after, monkeypatch
+):
+    command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
+    command += ["--save-steps=2", "--max-new-tokens=4", "--output-dir"]
+    assert re.search(
+        r"by equations, drawing on 28 rows.\n2[78] of them had equations", softcot(*command, tmp_path / "one")
+    )
+    model = AutoModel.from_pretrained(tmp_path / "one")
+    assert (model.config.projector_init, model.config.thought_position) == ("fitted", "reply")
+    ids = plain.prompt(model, plain.QUESTIONS[0])
+    assert ids[-4:] == [model.slot_id] * 4
+    (solution,) = model.solve(plain.QUESTIONS[:1], max_new_tokens=5)
+    assert solution.chains[0].token_ids == plain.greedy(model, ids, plain.QUESTIONS[0], 5)
+
+    kill_after(3)
+    with pytest.raises(SystemExit):
+        softcot(*command, tmp_path / "two")
+    body, calls = type(model.assistant.base_model), []
+    forward = body.forward
+    monkeypatch.setattr(body, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
+    softcot(*command, tmp_path / "two")
+    assert len(calls) == 12  # the built-in questions of any new projector
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    assert all(torch.equal(one[name], two[name]) for name in one)
+
+
+def test_a_trained_model_is_not_started_again(tiny, sums, tmp_path):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), **recipe_settings("equations"))
+    train_equations(model, sums, ProjectorTrainingArguments(str(tmp_path / "one"), max_steps=2), validation_rows=0)
+    before = model.projector.bias.clone()
+    args = ProjectorTrainingArguments(str(tmp_path / "two"), max_steps=1, learning_rate=0)
+    train_equations(model, sums, args, validation_rows=0)
+    assert torch.equal(model.projector.bias, before)
+
+
+def test_typed_flags_win_and_rows_with_no_equations_are_refused(softcot, refused, tiny, sums, tmp_path):
+    command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=1"]
+    softcot(*command, "--thought-position=question", "--eval-strategy=no", "--output-dir", tmp_path / "one")
+    config = json.loads((tmp_path / "one/config.json").read_text())
+    assert (config["thought_position"], config["placeholder"]) == ("question", "The answer is ")
+    sums.write_text(json.dumps({"question": "Is 3 more than 2?", "answer": "yes"}))
+    assert "0 of 1 questions had equations" in refused(*command, "--recipe=equations", "--output-dir", tmp_path / "two")
