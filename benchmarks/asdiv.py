@@ -25,7 +25,9 @@ parser.add_argument("output_dir", type=Path)
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
-rows, other, seen = [], [], set()
+rows: list[dict[str, str]] = []
+other: list[dict[str, str]] = []
+seen = set()
 for problem in ElementTree.parse(args.xml).iter("Problem"):
     body, asked, answer, formula = (problem.findtext(t, "").strip() for t in ("Body", "Question", "Answer", "Formula"))
     question = f"{body} {asked}"

@@ -41,10 +41,10 @@ class Clock(TrainerCallback):
         each = (job.seconds / job.timed if job.seconds >= _TRUSTED_AFTER else job.work * pace for job in jobs)
         return sum(max(job.left, 0) * seconds for job, seconds in zip(jobs, each, strict=True))
 
-    def tick(self, name: str, count: int = 1) -> None:
-        """So many were done since the last tick."""
+    def tick(self, name: str) -> None:
+        """One more is done. It is charged the time since the last tick."""
         job, now = self.jobs[name], self.now()
-        job.left, job.timed, job.seconds = job.left - count, job.timed + count, job.seconds + now - self._last
+        job.left, job.timed, job.seconds = job.left - 1, job.timed + 1, job.seconds + now - self._last
         self._last = now
         if self.show and now >= self._next_report and (minutes := round(self.seconds_left() / 60)):
             self._next_report = now + _REPORT_EVERY
@@ -54,7 +54,7 @@ class Clock(TrainerCallback):
     @contextmanager
     def part(self, name: str, size: float) -> Iterator[Callable[[int], None]]:
         """`size` of a job, of which some may be stored already. After each one, say how many are left."""
-        after, self._last = self.jobs[name].left - size, self.now()
+        after = self.jobs[name].left - size
 
         def one_done(left: int) -> None:
             self.jobs[name].left = after + left + 1

@@ -29,7 +29,7 @@ from .grpo import GroupTrainer
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
 _REPLY_TOKENS = 150  # a guess at the bare backbone's, for the time left
-_FIT_ROWS = 4096
+_FIT_STATES = 16384  # which bounds the memory of the fit
 _MOST = 2 / 3  # where equations fit fewer rows, the problems need more steps than they teach
 
 
@@ -58,11 +58,14 @@ class Recipe:
         """The rows that may be trained on."""
         return list(range(len(self.rows)))
 
-    def start(self, known: set[str]) -> None:
-        """Give an untrained model its first weights, from those questions whose states are `known`."""
-        chosen = [i for i in self.taught() if self.model.assistant is None or self.rows[i]["question"] in known]
-        if chosen := chosen[:_FIT_ROWS]:
-            self.model.fit_start([self.rows[i]["question"] for i in chosen], self._first_thoughts(chosen))
+    def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
+        """What the held-out loss is measured on, given those rows and their gold examples."""
+        return examples
+
+    def start(self) -> None:
+        """Give an untrained model its first weights."""
+        chosen = self.taught()[: _FIT_STATES // max(self.model.config.num_thoughts, 1)]
+        self.model.fit_start([self.rows[i]["question"] for i in chosen], self._first_thoughts(chosen))
 
     def _first_thoughts(self, rows: list[int]) -> Tensor | None:
         return None
@@ -137,17 +140,26 @@ class Equations(Recipe):
 
     def __post_init__(self) -> None:
         self._refuse_curriculum()
-        self.found, self.examples, limit = {}, list(self.examples), context_length(self.model.backbone.config)
+        self.found, self.examples = {}, list(self.examples)
         for i, row in enumerate(self.rows):
-            if row["kind"] == "number" and (lines := find_equations(row["question"], row["answer"])):
-                example = tokenize_example(self.model.tokenizer, row["question"], row["answer"], lines)
-                if not limit or len(example["input_ids"]) <= limit:
-                    self.found[i], self.examples[i] = lines, [example]
+            if worked := self._worked(row):
+                self.found[i], self.examples[i] = worked
         remedy = f"Give more word problems in English with 2 to {MAX_NUMBERS} numbers, or try --recipe self-distill."
         self._check_usable(len(self.found), remedy)
 
+    def _worked(self, row: Row) -> tuple[str, list[Example]] | None:
+        """The row's equations, and its example."""
+        if row["kind"] != "number" or not (lines := find_equations(row["question"], row["answer"])):
+            return None
+        example = tokenize_example(self.model.tokenizer, row["question"], row["answer"], lines)
+        limit = context_length(self.model.backbone.config)
+        return (lines, [example]) if not limit or len(example["input_ids"]) <= limit else None
+
     def taught(self) -> list[int]:
         return list(self.found)
+
+    def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
+        return [worked[1] for row in rows if (worked := self._worked(row))] or examples
 
     def _first_thoughts(self, rows: list[int]) -> Tensor:
         """The later half of the slots name the first operation, and the others the second."""

@@ -17,7 +17,6 @@ from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from ..checkpoint.pretrained import model_class
-from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import Example
 from ..processing.reader import PromptTooLongError, check_length
@@ -27,11 +26,11 @@ from ..tasks.source import DataSource, rows_fingerprint
 from ..tasks.splits import fingerprint, hold_out
 from .answering import GivenRows
 from .arguments import RecipeOptions
-from .clock import Clock, Job
+from .clock import Clock
+from .preparation import prepare
 from .recipes import RECIPE_CLASSES, Recipe, default_recipe
 from .resuming import begun_recipe, claim, last_checkpoint, train_from
-from .states import read_ahead, worth_reading
-from .validation import Validation, evaluations
+from .validation import Validation
 
 RECIPES = tuple(RECIPE_CLASSES)
 # A run is the same run if these agree. The others, such as logging, may change when it is resumed.
@@ -61,9 +60,9 @@ def train_projector(
     Unless told, the recipe is `gold` if the rows have rationales, or else `equations` if it can solve most of them, or
     else `self-distill`. Build the model with its `recipe_settings`. `options` are the fields of `RecipeOptions`.
 
-    A tenth of the questions, at most 200, are held out unless `validation_rows` says otherwise.
-    Wherever `args` evaluates they are answered, the most accurate weights are kept, and the verdict against zero-shot
-    goes in `model.config.training["validation"]`.
+    A tenth of the questions, at most 200, are held out unless `validation_rows` says otherwise. Wherever `args`
+    evaluates they are answered, the most accurate weights are kept, and the verdict against zero-shot goes in
+    `model.config.training["validation"]`.
 
     The same call after a kill goes on from the last checkpoint. Each stage or round has its own `Trainer`, with all of
     `args`. The last one is returned, and has its logs.
@@ -77,15 +76,13 @@ def train_projector(
     rows, tokenized = [rows[i] for i in examples], list(examples.values())
     trained, held = _split(rows, validation_rows, args)
     recipe = recipe or begun_recipe(folder) or default_recipe(rows, model.config.method)
-    clock, untrained = Clock(not args.disable_tqdm and args.should_log), not model.config.training
+    clock = Clock(not args.disable_tqdm and args.should_log)
     plan = RECIPE_CLASSES[recipe](
         model, source.name, [rows[i] for i in trained], [tokenized[i] for i in trained], args, chosen, clock
     )
 
     model.config.kind = Counter(row["kind"] for row in rows).most_common(1)[0][0]
     own = {name: getattr(chosen, name) for name in plan.settings}
-    model.config.training = {"data": source.name, "recipe": recipe, "rows": len(trained), "held_out_rows": len(held)}
-    model.config.training |= own | ({"stages": plan.stages} if plan.stages > 1 else {})
     model.training_questions |= {fingerprint(row["question"]) for row in plan.rows}
     settings = {"data": rows_fingerprint(rows), "recipe": recipe, "rows": len(trained), **own}
     settings |= {name: getattr(model.config, name) for name in _CONFIG_SETTINGS}
@@ -103,10 +100,13 @@ def train_projector(
         stages = [*(folder / f"_stage-{number}" for number in range(plan.stages - 1)), folder]
         with args.main_process_first():
             checkpoint = claim(folder, stages, settings, args)
-        _prepare(plan, validation, folder, untrained and not checkpoint)
-        trainer, kept = _run_stages(plan, stages, checkpoint, [tokenized[i] for i in held], validation)
+        prepare(plan, validation, folder, untrained=not (model.config.training or checkpoint))
+        facts = {"data": source.name, "recipe": recipe, "rows": len(trained), "held_out_rows": len(held)}
+        model.config.training = facts | own | ({"stages": plan.stages} if plan.stages > 1 else {})
+        held_examples = plan.held_out([rows[i] for i in held], [tokenized[i] for i in held])
+        trainer, kept = _run_stages(plan, stages, checkpoint, held_examples, validation)
         facts = model.config.training
-        if recipe == "gold" and (losses := held_out_losses(trainer)):
+        if recipe in ("gold", "equations") and (losses := held_out_losses(trainer)):
             facts["held_out_loss"] = round(losses[kept] if kept in losses else trainer.evaluate()["eval_loss"], 4)
         if validation:
             facts["validation"] = validation.verdict()
@@ -127,30 +127,6 @@ def recipe_settings(recipe: str, method: str = "softcot") -> dict[str, Any]:
         raise ValueError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
     own = model_class(method).methods[method]
     return {name: value for name, value in RECIPE_CLASSES[recipe].model_settings.items() if name in own}
-
-
-def _prepare(plan: Recipe, validation: Validation | None, folder: Path, untrained: bool) -> None:
-    """Set the clock, and do what comes before the first step."""
-    model, args, tokens, processes = plan.model, plan.args, plan.tokens(), plan.args.world_size
-    held = [row["question"] for row in validation.rows.given] if validation else []
-    batch = args.train_batch_size * args.gradient_accumulation_steps
-    taught = [plan.rows[i]["question"] for i in plan.taught()]
-    # A short run would read more questions than it trains on.
-    whole = plan.steps() * batch * processes >= len(taught) or model.config.projector_init == "fitted"
-    ahead = worth_reading(model, held + taught * whole)
-    size, share = model.backbone.num_parameters(), len(held) / processes
-    validations = plan.stages * evaluations(args, plan.steps()) if validation else 0
-    plan.clock.jobs = {
-        "assistant": Job(len(ahead) / processes, model.assistant.num_parameters() * tokens["prompt"] if ahead else 0),
-        BASELINE: Job(share, size * (tokens["prompt"] + tokens["bare"])),
-        "sampling": Job(plan.stages * len(plan.rows) / processes, size * tokens.get("sampling", 0)),
-        "steps": Job(plan.stages * plan.steps(), size * batch * tokens["step"]),
-        "validation": Job(validations * share, size * (tokens["prompt"] + tokens["reply"])),
-    }
-    with plan.clock.part("assistant", len(ahead) / processes) as one_done:
-        read_ahead(model, ahead, folder / "_states", plan.clock.show, one_done)
-    if untrained:
-        plan.start(set(ahead))
 
 
 def _split(rows: Sequence[Row], size: int | None, args: TrainingArguments) -> tuple[list[int], list[int]]:
