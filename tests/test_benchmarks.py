@@ -5,6 +5,8 @@ import re
 import pytest
 from conftest import ROOT
 
+from softcot_hf.results import ResultFolder
+
 pytestmark = pytest.mark.slow
 
 
@@ -18,3 +20,19 @@ def test_the_plain_loop_has_the_same_loss(python, saved):
     printed = python(ROOT / "benchmarks/training.py", "--model", saved, "--data=demo", "--rows=16")
     ours, plain = map(float, re.findall(r"3 epochs: .* loss (.*)", printed))
     assert ours == pytest.approx(plain, rel=1e-3)
+
+
+def test_two_result_folders_are_paired_by_question(python, tmp_path):
+    def folder(name, method, marks):
+        results = ResultFolder(tmp_path / name)
+        results.path.mkdir()
+        results.claim({"data": "same"}, {})
+        for key, correct in marks.items():
+            sample = {"method": method, "seed": 0, "gold": "1", "answer": str(int(correct)), "chains": []}
+            results.append(sample | {"id": key, "correct": correct})
+        return results.path
+
+    ours = folder("ours", "softcot", {"a": True, "b": True, "c": False, "d": True})
+    theirs = folder("theirs", "zero-shot", {"d": False, "c": True, "b": False, "a": True})
+    printed = python(ROOT / "benchmarks/compare.py", ours, theirs)
+    assert "+25.0 points" in printed and "won 2, lost 1" in printed
