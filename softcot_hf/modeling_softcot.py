@@ -342,13 +342,16 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             if thoughts is not None:
                 self.projector.regress(states, thoughts)
 
+    def pause(self) -> Tensor:
+        """A thought that says nothing."""
+        return self._embed_text(NEUTRAL_TEXT).float().mean(0)
+
     def _sample_embeddings(self) -> tuple[Tensor, Tensor]:
         """The embedding of a pause, and those of some ordinary tokens."""
-        neutral, words = (
-            self.embed(torch.tensor([encode(self.tokenizer, text)]), None)[0]
-            for text in (NEUTRAL_TEXT, " ".join(CALIBRATION_QUESTIONS))
-        )
-        return neutral.float().mean(0), words
+        return self.pause(), self._embed_text(" ".join(CALIBRATION_QUESTIONS))
+
+    def _embed_text(self, text: str) -> Tensor:
+        return self.embed(torch.tensor([encode(self.tokenizer, text)]), None)[0]
 
 
 def _cached_length(kwargs: dict[str, Any]) -> int:

@@ -20,6 +20,7 @@ from softcot_hf import (
     train_equations,
 )
 from softcot_hf.training.equations import find_equations
+from softcot_hf.training.general import QUESTIONS, general_examples
 
 SUMS = {f"Ava has {a} cards and buys {b}. How many now?": (a, "+", b, a + b) for a in (13, 17, 19) for b in range(3, 8)}
 SUMS |= {f"Ben loses {b} of {a} beads. How many stay?": (a, "-", b, a - b) for a in (23, 29, 31) for b in range(3, 8)}
@@ -83,7 +84,7 @@ def test_the_thoughts_start_as_the_regression_on_each_rows_operations(tiny, sums
     with pytest.warns(UserWarning, match="Only 30 of 31 questions had equations"):
         run = train_equations(model, sums, args, validation_rows=0)
     tokenizer = model.tokenizer
-    assert run.train_dataset == [
+    assert len(run.train_dataset) == 32 and run.train_dataset[:30] == [
         tokenize_example(tokenizer, question, str(own[-1]), "{} {} {} = {}".format(*own))
         for question, own in SUMS.items()
     ]
@@ -93,19 +94,37 @@ def test_the_thoughts_start_as_the_regression_on_each_rows_operations(tiny, sums
 
     names = [{"+": "add", "-": "subtract"}[own[1]] for own in SUMS.values()]
     ids = torch.tensor([[word("only")] * 2 + [word(name)] * 2 for name in names])
-    targets = model.backbone.get_input_embeddings()(ids).double()
+    embed, questions = model.backbone.get_input_embeddings(), [*SUMS, *QUESTIONS[:2]]
+    pause = embed(torch.tensor(tokenizer.encode(" ...", add_special_tokens=False))).mean(0)
+    targets = torch.cat([embed(ids), pause.expand(2, 4, -1)]).double()
     expected = targets.mean(0).expand_as(targets)
     if method == "softcot":
-        states = torch.stack([plain.states(model, question, 4) for question in SUMS]).double()
+        states = torch.stack([plain.states(model, question, 4) for question in questions]).double()
         variance = states.var(0, correction=0)
         x = ((states - states.mean(0)) / ((variance + variance.mean(1, keepdim=True)) / 2).sqrt()).flatten(0, 1)
-        hat = x @ x.T @ torch.linalg.inv(x @ x.T + 0.3 * 120 * torch.eye(120))  # the dual form
+        hat = x @ x.T @ torch.linalg.inv(x @ x.T + 0.3 * 128 * torch.eye(128))  # the dual form
         expected = expected + (hat @ (targets - expected).flatten(0, 1)).view_as(targets)
         assert (expected - targets).norm() < 0.8 * (targets.mean(0) - targets).norm()
-    assert_close(model.thoughts_for(list(SUMS), 4).double(), expected, atol=1e-4, rtol=1e-3)
+    assert_close(model.thoughts_for(questions, 4).double(), expected, atol=1e-4, rtol=1e-3)
     if method == "softcot":
         six = model.thoughts_for(list(SUMS)[:1], 6)
         assert six.shape[1] == 6 and torch.allclose(six[:, :4], expected[:1].float(), atol=1e-4)
+
+
+def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_there(model, tmp_path):
+    examples = general_examples(model, len(QUESTIONS) + 1, tmp_path)
+    assert len(examples) == len(QUESTIONS) + 1 and examples[-1] == examples[0]
+    tokenizer, cut = model.tokenizer, 0
+    for question, example in zip(QUESTIONS[:4], examples, strict=False):
+        bare = torch.tensor([plain.prompt(model, question, num_thoughts=0)])
+        written = model.backbone.generate(bare, max_new_tokens=32, do_sample=False)[0, bare.shape[1] :].tolist()
+        prompt, ended = plain.prompt(model, question), len(written) < 32
+        assert example["input_ids"][: len(prompt)] == prompt and example["labels"].count(-100) == len(prompt)
+        taught = example["labels"][len(prompt) :]
+        assert (taught[-1] in tokenizer.all_special_ids) == ended
+        assert tokenizer.decode(taught, True).strip() == tokenizer.decode(written, True).strip()
+        cut += not ended
+    assert cut
 
 
 def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
@@ -140,8 +159,8 @@ def test_a_trained_model_is_not_started_again(tiny, sums, tmp_path):
     train_equations(model, sums, ProjectorTrainingArguments(str(tmp_path / "one"), max_steps=2), validation_rows=0)
     before = model.projector.bias.clone()
     args = ProjectorTrainingArguments(str(tmp_path / "two"), max_steps=1, learning_rate=0)
-    train_equations(model, sums, args, validation_rows=0)
-    assert torch.equal(model.projector.bias, before)
+    run = train_equations(model, sums, args, validation_rows=0, general_share=0)
+    assert torch.equal(model.projector.bias, before) and len(run.train_dataset) == 30
 
 
 def test_typed_flags_win_and_rows_with_no_equations_are_refused(softcot, refused, tiny, sums, tmp_path):

@@ -35,8 +35,9 @@ class ProjectorTrainingArguments(TrainingArguments):
 
 @dataclass
 class RecipeOptions:
-    """How chains are sampled for training, and written for validation."""
+    """What the recipes train on, and how chains are written for validation."""
 
+    general_share: float = option(0.06, "equations: built-in general questions for each row, against forgetting.")
     num_samples: int = option(4, "self-distill and grpo: chains sampled for each question.")
     temperature: float = option(0.7, "self-distill: of the samples. grpo samples at 1, from the model that it trains.")
     keep: Literal["shortest", "all"] = option("shortest", "self-distill: which of a question's right chains to learn.")
@@ -53,8 +54,9 @@ class RecipeOptions:
         for name in ("num_samples", "rounds", "max_new_tokens", "batch_size", "temperature"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
-        if not 0 <= self.length_penalty < 1:
-            raise ValueError(f"length_penalty must be at least 0 and below 1, not {self.length_penalty}.")
+        for name in ("length_penalty", "general_share"):
+            if not 0 <= getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}.")
         for name, choices in (("keep", ("shortest", "all")), ("select_by", ("accuracy", "last"))):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}.")

@@ -15,7 +15,7 @@ def prepare(plan: Recipe, validation: Validation | None, folder: Path, untrained
         model.to(args.device)  # as the Trainer will, too late for the assistant's pass and the sampling
     held = [row["question"] for row in validation.rows.given] if validation else []
     batch = args.train_batch_size * args.gradient_accumulation_steps
-    taught = [plan.rows[i]["question"] for i in plan.taught()]
+    taught = plan.questions()
     # A short run would read more questions than it trains on.
     whole = plan.steps() * batch * processes >= len(taught) or model.config.projector_init == "fitted"
     ahead = worth_reading(model, held + taught * whole)

@@ -25,6 +25,7 @@ from .answering import GivenRows, answer
 from .arguments import RecipeOptions
 from .clock import Clock
 from .equations import MAX_NUMBERS, find_equations, operations
+from .general import general_examples, general_questions
 from .grpo import GroupTrainer
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
@@ -58,17 +59,21 @@ class Recipe:
         """The rows that may be trained on."""
         return list(range(len(self.rows)))
 
+    def questions(self) -> list[str]:
+        """All that may be trained on."""
+        return [self.rows[i]["question"] for i in self.taught()]
+
     def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
         """What the held-out loss is measured on, given those rows and their gold examples."""
         return examples
 
     def start(self) -> None:
         """Give an untrained model its first weights."""
-        chosen = self.taught()[: _FIT_STATES // max(self.model.config.num_thoughts, 1)]
-        self.model.fit_start([self.rows[i]["question"] for i in chosen], self._first_thoughts(chosen))
+        self.model.fit_start(self.questions()[: self._fit_size])
 
-    def _first_thoughts(self, rows: list[int]) -> Tensor | None:
-        return None
+    @property
+    def _fit_size(self) -> int:
+        return _FIT_STATES // max(self.model.config.num_thoughts, 1)
 
     def tokens(self) -> dict[str, float]:
         """Rough counts for the time left: a `prompt`, a trained `reply`, a `bare` one, and a row's in a `step`."""
@@ -85,7 +90,7 @@ class Recipe:
 
     def steps(self, examples: int | None = None) -> int:
         """Of one stage."""
-        args, examples = self.args, examples or len(self.taught())
+        args, examples = self.args, examples or len(self.questions())
         batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * ceil(examples / batch))
 
@@ -131,6 +136,7 @@ class Equations(Recipe):
     """Imitate equations that lead from the question's numbers to its answer. The thoughts start as their operations."""
 
     usable = "had equations that lead to the answer"
+    settings = ("general_share",)
     model_settings: ClassVar = {
         "assistant_instruction": "",
         "placeholder": ANSWER_PLACEHOLDER,
@@ -158,6 +164,18 @@ class Equations(Recipe):
     def taught(self) -> list[int]:
         return list(self.found)
 
+    def questions(self) -> list[str]:
+        return super().questions() + self._general(len(self.found))
+
+    def _general(self, rows: int) -> list[str]:
+        return general_questions(round(self.options.general_share * rows))
+
+    def start(self) -> None:
+        rows = self.taught()[: self._fit_size]
+        general, thoughts = self._general(len(rows)), self._first_thoughts(rows)
+        pauses = self.model.pause().to(thoughts).expand(len(general), *thoughts.shape[1:])
+        self.model.fit_start([self.rows[i]["question"] for i in rows] + general, torch.cat([thoughts, pauses]))
+
     def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
         return [worked[1] for row in rows if (worked := self._worked(row))] or examples
 
@@ -178,7 +196,9 @@ class Equations(Recipe):
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         assert self.model.config.training is not None
         self.model.config.training["usable_rows"] = len(self.found)
-        return [self.examples[i][0] for i in self.found]
+        count, folder = len(self._general(len(self.found))), Path(self.args.output_dir, "_samples", "general")
+        general = general_examples(self.model, count, folder, **self.options.decoding(), progress=False)
+        return [self.examples[i][0] for i in self.found] + general
 
 
 class SelfDistill(Recipe):
