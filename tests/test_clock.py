@@ -23,6 +23,18 @@ def test_jobs_are_priced_by_their_work_until_they_have_their_own_pace(capsys):
     assert clock.seconds_left() == 490 * 4
 
 
+def test_the_wait_for_a_first_answer_is_not_taken_for_every_answer():
+    now = [0]
+    clock = Clock(False, lambda: now[0], {"steps": Job(100, 10), "answers": Job(400, 1, enough=100)})
+    for name, seconds in [("steps", 10)] * 100 + [("answers", 50)]:
+        now[0] += seconds
+        clock.tick(name)
+    assert clock.seconds_left() == pytest.approx(399, rel=0.1)
+    for _ in range(99):
+        clock.tick("answers")
+    assert clock.seconds_left() == 300 * 0.5
+
+
 @pytest.mark.parametrize("recipe", ["gold", "equations"])
 def test_a_run_counts_down_to_nothing(tiny, data, tmp_path, monkeypatch, capsys, recipe):
     ticks, clocks = count(step=30), []
@@ -36,5 +48,6 @@ def test_a_run_counts_down_to_nothing(tiny, data, tmp_path, monkeypatch, capsys,
     args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=8, disable_tqdm=False)
     train_projector(model, data, args, recipe=recipe, validation_rows=4, max_new_tokens=3)
     done = {name: job.timed for name, job in clocks[0].jobs.items()}
-    assert done == {"assistant": 24, "zero-shot": 4, "sampling": 0, "steps": 8, "validation": 16}
+    read = 24 + (recipe == "equations")  # one general question
+    assert done == {"assistant": read, "zero-shot": 4, "sampling": 0, "steps": 8, "validation": 16}
     assert clocks[0].seconds_left() == 0 and "min left in the whole run" in capsys.readouterr().err

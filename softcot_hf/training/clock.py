@@ -18,8 +18,13 @@ _TRUSTED_AFTER = 30  # seconds of a job; before that, its start-up is most of wh
 class Job:
     left: float  # questions or steps
     work: float  # a guess for each, in parameters times tokens
+    enough: float = 1  # to know its pace from: answers come in bursts, and the first has waited for a whole batch
     timed: float = 0
     seconds: float = 0
+
+    @property
+    def trusted(self) -> bool:
+        return self.seconds >= _TRUSTED_AFTER and self.timed >= self.enough
 
 
 @dataclass(eq=False)
@@ -38,7 +43,7 @@ class Clock(TrainerCallback):
     def seconds_left(self) -> float:
         jobs = self.jobs.values()
         pace = sum(job.seconds for job in jobs) / (sum(job.timed * job.work for job in jobs) or 1)
-        each = (job.seconds / job.timed if job.seconds >= _TRUSTED_AFTER else job.work * pace for job in jobs)
+        each = (job.seconds / job.timed if job.trusted else job.work * pace for job in jobs)
         return sum(max(job.left, 0) * seconds for job, seconds in zip(jobs, each, strict=True))
 
     def tick(self, name: str) -> None:

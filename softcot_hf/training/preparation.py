@@ -21,12 +21,13 @@ def prepare(plan: Recipe, validation: Validation | None, folder: Path, untrained
     ahead = worth_reading(model, held + taught * whole)
     size, share = model.backbone.num_parameters(), len(held) / processes
     validations = plan.stages * evaluations(args, plan.steps()) if validation else 0
+    burst = min(len(plan.rows) // processes, 2 * plan.options.batch_size)
     plan.clock.jobs = {
         "assistant": Job(len(ahead) / processes, model.assistant.num_parameters() * tokens["prompt"] if ahead else 0),
-        BASELINE: Job(share, size * (tokens["prompt"] + tokens["bare"])),
-        "sampling": Job(plan.stages * len(plan.rows) / processes, size * tokens.get("sampling", 0)),
+        BASELINE: Job(share, size * (tokens["prompt"] + tokens["bare"]), share // 2),
+        "sampling": Job(plan.stages * len(plan.rows) / processes, size * tokens.get("sampling", 0), burst),
         "steps": Job(plan.stages * plan.steps(), size * batch * tokens["step"]),
-        "validation": Job(validations * share, size * 2 * (tokens["prompt"] + tokens["reply"])),  # and the loss
+        "validation": Job(validations * share, size * 2 * (tokens["prompt"] + tokens["reply"]), share),  # and the loss
     }
     with plan.clock.part("assistant", len(ahead) / processes) as one_done:
         read_ahead(model, ahead, folder / "_states", plan.clock.show, one_done)
