@@ -34,6 +34,11 @@ def test_the_wait_for_a_first_answer_is_not_taken_for_every_answer():
         clock.tick("answers")
     assert clock.seconds_left() == 300 * 0.5
 
+    clock = Clock(False, lambda: now[0], {"answers": Job(400, 1, enough=100), "steps": Job(100, 10)})
+    now[0] += 50
+    clock.tick("answers")  # the run's first job
+    assert clock.seconds_left() == (399 + 100 * 10) * 0.5
+
 
 @pytest.mark.parametrize("recipe", ["gold", "equations"])
 def test_a_run_counts_down_to_nothing(tiny, data, tmp_path, monkeypatch, capsys, recipe):

@@ -8,7 +8,7 @@ from fractions import Fraction
 import plain
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModel
 
@@ -152,6 +152,22 @@ def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
     assert len(calls) == 12  # the built-in questions of any new projector
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     assert all(torch.equal(one[name], two[name]) for name in one)
+
+
+def test_a_run_goes_on_in_another_dtype_with_its_states_and_best_weights(softcot, tiny, sums, tmp_path, kill_after):
+    out = tmp_path / "out"
+    command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
+    command += ["--eval-steps=2", "--save-steps=1", "--max-new-tokens=4", "--output-dir", out]
+    kill_after(3)
+    with pytest.raises(SystemExit):
+        softcot(*command, "--dtype=bfloat16")
+    (best,), states = out.glob("_validation/*/best-0.safetensors"), set((out / "_states").iterdir())
+    save_file(load_file(best), best, {"accuracy": "1.0", "step": "2"})
+    for _ in ("resumed", "already finished"):
+        assert "weights of step 2 were kept" in softcot(*command, "--dtype=float32")
+    assert set((out / "_states").iterdir()) == states
+    history = json.loads((out / "checkpoint-4/trainer_state.json").read_text())["log_history"]
+    assert [entry["step"] for entry in history if "held_out_accuracy" in entry] == [2, 4]
 
 
 def test_a_trained_model_is_not_started_again(tiny, sums, tmp_path):

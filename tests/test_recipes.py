@@ -185,6 +185,16 @@ def test_the_same_command_goes_on_exactly_after_a_kill(softcot, command, tmp_pat
         assert {s["method"] for s in ResultFolder(tmp_path / "whole/_samples/round-2").samples()} == {"softcot"}
 
 
+def test_self_distill_goes_on_in_another_dtype_with_its_samples(softcot, command, tmp_path, kill_after):
+    flags = [tmp_path / "out", "--max-steps=4", "--save-steps=2", "--eval-strategy=no"]
+    kill_after(3)
+    with pytest.raises(SystemExit):
+        softcot(*command, *flags, "--dtype=bfloat16")
+    samples = (path := tmp_path / "out/_samples/round-1/samples.jsonl").read_bytes()
+    assert "Trained for 4 steps" in softcot(*command, *flags, "--dtype=float32")
+    assert path.read_bytes() == samples
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -42,7 +42,8 @@ class Clock(TrainerCallback):
 
     def seconds_left(self) -> float:
         jobs = self.jobs.values()
-        pace = sum(job.seconds for job in jobs) / (sum(job.timed * job.work for job in jobs) or 1)
+        done = sum(max(job.timed, job.enough) * job.work for job in jobs if job.timed)
+        pace = sum(job.seconds for job in jobs) / (done or 1)
         each = (job.seconds / job.timed if job.trusted else job.work * pace for job in jobs)
         return sum(max(job.left, 0) * seconds for job, seconds in zip(jobs, each, strict=True))
 

@@ -11,6 +11,7 @@ from typing import Any
 from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import Example, tokenize_example
+from ..results import ResultFolder
 from .answering import GivenRows, answer
 
 _REPLY_TOKENS = 32  # the opening of a reply decides its manner
@@ -89,7 +90,9 @@ def general_questions(count: int) -> list[str]:
     return list(islice(cycle(QUESTIONS), count))
 
 
-def general_examples(model: SoftCoTForCausalLM, count: int, folder: Path, **options: Any) -> list[Example]:
+def general_examples(
+    model: SoftCoTForCausalLM, count: int, folder: Path, resuming: bool = False, **options: Any
+) -> list[Example]:
     """The replies are stored in `folder`, so a resumed run has the same ones."""
     if not count:
         return []
@@ -98,9 +101,10 @@ def general_examples(model: SoftCoTForCausalLM, count: int, folder: Path, **opti
         for number, question in enumerate(QUESTIONS[:count])
     ]
     options |= {"max_new_tokens": _REPLY_TOKENS, "num_thoughts": 1}  # N has no effect on the bare backbone
-    samples = answer(model, GivenRows("general", given=rows), BASELINE, folder, **options).samples()
+    if not (resuming and folder.is_dir()):
+        answer(model, GivenRows("general", given=rows), BASELINE, folder, **options)
     examples = {}
-    for sample in samples:
+    for sample in ResultFolder(folder).samples():
         question = QUESTIONS[int(sample["id"])]
         for chain in sample["chains"]:
             if chain["text"].strip():

@@ -197,7 +197,7 @@ class Equations(Recipe):
         assert self.model.config.training is not None
         self.model.config.training["usable_rows"] = len(self.found)
         count, folder = len(self._general(len(self.found))), Path(self.args.output_dir, "_samples", "general")
-        general = general_examples(self.model, count, folder, **self.options.decoding(), progress=False)
+        general = general_examples(self.model, count, folder, resuming, **self.options.decoding(), progress=False)
         return [self.examples[i][0] for i in self.found] + general
 
 
@@ -230,10 +230,10 @@ class SelfDistill(Recipe):
 
     def _samples(self, stage: int, resuming: bool, one_done: Callable[[int], None]) -> ResultFolder:
         folder = Path(self.args.output_dir, "_samples", f"round-{stage + 1}")
-        if stage and resuming:  # the weights that wrote them are gone
-            if not folder.is_dir():
-                raise FileNotFoundError(f"This round was trained on the samples in {folder}, which is not there.")
+        if resuming and folder.is_dir() and (stage or not self.options.samples_dir):
             return ResultFolder(folder)
+        if resuming and stage:  # the weights that wrote them are gone
+            raise FileNotFoundError(f"This round was trained on the samples in {folder}, which is not there.")
         options = self.options.decoding() | {"progress": not self.args.disable_tqdm, "seeds": [self.args.seed + stage]}
         options |= {"num_chains": self.options.num_samples, "temperature": self.options.temperature, "do_sample": True}
         rows, options["on_answer"] = GivenRows(self.name, given=self.rows), one_done

@@ -1,9 +1,11 @@
 """Going on with a run, and never overwriting another."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME
@@ -19,6 +21,12 @@ def begun_recipe(folder: Path) -> str | None:
     """The recipe of the run that has a checkpoint here."""
     begun = (folder / _RUN_NAME).exists() and any(folder.glob("**/checkpoint-*"))
     return read_json(folder / _RUN_NAME)["settings"]["recipe"] if begun else None
+
+
+def begun_in(path: Callable[[torch.dtype], Path], dtype: torch.dtype) -> Path:
+    """The path that exists for any dtype, or else for this one. A run may go on where `auto` is another dtype."""
+    paths = map(path, (dtype, torch.float32, torch.bfloat16, torch.float16))
+    return next(filter(Path.exists, paths), path(dtype))
 
 
 def train_from(trainer: Trainer, checkpoint: str | None, last_stage: bool) -> None:

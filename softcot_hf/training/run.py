@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils.memory import clear_device_cache
 from tqdm.auto import tqdm
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
@@ -90,10 +91,10 @@ def train_projector(
 
     validation = None
     if chosen.select_by == "accuracy" and args.eval_strategy != "no":
-        run = hashlib.sha256(repr((settings, chosen.max_new_tokens, str(model.dtype))).encode()).hexdigest()[:12]
+        own_folder = partial(_validation_folder, folder, settings, chosen.max_new_tokens)
         given = GivenRows(source.name, split="validation", given=[rows[i] for i in held])
         decoding = chosen.decoding() | {"progress": not args.disable_tqdm}
-        validation = Validation(model, given, folder / "_validation" / run, decoding, clock)
+        validation = Validation(model, given, own_folder, decoding, clock)
 
     with sole_run(folder) if args.should_save else nullcontext():
         # The Trainer pushes nothing that starts with an underscore.
@@ -138,6 +139,11 @@ def _split(rows: Sequence[Row], size: int | None, args: TrainingArguments) -> tu
             raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")
         args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
     return trained, held
+
+
+def _validation_folder(folder: Path, settings: dict[str, Any], max_new_tokens: int, dtype: torch.dtype) -> Path:
+    key = repr((settings, max_new_tokens, str(dtype)))
+    return folder / "_validation" / hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
 def _run_stages(

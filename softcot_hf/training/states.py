@@ -2,14 +2,17 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 from tqdm.auto import tqdm
 
+from ..configuration_softcot import SoftCoTConfig
 from ..evaluation.run import process_state
 from ..modeling_softcot import STATE_CACHE_BYTES, SoftCoTForCausalLM
+from .resuming import begun_in
 
 _CHUNK = 16  # questions in a file, and so the most that a kill loses
 
@@ -29,8 +32,7 @@ def read_ahead(
     for first in range(0, len(questions), _CHUNK):
         chunk = questions[first : first + _CHUNK]
         read = [model.reader.assistant_ids(question, config.num_thoughts) for question in chunk]
-        key = config.assistant_name_or_path, config.assistant_revision, model.assistant.dtype, config.num_thoughts, read
-        chunks[folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.safetensors"] = chunk
+        chunks[begun_in(partial(_path, folder, config, read), model.assistant.dtype)] = chunk
 
     own = {path: chunks[path] for path in list(chunks)[state.process_index :: state.num_processes] if not path.exists()}
     with tqdm(
@@ -44,9 +46,14 @@ def read_ahead(
                 bar.update()
                 one_done(left := left - 1)
             folder.mkdir(parents=True, exist_ok=True)
-            save_file({"states": torch.stack(states)}, partial := path.with_suffix(".partial"))
-            partial.replace(path)
+            save_file({"states": torch.stack(states)}, unfinished := path.with_suffix(".partial"))
+            unfinished.replace(path)
     state.wait_for_everyone()
     for path, chunk in chunks.items():
         for question, stored in zip(chunk, load_file(path)["states"], strict=True):
-            model.remember_states(question, stored)
+            model.remember_states(question, stored.to(model.assistant.dtype))
+
+
+def _path(folder: Path, config: SoftCoTConfig, ids: list[list[int]], dtype: torch.dtype) -> Path:
+    key = config.assistant_name_or_path, config.assistant_revision, dtype, config.num_thoughts, ids
+    return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.safetensors"

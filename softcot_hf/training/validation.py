@@ -1,11 +1,12 @@
 """Choosing the weights by the answers that they give to held-out questions, and the verdict against zero-shot."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -18,6 +19,7 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..results import ResultFolder, Sample
 from .answering import GivenRows, answer
 from .clock import Clock
+from .resuming import begun_in
 
 
 @dataclass(eq=False)
@@ -26,14 +28,14 @@ class Validation(TrainerCallback):
 
     model: SoftCoTForCausalLM
     rows: GivenRows
-    folder: Path  # of this run alone
+    folder: Callable[[torch.dtype], Path]  # of this run alone
     options: dict[str, Any]  # for `evaluate_model`
     clock: Clock
     stage: int = 0
     kept: str | None = None  # which weights were chosen, in words
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        each = evaluations(args, state.max_steps)
+        self._first_step, each = state.global_step, evaluations(args, state.max_steps)
         left = each * (1 + self.clock.later_stages) - each * state.global_step // state.max_steps
         self.clock.jobs["validation"].left = left * len(self.rows.given) / args.world_size
 
@@ -41,13 +43,13 @@ class Validation(TrainerCallback):
         control.should_evaluate |= state.global_step >= state.max_steps
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if not state.global_step:
+        if state.global_step == self._first_step:  # or a resumed run would have one more to choose from
             return
         method = self.model.config.method
         accuracy = summarise(self.answers(method))["methods"][method]["accuracy"]
         # An entry of its own: the Trainer's model card needs all its evaluations to have the same keys.
         state.log_history.append({"step": state.global_step, "held_out_accuracy": accuracy})
-        path = self.folder / f"best-{self.stage}.safetensors"
+        path = self._best(self.stage)
         if args.should_save and (not path.exists() or accuracy >= _score(path)[0]):  # a tie goes to the later
             weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
             save_file(
@@ -57,10 +59,13 @@ class Validation(TrainerCallback):
             )
             partial.replace(path)
 
+    def _best(self, stage: int) -> Path:
+        return begun_in(lambda dtype: self.folder(dtype) / f"best-{stage}.safetensors", self.model.dtype)
+
     def load_best(self) -> int | None:
         """Of the stages up to this one. Gives their step, or None if nothing was validated."""
         process_state().wait_for_everyone()
-        paths = {n: path for n in range(self.stage + 1) if (path := self.folder / f"best-{n}.safetensors").exists()}
+        paths = {n: path for n in range(self.stage + 1) if (path := self._best(n)).exists()}
         if not paths:
             return None
         stage = max(paths, key=lambda n: (_score(paths[n])[0], n))
@@ -89,7 +94,8 @@ class Validation(TrainerCallback):
         name = method if method == BASELINE else weights_fingerprint(self.model.state_dict())
         share = len(self.rows.given) / process_state().num_processes
         with self.clock.part(BASELINE if method == BASELINE else "validation", share) as one_done:
-            return answer(self.model, self.rows, method, self.folder / name, on_answer=one_done, **self.options)
+            folder = self.folder(self.model.dtype) / name
+            return answer(self.model, self.rows, method, folder, on_answer=one_done, **self.options)
 
 
 def evaluations(args: TrainingArguments, steps: int) -> int:
