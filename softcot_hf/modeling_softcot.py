@@ -48,6 +48,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self._thoughts_enabled = True
         self._warned_of_plain_prompt = False
+        self._remembering = False
         self._states: dict[tuple[tuple[int, ...], int, torch.dtype], Tensor] = {}
 
     def _build(self) -> None:
@@ -78,7 +79,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         with torch.no_grad(), torch.autocast(ids.device.type, enabled=False):
             # Without its head, whose weights torch copies on a CPU for even one position's logits.
             states = self.assistant.base_model(input_ids=ids, use_cache=False).last_hidden_state[:, -count:]
-        if self.training:
+        if self.training or self._remembering:
             self.remember_states(question, states)
         return states
 
@@ -87,6 +88,16 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if len(self._states) * states.nbytes < STATE_CACHE_BYTES:
             read = self.reader.assistant_ids(question, count := states.shape[1])
             self._states[tuple(read), count, self.assistant.dtype] = states.to("cpu", copy=True)
+
+    @contextmanager
+    def _reading_once(self) -> Iterator[None]:
+        """Until this ends, the assistant's states are cached as they are in training."""
+        before = self._remembering, self._states
+        self._remembering, self._states = True, dict(self._states)
+        try:
+            yield
+        finally:
+            self._remembering, self._states = before
 
     def sets_for(self, questions: Sequence[str], count: int) -> Tensor:
         """`[len(questions), sets, count, hidden]`"""

@@ -80,7 +80,7 @@ def evaluate_model(
     settings["rivals"] = {rival.config.method: _rival_settings(rival) for rival in rivals}
 
     state, folder = process_state(), ResultFolder(output_dir)
-    with sole_run(folder.path) if state.is_main_process else nullcontext():
+    with sole_run(folder.path) if state.is_main_process else nullcontext(), model._reading_once():
         if state.is_main_process:
             folder.claim(settings, {"model": model.name_or_path or None, "leaked": leaked})
         state.wait_for_everyone()
