@@ -2,6 +2,7 @@
 
 train.jsonl      questions and answers
 formulas.jsonl   the same rows, with ASDiv's formula as the rationale
+small.jsonl      its validation rows and 128 others, for the recipes that sample
 test.jsonl       a seeded draw from the same web sites
 other-site.jsonl every problem of one web site, which gives none to the other files
 """
@@ -13,10 +14,11 @@ from pathlib import Path
 from random import Random
 from xml.etree import ElementTree
 
-from softcot_hf.tasks.splits import fingerprint
+from softcot_hf.tasks.splits import fingerprint, hold_out
 
 OTHER_SITE = "mathplayground"
 TEST_ROWS = 450
+SMALL_ROWS = 128
 NUMBER_AND_UNIT = re.compile(r"(-?\d+(?:\.\d+)?)(?: \([^()]*\))?")
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -38,7 +40,10 @@ for problem in ElementTree.parse(args.xml).iter("Problem"):
 Random(args.seed).shuffle(rows)
 
 args.output_dir.mkdir(parents=True, exist_ok=True)
-files = {"train": rows[TEST_ROWS:], "formulas": rows[TEST_ROWS:], "test": rows[:TEST_ROWS], "other-site": other}
+train = rows[TEST_ROWS:]
+trained, held = hold_out([row["question"] for row in train])
+small = [train[i] for i in held + trained[:SMALL_ROWS]]
+files = {"train": train, "formulas": train, "small": small, "test": rows[:TEST_ROWS], "other-site": other}
 for name, part in files.items():
     fields = ("id", "question", "answer", "rationale")[: 4 if name == "formulas" else 3]
     lines = (json.dumps({field: row[field] for field in fields}) + "\n" for row in part)
