@@ -26,13 +26,13 @@ def test_two_result_folders_are_paired_by_question(python, tmp_path):
     def folder(name, method, marks):
         results = ResultFolder(tmp_path / name)
         results.path.mkdir()
-        results.claim({"data": "same"}, {})
-        for key, correct in marks.items():
+        results.claim({"data": name}, {})
+        for number, (question, correct) in enumerate(marks.items()):
             sample = {"method": method, "seed": 0, "gold": "1", "answer": str(int(correct)), "chains": []}
-            results.append(sample | {"id": key, "correct": correct})
+            results.append(sample | {"id": str(number), "question": question, "correct": correct})
         return results.path
 
-    ours = folder("ours", "softcot", {"a": True, "b": True, "c": False, "d": True})
+    ours = folder("ours", "softcot", {"a": True, "b": True, "c": False, "d": True, "only ours": True})
     theirs = folder("theirs", "zero-shot", {"d": False, "c": True, "b": False, "a": True})
     printed = python(ROOT / "benchmarks/compare.py", ours, theirs)
-    assert "+25.0 points" in printed and "won 2, lost 1" in printed
+    assert "+25.0 points" in printed and "won 2, lost 1 of 4" in printed
