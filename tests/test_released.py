@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from plain import QUESTIONS, prompt, prompts
+from released.write import MODELS, STOPPED, STOPPED_RESULTS, behaviour, frozen_models_by_name
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
@@ -14,6 +15,45 @@ from softcot_hf.evaluation.summary import summarise
 from softcot_hf.results import ResultFolder
 
 RELEASED = Path(__file__).parent / "released" / "1"
+RECORDED = json.loads((RELEASED / "recorded.json").read_text())
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    """Work in a copy of the released folders, with their frozen models at hand."""
+    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+    with frozen_models_by_name(tmp_path / "cache"):
+        yield
+
+
+def recorded(name):
+    return RECORDED[name] | {"loss": pytest.approx(RECORDED[name]["loss"], rel=1e-4)}
+
+
+@pytest.mark.parametrize("name", [*MODELS, "converted"])
+def test_each_form_of_model_gives_its_recorded_tokens_and_loss(released, name):
+    assert behaviour(name) == recorded(name)
+    AutoModel.from_pretrained(name).save_pretrained("again")
+    assert behaviour("again") == recorded(name)
+    assert load_file("again/model.safetensors").keys() == load_file(f"{name}/model.safetensors").keys()
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, softcot, kill_after, name):
+    begun = kill_after(99)
+    softcot(*STOPPED[name].split(), "--output-dir", name)
+    assert len(begun) == 2 and behaviour(name) == recorded(name)
+    kinds = {json.loads(path.read_text())["kind"] for path in Path(name).glob("**/config.json")}
+    assert kinds == {"text" if name == "stopped-text" else "number"}
+
+
+def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
+    before = Path("stopped-results/samples.jsonl").read_text()
+    softcot(*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir=stopped-results")
+    samples = list(ResultFolder("stopped-results").samples())
+    assert Path("stopped-results/samples.jsonl").read_text().startswith(before)
+    assert {f"{s['method']} {s['id']}": s["chains"][0]["text"] for s in samples} == RECORDED["stopped-results"]
+    assert len(samples) == 24 and {sample["kind"] for sample in samples} == {"text"}
 
 
 def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(tiny):

@@ -1,0 +1,112 @@
+"""Write a folder of each form with the installed release, and record what that release does with it.
+
+python tests/released/write.py tests/released/VERSION
+
+The frozen models are in `frozen/`. They go by Hub ids, so that no folder holds a path.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from huggingface_hub import constants
+from transformers import TrainerCallback
+
+from softcot_hf import SoftCoTForCausalLM, convert_projection
+from softcot_hf.cli import main
+
+FROZEN = Path(__file__).resolve().parent / "frozen"
+QUESTIONS = ["Ava has 3 cards and buys 4 more. How many cards does Ava have now?", "What is 9 - 2?"]
+TRAIN = "train --backbone tiny/llama --assistant tiny/qwen2 --max-new-tokens 4 --validation-rows 4 --dtype float32"
+MODELS = {
+    "fitted": "--recipe equations",
+    "plain": "--projector-init plain --instruction Think.",
+    "softcot++": "--method softcot++ --num-sets 2",
+    "prompt-tuning": "--method prompt-tuning",
+    "lora": "--method lora --lora-rank 2 --learning-rate 0.01",
+    "coconut": "--method coconut --num-thoughts 2 --lora-rank 2 --learning-rate 0.01",
+}
+STOPPED = {
+    "stopped": f"{TRAIN} --data sums.jsonl --max-steps 4 --save-steps 2 --eval-steps 2",
+    "stopped-text": f"{TRAIN} --data colours.jsonl --max-steps 4 --save-steps 2 --eval-steps 2",
+}
+STOPPED_RESULTS = "eval plain --data colours.jsonl --limit 12 --max-new-tokens 4 --methods zero-shot softcot"
+
+
+@contextmanager
+def frozen_models_by_name(cache):
+    """Make `tiny/llama` and `tiny/qwen2` load from a Hub cache, offline."""
+    for folder in FROZEN.iterdir():
+        repo = Path(cache, f"models--tiny--{folder.name}")
+        shutil.copytree(folder, repo / "snapshots" / ("0" * 40))
+        (repo / "refs").mkdir()
+        (repo / "refs/main").write_text("0" * 40)
+    with patch.object(constants, "HF_HUB_CACHE", str(cache)), patch.object(constants, "HF_HUB_OFFLINE", True):
+        yield
+
+
+def behaviour(folder):
+    """Greedy tokens, sampled tokens and a loss."""
+    model = SoftCoTForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    example = model.training_examples(QUESTIONS[0], "7", "3 + 4 = 7.")[-1]
+    tokens = {
+        name: [[chain.token_ids for chain in s.chains] for s in model.solve(QUESTIONS, max_new_tokens=6, **options)]
+        for name, options in {"greedy": {}, "sampled": {"num_chains": 2, "seed": 1}}.items()
+    }
+    return tokens | {"loss": model(**{name: torch.tensor([ids]) for name, ids in example.items()}).loss.item()}
+
+
+def stop_at_third_step(self, args, state, control, **_):
+    if state.global_step == 2:
+        raise KeyboardInterrupt
+
+
+def write():
+    sums = [(f"Ava has {a} cards and buys {b} more. How many now?", a, b) for a in range(2, 8) for b in range(11, 15)]
+    tables = {
+        "sums": [{"question": q, "answer": a + b, "rationale": f"{a} + {b} = {a + b}."} for q, a, b in sums],
+        "colours": [
+            {"question": f"What colour is box {i}?", "answer": ("red", "dark_blue")[i % 2], "rationale": "Look."}
+            for i in range(24)
+        ],
+    }
+    for name, rows in tables.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for name, flags in MODELS.items():
+        main(f"{TRAIN} --data sums.jsonl --max-steps 3 --save-strategy no {flags} --output-dir {name}".split())
+        for working_folder in Path(name).glob("_[sv]*"):
+            shutil.rmtree(working_folder)
+    torch.manual_seed(0)
+    torch.save(torch.nn.Linear(48, 32).state_dict(), "projection.bin")
+    prompts = {"instruction": "Solve: {question}\nHints: {thoughts}.", "assistant_instruction": "Plan: {question}"}
+    converted = convert_projection(
+        "projection.bin", "tiny/llama", "tiny/qwen2", **prompts, placeholder="<|endoftext|>", assistant_reply="So "
+    )
+    converted.save_pretrained("converted")
+    Path("projection.bin").unlink()
+    recorded = {name: behaviour(name) for name in (*MODELS, "converted")}
+
+    for name, command in STOPPED.items():
+        with patch.object(TrainerCallback, "on_step_begin", stop_at_third_step), suppress(SystemExit):
+            main([*command.split(), "--output-dir", name])
+        main([*command.split(), "--output-dir", str(shutil.copytree(name, "finished"))])
+        recorded[name] = behaviour("finished")
+        shutil.rmtree("finished")
+    main([*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir", "stopped-results"])
+    lines = (samples := Path("stopped-results/samples.jsonl")).read_text().splitlines(keepends=True)
+    recorded["stopped-results"] = {f"{s['method']} {s['id']}": s["chains"][0]["text"] for s in map(json.loads, lines)}
+    samples.write_text("".join(lines[:15]))
+    Path("stopped-results/summary.json").unlink()
+    Path("recorded.json").write_text(json.dumps(recorded) + "\n")
+    for lock in Path().glob("**/*.lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as hub_cache, frozen_models_by_name(hub_cache), chdir(sys.argv[1]):
+        write()
