@@ -16,12 +16,21 @@ _FIELDS = {"method", "seed", "id", "gold", "answer", "correct", "chains"}
 Sample = dict[str, Any]
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """A kill leaves the old file or the new one, never a part."""
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """A kill or a full disk leaves the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(f"Could not write {path}: {error.strerror or error}.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2, ensure_ascii=False)
-    partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
-    partial.replace(path)
+    write_atomically(path, text + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
