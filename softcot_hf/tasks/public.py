@@ -26,6 +26,11 @@ def _bare_letter(record: dict[str, Any]) -> dict[str, Any]:
 
 TASKS = {
     "gsm8k": Task("number", ("openai/gsm8k", "main"), {"train": "gsm8k/train.jsonl", "test": "gsm8k/test.jsonl"}),
+    "gsm8k-socratic": Task(
+        "number",
+        ("openai/gsm8k", "socratic"),
+        {"train": "gsm8k/train_socratic.jsonl", "test": "gsm8k/test_socratic.jsonl"},
+    ),
     "asdiv-aug": Task(
         "number",
         ("xuyige/ASDiv-Aug", None),

@@ -12,6 +12,7 @@ from .files import Records, column_key
 
 FIELDS = ("id", "question", "answer", "rationale", "kind")
 Row = dict[str, Any]
+MAX_TEXT_CHARACTERS = 1_000_000
 
 _FINAL_ANSWER = re.compile(r"^#### ?(?=[^#\n]+\Z)", re.MULTILINE)  # as in GSM8K
 _CALCULATOR_NOTE = re.compile(r"<<([^<>\n]{0,200})>>")
@@ -26,15 +27,31 @@ class Columns:
     rationale: str | None = None  # None takes a column named "rationale", if there is one
 
 
-def make_rows(records: Records, source: str, columns: Columns, kind: str | None) -> list[Row]:
+def check_text(text: str, what: str) -> None:
+    """Refuse text that is past the limit, or that no tokenizer can encode. `what` names it, as in "the question"."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{what} holds half of a character (the lone surrogate {text[error.start]!a}) "
+            f"at position {error.start + 1}. Remove it."
+        ) from None
+
+
+def make_rows(
+    records: Records, source: str, columns: Columns, kind: str | None, keep_columns: bool = False
+) -> list[Row]:
     rows, places, names = [], [], set()
     for where, record in records:
         try:
             if not isinstance(record, dict):
                 raise ValueError("expected an object with a question and an answer.")
+            kept = {"columns": record} if keep_columns else {}
             record = {column_key(name): value for name, value in record.items()}
             names |= set(record)
-            rows.append(_row(record, columns))
+            rows.append(_row(record, columns) | kept)
         except ValueError as error:
             raise ValueError(f"{source}, {where}: {error}") from None
         places.append(f"{source}, {where}")

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 MAX_VALIDATION_ROWS = 200
 
@@ -11,6 +12,12 @@ def fingerprint(question: str) -> str:
     """A short hash of the question that ignores case, spacing and sentence punctuation."""
     words = re.sub(r"\s|[.,?!](?!\d)", "", question.casefold())
     return hashlib.sha256(words.encode()).hexdigest()[:12]
+
+
+def row_key(row: Mapping[str, Any]) -> str:
+    """The fingerprint of a row's question and of the chat before it. A system prompt makes no difference."""
+    turns = [turn["content"] for turn in row.get("earlier_turns") or () if turn["role"] != "system"]
+    return fingerprint("\0".join([*turns, row["question"]]))
 
 
 def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[int], list[int]]:
