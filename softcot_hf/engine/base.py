@@ -1,0 +1,179 @@
+"""The engine: requests go in at any time, and tokens come out."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from .request import Event, Request, Written
+from .settings import Settings
+
+
+@dataclass(eq=False)
+class Chain:
+    """A chain that is waiting or being written."""
+
+    request_id: int
+    number: int
+    request: Request
+    stream: bool  # whether its tokens are wanted before it ends
+    tokens: list[int] = field(default_factory=list)
+    stopped: bool = False  # finished or aborted
+
+    def write(self, tokens: list[int], finished: bool, truncated: bool) -> Event:
+        self.tokens += tokens
+        self.stopped |= finished
+        return Event(self.request_id, self.number, tokens, finished, truncated)
+
+    def fail(self, error: Exception) -> Event:
+        self.stopped = True
+        return Event(self.request_id, self.number, finished=True, error=error)
+
+
+class Decoder(ABC):
+    """One way to write chains. It works on at most `batch_size` of them at a time."""
+
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.waiting: deque[list[Chain]] = deque()  # the chains of a group have the same prompt and tokens
+
+    def fit(self, settings: Settings) -> Settings:
+        """The settings as this decoder applies them. Those that it cannot apply raise a ValueError."""
+        return settings
+
+    def accepts(self, settings: Settings) -> bool:
+        """False leaves the request to the engine's next decoder."""
+        return True
+
+    @abstractmethod
+    def step(self) -> list[Event]:
+        """Do some of the work. A chain that was stopped from outside is dropped."""
+
+    @abstractmethod
+    def rest(self) -> None:
+        """Every chain has stopped: free the memory, and keep nothing that was computed from the weights."""
+
+
+class Engine:
+    """Turns prompts, given as embeddings, into new tokens. `open_engine` makes one.
+
+    An engine belongs to one thread at a time. Several engines can use the same model at once.
+    """
+
+    def __init__(self, *decoders: Decoder) -> None:
+        self.decoders = decoders
+        self._ids = count()
+        self._open: dict[Decoder, dict[int, list[Chain]]] = {decoder: {} for decoder in decoders}
+        self._unfinished: dict[int, int] = {}  # request id -> how many of its chains have yet to report their end
+
+    def __len__(self) -> int:
+        """The number of unfinished requests."""
+        return len(self._unfinished)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def fit(self, settings: Settings) -> Settings:
+        """Check settings before any work is done.
+
+        Args:
+            settings: The settings that requests will have.
+
+        Returns:
+            The settings that will really be used. Options that this engine cannot apply raise a ValueError, except
+            that vLLM turns off, with a warning, a repetition penalty that comes only from the model's defaults.
+        """
+        return self._decoder_for(settings).fit(settings)
+
+    def add(self, request: Request, stream: bool = True) -> int:
+        """Queue a request. It starts in a later `step`, as soon as there is room.
+
+        Args:
+            request: The prompt and its settings.
+            stream: Whether tokens are wanted as they come. If False, a chain may come whole in one event.
+
+        Returns:
+            The request's id, which its events carry.
+        """
+        request.check()
+        decoder = self._decoder_for(request.settings)
+        decoder.fit(request.settings)
+        request_id = next(self._ids)
+        chains = [Chain(request_id, number, request, stream) for number in range(len(request.seeds))]
+        decoder.waiting.append(chains)
+        self._open[decoder][request_id], self._unfinished[request_id] = chains, len(chains)
+        return request_id
+
+    @torch.no_grad()
+    def step(self) -> list[Event]:
+        """Write more tokens, usually one for each running chain.
+
+        Returns:
+            What happened, which may be nothing. A request's failure is an event too, and the others go on.
+        """
+        events = []
+        for event in [event for decoder in self.decoders if self._open[decoder] for event in decoder.step()]:
+            if event.request_id in self._unfinished:
+                events.append(event)
+                self._unfinished[event.request_id] -= event.finished
+                if event.error or not self._unfinished[event.request_id]:
+                    self.abort(event.request_id)
+        return events
+
+    def abort(self, request_id: int) -> None:
+        """Stop a request, which then gives no more events.
+
+        Args:
+            request_id: What `add` returned. If that request is already over, nothing happens.
+        """
+        self._unfinished.pop(request_id, None)
+        for decoder, requests in self._open.items():
+            if request_id in requests:
+                for chain in requests.pop(request_id):
+                    chain.stopped = True
+                if not requests:
+                    decoder.waiting.clear()
+                    decoder.rest()
+
+    def decode(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Written]]]:
+        """Decode a list of requests to their ends. However this stops, it leaves the engine empty.
+
+        Args:
+            requests: The requests. If one fails, those already running finish first, and then its error is raised.
+
+        Returns:
+            Each request's index and its chains, in the order in which the requests finish.
+        """
+        if len(self):
+            raise RuntimeError("decode needs an engine with no unfinished requests. Open another engine.")
+        indices: dict[int, int] = {}
+        written: dict[int, dict[int, Written]] = defaultdict(lambda: defaultdict(lambda: Written([], False)))
+        failure = None
+        try:
+            for index, request in enumerate(requests):
+                indices[self.add(request, stream=False)] = index
+            while len(self):
+                events = self.step()
+                for event in events:
+                    chain = written[event.request_id][event.chain]
+                    chain.token_ids += event.token_ids
+                    chain.truncated = event.truncated
+                failed = {event.request_id: event.error for event in events if event.error}
+                for request_id in dict.fromkeys(event.request_id for event in events if event.finished):
+                    if request_id not in self._unfinished and request_id not in failed:
+                        yield indices[request_id], [chain for _, chain in sorted(written.pop(request_id).items())]
+                if failed and not failure:
+                    failure = next(iter(failed.values()))
+                    for group in [group for decoder in self.decoders for group in decoder.waiting]:
+                        self.abort(group[0].request_id)
+        finally:
+            for request_id in indices:
+                self.abort(request_id)
+        if failure:
+            raise failure
+
+    def _decoder_for(self, settings: Settings) -> Decoder:
+        return next(decoder for decoder in self.decoders if decoder.accepts(settings))
