@@ -48,7 +48,7 @@ def test_every_spelling_of_a_number_is_that_number_and_no_other():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_huge_degenerate_reply_does_not_hide_its_answer(kind):
-    answer = {"number": "5", "choice": "B", "yes_no": "no", "text": "Oslo"}[kind]
+    answer = {"number": "5", "choice": "B", "yes_no": "no", "math": "x + 1", "json": "[5]"}.get(kind, "Oslo")
     for piece in ("9", "1,", "(", " ", "\\boxed{", "answer is ", "-$"):
         assert is_correct(f"{piece * 20_000}\nThe answer is {answer}.", answer, kind)
 
@@ -74,8 +74,9 @@ def lines(path):
     return [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n") if line]
 
 
-def test_the_reference_cases(public):
-    cases = lines(public.parent / "answer-cases.jsonl")
+@pytest.mark.parametrize("name", ["answer-cases.jsonl", "more-answer-cases.jsonl"])
+def test_the_reference_cases(public, name):
+    cases = lines(public.parent / name)
     assert cases and [c for c in cases if is_correct(c["text"], c["gold"], c["kind"]) != c["correct"]] == []
 
 

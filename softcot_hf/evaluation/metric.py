@@ -1,9 +1,12 @@
-"""The extractor as an `evaluate.Metric`. It is local, so it needs no Hub."""
+"""The scorers as an `evaluate.Metric`. It is local, so it needs no Hub."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import datasets
 import evaluate
 
-from ..answers import extract_answer, infer_kind, same_answer
+from ..scoring import infer_kind, label_set, make_scorer
 
 
 class AnswerAccuracy(evaluate.Metric):
@@ -13,14 +16,32 @@ class AnswerAccuracy(evaluate.Metric):
         return evaluate.MetricInfo(
             description="The share of replies whose extracted answer equals the reference.",
             citation="",
-            inputs_description="predictions: replies. references: answers. kind: inferred from them unless given.",
+            inputs_description=(
+                "predictions: The replies. references: The right answers. kind: The kind of answer. Default: inferred "
+                "from the references. labels: The set of labels, for the kind label. Default: those of the references."
+            ),
             features=datasets.Features(predictions=datasets.Value("string"), references=datasets.Value("string")),
         )
 
-    def _compute(self, predictions: list[str], references: list[str], kind: str | None = None) -> dict[str, float]:
+    def _compute(
+        self,
+        predictions: list[str],
+        references: list[str],
+        kind: str | None = None,
+        labels: Sequence[str] | None = None,
+    ) -> dict[str, Any]:
         if not references:
             raise ValueError("There are no replies to mark.")
-        kind = kind or infer_kind(references)
-        answers = [extract_answer(reply, kind) for reply in predictions]
-        right = sum(same_answer(answer, gold, kind) for answer, gold in zip(answers, references, strict=True))
-        return {"accuracy": right / len(answers), "unparsed": answers.count(None) / len(answers)}
+        scorer = make_scorer(kind or ("label" if labels else infer_kind(references)), labels or label_set(references))
+        marks = []
+        for index, (reply, gold) in enumerate(zip(predictions, references, strict=True)):
+            try:
+                scorer.check({"answer": gold})
+            except ValueError as error:
+                raise ValueError(f"references[{index}]: {error}") from None
+            marks += scorer.mark([reply], {"answer": gold})
+        return {
+            "accuracy": sum(mark.score for mark in marks) / len(marks),
+            "unparsed": sum(not mark.parsed for mark in marks) / len(marks),
+            **scorer.figures([(mark.answer, gold) for mark, gold in zip(marks, references, strict=True)]),
+        }

@@ -1,0 +1,95 @@
+"""Finding the answer in a reply and scoring it: one scorer for each kind of answer, and one for a user's function.
+
+To add a kind, add a module to this package with a subclass of `Scorer` that sets `name` and `order`.
+"""
+
+import pkgutil
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+
+from .base import SCORERS, Mark, Scorer
+from .function import function_scorer
+from .label import label_set
+from .thinking import THINKING_MARKERS, after_thinking
+
+__all__ = [
+    "KINDS",
+    "THINKING_MARKERS",
+    "Mark",
+    "Scorer",
+    "after_thinking",
+    "check_kind",
+    "extract_answer",
+    "function_scorer",
+    "infer_kind",
+    "is_correct",
+    "label_set",
+    "make_scorer",
+]
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+
+KINDS = tuple(sorted(SCORERS, key=lambda kind: SCORERS[kind].order))
+
+
+def check_kind(kind: str) -> None:
+    """Raise a ValueError unless `kind` is one of `KINDS`."""
+    if kind not in KINDS:
+        raise ValueError(f"Unknown answer kind {kind!r}. Choose from {', '.join(KINDS)}.")
+
+
+def make_scorer(kind: str, labels: Sequence[str] | None = None) -> Scorer:
+    """Make the scorer for a kind of answer.
+
+    Args:
+        kind: One of `KINDS`.
+        labels: The set of labels, for the kind `label`. Other kinds ignore it.
+
+    Returns:
+        The scorer.
+    """
+    check_kind(kind)
+    return SCORERS[kind](labels)
+
+
+def infer_kind(answers: Iterable[str]) -> str:
+    """Choose a kind for a column of gold answers.
+
+    Args:
+        answers: Every row's answer, repeats included, because labels are recognised by repeating.
+
+    Returns:
+        The first of `KINDS` that fits the column, or else `text`.
+    """
+    column = [answer.strip() for answer in answers]
+    return next((kind for kind in KINDS if make_scorer(kind).fits(column)), "text")
+
+
+def extract_answer(text: str, kind: str, labels: Sequence[str] | None = None) -> str | None:
+    """Find the answer that a reply gives.
+
+    Args:
+        text: The reply.
+        kind: One of `KINDS`.
+        labels: The set of labels, for the kind `label`.
+
+    Returns:
+        The answer, or None if there is none. `$1,200.00` gives `1200`, `(b)` gives `B`, and `True` gives `yes`.
+    """
+    return make_scorer(kind, labels).extract(text)
+
+
+def is_correct(text: str, gold: str, kind: str, labels: Sequence[str] | None = None) -> bool:
+    """Mark one reply.
+
+    Args:
+        text: The reply.
+        gold: The right answer.
+        kind: One of `KINDS`.
+        labels: The set of labels, for the kind `label`.
+
+    Returns:
+        Whether the reply gives the right answer. A reply with no answer is wrong.
+    """
+    return make_scorer(kind, labels).mark([text], {"answer": str(gold)})[0].score == 1

@@ -1,0 +1,115 @@
+"""The kind `json`."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .base import Scorer
+from .statements import STATEMENT, last, parts, statements
+from .text import FENCE
+
+MAX_DEPTH = 100
+
+_OPENING = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[\]{"\d-]|true|false|null)')
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')
+_CITATION = re.compile(r"\[\d{1,3}\]")
+
+
+def _spans(text: str) -> Iterator[tuple[str, int]]:
+    """Each outermost object or array, with its depth. One that is cut off runs to the end, so no piece of it counts."""
+    position = 0
+    while opening := _OPENING.search(text, position):
+        depth, deepest, position = 0, 0, len(text)
+        for token in _STRING_OR_BRACKET.finditer(text, opening.start()):
+            depth += (token[0] in "[{") - (token[0] in "]}")
+            deepest = max(deepest, depth)
+            if depth == 0:
+                position = token.end()
+                break
+        yield text[opening.start() : position], deepest
+
+
+def _number(written: str) -> int | float:
+    number = float(written)
+    return int(number) if number.is_integer() else number
+
+
+def _canonical(text: str) -> str | None:
+    """The one spelling of a JSON value, or None if `text` is not one."""
+    if any(depth > MAX_DEPTH for _, depth in _spans(text)):
+        return None
+    try:
+        written = json.dumps(json.loads(text, parse_float=_number), sort_keys=True, ensure_ascii=False, allow_nan=False)
+    except (ValueError, RecursionError):
+        return None
+    return written.encode(errors="backslashreplace").decode()  # a lone surrogate stays an escape
+
+
+def _fields(value: Any, path: tuple[str | None, ...] = ()) -> Iterator[tuple[tuple[str | None, ...], str]]:
+    """Each plain value, with the keys that lead to it. A list's items share a path, so their order does not count."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _fields(item, (*path, key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _fields(item, (*path, None))
+    else:
+        yield path, json.dumps(value)
+
+
+class JsonScorer(Scorer):
+    """Answers are equal as values: spacing, the order of keys and 1 against 1.0 do not matter."""
+
+    name = "json"
+    order = 70
+    advice = f"Write valid JSON, with double quotes and at most {MAX_DEPTH} levels, or choose the kind text."
+
+    def find(self, text: str) -> str | None:
+        return _canonical(text) or next(filter(None, map(self._in_prose, parts(text))), None)
+
+    def _in_prose(self, text: str) -> str | None:
+        # A statement counts only outside the JSON, whose keys and strings may say "answer" too.
+        position, stated_at = 0, None
+        for span, _ in [*_spans(text), ("", 0)]:
+            start = text.find(span, position) if span else len(text)
+            if statement := last(STATEMENT.finditer(text, position, start)):
+                stated_at = statement
+            position = start + len(span)
+        if stated_at:
+            rest = text[stated_at.end() :].lstrip(" \n:*")
+            fence, span = FENCE.match(rest), next(_spans(rest), ("", 0))[0]
+            scalar = statements(text[stated_at.start() :])[-1].text.strip().partition("\n")[0].strip(" .*`")
+            if answer := _canonical(fence[1] if fence else span if span and rest.startswith(span) else scalar):
+                return answer
+        fenced = last(filter(None, (_canonical(fence[1]) for fence in FENCE.finditer(text))))
+        found = [answer for span, _ in _spans(text) if (answer := _canonical(span))]
+        return fenced or last(answer for answer in found if not _CITATION.fullmatch(answer)) or last(found)
+
+    def normalise(self, answer: str) -> str | None:
+        fence = FENCE.fullmatch(answer.strip())
+        return _canonical(fence[1] if fence else answer)
+
+    def fits(self, answers: Sequence[str]) -> bool:
+        return any(answer.startswith(("{", "[", "```")) for answer in answers) and super().fits(answers)
+
+    def reply(self, answer: str, rationale: str | None) -> str:
+        return f"{rationale.strip()}\nAnswer: {answer}" if rationale and rationale.strip() else answer
+
+    def instruction(self) -> str:
+        return "Answer in JSON."
+
+    def figures(self, pairs: Sequence[tuple[str | None, str]]) -> dict[str, Any]:
+        if not pairs:
+            return {}
+        shared = total = 0
+        for pair in pairs:
+            found, expected = (
+                Counter(_fields(json.loads(value)) if text and (value := self.normalise(text)) else ()) for text in pair
+            )
+            shared += (found & expected).total()
+            total += found.total() + expected.total()
+        if not total:  # nothing but empty objects and lists
+            return {"field_f1": sum(self.same(answer or "", gold) for answer, gold in pairs) / len(pairs)}
+        return {"field_f1": 2 * shared / total}

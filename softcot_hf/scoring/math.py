@@ -1,0 +1,126 @@
+"""The kind `math`: LaTeX expressions, compared by math-verify."""
+
+import functools
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+
+from . import math_process
+from .number import NumberScorer
+from .numerals import without_float_noise
+from .statements import WINDOW, Statement, StatementScorer, last, statements
+
+MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
+
+_DELIMITED = re.compile(
+    r"\$\$([^$]{1,1000}+)\$\$|(?<!\\)\$(?! ?[\d.,]+ [a-z]{2})((?:[^$\n\\]|\\.){1,1000}+)\$"
+    r"|\\\(((?:[^\\]|\\[^()]){1,1000}+)\\\)|\\\[((?:[^\\]|\\[^\[\]]){1,1000}+)\\\]"
+)
+_BOXES_IN_A_ROW = re.compile(r"\}\$?(?:,|,? and) \$?\\boxed\{")
+_COMMAND = re.compile(r"\\(?:text\w{0,2}|mbox|mathrm|begin|end)\{[^{}]{0,99}\}|\\[a-zA-Z]+")
+_WORD = re.compile(r"(?<![\w^])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi|and|or)\b)(?:[A-Za-z]{3,}|is|so|it|as|of|if|to)\b")
+_END_OF_SENTENCE = re.compile(r"\n|\.(?: |\Z)|,? (?:because|since|which|as|so|when)\b")
+_LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[,;! ]|(?<!\d)\s+|\s+(?!\d)")
+_TEXT = re.compile(r"\\(?:text\w{0,2}|mbox|mathrm)\{([^{}]*)\}")
+_DECIMAL = re.compile(r"-?[0-9]{1,200}(?:\.[0-9]{1,200})?")
+_NOTATION = re.compile(r"\\(?:[a-zA-Z]{2,}|[$%{])|[\w)]\^[\w{(-]|[√π]|sqrt\(|\A[(\[]-?[\d./]+, ?-?[\d./]+\)\Z")
+_NOT_MATH = re.compile(r'"|[A-Za-z]:\\|\\[dwsb][+*{]|\n\n')  # JSON, a path, a regular expression or prose
+
+_too_slow: set[str] = set()
+
+
+def _inside(match: re.Match[str]) -> str:
+    return next(filter(None, match.groups())).strip()
+
+
+def _spelling(expression: str) -> str:
+    """The expression without what only affects its layout."""
+    return re.sub(r"\\[dt]frac", r"\\frac", _LAYOUT.sub("", _TEXT.sub(r"\1", expression)))
+
+
+def _has_words(text: str) -> bool:
+    return bool(_WORD.search(_COMMAND.sub(" ", text)))
+
+
+@functools.lru_cache(maxsize=65_536)
+def _equal(gold: str, answer: str) -> bool:
+    spellings = [_spelling(gold), _spelling(answer)]
+    if spellings[0] == spellings[1]:
+        return True
+    if all(map(_DECIMAL.fullmatch, spellings)):  # math-verify would round them to six places
+        return len({Fraction(without_float_noise(number)) for number in spellings}) == 1
+    if all(re.fullmatch(r"[A-Za-z]{4,}", word) for word in spellings):  # as products of letters, "east" is "seat"
+        return spellings[0].casefold() == spellings[1].casefold()
+    if {gold, answer} & _too_slow or max(len(gold), len(answer)) > MAX_LENGTH:
+        return False
+    verdict = math_process.verify(*(re.sub(r"√ ?(\d+|[a-z])", r"\\sqrt{\1}", text) for text in (gold, answer)))
+    if verdict is None:  # find which is to blame, so that a vote does not wait for it against every other answer
+        _too_slow.update(text for text in (gold, answer) if math_process.verify("1", text) is None)
+    return bool(verdict)
+
+
+class MathScorer(StatementScorer):
+    """Expressions are equal if math-verify finds them so within its time limit."""
+
+    name = "math"
+    order = 50
+    advice = "Write one expression in LaTeX, or a solution with its answer in \\boxed{}."
+
+    def find(self, text: str) -> str | None:
+        return super().find(_BOXES_IN_A_ROW.sub(", ", text))
+
+    def stated(self, statement: Statement) -> str | None:
+        if statement.enclosed:
+            return self.normalise(statement.text)
+        text = statement.text[: 2 * MAX_LENGTH].replace("**", "").lstrip(" \n:")
+        sentence = _END_OF_SENTENCE.split(text, maxsplit=1)[0]
+        delimited = [match for match in _DELIMITED.finditer(text) if match.start() < len(sentence)]
+        if len(delimited) > 1 and not _has_words(_DELIMITED.sub("", sentence)):  # "$1$ and $2$"
+            return ", ".join(map(_inside, delimited))
+        if delimited and (delimited[0].start() == 0 or statement.final or len(delimited) == 1):
+            return _inside(delimited[0 if delimited[0].start() == 0 else -1])
+        if not _has_words(sentence):
+            return self.normalise(sentence)
+        # "12 apples", "twelve" or "Evelyn"
+        return NumberScorer().stated(statement) or (self.normalise(sentence) if len(sentence.split()) <= 2 else None)
+
+    def unstated(self, text: str) -> str | None:
+        ending = text.strip()[-2 * MAX_LENGTH :]
+        line = ending.rpartition("\n")[2].removesuffix(".")
+        delimited = last(_DELIMITED.finditer(ending))
+        if delimited and not re.search(r"\d", ending[delimited.end() :]):
+            return _inside(delimited)
+        if not _has_words(line) or line.isalpha():
+            return self.normalise(line)
+        tail = _WORD.split(line[-WINDOW:])[-1].strip(" :,")
+        return self.normalise(tail) if re.search(r"[\d\\]", tail) else NumberScorer().unstated(text)
+
+    def normalise(self, answer: str) -> str | None:
+        answer = answer.strip()
+        delimited = _DELIMITED.fullmatch(answer)
+        return " ".join((_inside(delimited) if delimited else answer).split()) or None
+
+    def read_gold(self, gold: str) -> str | None:
+        return self.find(gold) if statements(gold) else self.normalise(gold)
+
+    def same(self, answer: str, gold: str) -> bool:
+        found, expected = self.normalise(answer), self.read_gold(gold)
+        return found is not None and expected is not None and _equal(expected, found)
+
+    def ballots(self, answers: Sequence[str]) -> list[str]:
+        leaders: dict[str, str] = {}  # for each answer, the first one that equals it
+        for answer in dict.fromkeys(answers):
+            # math-verify takes "x = 5" for "5" only as an answer, not as the gold one.
+            equal = (a for a in dict.fromkeys(leaders.values()) if self.same(answer, a) or self.same(a, answer))
+            leaders[answer] = next(equal, answer)
+        return [leaders[answer] for answer in answers]
+
+    def fits(self, answers: Sequence[str]) -> bool:
+        golds = [self.read_gold(answer) or "" for answer in set(answers)]
+        if not all(golds) or any(_NOT_MATH.search(gold) for gold in golds):
+            return False
+        notation = any(_NOTATION.search(gold) for gold in golds) or all("\\boxed" in answer for answer in answers)
+        return notation and sum(map(_has_words, golds)) <= len(golds) / 4
+
+    def reply(self, answer: str, rationale: str | None) -> str:
+        return super().reply(f"$\\boxed{{{self.read_gold(answer)}}}$", rationale)

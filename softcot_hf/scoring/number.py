@@ -1,0 +1,144 @@
+"""The kind `number`."""
+
+import re
+from collections.abc import Sequence
+from fractions import Fraction
+
+from text_to_num import alpha2digit
+
+from .numerals import NUMBER, plain_numbers, value, without_float_noise
+from .statements import NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
+
+_BEFORE = re.compile(r"[\s$€£₹¥(~≈+]{0,6}(?:Rs\.? ?|USD ?|[A-Za-z] ?= ?\$?)?")
+_MINUS_WORD = re.compile(r"\b(?i:minus|negative) (?=\d)")
+_END_OF_CLAUSE = re.compile(r"\n|[.,] |\s\((?=[^()]{0,99}=)")
+_END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
+_ARITHMETIC = re.compile(r"(?:[\d\s.,$%(){}+\-*/x×÷·^=]|\\times|\\cdot|\\div){0,200}= {0,3}\$?")
+_ALTERNATIVE = re.compile(r",? (?:or|to) \$?(?=-?\d)")
+# What shows that a number is only a piece of something else: 7\sqrt{2}, 2\pi, 3:45, 2^x.
+_GOES_ON = re.compile(r" ?(?:\\?(?:sqrt|pi(?![a-z])|pm(?= ?\d))|\\[dt]?frac|\\(?:ln|log|sin|cos|tan)|[√∛π^±])|:\d\d")
+_COMES_AFTER = re.compile(r"(?:(?:sqrt(?:\[\d\])?|[√∛^]|\\frac|\\pi ?/|π ?/) ?[{(]?-?|\}\{|\d:)\Z")
+_OPERATION = re.compile(r" ?(?:[-+*/×÷:]|\\times|\\cdot) ?\$?\d|[.,]\d")
+# Number words that count nothing, or are only the start of the number: "one of them", "two thirds", "two and a half".
+_NOT_A_COUNT = re.compile(r"-|st\b|nd\b|rd\b|th\b| (?:of|half|halves|quarters?|and a|\d+(?:st|nd|rd|th)s?)\b")
+
+_BARE_ENDING = " %.$€£₹¥"
+_UNIT = re.compile(r"[ %$€£₹¥°]*\(?(?!(?:[ap]\.?m|st|nd|rd|th)\b)(?:[a-zµ]|[CF]\b)(?:[a-z /.]){0,30}\)?")
+# Beside the number in a gold answer, these change its value or make it a bound.
+_CHANGES_BEFORE = re.compile(
+    r"(?i)[-<>≤≥±√^\\] ?\Z|\b(?:than|least|most|over|under|above|below|not|up to|sqrt|root of|half of)\W*\Z"
+)
+_CHANGES_AFTER = re.compile(
+    r"(?:[kKMB]|bn|mn|[ixyz])\b|[-+!]\W*\Z| ?[+*×^√π]| or | and a | (?i:mio|mrd|milli[oa][nr]\w*|squared|cubed)\b"
+)
+
+
+def _opening_number(text: str) -> re.Match[str] | None:
+    before = _BEFORE.match(text)
+    return NUMBER.match(text[before.end() if before else 0 :])
+
+
+def _rest(match: re.Match[str]) -> str:
+    return match.string[match.end() : match.end() + WINDOW]
+
+
+def _whole_value(match: re.Match[str] | None) -> str | None:
+    """The number's value, unless it is a piece of an expression."""
+    if match is None or _GOES_ON.match(_rest(match)):
+        return None
+    return None if _COMES_AFTER.search(match.string[max(0, match.start() - 12) : match.start()]) else value(match)
+
+
+def _in_digits(text: str, least: int = 0) -> str:
+    """The text with its English number words as digits. A lone word for a number below `least` stays."""
+    text = re.sub(r"\b(?i:a) (?=hundred|thousand|million)", "one ", text)
+    return alpha2digit(text.encode(errors="replace").decode(), "en", least)
+
+
+class NumberScorer(StatementScorer):
+    """Numbers that have the same value are equal, however they are written."""
+
+    name = "number"
+    order = 10
+    advice = "Write one number, such as -1200.5 or 3/4, or choose the kind text or math."
+
+    def stated(self, statement: Statement) -> str | None:
+        text = plain_numbers(statement.opening)
+        in_words = not _opening_number(text)
+        if in_words:
+            text = _in_digits(text)
+        text = _MINUS_WORD.sub("-", text, count=1) if _MINUS_WORD.match(text) else text
+        if arithmetic := _ARITHMETIC.match(_END_OF_CLAUSE.split(text, maxsplit=1)[0]):  # "7 + 5 = 12" states 12
+            text = text[arithmetic.end() :]
+        if not (match := _opening_number(text)):
+            return self._in_sentence(statement)
+        rest = _rest(match)
+        if in_words and _NOT_A_COUNT.match(rest):
+            return None
+        if _OPERATION.match(rest) or _GOES_ON.match(rest):
+            worked_out = re.match(r"[^\n=≈]{0,80}(?:=|≈|\\approx)([^\n]*)", _END_OF_SENTENCE.split(rest)[0])
+            return (worked_out and _whole_value(_opening_number(worked_out[1].rpartition("=")[2]))) or NO_ANSWER
+        if (alternative := _ALTERNATIVE.match(rest)) and (other := NUMBER.match(rest[alternative.end() :])):
+            restated = _rest(other).startswith("%") or self.same(value(other) or "", match[0])
+            return value(match) if restated else NO_ANSWER
+        return value(match)
+
+    def _in_sentence(self, statement: Statement) -> str | None:
+        """The number in a statement that does not open with one: "Final answer: There are 190 seats." """
+        if not (statement.final or statement.enclosed):
+            return None
+        sentence = _END_OF_SENTENCE.split(plain_numbers(statement.opening), maxsplit=1)[0]
+        numbers = [_whole_value(match) for match in NUMBER.finditer(sentence.rpartition("=")[2])]
+        if None in numbers:
+            return NO_ANSWER
+        return numbers[0] if len(numbers) == 1 else None
+
+    def unstated(self, text: str) -> str | None:
+        match = last(NUMBER.finditer(plain_numbers(text)))
+        ending = _END_OF_SENTENCE.split(text.rstrip()[-WINDOW:])[-1]
+        if not re.search(r"\d", ending):
+            # Small number words are mostly no answer: "no one knows", or "18 dollars. That pays for the two of them".
+            least = 20 if match else 2 if " " in ending.strip() else 0
+            in_words = last(NUMBER.finditer(_in_digits(ending, least)))
+            if in_words and not _NOT_A_COUNT.match(_rest(in_words)):
+                match = in_words
+        return _whole_value(match)
+
+    def normalise(self, answer: str) -> str | None:
+        match = _opening_number(plain_numbers(answer.strip()))
+        return value(match) if match and not match.string[match.end() :].strip(_BARE_ENDING) else None
+
+    def read_gold(self, gold: str) -> str | None:
+        if number := self.normalise(gold):
+            return number
+        if stated := statements(gold):  # a whole worked solution
+            return self.stated(stated[0]) or None
+        text = plain_numbers(gold.strip())
+        text = _MINUS_WORD.sub("-", text if re.search(r"\d", text) else _in_digits(text))
+        if not (match := NUMBER.search(text)):
+            return None
+        before, after = text[: match.start()], text[match.end() :]
+        if re.search(r"\d", before + after) or _CHANGES_BEFORE.search(before[-20:]) or _CHANGES_AFTER.match(after):
+            return None
+        return _whole_value(match)
+
+    def same(self, answer: str, gold: str) -> bool:
+        found, expected = self.normalise(answer), self.read_gold(gold)
+        if found is None or expected is None:
+            return False
+        if ("/" in found) != ("/" in expected) and "." in found + expected:  # 1/3 has no exact decimal
+            return abs(Fraction(found) - Fraction(expected)) <= abs(Fraction(expected)) / 10_000
+        return without_float_noise(found) == without_float_noise(expected)
+
+    def ballots(self, answers: Sequence[str]) -> list[str]:
+        return [without_float_noise(number) if (number := self.normalise(answer)) else answer for answer in answers]
+
+    def fits(self, answers: Sequence[str]) -> bool:
+        def has_unit(answer: str) -> bool:
+            match = _opening_number(plain_numbers(answer))
+            # A letter that touches the number may be algebra or a name: 2a, 3d.
+            if not match or re.fullmatch(r"[a-z]", _rest(match)):
+                return False
+            return bool((not _rest(match).strip("°") or _UNIT.fullmatch(_rest(match))) and self.read_gold(answer))
+
+        return all(self.normalise(answer) or has_unit(answer) for answer in set(answers))

@@ -1,0 +1,134 @@
+"""Finding where a reply states its answer: `The answer is`, `Answer:`, `####`, `\\boxed{}`, `<answer>` and the like.
+
+Every pattern is bounded, and a fixed number of statements is read through a fixed window, so time is linear.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from .base import Scorer
+
+T = TypeVar("T")
+
+WINDOW = 300  # characters in which a short answer is looked for
+MAX_ANSWER = 10_000  # characters of a long answer, such as a query
+MAX_STATEMENTS = 50  # the last ones of a reply
+NO_ANSWER = ""  # what a statement gives when it names no single answer of the kind: "The answer is A or D."
+
+STATEMENT = re.compile(
+    r"(?P<box>\\(?:boxed|fbox)\s?\{)|(?<!#)####(?!#)(?! {0,3}\d{1,2}[.)] {1,3}[*A-Za-z])|^A:"
+    r"|(?i:(?P<tag><answer>)|(?P<key>\"(?:final[_ ])?answer\" ?:)"
+    r"|(?P<final>\bfinal |^[*# ]{0,6})?\b(?:answer|(?:correct|right|best) (?:option|choice))[*_]{0,3}"
+    r"(?:(?: to (?:the|this|your) (?:question|problem))? (?:is|would be|will be|should be|must be)\b| {0,2}[:=])"
+    r"|\b(?:antwort|réponse|respuesta|resposta|risposta|ответ)(?: (?:correcte|correcta|correta|corretta|finale?))?"
+    r"\*{0,2}(?: (?:ist|lautet|est|es|é|è)\b| ?:))"
+    r"|(?:答案|答え|正解|정답)\*{0,2}(?:[是为為は은][:：]?|[:：])",
+    re.MULTILINE,
+)
+_QUESTION_HEADING = re.compile(r"\n[*# ]{0,6}((?:Question|Problem|Q|User)(?: \d{1,3})?)\*{0,2}:")
+_ANNOUNCES = re.compile(
+    r"(?i)\b(?:I(?: will|['’]ll| am going| need)|we(?: will|['’]ll| need)|let(?: me| us|['’]s)|steps?|restat\w+"
+    r"|here(?: is|['’]s))\b|:\W{0,3}\Z"
+)
+_CONCLUDES = re.compile(r"(?i)=|\b(?:so|therefore|thus|hence|makes|total|in all|altogether|left)\b")
+_BRACE = re.compile(r"\\.|[{}]")
+_OPEN_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{[^{}]{0,40}\Z")
+_JSON_VALUE = re.compile(r'\s{0,9}(?:"((?:[^"\\]|\\.)*)"|([^,}\n]*))')
+_MARKUP = re.compile(r"\\(?:text|textbf|mathbf|mathrm|boxed)\s?\{|\\[()\[\]]|\*\*|__|`")
+_LEAD_IN = re.compile(
+    r"[\s:*_\"'“]{0,40}(?i:(?:about|approximately|around|roughly|exactly|therefore|then|thus|probably|clearly|most"
+    r"|likely|definitely|certainly|obviously|indeed|simply|actually|option|choice|letter)[,:]? ){0,3}[*_\"“]{0,3}"
+)
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str  # what follows the statement, or what it encloses
+    enclosed: bool  # by a box, a pair of tags or JSON's syntax, so that all of `text` is the answer
+    final: bool  # "final answer" or a heading, which is sure to announce the answer even if a sentence follows
+
+    @property
+    def opening(self) -> str:
+        """The start of the text, without markup or words such as "probably"."""
+        return _LEAD_IN.sub("", _MARKUP.sub("", self.text[:WINDOW]), count=1)
+
+
+def last(items: Iterable[T]) -> T | None:
+    return next(iter(deque(items, maxlen=1)), None)
+
+
+def first_group(match: re.Match[str] | None) -> str | None:
+    return next(filter(None, match.groups()), None) if match else None
+
+
+def closing_brace(text: str) -> int | None:
+    """Where a brace that was opened just before `text` closes."""
+    depth = 1
+    for brace in _BRACE.finditer(text):
+        depth += (brace[0] == "{") - (brace[0] == "}")
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def statements(reply: str, pattern: re.Pattern[str] = STATEMENT) -> list[Statement]:
+    """The reply's statements, from the last to the first."""
+    found: list[Statement] = []
+    end_of_box = 0
+    for match in deque(pattern.finditer(reply), maxlen=MAX_STATEMENTS):
+        if match.start() < end_of_box and not match["box"]:
+            found.clear()  # the box holds a sentence, and this statement is the part of it that matters
+            text = reply[match.end() : end_of_box].rstrip("} ").lstrip("} ")
+            found.append(Statement(text, enclosed=True, final=False))
+            continue
+        text, closed, _ = reply[match.end() : match.end() + MAX_ANSWER].partition("</answer>")
+        enclosed = bool(match["tag"] and closed)
+        if match["box"] and (end := closing_brace(text)) is not None:
+            text, enclosed, end_of_box = text[:end], True, match.end() + end
+        elif match["key"]:
+            text, enclosed = first_group(_JSON_VALUE.match(text)) or "", True
+        elif _OPEN_TEXT.search(reply[max(0, match.start() - 50) : match.start()]):
+            text = text.replace("}", "", 1)
+        found.append(Statement(text, enclosed, bool(match["final"] or match["tag"])))
+    return found[::-1]
+
+
+def parts(reply: str, pattern: re.Pattern[str] = STATEMENT) -> Iterator[str]:
+    """The reply, cut at each heading such as `Question:`, in the order in which to look for the answer.
+
+    A model that does not stop makes up a question of its own, so the first part counts. But if that part only leads
+    up to a restatement of the question, it comes last.
+    """
+    first, *rest = _QUESTION_HEADING.split(reply)
+    ending = first.rstrip()[-WINDOW:].rpartition("\n")[2]
+    leads_up = rest and (rest[0] == "Problem" or _ANNOUNCES.search(ending)) and not _CONCLUDES.search(ending)
+    if leads_up and not pattern.search(first) and pattern.search(rest[1]):
+        yield from (*rest[1::2], first)
+    else:
+        yield from (first, *rest[1::2])
+
+
+class StatementScorer(Scorer):
+    """A scorer for which a stated answer beats anything else in the reply, and the last statement wins."""
+
+    statement: ClassVar[re.Pattern[str]] = STATEMENT
+
+    def stated(self, statement: Statement) -> str | None:
+        """The answer that a statement gives. None passes over the statement, and `NO_ANSWER` ends the search."""
+        raise NotImplementedError
+
+    def unstated(self, text: str) -> str | None:
+        """The answer in a reply that states none."""
+        raise NotImplementedError
+
+    def find(self, text: str) -> str | None:
+        for part in parts(text, self.statement):
+            for statement in statements(part, self.statement):
+                if (answer := self.stated(statement)) is not None:
+                    return answer or None
+            if answer := self.unstated(part):
+                return answer
+        return None
