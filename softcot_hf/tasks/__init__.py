@@ -1,9 +1,9 @@
-"""Questions and answers: the paper's tasks, the demo's, Hub data sets and users' files."""
+"""Questions and answers: the paper's tasks, the demo's, Hub data sets and users' own data."""
 
 import os
 from typing import TYPE_CHECKING
 
-from .rows import FIELDS
+from .layout import FIELDS
 from .source import SPLITS, Data, DataSource, is_file
 
 if TYPE_CHECKING:
@@ -22,16 +22,36 @@ def load_task(
     rationale_column: str | None = None,
     kind: str | None = None,
     subset: str | None = None,
+    question_template: str | None = None,
+    first_position: int | None = None,
 ) -> "Dataset":
-    """A data set with `id`, `question`, `answer`, `rationale` (None where there is none) and `kind`.
+    """Read questions and answers, as the model will see them.
 
-    `source` is a task's name, `demo`, a file, or a Hub data set (whose config is `subset`). A file is both its own
-    `train` and `test` split. `validation` is the part of `train` that `softcot train` holds out. `data_dir` holds
-    copies of the tasks, to use in place of the Hub. `kind` is inferred from the answers unless given.
+    Args:
+        source: A task's name, `demo`, a file, a folder, a Hub data set, a `Dataset`, a `DatasetDict` or a list of
+            dicts. A file or a list is both its own `train` and `test` split.
+        split: `train`, `test`, or `validation`, which is the part of `train` that `softcot train` holds out.
+        data_dir: A folder with copies of the named tasks. Default: download them from the Hub.
+        question_column: The column of questions. Default: find it by its name.
+        answer_column: The column of answers. Default: find it by its name.
+        rationale_column: The column of worked solutions. Default: `rationale`, if there is one.
+        kind: How answers are compared. Default: infer it from them.
+        subset: A Hub data set's config, or an Excel file's sheet.
+        question_template: Columns to join into the question, as in `"{Body} {Question}"`.
+        first_position: Whether answers that are an option's position count from 0 or 1. Default: infer it.
+
+    Returns:
+        A data set with the strings `id`, `question`, `answer`, `rationale` (None where there is none) and `kind`. It
+        also has `aliases`, `earlier_turns` and `completion` if any row does. It can itself be used as a source.
     """
     from datasets import Dataset, Features, Value
 
     folder = None if data_dir is None else os.fspath(data_dir)
-    rows = DataSource(source, folder, question_column, answer_column, rationale_column, kind, subset).rows(split)
-    table = {field: [row[field] for row in rows] for field in FIELDS}
-    return Dataset.from_dict(table, Features({field: Value("string") for field in FIELDS}))
+    columns = question_column, answer_column, rationale_column
+    rows = DataSource(source, folder, *columns, kind, subset, question_template, first_position).rows(split)
+    text = Value("string")
+    optional = {"aliases": [text], "earlier_turns": [{"role": text, "content": text}], "completion": text}
+    features = dict.fromkeys(FIELDS, text) | {key: optional[key] for key in optional if any(key in row for row in rows)}
+    lists = ("aliases", "earlier_turns")
+    table = {key: [row.get(key, [] if key in lists else None) for row in rows] for key in features}
+    return Dataset.from_dict(table, Features(features))

@@ -4,48 +4,63 @@ The `datasets` loaders for JSON and CSV infer types, so `007` would become 7 and
 row that broke. So these two are parsed by the standard library.
 """
 
-import csv
+import gzip
 import io
 import json
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from typing import Any
 
-from pyarrow import ArrowException, parquet
+from pyarrow import ArrowException, BufferReader, parquet
 
-Records = Iterator[tuple[str, Any]]  # where a record stands, in words for an error, and the record
+from . import names
+from .arrow import typed_records
+from .tables import MAX_UNPACKED_BYTES, delimited_records, workbook_records
+from .values import JSON_DECODER, TOO_DEEP, Records, numbered
 
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
-_MAX_CELL = 2**30
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 
 
-def read_records(path: Path, question_column: str = "question") -> Records:
-    """`question_column` tells a table's header from a title above it."""
+def file_format(path: Path) -> str:
+    """The suffix that tells the format: `.csv` for `rows.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_records(path: Path, *columns: str, sheet: str | None = None) -> Records:
+    """A file's records. `columns` tell a table's header from a title above it, where its names are not usual ones."""
     if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    suffix = path.suffix.lower()
+        raise FileNotFoundError(f"There is no file or folder {path}.")
+    suffix = file_format(path)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_records(path)
     if suffix in (".csv", ".tsv"):
-        return _table_records(path, question_column)
+        return delimited_records(read_text(path), "\t" if suffix == ".tsv" else ",", str(path), columns)
+    if suffix == ".xlsx":
+        return workbook_records(_read_bytes(path), sheet, str(path), columns)
     if suffix == ".parquet":
         try:
-            return numbered(parquet.read_table(path).to_pylist())
-        except ArrowException as error:
-            raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
-    raise ValueError(f"Cannot tell the format of {path}. Its name must end in .jsonl, .json, .csv, .tsv or .parquet.")
+            table = parquet.read_table(BufferReader(_read_bytes(path)))
+            return typed_records(table.to_pylist(), table.schema)
+        except (ArrowException, OSError) as error:
+            raise ValueError(f"{path} is not a readable Parquet file: {' '.join(str(error).split())}") from error
+    raise ValueError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
 
 
-def numbered(records: Any) -> Records:
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))
-
-
-def column_key(name: object) -> str:
-    return str(name).strip().casefold()
+def _read_bytes(path: Path) -> bytes:
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    try:
+        with gzip.open(path) as file:
+            data = file.read(MAX_UNPACKED_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a readable gzip file: {error}.") from error
+    if len(data) > MAX_UNPACKED_BYTES:
+        raise ValueError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes, which is the limit.")
+    return data
 
 
 def read_text(path: Path) -> str:
-    data = path.read_bytes()
+    data = _read_bytes(path)
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
@@ -60,62 +75,29 @@ def _json_records(path: Path) -> Records:
     position, line = 0, 1
     while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
         line += text.count("\n", position, start)
+        where = f"row {len(values) + 1} (line {line})"
         try:
-            value, position = _JSON.raw_decode(text, start)
+            value, position = JSON_DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            where = f"line {error.lineno}" if text[start] == "[" else f"row {len(values) + 1} (line {line})"
+            where = f"line {error.lineno}" if text[start] == "[" else where
             raise ValueError(f"{path}, {where}: not valid JSON ({error}).") from error
-        values.append((f"row {len(values) + 1} (line {line})", value))
+        except RecursionError:
+            raise ValueError(f"{path}{'' if text[start] == '[' else f', {where}'}: {TOO_DEEP}") from None
+        values.append((where, value))
         line += text.count("\n", start, position)
-    if len(values) == 1:
-        whole = values[0][1]
-        inner = whole.values() if isinstance(whole, dict) else ()
-        lists = [value for value in inner if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if isinstance(whole, list) or len(lists) == 1:
-            return numbered(lists[0] if lists else whole)
+    if len(values) == 1 and (rows := _wrapped_rows(values[0][1])) is not None:
+        return numbered(rows)
     return iter(values)
 
 
-def _table_records(path: Path, question_column: str) -> Records:
-    text = read_text(path)
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    default = "\t" if path.suffix.lower() == ".tsv" else ","
-    lines = text.split("\n")
-    headers = (
-        (number, delimiter)
-        for number, line in enumerate(lines[:20])
-        for delimiter in (default, ";", "\t", ",", "|")
-        if len(cells := next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])) > 1
-        and column_key(question_column) in map(column_key, cells)
-    )
-    skipped, delimiter = next(headers, (0, default))
-    body = io.StringIO("\n".join(lines[skipped:]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
-    header: list[str] = []
-    number = 0
-    while True:
-        where = f"row {number + 1} (line {skipped + reader.line_num + 1})"
-        try:
-            row = next(reader, None)
-        except csv.Error as error:
-            raise ValueError(
-                f"{path}, {where}: {error}. A cell that starts with a quote must end with one, and double those inside."
-            ) from error
-        if row is None:
-            return
-        if not any(cell.strip() for cell in row):
-            continue
-        if not header:
-            header = [column_key(cell) for cell in row]
-            if twice := {name for name in header if name and header.count(name) > 1}:
-                raise ValueError(f"{path} has more than one column named {min(twice)!r}. Rename one.")
-            continue
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise ValueError(
-                f"{path}, {where}: {len(row)} cells, but the header has {len(header)}. "
-                f"Put quotes around a cell that holds {delimiter!r}."
-            )
-        number += 1
-        if [column_key(cell) for cell in row] == header:
-            raise ValueError(f"{path}, {where}: the header stands here again. Delete this row.")
-        yield where, dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
+def _wrapped_rows(whole: Any) -> list[Any] | None:
+    """The rows in a file's only value, or None if that value is itself a row."""
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else None
+    lists = [name for name, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) != 1:
+        return None
+    rows = whole[lists[0]]
+    is_chat = "role" in rows[0] or "from" in rows[0]
+    is_row = names.find(names.QUESTIONS, whole) and names.find(names.OPTIONS + names.ANSWERS + names.GROUPS, lists)
+    return None if is_row or (is_chat and not names.find(names.ANSWERS, rows[0])) else rows

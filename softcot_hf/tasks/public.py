@@ -1,12 +1,15 @@
-"""The paper's five tasks: where each one is, on the Hub and in a data folder, and how its columns read."""
+"""The paper's tasks: where each one is, on the Hub and in a data folder, and how its columns read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from .files import Records, numbered, read_records, read_text
-from .rows import Columns
+from .files import read_records, read_text
+from .layout import Columns
+from .stores import MissingSplitError, load_from_hub, memory_records
+from .values import Records, numbered
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,15 @@ TASKS = {
 }
 
 
-class MissingSplitError(ValueError):
-    """The source has no such split."""
-
-
 def task_records(name: str, split: str, data_dir: Path | None) -> Records:
     task = TASKS[name]
     if split not in task.files:
         raise MissingSplitError(f"{name} has no {split} split. It has: {', '.join(task.files)}.")
     if data_dir is None:
-        records = hub_records(*task.hub, "train" if task.cuts else split)
+        failure = f"Cannot fetch {name} from the Hub's {task.hub[0]}. Go online, or give a copy with --data-dir."
+        records = memory_records(load_from_hub(*task.hub, failure), "train" if task.cuts else split, name)
+    elif not data_dir.is_dir():
+        raise MissingSplitError(f"There is no folder {data_dir}. Correct --data-dir, or leave it out to use the Hub.")
     elif not (path := data_dir / task.files[split]).is_file():
         raise MissingSplitError(f"The {split} split of {name} should be at {path}. Without --data-dir, the Hub has it.")
     else:
@@ -81,17 +83,11 @@ def task_records(name: str, split: str, data_dir: Path | None) -> Records:
 
 
 def hub_records(name: str, config: str | None, split: str) -> Records:
-    import datasets
-
-    try:
-        splits = datasets.load_dataset(name, config)
-    except OSError as error:
-        raise OSError(
-            f"{name!r} is not a file, a task ({', '.join(TASKS)}, demo) or a data set that the Hub would give: {error}"
-        ) from error
-    if split not in splits:
-        raise MissingSplitError(f"{name} has no {split} split. It has: {', '.join(splits)}.")
-    return numbered(splits[split])
+    tasks = [*TASKS, "demo"]
+    close = get_close_matches(name.lower(), tasks, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The tasks are {', '.join(tasks)}."
+    failure = f"There is no file, folder or task {name!r}, and it cannot be fetched from the Hub. {hint}"
+    return memory_records(load_from_hub(name, config, failure), split, name)
 
 
 def _flan_records(path: Path) -> Records:

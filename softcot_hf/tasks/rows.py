@@ -1,139 +1,227 @@
 """From records with any columns to checked rows of question, answer and rationale."""
 
-import math
 import re
-import warnings
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from ..answers import KINDS, check_kind, extract_answer, infer_kind, normalise_answer
-from .files import Records, column_key
+from ..scoring import KINDS, after_thinking
+from . import gold, names
+from .chats import Turn, is_chat, read_turns, split_chat
+from .doubts import check_totals, warn_of_unused_text
+from .layout import FIELDS, TEMPLATE_FIELD, Columns, find_layout, flattened, no_column
+from .names import bare_name, column_key
+from .options import Options, are_options, chosen_options, options_from_columns, read_options
+from .values import (
+    MAX_TEXT_CHARACTERS,
+    ClassName,
+    Record,
+    Records,
+    Row,
+    as_lines,
+    as_python,
+    as_text,
+    check_text,
+    is_list,
+    located,
+    quoted,
+    unpacked,
+    warn,
+)
 
-FIELDS = ("id", "question", "answer", "rationale", "kind")
-Row = dict[str, Any]
-MAX_TEXT_CHARACTERS = 1_000_000
-
-_FINAL_ANSWER = re.compile(r"^#### ?(?=[^#\n]+\Z)", re.MULTILINE)  # as in GSM8K
-_CALCULATOR_NOTE = re.compile(r"<<([^<>\n]{0,200})>>")
-_THOUSANDS_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d\d0")  # a decimal seldom keeps a zero in its third place
-_OPTION_LETTER = re.compile(r"\(?[A-J][).]\s*")
-
-
-@dataclass(frozen=True)
-class Columns:
-    question: str = "question"
-    answer: str = "answer"
-    rationale: str | None = None  # None takes a column named "rationale", if there is one
-
-
-def check_text(text: str, what: str) -> None:
-    """Refuse text that is past the limit, or that no tokenizer can encode. `what` names it, as in "the question"."""
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{what} holds half of a character (the lone surrogate {text[error.start]!a}) "
-            f"at position {error.start + 1}. Remove it."
-        ) from None
+__all__ = ["FIELDS", "MAX_TEXT_CHARACTERS", "Columns", "Row", "Table", "check_text"]
 
 
-def make_rows(
-    records: Records, source: str, columns: Columns, kind: str | None, keep_columns: bool = False
-) -> list[Row]:
-    rows, places, names = [], [], set()
-    for where, record in records:
-        try:
-            if not isinstance(record, dict):
-                raise ValueError("expected an object with a question and an answer.")
-            kept = {"columns": record} if keep_columns else {}
-            record = {column_key(name): value for name, value in record.items()}
-            names |= set(record)
-            rows.append(_row(record, columns) | kept)
-        except ValueError as error:
-            raise ValueError(f"{source}, {where}: {error}") from None
-        places.append(f"{source}, {where}")
-    if not rows:
-        raise ValueError(f"{source} has no rows.")
-    if columns.rationale and column_key(columns.rationale) not in names:
-        raise ValueError(f"{source}: {_no_column('rationale', columns.rationale, sorted(names))}")
+class Table:
+    """A source's records, and the rows that are made from them. A row's `kind` is "" unless the record names one."""
 
-    if len({row["id"] for row in rows} - {""}) < len(rows):
-        for number, row in enumerate(rows, 1):
-            row["id"] = str(number)
-    if kind is not None or not all(row["kind"] in KINDS for row in rows):
-        kind = kind or _inferred_kind([row["answer"] for row in rows], places)
-        check_kind(kind)
-    for row, place in zip(rows, places, strict=True):
-        row["kind"] = kind or row["kind"]
-        if not (normalise_answer(row["answer"], row["kind"]) or extract_answer(row["answer"], row["kind"])):
-            raise ValueError(f"{place}: the answer {row['answer']!r} is not of the kind {row['kind']}.")
-    _warn_of_thousands_points(rows, places)
-    return rows
+    def __init__(
+        self, records: Records, source: str, columns: Columns, kind: str | None, keep_columns: bool = False
+    ) -> None:
+        self.source, self.columns, self.kind, self.needs_answer = source, columns, kind, not keep_columns
+        originals, self.places = _listed(records, source)
+        spelled = {column_key(name): str(name).strip() for record in originals for name in record}
+        self.records = [{column_key(name): value for name, value in record.items()} for record in originals]
+        with located(source):
+            self.layout = find_layout(self.records, spelled, columns, self.needs_answer)
+        check_totals(self.records, self.places, self.layout)
+        self.is_json = self._has_json_answers()
 
+        self.rows, options = [], []
+        for original, record, place in zip(originals, self.records, self.places, strict=True):
+            with located(place):
+                options.append(self._options(record))
+                self.rows.append(self._row(record, options[-1]))
+                if keep_columns:
+                    self.rows[-1]["columns"] = as_python(original)
+        self._take_stated_answers()
+        self._add_options(options)
+        for row, place in zip(self.rows, self.places, strict=True):
+            row["answer"] = str(row["answer"])  # and not a subclass
+            with located(place):
+                check_text(row["question"], "the question")
+        if len({row["id"] for row in self.rows} - {""}) < len(self.rows):
+            for number, row in enumerate(self.rows, 1):
+                row["id"] = str(number)
+        if not (columns.only_named or keep_columns):  # a user's scorer may use any column
+            warn_of_unused_text(self.records, self.rows, spelled, self.layout, source)
 
-def _warn_of_thousands_points(rows: list[Row], places: list[str]) -> None:
-    for row, place in zip(rows, places, strict=True):
-        if row["kind"] == "number" and _THOUSANDS_POINT.fullmatch(row["answer"]):
-            answer = row["answer"]
-            message = f"{place}: the answer {answer!r} is read as {float(answer):g}. If the point marks thousands"
-            warnings.warn(f"{message}, write {answer.replace('.', '')}.", stacklevel=4)
-            return
+    @property
+    def has_labels(self) -> bool:
+        """Whether the answers' column says that they are classes, however few rows show it."""
+        name = bare_name(self.layout.answer)
+        is_class = name != "summary" and (name in names.CLASSES or "label" in name)
+        return is_class or isinstance(self.records[0].get(self.layout.answer or ""), ClassName)
 
+    def _has_json_answers(self) -> bool:
+        column = self.layout.answer or ""
+        values: list[Any] = [record.get(column) for record in self.records]
+        if self.kind == "json" or any(map(gold.is_structured, values)):
+            return True
+        if self.kind is None and bare_name(column) in names.COLLECTIONS:
+            return any(map(is_list, values))
+        is_usual = re.search("answer|alias|target|reference|gold", column)
+        for value, place in zip(values, self.places, strict=True):
+            texts = set(map(str, value)) if self.kind is None and is_list(value) else set()
+            if len(texts) > 1 and (not is_usual or all(map(names.is_number, texts))):
+                message = "each item of the list counts as a right answer. If the whole list is the answer"
+                warn(f"{place}: {message}, give --kind json.")
+                break
+        return False
 
-def _row(record: dict[str, Any], columns: Columns) -> Row:
-    row = {}
-    for role, name in (("question", columns.question), ("answer", columns.answer)):
-        if column_key(name) not in record:
-            raise ValueError(_no_column(role, name, list(record)))
-        row[role] = _text(record[column_key(name)], role)
-        if not row[role]:
-            raise ValueError(f"the {role} is empty.")
-    steps = record.get(column_key(columns.rationale or "rationale"))
-    rationale = "\n".join(_text(step, "rationale") for step in (steps if isinstance(steps, list) else [steps]))
+    def _options(self, record: Record) -> Options:
+        if self.layout.option_columns:
+            return options_from_columns(record, self.layout.option_columns)
+        value = record.get(self.layout.options or "")
+        return read_options(value if is_list(value) or not self.columns.only_named else None)
 
-    *worked, row["answer"] = _FINAL_ANSWER.split(row["answer"])
-    if worked and not rationale:
-        # No chat model writes calculator notes. A rationale that is nothing else keeps their sums.
-        rationale = _CALCULATOR_NOTE.sub("", worked[0]).strip() or _CALCULATOR_NOTE.sub(r"\1", worked[0]).strip()
-    if (options := record.get("options")) and isinstance(options, list):
-        row["question"] += "\nOptions:\n" + _lettered([_text(option, "option") for option in options])
-    extras = {name: str(record[name]).strip() if record.get(name) is not None else "" for name in ("id", "kind")}
-    return row | extras | {"rationale": rationale or None}
+    def _row(self, record: Record, options: Options) -> Row:
+        layout = self.layout
 
+        def cell(column: str | None) -> Any:
+            return record.get(column) if column else None
 
-def _lettered(options: list[str]) -> str:
-    letters = [chr(ord("A") + i) for i in range(len(options))]
-    marks = [_OPTION_LETTER.match(option) for option in options]
-    if all(mark and letter in mark[0] for mark, letter in zip(marks, letters, strict=True)):
-        options = [_OPTION_LETTER.sub("", option, count=1) for option in options]
-    return "\n".join(f"({letter}) {option}" for letter, option in zip(letters, options, strict=True))
-
-
-def _text(value: Any, role: str) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise ValueError(f"the {role} must be text or a number, not a {type(value).__name__}.")
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value).strip()
-
-
-def _no_column(role: str, name: str, found: list[str]) -> str:
-    return f"no column {name!r} among {str(found)[:200]}. Name the {role}'s column with --{role}-column."
-
-
-def _inferred_kind(answers: list[str], places: list[str]) -> str:
-    kind = infer_kind(answers)
-    if kind == "text":
-        kinds = [infer_kind([answer]) for answer in answers]
-        usual, count = Counter(kinds).most_common(1)[0]
-        if usual != "text" and count > len(answers) / 2:
-            odd = next(i for i, own in enumerate(kinds) if own != usual)
-            warnings.warn(
-                f"{places[odd]}: the answer {answers[odd]!r} is not of the kind {usual}, as most are, so all are "
-                "compared as text. Correct it, or give --kind.",
-                stacklevel=4,
+        turns, question, completion = self._question(record, options)
+        if not question:
+            is_missing = layout.question is not None and layout.question not in record
+            raise ValueError(
+                no_column("question", layout.question or "", list(record)) if is_missing else "the question is empty."
             )
-    return kind
+        reply = cell(layout.completion)
+        if is_chat(unpacked(reply)):
+            turns, question, completion = split_chat(
+                [*turns, {"role": "user", "content": question}, *read_turns(reply)]
+            )
+        else:
+            completion = as_text(reply, "completion") or completion
+        system_prompt = as_text(cell(layout.system_prompt), "system prompt")
+        opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        turns = opening + read_turns(cell(layout.earlier_turns)) + turns
+
+        value = cell(layout.answer)
+        if isinstance(value, ClassName) and (self.kind == "number" or self.columns.only_named):
+            value = value.number
+        answers = gold.json_answer(value) if self.is_json else gold.right_answers(value)
+        if not answers and layout.answer is None:
+            answers = gold.right_answers(after_thinking(completion))
+        if not answers and self.needs_answer:
+            if layout.answer is not None and layout.answer not in record:
+                raise ValueError(no_column("answer", layout.answer, list(record)))
+            raise ValueError("the answer is empty." if layout.answer else "there is no finished reply to the question.")
+        aliases = gold.right_answers([answers, unpacked(cell(layout.aliases))])[1:] if answers else []
+
+        own_id, own_kind = ("" if record.get(key) is None else str(record[key]).strip() for key in ("id", "kind"))
+        check_text(own_id, "the id")
+        row = {
+            "id": own_id,
+            "question": question,
+            "answer": answers[0] if answers else "",
+            "rationale": as_lines(cell(layout.rationale), "rationale") or None,
+            "kind": own_kind if own_kind in KINDS else "",
+        }
+        optional = {"aliases": list(map(str, aliases)), "earlier_turns": turns, "completion": completion}
+        return row | {key: value for key, value in optional.items() if value}
+
+    def _question(self, record: Record, options: Options) -> tuple[list[Turn], str, str]:
+        """The earlier turns, the question without its options, and a chat's last reply."""
+        layout = self.layout
+
+        def filled(match: re.Match[str]) -> str:
+            if match[1] is None:
+                return match[0][0]
+            key = column_key(match[1])
+            return options.lettered() if key == layout.options else as_lines(record.get(key), f"column {match[1]!r}")
+
+        if self.columns.template is not None:
+            return [], TEMPLATE_FIELD.sub(filled, self.columns.template).strip(), ""
+        value = record.get(layout.question or "")
+        if is_chat(unpacked(value)) and (is_list(value) or bare_name(layout.question) in (*names.CHATS, "prompt")):
+            return split_chat(read_turns(value))
+        before, after = ([as_lines(record.get(key), key) for key in keys] for keys in (layout.before, layout.after))
+        question = as_text(value, "question")
+        return [], question and "\n\n".join(filter(None, [*before, question, *after])), ""
+
+    def _take_stated_answers(self) -> None:
+        """Split each worked solution into its steps and its answer."""
+        is_reply = self.layout.answer is None
+        is_plain = self.columns.only_named or self.is_json or (self.kind in ("text", "label") and not is_reply)
+        is_plain = is_plain or all(row["kind"] for row in self.rows)
+        splits = [None if is_plain else gold.split_stated(row["answer"]) for row in self.rows]
+        if None in splits:
+            splits = [
+                None
+                if "completion" in row
+                else gold.split_marked(row["answer"]) or (None if is_plain else gold.split_boxed(row["answer"]))
+                for row in self.rows
+            ]
+        for row, split in zip(self.rows, splits, strict=True):
+            if split:
+                row["rationale"], row["answer"] = row["rationale"] or split[0] or None, split[1]
+
+    def _add_options(self, options: list[Options]) -> None:
+        """Letter the options below each question, and turn each answer into the letter of its option."""
+        layout = self.layout
+        having = [i for i, own in enumerate(options) if own.texts]
+        answered = [i for i in having if self.rows[i]["answer"]]
+        pairs = [(options[i], self.rows[i]["answer"]) for i in answered]
+        if layout.option_columns and not are_options(pairs):
+            layout.option_columns = []
+            return
+        chosen = []
+        if not (self.columns.only_named or self.kind not in (None, "choice") or self.is_json):
+            if are_options(pairs) or self.columns.first_position is not None:
+                with located(self.source):
+                    chosen = chosen_options(pairs, self.columns.first_position)
+            else:
+                warn(f"{self.source}: most answers are not an option's letter, position or text, and stay as they are.")
+        for i, index in zip(answered, chosen, strict=False):
+            row = self.rows[i]
+            if index is None:
+                count = len(options[i].texts)
+                raise ValueError(
+                    f"{self.places[i]}: the answer {quoted(row['answer'])} is not one of the {count} options."
+                )
+            letter = chr(ord("A") + index)
+            is_as_typed = layout.options == "options" and is_list(self.records[i]["options"])
+            if not (is_as_typed and re.fullmatch(rf"\(?{letter}[).]?", row["answer"], re.IGNORECASE)):
+                row["answer"] = letter
+
+        is_shown = layout.options in layout.in_template or (
+            layout.options != "options" and all(options[i].stand_in(self.rows[i]["question"]) for i in having)
+        )
+        for i in [] if is_shown else having:
+            with located(self.places[i]):
+                self.rows[i]["question"] += "\nOptions:\n" + options[i].lettered()
+
+
+def _listed(records: Records, source: str) -> tuple[list[Record], list[str]]:
+    """Each question's record, and where it stands."""
+    listed, places = [], []
+    for where, record in records:
+        if not isinstance(record, Mapping):
+            raise ValueError(f"{source}, {where}: expected an object with a question and an answer.")
+        questions = list(flattened(record))
+        listed += questions
+        places += [f"{source}, {where}" + f", question {i + 1}" * (len(questions) > 1) for i in range(len(questions))]
+    if not listed:
+        raise ValueError(f"{source} has no rows.")
+    return listed, places

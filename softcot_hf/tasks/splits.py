@@ -16,8 +16,17 @@ def fingerprint(question: str) -> str:
 
 def row_key(row: Mapping[str, Any]) -> str:
     """The fingerprint of a row's question and of the chat before it. A system prompt makes no difference."""
+    return fingerprint(_asked(row))
+
+
+def _asked(row: Mapping[str, Any]) -> str:
     turns = [turn["content"] for turn in row.get("earlier_turns") or () if turn["role"] != "system"]
-    return fingerprint("\0".join([*turns, row["question"]]))
+    return "\0".join([*turns, row["question"]])
+
+
+def hold_out_rows(rows: Sequence[Mapping[str, Any]], size: int | None = None) -> tuple[list[int], list[int]]:
+    """`hold_out` for rows, which are told apart by `row_key`."""
+    return hold_out(list(map(_asked, rows)), size)
 
 
 def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[int], list[int]]:

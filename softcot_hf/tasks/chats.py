@@ -1,0 +1,59 @@
+"""Chats in the forms that data sets have them, as lists of `{"role", "content"}`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .values import as_text, is_list, quoted, unpacked
+
+Turn = dict[str, str]
+
+_ROLES = (
+    dict.fromkeys(("system", "developer"), "system")
+    | dict.fromkeys(("user", "human"), "user")
+    | dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
+)
+
+
+def is_chat(value: Any) -> bool:
+    return (
+        is_list(value) and len(value) > 0 and isinstance(value[0], Mapping) and bool({"role", "from"} & set(value[0]))
+    )
+
+
+def read_turns(value: Any) -> list[Turn]:
+    """The turns of `messages`, of ShareGPT's `conversations`, or of a history of `[question, reply]` pairs."""
+    value = unpacked(value)
+    if not is_list(value):
+        if not isinstance(value, Mapping) and not as_text(value, "chat"):
+            return []
+        raise ValueError("a chat must be a list of turns, each with a role and content.")
+    turns = []
+    for item in value:
+        if is_list(item) and len(item) == 2:
+            turns += [_turn("user", item[0]), _turn("assistant", item[1])]
+        elif isinstance(item, Mapping):
+            turns.append(_turn(item.get("role") or item.get("from"), item.get("content", item.get("value"))))
+        else:
+            raise ValueError("a chat must be a list of turns, each with a role and content.")
+    return [turn for turn in turns if turn["content"] or turn["role"] != "system"]
+
+
+def _turn(role: Any, content: Any) -> Turn:
+    role = as_text(role, "role")
+    if role.lower() not in _ROLES:
+        raise ValueError(f"a turn has the role {quoted(role)}. Only system, user and assistant turns can be read.")
+    if is_list(content):
+        if not all(isinstance(part, Mapping) and part.get("type", "text") == "text" for part in content):
+            raise ValueError("a turn holds something other than text, such as an image.")
+        content = "\n".join(as_text(part.get("text"), "turn") for part in content)
+    return {"role": _ROLES[role.lower()], "content": as_text(content, f"{role} turn")}
+
+
+def split_chat(turns: list[Turn]) -> tuple[list[Turn], str, str]:
+    """The earlier turns, the last thing that the user said, and the reply to it ("" if there is none)."""
+    reply = ""
+    if turns and turns[-1]["role"] == "assistant":
+        turns, reply = turns[:-1], turns[-1]["content"]
+    if not turns or turns[-1]["role"] != "user":
+        raise ValueError("the chat must end with a user's turn, or with one reply to it.")
+    return turns[:-1], turns[-1]["content"], reply
