@@ -107,6 +107,14 @@ LAYOUTS = {
         {"prompt": [{"role": "user", "content": [{"type": "text", "text": ASKED}]}], "ground_truth": 7},
         expect(ASKED, "7", "number"),
     ),
+    "completion as an object": (
+        {"prompt": STORY, "completion": [{"role": "owner"}]},
+        expect(STORY, '[{"role":"owner"}]', "json", completion='[{"role":"owner"}]'),
+    ),
+    "position from a spreadsheet": (
+        {"question": METAL, "choices": OPTIONS, "answer": "3E+00"},
+        CHOICE | {"answer": "C"},
+    ),
     "stated completion": (
         {"prompt": ASKED, "completion": "<think>The answer is 1.</think>Add them. The answer is 7."},
         expect(

@@ -15,9 +15,8 @@ _ROLES = (
 
 
 def is_chat(value: Any) -> bool:
-    return (
-        is_list(value) and len(value) > 0 and isinstance(value[0], Mapping) and bool({"role", "from"} & set(value[0]))
-    )
+    keys = set(value[0]) if is_list(value) and len(value) and isinstance(value[0], Mapping) else set()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
 
 
 def read_turns(value: Any) -> list[Turn]:

@@ -8,7 +8,7 @@ from . import names
 from .layout import Layout
 from .values import MAX_DEPTH, Record, Row, is_list, quoted, warn
 
-_TOTAL = re.compile(r"(?:grand |sub-? ?)?totals?:?|(?:sum|average|mean|summe|gesamt|合计|合計):?", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:grand |sub-? ?)?totals?:?|(?:sum|summe|gesamt|合计|合計):?", re.IGNORECASE)
 
 
 def check_totals(records: list[Record], places: list[str], layout: Layout) -> None:
@@ -17,12 +17,12 @@ def check_totals(records: list[Record], places: list[str], layout: Layout) -> No
         asked = record.get(layout.question or "")
         cells = [asked] if isinstance(asked, str) and asked.strip() else record.values()
         cell = next((cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()), "")
-        answer = record.get(layout.answer or "")
         if _TOTAL.fullmatch(cell) and not layout.before + layout.after:
+            answer = str(record.get(layout.answer or "") or "").strip()
             message = f"{place}: {quoted(cell)} looks like a row of totals and not like a question. Delete this row."
-            if record is records[-1]:
+            if record is records[-1] and (not answer or names.is_number(answer)):
                 raise ValueError(message)
-            if names.is_number(str(answer)):
+            if record is records[-1] or names.is_number(answer):
                 warn(message)
 
 

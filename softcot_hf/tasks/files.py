@@ -15,6 +15,7 @@ from pyarrow import ArrowException, BufferReader, parquet
 
 from . import names
 from .arrow import typed_records
+from .chats import is_chat
 from .tables import MAX_UNPACKED_BYTES, delimited_records, workbook_records
 from .values import JSON_DECODER, TOO_DEEP, Records, numbered
 
@@ -98,6 +99,5 @@ def _wrapped_rows(whole: Any) -> list[Any] | None:
     if len(lists) != 1:
         return None
     rows = whole[lists[0]]
-    is_chat = "role" in rows[0] or "from" in rows[0]
     is_row = names.find(names.QUESTIONS, whole) and names.find(names.OPTIONS + names.ANSWERS + names.GROUPS, lists)
-    return None if is_row or (is_chat and not names.find(names.ANSWERS, rows[0])) else rows
+    return None if is_row or is_chat(rows) else rows

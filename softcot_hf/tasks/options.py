@@ -12,7 +12,7 @@ from .values import ClassName, as_text, is_list, quoted, unpacked
 _OPTION_COLUMN = re.compile(r"(option|opt|op|choice|alternative|answer|ans|ending|solution|sol|)([a-z]|\d{1,2})")
 _LETTER_MARK = re.compile(r"\(?([A-Z])[).]\s*")
 _POINTER = re.compile(r"(?i:option |choice )?\(?([A-Za-z])(?:[).:]\s*(.*))?", re.DOTALL)
-_POSITION = re.compile(r"(\d{1,2})(?:\.0+)?")
+_POSITION = re.compile(r"(\d{1,2})(?:\.0+)?(?:[eE]\+?0+)?")
 
 
 @dataclass(frozen=True)

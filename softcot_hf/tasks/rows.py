@@ -17,11 +17,13 @@ from .values import (
     Record,
     Records,
     Row,
+    as_json,
     as_lines,
     as_python,
     as_text,
     check_text,
     is_list,
+    is_nested,
     located,
     quoted,
     unpacked,
@@ -112,7 +114,7 @@ class Table:
                 [*turns, {"role": "user", "content": question}, *read_turns(reply)]
             )
         else:
-            completion = as_text(reply, "completion") or completion
+            completion = as_text(as_json(reply) if is_nested(reply) else reply, "completion") or completion
         system_prompt = as_text(cell(layout.system_prompt), "system prompt")
         opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
         turns = opening + read_turns(cell(layout.earlier_turns)) + turns
@@ -154,7 +156,7 @@ class Table:
         if self.columns.template is not None:
             return [], TEMPLATE_FIELD.sub(filled, self.columns.template).strip(), ""
         value = record.get(layout.question or "")
-        if is_chat(unpacked(value)) and (is_list(value) or bare_name(layout.question) in (*names.CHATS, "prompt")):
+        if is_chat(unpacked(value) if bare_name(layout.question) in (*names.CHATS, "prompt") else value):
             return split_chat(read_turns(value))
         before, after = ([as_lines(record.get(key), key) for key in keys] for keys in (layout.before, layout.after))
         question = as_text(value, "question")
