@@ -18,11 +18,14 @@ _DELIMITED = re.compile(
 )
 _BOXES_IN_A_ROW = re.compile(r"\}\$?(?:,|,? and) \$?\\boxed\{")
 _COMMAND = re.compile(r"\\(?:text\w{0,2}|mbox|mathrm|begin|end)\{[^{}]{0,99}\}|\\[a-zA-Z]+")
-_WORD = re.compile(r"(?<![\w^])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi|and|or)\b)(?:[A-Za-z]{3,}|is|so|it|as|of|if|to)\b")
+_WORD = re.compile(
+    r"(?<![\w^\\])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi|and|or)\b)(?:[A-Za-z]{3,}|is|[Ss]o|[Ii]t|[Ww]e|as|of|if|to)\b"
+)
 _END_OF_SENTENCE = re.compile(r"\n|\.(?: |\Z)|,? (?:because|since|which|as|so|when)\b")
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[,;! ]|(?<!\d)\s+|\s+(?!\d)")
 _TEXT = re.compile(r"\\(?:text\w{0,2}|mbox|mathrm)\{([^{}]*)\}")
 _DECIMAL = re.compile(r"-?[0-9]{1,200}(?:\.[0-9]{1,200})?")
+_IN_BASE = re.compile(r"(\w+)_\{?(\d+)\}?")
 _NOTATION = re.compile(r"\\(?:[a-zA-Z]{2,}|[$%{])|[\w)]\^[\w{(-]|[√π]|sqrt\(|\A[(\[]-?[\d./]+, ?-?[\d./]+\)\Z")
 _NOT_MATH = re.compile(r'"|[A-Za-z]:\\|\\[dwsb][+*{]|\n\n')  # JSON, a path, a regular expression or prose
 
@@ -51,6 +54,9 @@ def _equal(gold: str, answer: str) -> bool:
         return len({Fraction(without_float_noise(number)) for number in spellings}) == 1
     if all(re.fullmatch(r"[A-Za-z]{4,}", word) for word in spellings):  # as products of letters, "east" is "seat"
         return spellings[0].casefold() == spellings[1].casefold()
+    bases = {numeral[2] for text in spellings if text[:1].isdigit() and (numeral := _IN_BASE.fullmatch(text))}
+    if len(bases) > 1:  # math-verify drops the base, so that 52_8 would be 52_9
+        return False
     if {gold, answer} & _too_slow or max(len(gold), len(answer)) > MAX_LENGTH:
         return False
     verdict = math_process.verify(*(re.sub(r"√ ?(\d+|[a-z])", r"\\sqrt{\1}", text) for text in (gold, answer)))
@@ -88,7 +94,8 @@ class MathScorer(StatementScorer):
         ending = text.strip()[-2 * MAX_LENGTH :]
         line = ending.rpartition("\n")[2].removesuffix(".")
         delimited = last(_DELIMITED.finditer(ending))
-        if delimited and not re.search(r"\d", ending[delimited.end() :]):
+        names_a_variable = delimited and _inside(delimited).isalpha() and re.search(r"\d", line)  # "We get 4 for $x$."
+        if delimited and not names_a_variable and not re.search(r"\d", ending[delimited.end() :]):
             return _inside(delimited)
         if not _has_words(line) or line.isalpha():
             return self.normalise(line)
@@ -96,7 +103,7 @@ class MathScorer(StatementScorer):
         return self.normalise(tail) if re.search(r"[\d\\]", tail) else NumberScorer().unstated(text)
 
     def normalise(self, answer: str) -> str | None:
-        answer = answer.strip()
+        answer = answer.strip().removeprefix("\\boxed ")
         delimited = _DELIMITED.fullmatch(answer)
         return " ".join((_inside(delimited) if delimited else answer).split()) or None
 

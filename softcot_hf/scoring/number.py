@@ -6,7 +6,8 @@ from fractions import Fraction
 
 from text_to_num import alpha2digit
 
-from .numerals import NUMBER, plain_numbers, value, without_float_noise
+from .base import Mark, Row
+from .numerals import NUMBER, SCALES, plain_numbers, value, without_float_noise
 from .statements import NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
 
 _BEFORE = re.compile(r"[\s$€£₹¥(~≈+]{0,6}(?:Rs\.? ?|USD ?|[A-Za-z] ?= ?\$?)?")
@@ -14,11 +15,11 @@ _MINUS_WORD = re.compile(r"\b(?i:minus|negative) (?=\d)")
 _END_OF_CLAUSE = re.compile(r"\n|[.,] |\s\((?=[^()]{0,99}=)")
 _END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
 _ARITHMETIC = re.compile(r"(?:[\d\s.,$%(){}+\-*/x×÷·^=]|\\times|\\cdot|\\div){0,200}= {0,3}\$?")
-_ALTERNATIVE = re.compile(r",? (?:or|to) \$?(?=-?\d)")
+_ALTERNATIVE = re.compile(r",? (?:or|to) \$?(?=-?\d)(?!\d+ (?:decimal|significant|dozen))")
 # What shows that a number is only a piece of something else: 7\sqrt{2}, 2\pi, 3:45, 2^x.
 _GOES_ON = re.compile(r" ?(?:\\?(?:sqrt|pi(?![a-z])|pm(?= ?\d))|\\[dt]?frac|\\(?:ln|log|sin|cos|tan)|[√∛π^±])|:\d\d")
-_COMES_AFTER = re.compile(r"(?:(?:sqrt(?:\[\d\])?|[√∛^]|\\frac|\\pi ?/|π ?/) ?[{(]?-?|\}\{|\d:)\Z")
-_OPERATION = re.compile(r" ?(?:[-+*/×÷:]|\\times|\\cdot) ?\$?\d|[.,]\d")
+_COMES_AFTER = re.compile(r"(?:(?:sqrt(?:\[\d\])?|[√∛^]|\\frac|\\pi ?/|π ?/) ?[{(]?-?|\}\{)\Z")
+_OPERATION = re.compile(r" ?(?:[-+*/×÷:]|\\times|\\cdot) ?(?:\$?\d|\\?(?:sqrt|pi)|[√π])|[.,]\d")
 # Number words that count nothing, or are only the start of the number: "one of them", "two thirds", "two and a half".
 _NOT_A_COUNT = re.compile(r"-|st\b|nd\b|rd\b|th\b| (?:of|half|halves|quarters?|and a|\d+(?:st|nd|rd|th)s?)\b")
 
@@ -46,7 +47,9 @@ def _whole_value(match: re.Match[str] | None) -> str | None:
     """The number's value, unless it is a piece of an expression."""
     if match is None or _GOES_ON.match(_rest(match)):
         return None
-    return None if _COMES_AFTER.search(match.string[max(0, match.start() - 12) : match.start()]) else value(match)
+    before = match.string[max(0, match.start() - 12) : match.start()]
+    ends_a_time = re.search(r"\d:\Z", before) and len(match[0]) <= 2
+    return None if ends_a_time or _COMES_AFTER.search(before) else value(match)
 
 
 def _in_digits(text: str, least: int = 0) -> str:
@@ -114,7 +117,9 @@ class NumberScorer(StatementScorer):
         if stated := statements(gold):  # a whole worked solution
             return self.stated(stated[0]) or None
         text = plain_numbers(gold.strip())
-        text = _MINUS_WORD.sub("-", text if re.search(r"\d", text) else _in_digits(text))
+        if not re.search(r"\d", text):
+            return self.normalise(_MINUS_WORD.sub("-", _in_digits(text)))
+        text = _MINUS_WORD.sub("-", text)
         if not (match := NUMBER.search(text)):
             return None
         before, after = text[: match.start()], text[match.end() :]
@@ -130,6 +135,16 @@ class NumberScorer(StatementScorer):
             return abs(Fraction(found) - Fraction(expected)) <= abs(Fraction(expected)) / 10_000
         return without_float_noise(found) == without_float_noise(expected)
 
+    def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
+        # Where the question counts in millions, the gold answer 4 is also "4 million".
+        scales = [word for word in SCALES if word in row.get("question", "").lower()]
+        marks = super().mark(replies, row)
+        for index, (reply, mark) in enumerate(zip(replies, marks, strict=True)):
+            scaled = [f"{self.read_gold(row['answer'])} {word}" for word in scales if word in reply.lower()]
+            if mark.answer and any(self.same(mark.answer, gold) for gold in scaled):
+                marks[index] = Mark(mark.answer, 1.0, True)
+        return marks
+
     def ballots(self, answers: Sequence[str]) -> list[str]:
         return [without_float_noise(number) if (number := self.normalise(answer)) else answer for answer in answers]
 
@@ -141,4 +156,8 @@ class NumberScorer(StatementScorer):
                 return False
             return bool((not _rest(match).strip("°") or _UNIT.fullmatch(_rest(match))) and self.read_gold(answer))
 
-        return all(self.normalise(answer) or has_unit(answer) for answer in set(answers))
+        # "9 apples" is a number, unless only the unit tells it from another answer: "1 day" and "1 week".
+        with_units = {answer for answer in set(answers) if not self.normalise(answer)}
+        if not all(map(has_unit, with_units)):
+            return False
+        return len(with_units) * 4 > len(answers) or len(set(map(self.read_gold, with_units))) == len(with_units)

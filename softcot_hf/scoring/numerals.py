@@ -21,8 +21,8 @@ _NOTATIONS = (
     (rf"{_RUN}(?:\.{_RUN})?|\.{_RUN}", "."),
 )
 _DIGITS = "(?:{})(?!\\d)".format("|".join(pattern for pattern, _ in _NOTATIONS))
-_SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
-_SCALES |= {"万": 4, "亿": 8}
+SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
+SCALES |= {"万": 4, "亿": 8}
 
 NUMBER = re.compile(
     # A hyphen after a word is no minus sign, but Chinese and Japanese put no space before one.
@@ -31,7 +31,7 @@ NUMBER = re.compile(
     rf"(?P<top>{_DIGITS})"
     rf"(?:/(?P<bottom>{_DIGITS})|[eE](?P<e>[-+]?\d{{1,3}})(?!\w)"
     r"|(?: ?(?P<times>[x×*·]|\\times|\\cdot) ?10)?\^(?P<brace>\{)?(?P<power>-?\d{1,2})(?(brace)\}|(?!\.?\d)))?"
-    rf"(?P<scales>(?: ?(?i:{'|'.join(_SCALES)})(?![a-z])){{0,2}})"
+    rf"(?P<scales>(?: ?(?i:{'|'.join(SCALES)})(?![a-z])){{0,2}})"
 )
 
 _CHARACTERS = str.maketrans(
@@ -73,7 +73,7 @@ def value(match: re.Match[str] | None) -> str | None:
     if match is None:
         return None
     top, bottom = (_read_digits(match[part] or "1") for part in ("top", "bottom"))
-    tens = int(match["e"] or 0) + sum(power * match["scales"].lower().count(word) for word, power in _SCALES.items())
+    tens = int(match["e"] or 0) + sum(power * match["scales"].lower().count(word) for word, power in SCALES.items())
     if match["times"]:
         tens += int(match["power"])
     elif match["power"]:
@@ -94,7 +94,7 @@ def without_float_noise(number: str) -> str:
 
     A number is taken for noise only if it is exactly how a float prints, and a far shorter decimal lies next to it.
     """
-    if len(number.partition(".")[2]) < 5:
+    if (decimals := len(number.partition(".")[2])) < 5:
         return number
     exact, double = Decimal(number), float(number)
     digits = len(exact.as_tuple().digits)
@@ -103,7 +103,7 @@ def without_float_noise(number: str) -> str:
     if abs(double) < 2**24 and float(np.float32(double)) == double:
         return np.format_float_positional(np.float32(double), trim="-")
     # Subtracting near numbers loses more digits than the last one or two.
-    for kept in (15, 12) if digits >= 16 else ():
+    for kept in (15, 12) if max(digits, decimals) >= 16 else ():
         rounded = Context(prec=kept).normalize(exact)
         if len(rounded.as_tuple().digits) <= kept - 4:
             return f"{rounded:f}"

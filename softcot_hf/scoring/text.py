@@ -4,33 +4,17 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from .base import Mark, Row, gold_answers, shown
-from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last
+from .base import Mark, Row, Scorer, gold_answers, shown
+from .sentences import asserts, sentences
+from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last, parts
 from .thinking import after_thinking
-
-MAX_WORDS_IN_SENTENCE = 8  # a longer gold answer must be the whole answer
 
 FENCE = re.compile(r"```(?:[\w+-]{0,20}[ \t]{0,9}\r?\n)?((?:[^`]|`(?!``))*+)```")
 _WRAPPED = re.compile(
     r"\\(?:text|textbf|mathbf|mathrm)\s?\{([^{}]*)\}|\\[(\[](.*)\\[)\]]|`([^`]*)`|\*\*(.*)\*\*|[\"“]([^\"“”]*)[\"”]"
 )
-_SENTENCE_END = re.compile(r"(?<=[\w*`\"”)]{3})(?<!Mrs)(?<!Prof)\. (?=[A-Z])")
-_PROSE = re.compile(r"[*#]{0,3}[A-Z][a-z']*(?: [^=]*[.!?:]|(?: \w+)?\*{0,2}:.*)")
-
-# A short answer counts inside a sentence only where these words mark both of its ends.
-_LEADS_TO = re.compile(
-    r"(?:(?:\b(?:is|are|was|were|be|by|in|at|on|to|from|for|as|with|[a-z]{2,}ed|say|wrote|won)|['’]s|:|\b[a-z]+ of)"
-    r" |\A)(?:(?i:the|an?) )?[*\"“'`]{0,3}\Z"
-)
-_LEADS_ON = re.compile(
-    r"[*\"”'`]{0,3}(?:[.!]?\Z|,? (?:who|which|because)\b|, (?:an?|the) "
-    r"| (?:is|are|was|were|has|had|did|wrote|won|made|built|[a-z]{2,}ed)\b)"
-)
-_DOUBT = re.compile(
-    r"(?i)\b(?:not|no|never|neither|nor|cannot|or|either|whether|if|unlike|except|than|instead|wrong|incorrect"
-    r"|unlikely|maybe|perhaps|possibly|could|might|but)\b|n['’]t\b|\?"
-)
-_LIST_GOES_ON = re.compile(r", [^,]{1,40}(?:,| and )")
+# A sentence, a heading such as "Explanation:", or a rule.
+_PROSE = re.compile(r"[*#]{0,3}[A-Z][a-z']*(?: [^=]*[.!?:]|(?: [a-z]+){2} .*|(?: \w+)?\*{0,2}:.*)|---+")
 
 
 def unwrap(text: str) -> str:
@@ -49,20 +33,7 @@ def _continues(line: str, following: str) -> bool:
 
 
 def _answer(lines: list[str]) -> str | None:
-    return unwrap("\n".join(lines) if len(lines) > 1 else _SENTENCE_END.split(lines[0], maxsplit=1)[0]) or None
-
-
-def _in_sentence(sentence: str, gold: str) -> bool:
-    """Whether the sentence asserts the short answer `gold`, and neither denies it nor offers others."""
-    words = unwrap(gold).split()
-    if not 0 < len(words) <= MAX_WORDS_IN_SENTENCE or len(sentence) > WINDOW or "\n" in sentence:
-        return False
-    for match in re.finditer(r"\s+".join(map(re.escape, words)), sentence, re.IGNORECASE):
-        before, after = sentence[: match.start()], sentence[match.end() :].removeprefix(".")
-        listed = _LIST_GOES_ON.match(after) or re.search(r"(?:,| and)(?: \w+)? \Z", before.replace(" is ", " is  "))
-        if _LEADS_TO.search(before) and _LEADS_ON.match(after) and not listed:
-            return not _DOUBT.search(f"{before} {after}")
-    return False
+    return unwrap("\n".join(lines) if len(lines) > 1 else sentences(lines[0])[0]) or None
 
 
 class TextScorer(StatementScorer):
@@ -95,17 +66,23 @@ class TextScorer(StatementScorer):
         return unwrap(" ".join(folded.split())).strip(" .!;*\"'“”") or answer.strip() or None
 
     def same(self, answer: str, gold: str) -> bool:
-        return super().same(answer, gold) or _in_sentence(answer, gold)
+        return super().same(answer, gold) or asserts(answer, unwrap(gold))
 
     def fits(self, answers: Sequence[str]) -> bool:
         return False  # it is what remains when no other kind fits
 
     def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
-        marks = super().mark(replies, row)
-        for index, reply in enumerate(replies):
+        marks = []
+        for reply in replies:
             text = (after_thinking(reply) or "").strip()
-            if not marks[index].score and any(self._ends_with(text, gold) for gold in gold_answers(row)):
-                marks[index] = Mark(marks[index].answer or text, 1.0, True)
+            answer, part = self.find(text), next(parts(text))
+            prose = (answer or "") if STATEMENT.search(part) else part
+            right = any(
+                Scorer.same(self, answer or "", gold) or asserts(prose, unwrap(gold)) or self._ends_with(text, gold)
+                for gold in gold_answers(row)
+            )
+            answer = answer or (text if right else None)
+            marks.append(Mark(answer, float(right), answer is not None))
         return marks
 
     def _ends_with(self, text: str, gold: str) -> bool:
