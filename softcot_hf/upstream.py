@@ -1,13 +1,22 @@
-"""What depends on the inner workings of transformers, torch and accelerate.
+"""What depends on the inner workings of transformers, torch, accelerate and bitsandbytes.
 
 Each function says why no public interface does its job, and tests/test_upstream.py fails when its assumption does.
 """
 
+import copy
 import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
-from transformers import Cache, PreTrainedModel
+from torch import Tensor, nn
+from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+_CALLS = ("forward", "_compiled_call_impl")
+_FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
@@ -16,7 +25,123 @@ def input_device(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def embed_tokens(model: PreTrainedModel, ids: Tensor) -> Tensor:
+    """The `inputs_embeds` that the model reads exactly as it reads `ids`. Use this, not the table itself."""
+    embeds, scale = model.get_input_embeddings()(ids.to(input_device(model))), embedding_scale(model)
+    return embeds if scale == 1 else embeds * scale
+
+
+def embedding_scale(model: PreTrainedModel) -> float:
+    """The factor by which the model multiplies its table's rows when it is given ids, but not `inputs_embeds`.
+
+    Other models scale inside the table (Gemma), or scale `inputs_embeds` too (Granite).
+    """
+    return model.config.embedding_multiplier if model.config.model_type == "falcon_h1" else 1
+
+
+def reads_padding(model: PreTrainedModel) -> bool:
+    """Whether the model ignores the attention mask, as some recurrent ones do. RWKV takes one, but does not use it."""
+    return model.config.model_type == "rwkv" or "attention_mask" not in inspect.signature(model.forward).parameters
+
+
 def with_cache(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
     """The arguments that make `model` continue from `cache`, which transformers 5.17 calls `past_key_values`."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return {name: cache, "use_cache": True}
+
+
+def copy_modules(model: PreTrainedModel) -> PreTrainedModel:
+    """New modules and configs, in eval mode, on the model's own weights. The copy does not refer to `model` itself.
+
+    `copy.deepcopy` can share the tensors, but not the dictionaries that hold them. Sharing those is what makes the
+    copy follow `.to()` and accelerate's offloading, which both put new tensors there.
+    """
+    modules = {module: object.__new__(type(module)) for module in model.modules()}
+    configs: dict[int, Any] = {}  # a config that several modules share is copied once
+    for module, new in modules.items():
+        state = vars(new)
+        for name, value in dict(vars(module)).items():
+            if isinstance(value, PreTrainedConfig):
+                state[name] = copy.deepcopy(value, configs)
+            elif isinstance(value, MethodType) and value.__self__ is module:
+                state[name] = MethodType(value.__func__, new)
+            elif isinstance(value, partial) and value.args and value.args[0] is module:  # as accelerate's hooks are
+                state[name] = partial(value.func, new, *value.args[1:], **value.keywords)
+            elif not (callable(value) and (module is model or name in _CALLS)):  # those would run the original
+                state[name] = value
+        state["_modules"] = {name: modules.get(child) for name, child in module._modules.items()}
+        state |= {name: state[name].copy() for name in _FORWARD_HOOKS}  # transformers adds some as it runs
+        state["training"] = False
+    keep_4bit_trainable(modules[model])
+    return modules[model]
+
+
+def keep_4bit_trainable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights, in eval mode, for a CPU kernel that passes no gradient."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+
+
+def structure(model: PreTrainedModel) -> list[Any]:
+    """A value that changes whenever a copy made by `copy_modules` would no longer act like the model."""
+    found: list[Any] = []
+    for module in model.modules():
+        state = vars(module)
+        found += [id(module), *(id(value) for name, value in dict(state).items() if name != "training")]
+        found += [list(state[name]) for name in _FORWARD_HOOKS]
+        if isinstance(module, PreTrainedModel):
+            found.append(dict(vars(module.config)))
+    return found
+
+
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """Make the model use a registered attention function.
+
+    `set_attn_implementation` reads the model's source file to decide whether it may, and only logs when it declines.
+    """
+    model.config._attn_implementation = name  # which also sets it on the configs inside this one
+
+
+def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
+    """What checkpoints this layer's activations, if the user enabled that. The layer calls it only in training mode."""
+    if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
+        return layer._gradient_checkpointing_func
+    return None
+
+
+def logits_at(positions: Sequence[int]) -> dict[str, Any]:
+    """The argument that makes a model compute logits at these positions only.
+
+    It is documented as a tensor. But accelerate would move a tensor to the first device, and the hidden states that it
+    indexes are on the last. A list indexes as well, and has no device.
+    """
+    return {"logits_to_keep": list(positions)}
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer through oneDNN. The public `linear` always gives fp32 to MKL. This has no backward pass."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def generating_view(model: PreTrainedModel, generation_config: GenerationConfig) -> PreTrainedModel:
+    """The same model with another generation config, and with a `generate` that takes ids and embeddings together.
+
+    `generate` refuses embeddings unless `prepare_inputs_for_generation` names them in its signature, which that of
+    Gemma 3 or Falcon-H1 does not. For those, the step's inputs are prepared from ids, and then the embeddings go in.
+    """
+    view = copy.copy(model)
+    view.generation_config = generation_config
+    from_ids = model.prepare_inputs_for_generation
+
+    def prepare(input_ids: Tensor, inputs_embeds: Tensor, **kwargs: Any) -> dict[str, Any]:
+        inputs = from_ids(input_ids, **kwargs)
+        cached, prompt = input_ids.shape[1] - inputs["input_ids"].shape[1], inputs_embeds.shape[1]
+        if cached < prompt:
+            embeds = torch.cat([inputs_embeds[:, cached:], embed_tokens(model, input_ids[:, prompt:])], 1)
+            inputs |= {"input_ids": None, "inputs_embeds": embeds}
+        return inputs
+
+    if "inputs_embeds" not in inspect.signature(from_ids).parameters:
+        view.prepare_inputs_for_generation = prepare
+    return view

@@ -50,6 +50,28 @@ FAMILIES = {
     "gemma2": ("gemma", 32, 0, {"sliding_window": 9}),
 }
 CONTEXT = 384
+# What a bare model of `stock_model` needs besides the common shape. These have no tokenizer.
+WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+PER_LAYER_INPUTS = WINDOWS | {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "embedding_multiplier": 5.66},
+    "gemma2": WINDOWS,
+    "gemma3_text": WINDOWS,
+    "gemma3n_text": PER_LAYER_INPUTS | {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0, 0.0]},
+    "gemma4_text": PER_LAYER_INPUTS | {"global_head_dim": 8},
+    "gpt_oss": WINDOWS | EXPERTS,
+    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "granitemoehybrid": MAMBA | EXPERTS | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mistral": {"sliding_window": 5},
+    "mixtral": EXPERTS | {"sliding_window": 5},
+    "phi3": {"sliding_window": 5},
+    "qwen2": WINDOWS | {"use_sliding_window": True},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
 
 
 def make_tokenizer(name):
@@ -86,3 +108,25 @@ def make_model(family, folder, **changes):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def stock_model(model_type, **changes):
+    """A frozen model of any architecture, in memory, with 96 tokens and no end token."""
+    settings = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    settings |= {"head_dim": 8, "intermediate_size": 64, "vocab_size": 96, "max_position_embeddings": CONTEXT}
+    common = {"initializer_range": 0.3, "tie_word_embeddings": False}
+    common |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
+    if model_type == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        text, vision = settings | common | WINDOWS | changes, vision | {"image_size": 8, "patch_size": 4}
+        config = AutoConfig.for_model(
+            model_type, text_config=text, vision_config=vision, mm_tokens_per_image=4, **common
+        )
+    else:
+        config = AutoConfig.for_model(model_type, **settings | common | ARCHITECTURES.get(model_type, {}) | changes)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for weight in model.parameters():
+        if weight.ndim == 1:  # biases and gates start at zero, which would hide their effects
+            weight.add_(0.3 * torch.randn_like(weight))
+    return model

@@ -1,8 +1,8 @@
 """Turning prompts, given as embeddings, into new tokens. Nothing here knows of the assistant or the projector."""
 
-from ..decoding.stock import generate_from_embeds, refuse_unsupported
 from .base import Engine
 from .checks import check_embeddings
+from .generation import generate_from_embeds, refuse_unsupported
 from .opening import ENGINES, open_engine
 from .request import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Event, Request, Written
 from .settings import Settings

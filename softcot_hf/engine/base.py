@@ -1,60 +1,15 @@
 """The engine: requests go in at any time, and tokens come out."""
 
-from abc import ABC, abstractmethod
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import count
 
 import torch
 
+from .decoder import Chain, Decoder
 from .request import Event, Request, Written
 from .settings import Settings
-
-
-@dataclass(eq=False)
-class Chain:
-    """A chain that is waiting or being written."""
-
-    request_id: int
-    number: int
-    request: Request
-    stream: bool  # whether its tokens are wanted before it ends
-    tokens: list[int] = field(default_factory=list)
-    stopped: bool = False  # finished or aborted
-
-    def write(self, tokens: list[int], finished: bool, truncated: bool) -> Event:
-        self.tokens += tokens
-        self.stopped |= finished
-        return Event(self.request_id, self.number, tokens, finished, truncated)
-
-    def fail(self, error: Exception) -> Event:
-        self.stopped = True
-        return Event(self.request_id, self.number, finished=True, error=error)
-
-
-class Decoder(ABC):
-    """One way to write chains. It works on at most `batch_size` of them at a time."""
-
-    def __init__(self, batch_size: int) -> None:
-        self.batch_size = batch_size
-        self.waiting: deque[list[Chain]] = deque()  # the chains of a group have the same prompt and tokens
-
-    def fit(self, settings: Settings) -> Settings:
-        """The settings as this decoder applies them. Those that it cannot apply raise a ValueError."""
-        return settings
-
-    def accepts(self, settings: Settings) -> bool:
-        """False leaves the request to the engine's next decoder."""
-        return True
-
-    @abstractmethod
-    def step(self) -> list[Event]:
-        """Do some of the work. A chain that was stopped from outside is dropped."""
-
-    @abstractmethod
-    def rest(self) -> None:
-        """Every chain has stopped: free the memory, and keep nothing that was computed from the weights."""
 
 
 class Engine:
@@ -69,12 +24,10 @@ class Engine:
         self._open: dict[Decoder, dict[int, list[Chain]]] = {decoder: {} for decoder in decoders}
         self._unfinished: dict[int, int] = {}  # request id -> how many of its chains have yet to report their end
 
-    def __len__(self) -> int:
-        """The number of unfinished requests."""
-        return len(self._unfinished)
-
-    def __bool__(self) -> bool:
-        return True
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished, so that `step` has work to do."""
+        return bool(self._unfinished)
 
     def fit(self, settings: Settings) -> Settings:
         """Check settings before any work is done.
@@ -100,7 +53,7 @@ class Engine:
         """
         request.check()
         decoder = self._decoder_for(request.settings)
-        decoder.fit(request.settings)
+        request = replace(request, settings=decoder.fit(request.settings))
         request_id = next(self._ids)
         chains = [Chain(request_id, number, request, stream) for number in range(len(request.seeds))]
         decoder.waiting.append(chains)
@@ -147,7 +100,7 @@ class Engine:
         Returns:
             Each request's index and its chains, in the order in which the requests finish.
         """
-        if len(self):
+        if self.busy:
             raise RuntimeError("decode needs an engine with no unfinished requests. Open another engine.")
         indices: dict[int, int] = {}
         written: dict[int, dict[int, Written]] = defaultdict(lambda: defaultdict(lambda: Written([], False)))
@@ -155,7 +108,7 @@ class Engine:
         try:
             for index, request in enumerate(requests):
                 indices[self.add(request, stream=False)] = index
-            while len(self):
+            while self.busy:
                 events = self.step()
                 for event in events:
                     chain = written[event.request_id][event.chain]

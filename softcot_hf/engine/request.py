@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from .settings import Settings
 
@@ -79,11 +80,11 @@ class Request:
                 if not reserved.isdisjoint(ids):
                     raise ValueError(f"The choice {text!r} contains an end token or a slot, so it cannot be written.")
 
-    def checked_embeds(self) -> Tensor:
+    def checked_embeds(self, model: PreTrainedModel) -> Tensor:
         """Call `embeds`, and refuse a result that would spoil the batch that it joins."""
-        embeds = self.embeds()
-        if embeds.ndim != 2 or len(embeds) != len(self.ids):
-            raise ValueError(f"The prompt has {len(self.ids)} tokens, but embeddings of shape {list(embeds.shape)}.")
+        embeds, shape = self.embeds(), [len(self.ids), model.get_input_embeddings().weight.shape[-1]]
+        if list(embeds.shape) != shape:
+            raise ValueError(f"The prompt's embeddings must have the shape {shape}, not {list(embeds.shape)}.")
         if not embeds.isfinite().all():
             raise ValueError("The prompt's embeddings contain NaN or infinity. The trained weights may have diverged.")
         return embeds

@@ -1,0 +1,90 @@
+"""The next-token loss through a frozen backbone."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
+
+from ..processing.examples import IGNORED
+from .checkpointing import use_checkpointing
+from .packed import Packing, Segment, key_values, shared_length, use_packed_attention
+from .tree import own_tree
+
+
+def packed_loss(
+    backbone: PreTrainedModel,
+    embeds: Tensor,
+    input_ids: Tensor,
+    mask: Tensor,
+    labels: Tensor,
+    slot_id: int | None,
+    num_items_in_batch: Tensor | int | None,
+    row_weights: Tensor | None = None,
+) -> Tensor:
+    """The backbone's next-token loss and its gradients, without the work that cannot change them.
+
+    Padding is dropped. The rows' common start runs once. What comes before the first slot does not depend on the
+    projector, so it runs without gradients. Only the positions that predict a label get logits.
+
+    Args:
+        backbone: A model for which `can_pack` is true. Activation checkpointing applies if it is enabled.
+        embeds: `[batch, length, hidden]`, with the thoughts in place.
+        input_ids: `[batch, length]`.
+        mask: `[batch, length]`, 0 for padding.
+        labels: `[batch, length]`, not shifted.
+        slot_id: The slots' id, or None if the backbone's own weights are trained and all of it needs gradients.
+        num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
+        row_weights: `[batch]`, a factor for each row's share of the loss.
+
+    Returns:
+        The loss.
+    """
+    tree = own_tree(backbone, use_packed_attention, use_checkpointing)
+    real = mask.bool().cpu()
+    rows = [row[keep.to(row.device)] for row, keep in zip(embeds, real, strict=True)]
+    ids = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
+    targets = [row[keep][1:].tolist() for row, keep in zip(labels.cpu(), real, strict=True)]
+    labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
+    starts = [
+        0 if slot_id is None else min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)
+    ]
+
+    common = shared_length([row[:start] for row, start in zip(ids, starts, strict=True)])
+    shared = list(filter(None, key_values(tree, [Segment(rows[0][:common])])))
+    before = key_values(tree, [Segment(row[common:n], common, shared) for row, n in zip(rows, starts, strict=True)])
+
+    packing, logits_at, expected, offset = Packing(), [], [], 0
+    for row, start, own, at, target in zip(rows, starts, before, labelled, targets, strict=True):
+        end = max([start, *at]) + 1
+        packing.segments.append(Segment(row[start:end], start, [*shared, own] if own else shared))
+        logits_at += [offset + i - start for i in at]
+        expected += [target[i] for i in at]
+        offset += end - start
+    logits = packing.run(tree, logits_at).float()
+    losses = cross_entropy(logits, torch.tensor(expected, dtype=torch.long, device=logits.device), reduction="none")
+    if row_weights is not None:
+        losses = losses * row_weights.cpu().repeat_interleave(torch.tensor(list(map(len, labelled)))).to(losses)
+    return _mean(losses.sum(), len(expected), num_items_in_batch)
+
+
+def weighted_loss(
+    logits: Tensor, labels: Tensor, row_weights: Tensor, num_items_in_batch: Tensor | int | None
+) -> Tensor:
+    """The next-token loss of a padded batch, with a weight for each row.
+
+    Args:
+        logits: `[batch, length, vocabulary]`.
+        labels: `[batch, length]`, not shifted.
+        row_weights: `[batch]`, a factor for each row's share of the loss.
+        num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
+
+    Returns:
+        The loss.
+    """
+    targets = labels[:, 1:].to(logits.device)
+    losses = cross_entropy(logits[:, :-1].float().transpose(1, 2), targets, reduction="none").sum(1)
+    return _mean((losses * row_weights.to(losses)).sum(), int((targets != IGNORED).sum()), num_items_in_batch)
+
+
+def _mean(total: Tensor, labels: int, num_items_in_batch: Tensor | int | None) -> Tensor:
+    return total / torch.as_tensor(labels if num_items_in_batch is None else num_items_in_batch).to(total.device)

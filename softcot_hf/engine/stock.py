@@ -1,0 +1,229 @@
+"""Decoding through `generate`, for the architectures and options that continuous batching does not cover."""
+
+import copy
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    MaxTimeCriteria,
+    PreTrainedModel,
+    StoppingCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+
+from ..attention.architectures import rope_depends_on_length
+from ..upstream import reads_padding
+from .decoder import Chain, LocalDecoder
+from .generation import generate_from_embeds, refuse_unsupported
+from .request import Event, Request
+from .sampling import FILTERS, apply_rules, next_tokens
+from .settings import Settings
+
+Report = Callable[[list[Event]], None]
+
+_SAMPLING = ("temperature", "top_k", "top_p", *FILTERS)
+
+
+class StockDecoder(LocalDecoder):
+    """One call of `generate` at a time. A request that comes later waits for the next call."""
+
+    steps: Generator[list[Event], None, None] | None = None
+
+    def fit(self, settings: Settings) -> Settings:
+        refuse_unsupported(settings.config, settings.extras)
+        if (settings.config.num_return_sequences or 1) != 1:
+            raise ValueError("A request has one chain for each seed, so `num_return_sequences` must be 1.")
+        if settings.config.stop_strings and "tokenizer" not in settings.extras:
+            raise ValueError("`stop_strings` needs the `tokenizer` among the options.")
+        return settings
+
+    def release(self) -> None:
+        if self.steps:
+            self.steps.close()
+        self.steps = None
+
+    def advance(self) -> None:
+        if not self.steps:
+            if not (embeds := self._fill_batch()):
+                return
+            whole = _needs_own_search(self.running[0].request.settings)
+            write = partial(_write_whole if whole else _write_by_token, self.model, list(self.running), embeds)
+            if not any(chain.stream for chain in self.running):
+                write(self.events.extend)
+                self.running = []
+                return
+            self.steps = _in_steps(write)
+        self.events += next(self.steps, [])
+        if all(chain.stopped for chain in self.running):
+            self.release()
+            self.running = []
+
+    def _fill_batch(self) -> list[Tensor]:
+        """Start the waiting chains that can share a call, in order. Gives the embeddings of each one's prompt."""
+        first, embeds = self.waiting[0][0].request, []
+        shared = self._shared_options(first)
+        # `generate` samples a whole batch from one generator, so a chain that it samples runs alone.
+        size = 1 if _needs_own_search(first.settings) and first.settings.do_sample else self.batch_size
+        while self.waiting and len(self.running) + min(len(self.waiting[0]), size) <= size:
+            if self._shared_options(self.waiting[0][0].request) != shared:
+                break
+            if admitted := self.admit(size):
+                embeds += [admitted[1]] * len(admitted[0])
+        return embeds
+
+    def _shared_options(self, request: Request) -> tuple[Any, ...]:
+        """What the requests of one call must agree on."""
+        settings = request.settings
+        options = settings.config.to_diff_dict()
+        if not _needs_own_search(settings):
+            for name in (*_SAMPLING, "do_sample", "repetition_penalty"):
+                options.pop(name, None)
+        # With these, padding would change the reply, so the prompts must be equally long.
+        unpadded = settings.config.min_length or rope_depends_on_length(self.model) or reads_padding(self.model)
+        extras = {name: id(value) for name, value in settings.extras.items()}
+        # One budget, or a prompt near the end of the context would be run past it.
+        return options, extras, settings.slot_id, request.max_new_tokens, unpadded and len(request.ids)
+
+
+def _needs_own_search(settings: Settings) -> bool:
+    """Whether `generate` has to choose the tokens. Otherwise `next_tokens` does, as in continuous batching."""
+    return (settings.config.num_beams or 1) > 1 or settings.config.watermarking_config is not None
+
+
+def _write_by_token(model: PreTrainedModel, chains: list[Chain], embeds: list[Tensor], report: Report) -> None:
+    settings = chains[0].request.settings
+    config, extras = copy.deepcopy(settings.config), dict(settings.extras)
+    # The criteria are run here, because `generate` does not tell which chains they ended.
+    criteria = StoppingCriteriaList(extras.pop("stopping_criteria", None) or ())
+    if config.stop_strings:
+        criteria.append(StopStringCriteria(extras["tokenizer"], config.stop_strings))
+    timer = MaxTimeCriteria(config.max_time) if config.max_time else None
+    config.update(do_sample=False, stop_strings=None, max_time=None, **dict.fromkeys(_SAMPLING))
+    writer = _TokenWriter(chains, criteria, timer, report)
+    extras["logits_processor"] = [*(extras.get("logits_processor") or ()), writer.choose]
+    _generate(model, chains, embeds, config, extras | {"stopping_criteria": StoppingCriteriaList([writer])})
+
+
+def _write_whole(model: PreTrainedModel, chains: list[Chain], embeds: list[Tensor], report: Report) -> None:
+    settings = chains[0].request.settings
+    config, extras = copy.deepcopy(settings.config), dict(settings.extras)
+    extras["logits_processor"] = [_Rules(chains), *(extras.get("logits_processor") or ())]
+    with torch.random.fork_rng(range(torch.accelerator.device_count()), enabled=settings.do_sample):
+        if settings.do_sample:
+            torch.manual_seed(chains[0].request.seeds[chains[0].number])
+        replies = _generate(model, chains, embeds, config, extras).tolist()
+    stop = StopStringCriteria(extras["tokenizer"], config.stop_strings) if config.stop_strings else None
+    replies = [_without_padding(reply, settings.end_ids, config.pad_token_id, stop) for reply in replies]
+    pairs = zip(chains, replies, strict=True)
+    report([chain.write(reply, ended=len(reply) < chain.request.max_new_tokens) for chain, reply in pairs])
+
+
+@torch.no_grad()
+def _generate(
+    model: PreTrainedModel, chains: list[Chain], embeds: list[Tensor], config: GenerationConfig, extras: dict[str, Any]
+) -> Tensor:
+    """The new tokens, `[chains, length]`."""
+    request = chains[0].request
+    config.update(max_length=None, max_new_tokens=request.max_new_tokens, return_dict_in_generate=False)
+    config.repetition_penalty = None  # `apply_rules` does it
+    if config.pad_token_id is None:
+        config.pad_token_id = min(request.settings.end_ids, default=0)
+    pad = partial(pad_sequence, batch_first=True, padding_side="left")
+    rows = [torch.tensor(chain.request.ids) for chain in chains]
+    ids, mask = pad(rows), pad([torch.ones_like(row) for row in rows])
+    slot_id = request.settings.slot_id
+    output = generate_from_embeds(model, config, slot_id, prompt=ids, ids=ids, embeds=pad(embeds), mask=mask, **extras)
+    return output[:, ids.shape[1] :]
+
+
+def _without_padding(ids: list[int], end_ids: set[int], pad_id: int, stop: StopStringCriteria | None) -> list[int]:
+    end = next((i + 1 for i, token in enumerate(ids) if token in end_ids), len(ids))
+    while end > 1 and ids[end - 1] == pad_id and pad_id not in end_ids:
+        end -= 1  # padding after a stopping criterion
+    if stop and end > 1 and stop(torch.tensor([ids[: end - 1]]), None):
+        end -= 1  # the same, where the pad token is an end token
+    return ids[:end]
+
+
+class _TokenWriter(StoppingCriteria):
+    """Chooses each chain's token as a logits processor, then reports it as a stopping criterion."""
+
+    def __init__(
+        self, chains: Sequence[Chain], criteria: StoppingCriteriaList, timer: MaxTimeCriteria | None, report: Report
+    ) -> None:
+        self.chains, self.criteria, self.timer, self.report = chains, criteria, timer, report
+        self.position = 0
+
+    def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        chosen = next_tokens(scores, self.chains)
+        for row, chain in enumerate(self.chains):
+            if self.position < len(chain.tokens):  # it ran before, until memory ran out
+                chosen[row] = chain.tokens[self.position]
+        return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(chosen, device=scores.device)[:, None], 0)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        ended = self.criteria(input_ids, scores, **kwargs).tolist()
+        late = bool(self.timer and self.timer(input_ids, scores).any())
+        events = []
+        for chain, token, end in zip(self.chains, input_ids[:, -1].tolist(), ended, strict=True):
+            if not chain.stopped and len(chain.tokens) == self.position:
+                events.append(event := chain.write([token], ended=end))
+                if late and not event.finished:
+                    chain.stopped = event.finished = event.truncated = True
+        self.position += 1
+        self.report(events)
+        return torch.tensor([chain.stopped for chain in self.chains], device=input_ids.device)
+
+
+class _Rules(LogitsProcessor):
+    """The repetition penalty and the choices, for each beam of each chain."""
+
+    def __init__(self, chains: Sequence[Chain]) -> None:
+        self.chains, self.width = chains, max(len(chain.request.ids) for chain in chains)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        beams, scores = len(scores) // len(self.chains), scores.clone()
+        for row, reply in enumerate(input_ids[:, self.width :].tolist()):
+            apply_rules(scores[row], self.chains[row // beams].request, reply)
+        return scores
+
+
+def _in_steps(write: Callable[[Report], None]) -> Generator[list[Event], None, None]:
+    """What `write` reports. `generate` cannot pause, so it runs in a thread that works only while the caller waits."""
+    news: SimpleQueue[list[Event] | BaseException | None] = SimpleQueue()
+    wanted: SimpleQueue[bool] = SimpleQueue()
+
+    def report(events: list[Event]) -> None:
+        news.put(events)
+        if not wanted.get():
+            raise GeneratorExit
+
+    def work() -> None:
+        try:
+            write(report)
+            news.put(None)
+        except GeneratorExit:
+            pass
+        except BaseException as error:
+            news.put(error)
+
+    thread = Thread(target=work, daemon=True)
+    thread.start()
+    try:
+        while (item := news.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+            wanted.put(True)
+    finally:
+        wanted.put(False)
+        thread.join()

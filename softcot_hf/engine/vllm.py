@@ -1,0 +1,162 @@
+"""Decoding on a vLLM server that was started with `--enable-prompt-embeds`."""
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ..upstream import embedding_scale
+from .decoder import Chain, Decoder
+from .request import Event
+from .settings import Settings
+
+try:
+    import openai
+except ImportError as error:
+    raise ImportError("The vllm engine needs the `openai` package: pip install openai") from error
+
+TIMEOUT_SECONDS = 1800
+RETRIES = 3
+
+_TRUNCATED = {"stop": False, "length": True, "repetition": True}  # any other finish_reason is a failure
+
+
+class VllmDecoder(Decoder):
+    """Each request is one call to the server, made by a thread of its own."""
+
+    def __init__(self, model: PreTrainedModel, batch_size: int, base_url: str, served_name: str) -> None:
+        super().__init__(batch_size)
+        self.model, self.base_url = model, base_url.rstrip("/").removesuffix("/v1") + "/v1"
+        # An explicit key, or the client would send the user's OpenAI key to this server.
+        key = os.environ.get("VLLM_API_KEY", "none")
+        self.client = openai.OpenAI(base_url=self.base_url, api_key=key, timeout=TIMEOUT_SECONDS, max_retries=RETRIES)
+        try:
+            served = list(self.client.models.list(timeout=30))
+        except openai.OpenAIError as error:
+            raise self._failure(error) from error
+        matching = [entry.id for entry in served if served_name in (entry.id, getattr(entry, "root", None))]
+        if not matching:
+            raise ValueError(
+                f"The server at {self.base_url} serves {', '.join(entry.id for entry in served)}, not the backbone "
+                f"{served_name}. If that is a copy of it, start the server with --served-model-name {served_name}."
+            )
+        self.served_name, self.warned = matching[0], False
+        self.rest()
+
+    def fit(self, settings: Settings) -> Settings:
+        # A penalty with prompt_embeds can crash the server, which has no prompt ids to penalise.
+        penalised, refused = settings.repetition_penalty != 1, settings.beyond_sampling()
+        if penalised and not settings.penalty_is_default:
+            refused.append("repetition_penalty")
+        if refused:
+            raise ValueError(
+                f"The vllm engine cannot apply {', '.join(refused)}. Leave it out, or use the transformers engine."
+            )
+        if penalised and not self.warned:
+            self.warned = True
+            warnings.warn(
+                f"The backbone's generation config sets repetition_penalty={settings.repetition_penalty}, which the "
+                "vllm engine cannot apply. Decoding without it.",
+                stacklevel=3,
+            )
+        return settings.without_penalty() if penalised else settings
+
+    def rest(self) -> None:
+        self.running: list[Chain] = []
+        self.news: SimpleQueue[tuple[Chain, dict[str, Any] | Exception]] = SimpleQueue()
+
+    def step(self) -> list[Event]:
+        self.running = [chain for chain in self.running if not chain.stopped]
+        while self.waiting and (not self.running or len(self.running) + len(self.waiting[0]) <= self.batch_size):
+            chains = self.waiting.popleft()
+            if not chains[0].stopped:
+                try:
+                    body = self._body(chains[0])
+                except Exception as error:
+                    return [chains[0].fail(error)]
+                self.running += chains
+                Thread(target=self._call, args=(chains, body, self.news), daemon=True).start()
+        events: list[Event] = []
+        while not self.news.empty() or (self.running and not events):
+            chain, news = self.news.get()
+            if not chain.stopped:
+                events.append(self._event(chain, news))
+        return events
+
+    def _body(self, chain: Chain) -> dict[str, Any]:
+        request, settings, embeds = chain.request, chain.request.settings, io.BytesIO()
+        # vLLM applies this scale to embeddings too. The result is a new tensor: a view would bring its whole storage.
+        torch.save(request.checked_embeds(self.model).cpu() / embedding_scale(self.model), embeds)
+        body = {
+            "model": self.served_name,
+            "prompt_embeds": base64.b64encode(embeds.getvalue()).decode(),
+            "n": len(request.seeds),
+            "seed": request.seeds[0],
+            "max_tokens": request.max_new_tokens,
+            # Everything is stated, or the server would fill it in from its own generation config.
+            "temperature": settings.temperature if settings.do_sample else 0,
+            "top_p": settings.top_p,
+            "top_k": settings.top_k,
+            "min_p": 0,
+            "repetition_penalty": 1,
+            "stop_token_ids": sorted(settings.end_ids),
+            "return_token_ids": True,
+            "stream": chain.stream,
+        }
+        if request.choices:
+            body["structured_outputs"] = {"choice": list(request.choices.texts)}
+        return body
+
+    def _call(self, chains: list[Chain], body: dict[str, Any], news: SimpleQueue[Any]) -> None:
+        """Runs in a thread, and only passes on what the server says."""
+        unfinished = dict(enumerate(chains))
+        try:
+            for choice in self._choices(body):
+                if all(chain.stopped for chain in chains):
+                    return  # closing the connection aborts the request on the server
+                news.put((chains[choice["index"]], choice))
+                if choice.get("finish_reason"):
+                    del unfinished[choice["index"]]
+            failure = self._failure("Its reply ended without a finish_reason.")
+        except Exception as error:
+            failure = self._failure(error)
+            failure.__cause__ = error
+        for chain in unfinished.values():
+            news.put((chain, failure))
+
+    def _choices(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        # The client has deprecated its typed method for this route, which is the one that takes embeddings.
+        stream, kind = body["stream"], openai.Stream[object]
+        reply: Any = self.client.post("/completions", body=body, cast_to=object, stream=stream, stream_cls=kind)
+        if stream:
+            with reply:
+                yield from (choice for chunk in reply for choice in chunk["choices"])
+        else:
+            for choice in reply["choices"]:  # these are whole, even if a proxy has dropped the reason
+                ended = not set(body["stop_token_ids"]).isdisjoint(choice.get("token_ids") or ())
+                yield {"finish_reason": "stop" if ended else "length"} | choice
+
+    def _event(self, chain: Chain, choice: dict[str, Any] | Exception) -> Event:
+        if isinstance(choice, Exception):
+            return chain.fail(choice)
+        reason, tokens = choice.get("finish_reason"), choice.get("token_ids")
+        if reason and reason not in _TRUNCATED:
+            return chain.fail(self._failure(f"It gave up on a request (finish_reason: {reason})."))
+        if tokens is None and choice.get("text"):
+            return chain.fail(self._failure("Its reply has no token_ids, so it may be too old."))
+        chain.stopped = bool(reason)
+        tokens = [token for token in tokens or () if token != chain.request.settings.slot_id]
+        return Event(chain.request_id, chain.number, tokens, chain.stopped, _TRUNCATED.get(reason or "", False))
+
+    def _failure(self, cause: Exception | str) -> ConnectionError:
+        return ConnectionError(
+            f"The vLLM server at {self.base_url} failed: {cause} "
+            "Check that it is running, and was started with --enable-prompt-embeds."
+        )

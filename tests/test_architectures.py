@@ -1,0 +1,84 @@
+import pytest
+import torch
+from test_attention import batch, loss_and_gradient, plain_loss
+from test_engine import PROMPTS, SLOT, decoded, expected, request, settings
+from tiny import stock_model
+from torch.testing import assert_close
+from transformers import GenerationConfig
+
+from softcot_hf.attention import architectures, can_pack, packed_loss
+from softcot_hf.engine import check_embeddings, generate_from_embeds, open_engine
+from softcot_hf.upstream import embed_tokens
+
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+PLAIN = {"rope_type": "default", "rope_theta": 1e4}
+
+
+def assert_decodes_plainly(model):
+    check_embeddings(model)
+    requests = [request(model, ids, settings(eos_token_id=None), steps=5) for ids in PROMPTS[:3]]
+    assert decoded(open_engine(model, 2), requests) == expected(model, requests)
+
+
+@pytest.mark.parametrize("model_type", sorted(architectures.ARCHITECTURES))
+def test_each_packed_architecture_gives_the_plain_tokens_loss_and_gradients(model_type):
+    model = stock_model(model_type)
+    assert can_pack(model)
+    assert_decodes_plainly(model)
+    inputs = batch(model)
+    found, wanted = (loss_and_gradient(loss, model, inputs) for loss in (packed_loss, plain_loss))
+    assert_close(found, wanted, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        ("falcon_h1", {}),
+        ("gpt_oss", {}),
+        ("lfm2", {}),
+        ("rwkv", {"attention_hidden_size": 32}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}),
+        ("llama", {"rope_parameters": DYNAMIC}),
+        ("gemma3", {"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": PLAIN}}),
+        ("gemma3_text", {"attn_logit_softcapping": 2.0}),
+    ],
+)
+def test_the_others_are_not_packed_and_give_the_plain_tokens(model_type, changes):
+    model = stock_model(model_type, **changes)
+    assert not can_pack(model)
+    assert_decodes_plainly(model)
+
+
+@pytest.mark.parametrize(("model_type", "argument"), [("gemma2", "softcap"), ("gpt_oss", "s_aux")])
+def test_an_attention_argument_that_is_not_implemented_is_never_dropped(model_type, argument):
+    model = stock_model(model_type)
+    with pytest.raises(ValueError, match=argument):
+        loss_and_gradient(packed_loss, model, batch(model))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize("model_type", ["gemma3", "falcon_h1"])
+def test_generate_reads_the_embeddings_as_it_would_read_their_ids(model_type, options):
+    model, options = stock_model(model_type), options | {"max_new_tokens": 4}
+    ids = torch.tensor([[0, 0, 5, 6, 7, 8], [9, 10, 11, 12, 13, 14]])
+    slotted, mask = ids.index_fill(1, torch.tensor([3, 4]), SLOT), (ids != 0).long()
+    inputs = {"prompt": slotted, "ids": slotted, "embeds": embed_tokens(model, ids), "mask": mask}
+    found = generate_from_embeds(model, GenerationConfig(pad_token_id=0), SLOT, **inputs, **options)
+    assert torch.equal(found[:, 6:], model.generate(ids, attention_mask=mask, **options)[:, 6:])
+    assert torch.equal(found[:, :6], slotted) and "prepare_inputs_for_generation" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"), [("gemma3n_text", "other logits"), ("gemma4_text", "needs token ids")]
+)
+def test_a_model_that_needs_token_ids_is_refused_in_one_line(model_type, cause):
+    with pytest.raises(ValueError, match=rf"^The {model_type} architecture [^\n]*{cause}[^\n]*$"):
+        check_embeddings(stock_model(model_type))
+
+
+def test_the_check_takes_bf16_and_dropout_and_changes_nothing():
+    model = stock_model("gpt2").bfloat16().train()
+    state = torch.get_rng_state()
+    check_embeddings(model)
+    check_embeddings(model.base_model)  # as loaded for a vLLM server
+    assert torch.equal(state, torch.get_rng_state()) and all(module.training for module in model.modules())

@@ -1,0 +1,336 @@
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from random import Random
+from threading import Barrier, active_count
+
+import pytest
+import torch
+from tiny import stock_model
+from transformers import GenerationConfig
+
+from softcot_hf.engine import Choices, Request, Settings, Written, kernels, open_engine
+from softcot_hf.engine.cache import RowCache, Step
+from softcot_hf.upstream import embed_tokens
+
+SLOT = 500
+ENDS = list(range(1, 96, 9))
+START = [11, 12, 13, 14, 15, 16, 17]
+PROMPTS = [[*START, *range(20 + n, 20 + 3 * n), SLOT, SLOT, 90 - n] for n in range(5)]
+# Llama is batched continuously. Gemma 2, whose scores are soft-capped, goes through `generate`.
+both = pytest.mark.parametrize("model", ["llama", "gemma2"], indirect=True)
+
+
+@pytest.fixture
+def model(request):
+    return stock_model(getattr(request, "param", "llama"))
+
+
+def settings(**options):
+    return Settings(GenerationConfig(eos_token_id=ENDS), SLOT, **options)
+
+
+def request(model, ids, options=None, seeds=(0,), steps=8, **others):
+    def embeds():
+        slots = torch.tensor(ids) == SLOT
+        words = embed_tokens(model, torch.tensor(ids).masked_fill(slots, 0))
+        thoughts = torch.randn(words.shape, generator=torch.Generator().manual_seed(sum(ids))) / 3
+        return torch.where(slots[:, None], thoughts.to(words), words)
+
+    return Request(ids, embeds, seeds, steps, options or settings(), **others)
+
+
+@torch.no_grad()
+def plain(model, request, chain=0):
+    """One chain with no cache and no batch. A sample is the top-k token on which the seed's next number falls."""
+    options, random, embeds, reply = request.settings, Random(request.seeds[chain]), request.embeds(), []
+    while len(reply) < request.max_new_tokens and not options.end_ids & set(reply):
+        scores = model(inputs_embeds=embeds[None], use_cache=False).logits[0, -1].double()
+        for seen in {*(request.ids if options.penalize_prompt else ()), *reply} - {SLOT}:
+            scores[seen] *= options.repetition_penalty ** (-1 if scores[seen] > 0 else 1)
+        if request.choices:
+            whole = [[*ids, end] for ids in request.choices.token_ids for end in options.end_ids]
+            allowed = {ids[len(reply)] for ids in whole if ids[: len(reply)] == reply}
+            scores[[token for token in range(len(scores)) if token not in allowed]] = -torch.inf
+        best, tokens = scores.topk(options.top_k if options.do_sample else 1)
+        shares = (best / options.temperature).softmax(0)
+        shares[shares < (options.config.min_p or 0) * shares[0]] = 0
+        reply.append(int(tokens[(shares.cumsum(0) < (1 - random.random()) * shares.sum()).sum()]))
+        embeds = torch.cat([embeds, embed_tokens(model, torch.tensor(reply[-1:]))])
+    return reply
+
+
+def expected(model, requests):
+    return [[plain(model, one, chain) for chain in range(len(one.seeds))] for one in requests]
+
+
+def decoded(engine, requests):
+    return [[chain.token_ids for chain in chains] for _, chains in sorted(engine.decode(requests))]
+
+
+def drain(engine):
+    events = []
+    while engine.busy:
+        events += engine.step()
+    return events
+
+
+def tokens_of(events, request_id):
+    return [token for event in events if event.request_id == request_id for token in event.token_ids]
+
+
+def watch(model):
+    """A list that gains the shape `[rows, tokens]` of each forward pass."""
+    shapes = []
+    model.base_model.norm.register_forward_hook(lambda _, __, states: shapes.append(list(states.shape[:2])))
+    return shapes
+
+
+@both
+def test_requests_with_different_settings_share_a_batch_and_follow_only_their_seeds(model):
+    options = [
+        settings(),
+        settings(do_sample=True, temperature=1.5, top_k=7),
+        settings(do_sample=True, repetition_penalty=1.5),
+        settings(repetition_penalty=9.0),
+        settings(repetition_penalty=9.0, penalize_prompt=False),
+    ]
+    requests = [request(model, ids, own, [n, n + 9]) for n, (ids, own) in enumerate(zip(PROMPTS, options, strict=True))]
+    wanted = expected(model, requests)
+    assert len({len(chain) for chains in wanted for chain in chains}) > 2 and wanted[1][0] != wanted[1][1]
+    for batch_size in (1, 3):
+        assert decoded(open_engine(model, batch_size), requests) == wanted
+    shapes = watch(model)
+    assert decoded(open_engine(model, 64), requests) == wanted
+    assert len(shapes) <= 8 + 1  # a pass for each token, and one for the prefix
+
+
+@both
+def test_the_penalty_can_leave_the_prompt_out_and_never_sees_padding(model):
+    def favour(_, __, logits):  # the pad token, then a token of the prompt
+        return torch.zeros_like(logits).index_fill(-1, torch.tensor([0]), 3).index_fill(-1, torch.tensor([12]), 2)
+
+    model.lm_head.register_forward_hook(favour)
+    for penalize_prompt, reply in [(True, [0, 0]), (False, [0, 12])]:
+        options = settings(repetition_penalty=2.0, penalize_prompt=penalize_prompt, pad_token_id=0)
+        requests = [request(model, ids, options, steps=2) for ids in PROMPTS]
+        assert decoded(open_engine(model), requests) == [[reply]] * len(PROMPTS)
+
+
+@pytest.mark.parametrize("options", [{"min_p": 0.3}, {"num_beams": 2}, {"min_length": 16}], ids=str)
+def test_samples_with_options_of_generate_do_not_depend_on_the_batch(model, options):
+    options, state = settings(do_sample=True, temperature=2.0, **options), torch.get_rng_state()
+    requests = [request(model, ids, options, [n, n + 9], 6) for n, ids in enumerate(PROMPTS[:3])]
+    together = decoded(open_engine(model), requests)
+    assert together == decoded(open_engine(model, 1), requests[::-1])[::-1]
+    assert any(first != second for first, second in together) and torch.equal(state, torch.get_rng_state())
+    if options.config.min_p:
+        assert together == expected(model, requests)
+
+
+def test_beams_are_those_of_generate(model):
+    requests = [request(model, ids, settings(num_beams=3)) for ids in PROMPTS]
+    options = {"num_beams": 3, "max_new_tokens": 8, "eos_token_id": ENDS}
+    wanted = [model.generate(inputs_embeds=one.embeds()[None], **options).tolist() for one in requests]
+    assert decoded(open_engine(model), requests) == wanted != expected(model, requests)
+
+
+@both
+def test_tokens_come_one_by_one_and_a_request_joins_or_leaves_at_any_time(model):
+    threads, engine, endless = active_count(), open_engine(model), settings(eos_token_id=None)
+    first, dropped, late = (request(model, ids, endless) for ids in PROMPTS[:3])
+    ids = [engine.add(first), engine.add(dropped)]
+    events = engine.step() + engine.step()
+    assert [len(event.token_ids) for event in events] == [1] * 4
+    engine.abort(ids[1])
+    ids.append(engine.add(late))
+    events += drain(engine)
+    wanted = [plain(model, first), plain(model, dropped)[:2], plain(model, late)]
+    assert [tokens_of(events, request_id) for request_id in ids] == wanted
+    assert [(event.request_id, event.truncated) for event in events if event.finished] == [(0, True), (2, True)]
+    engine.add(first)
+    engine.step()
+    engine.abort(3)
+    assert engine.step() == [] and not engine.busy and active_count() <= threads
+
+
+@pytest.mark.parametrize("model", ["llama", "mistral"], indirect=True)
+def test_a_later_request_may_have_all_some_or_none_of_the_prefix(model):
+    engine, endless = open_engine(model), settings(eos_token_id=None)
+    prompts = [*PROMPTS[:2], [*START[:4], 40, SLOT, 41], [50, 51, 52], START[:3], START[:1], PROMPTS[3]]
+    requests = [request(model, ids, endless) for ids in prompts]
+    requests.append(replace(requests[0], embeds=lambda: requests[0].embeds().flip(0)))  # the same ids, other embeddings
+    engine.add(requests[0]), engine.add(requests[1])
+    events = []
+    for later in requests[2:]:
+        events += engine.step()
+        engine.add(later)
+    events += drain(engine)
+    assert [[tokens_of(events, n)] for n in range(len(requests))] == expected(model, requests)
+
+
+def test_the_prefix_and_each_prompt_run_once_and_embeddings_are_made_in_turn(model):
+    shapes, made = watch(model), []
+    requests = [request(model, ids, settings(do_sample=True), [1, 2, 3], 1) for ids in PROMPTS]
+    requests = [replace(one, embeds=lambda one=one: made.append(one) or one.embeds()) for one in requests]
+    for count, _ in enumerate(open_engine(model, 3).decode(requests), 1):
+        assert len(made) == count
+    assert [tokens for _, tokens in shapes] == [len(START), *(len(ids) - len(START) for ids in PROMPTS)]
+
+
+def test_a_long_chain_outgrows_the_cache(model):
+    requests = [request(model, ids, settings(eos_token_id=None), steps=80) for ids in PROMPTS[:1]]
+    assert list(open_engine(model).decode(requests)) == [(0, [Written(plain(model, requests[0]), truncated=True)])]
+
+
+@both
+@pytest.mark.parametrize(
+    ("embeds", "message"),
+    [(lambda: 1 / 0, "by zero"), (lambda: torch.zeros(3, 32), "shape"), (lambda: torch.zeros(12, 32) / 0, "NaN")],
+)
+def test_a_request_with_bad_embeddings_harms_no_other(model, embeds, message):
+    requests = [request(model, ids) for ids in PROMPTS[:3]]
+    requests[1] = replace(requests[1], embeds=embeds, seeds=[0, 1])
+    engine = open_engine(model)
+    for one in requests:
+        engine.add(one)
+    events = drain(engine)
+    (failure,) = (event for event in events if event.request_id == 1)
+    assert message in str(failure.error) and [[tokens_of(events, n)] for n in (0, 2)] == expected(model, requests[::2])
+    finished = []
+    with pytest.raises(type(failure.error), match=message):
+        finished.extend(index for index, _ in engine.decode(requests))
+    assert sorted(finished) == [0, 2] and not engine.busy
+
+
+@both
+def test_an_engine_is_used_again_after_a_stop_an_interrupt_or_more_training(model):
+    engine, requests = open_engine(model, 2), [request(model, ids) for ids in PROMPTS[:3]]
+    finished = engine.decode(requests)
+    next(finished)
+    with pytest.raises(RuntimeError, match="unfinished"):
+        decoded(engine, requests)
+    finished.close()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.lm_head.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        decoded(engine, requests)
+    before = decoded(engine, requests)
+    model.model.layers[0].self_attn.v_proj.weight.neg_()
+    assert decoded(engine, requests) == expected(model, requests) != before
+
+
+@both
+@pytest.mark.parametrize("stream", [False, True])
+def test_running_out_of_memory_halves_the_batch_and_keeps_what_is_written(model, stream):
+    requests = [request(model, ids, settings(do_sample=True, eos_token_id=None), [n]) for n, ids in enumerate(PROMPTS)]
+    wanted, passes, engine = expected(model, requests), watch(model), open_engine(model)
+
+    def short_of_memory(_, __, logits):
+        if len(passes) > 3 and logits[..., 0].numel() > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.lm_head.register_forward_hook(short_of_memory)
+    ids = [engine.add(one, stream) for one in requests]
+    with pytest.warns(UserWarning, match="batch_size=2"):
+        events = drain(engine)
+    assert [[tokens_of(events, request_id)] for request_id in ids] == wanted
+
+
+@both
+def test_running_out_of_memory_with_one_chain_is_an_error(model):
+    def short_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.lm_head.register_forward_hook(short_of_memory)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(torch.OutOfMemoryError):
+        decoded(open_engine(model), [request(model, ids) for ids in PROMPTS])
+
+
+@both
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "temperature": 9.0}, {"num_beams": 3}], ids=str)
+def test_a_reply_is_exactly_one_of_the_choices(model, options):
+    choices = Choices(["a", "ab", "abc", "d"], [[5], [5, 6], [5, 6, 7], [8, 9]])
+    options = settings(eos_token_id=2, **options)
+    seeds = range(6 if options.do_sample else 1)
+    requests = [request(model, ids, options, [9 * len(ids) + n for n in seeds], choices=choices) for ids in PROMPTS]
+    free = request(model, PROMPTS[0], options)
+    *held, (unheld,) = decoded(open_engine(model), [*requests, free])
+    replies, allowed = {tuple(chain) for chains in held for chain in chains}, {(*ids, 2) for ids in choices.token_ids}
+    assert replies == allowed if options.do_sample else replies <= allowed
+    assert tuple(unheld) not in allowed
+    if not options.config.num_beams:
+        assert held == expected(model, requests)
+
+
+def test_two_engines_and_the_plain_model_run_at_once(model):
+    requests, ids = [request(model, ids) for ids in PROMPTS], torch.tensor([START])
+    wanted, logits = expected(model, requests), model(ids).logits
+    meeting, met = Barrier(3, timeout=60), []
+
+    def meet(*_):  # all three threads are inside the model together
+        if not met:
+            met.append(meeting.wait())
+
+    model.model.layers[0].register_forward_pre_hook(meet)
+    with ThreadPoolExecutor(3) as pool:
+        runs = [pool.submit(decoded, open_engine(model, size), requests) for size in (2, 64)]
+        assert torch.equal(pool.submit(lambda: model(ids).logits).result(), logits)
+        assert [run.result() for run in runs] == [wanted, wanted]
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The kernels are for x86.")
+@pytest.mark.parametrize("kernel", [kernels.blocked, kernels.onednn])
+def test_each_cpu_kernel_gives_the_plain_tokens(monkeypatch, kernel):
+    used, model = [], stock_model("llama", hidden_size=128, head_dim=32, attention_bias=True)
+    monkeypatch.setattr(kernels, "best_kernel", lambda: lambda layer, x: used.append(x.dtype) or kernel(layer, x))
+    model.model.layers[0].self_attn.q_proj.bias.normal_()
+    requests = [request(model, ids) for ids in PROMPTS]
+    assert decoded(open_engine(model), requests) == expected(model, requests)
+    assert decoded(open_engine(model.double()), requests) == expected(model, requests)
+    assert set(used) == {torch.float32}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("shared", [0, 30])
+def test_bf16_attention_is_exact_with_large_keys(shared, autocast):
+    torch.manual_seed(0)
+    rows, length, scale = 40, 60, 128**-0.5
+    q, (k, v) = torch.randn(4, rows, 128).bfloat16() * 2, torch.randn(2, rows, 2, length, 128).bfloat16()
+    k *= 27
+    k[:, :, :shared], v[:, :, :shared] = k[0, :, :shared].clone(), v[0, :, :shared].clone()
+    cache = RowCache(torch.zeros(shared, 1), {0: (k[0, :, :shared], v[0, :, :shared])})
+    cache.capacity = rows
+    for row in range(rows):
+        prompt = cache.segment(torch.zeros(length - 1, 1))
+        prompt.keep[0] = k[row, :, shared:-1], v[row, :, shared:-1]
+        cache.add(prompt, 1)
+    step = Step(cache=cache, last_tokens=torch.zeros(rows, 1))
+    with torch.autocast("cpu", enabled=autocast):
+        found = step.attend(0, q, k[:, :, -1].transpose(0, 1), v[:, :, -1].transpose(0, 1), scale, None)
+    k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
+    exact = torch.einsum("rhl,rhld->rhd", (torch.einsum("hrd,rhld->rhl", q.double(), k) * scale).softmax(-1), v)
+    assert (found - exact).norm() / exact.norm() < 0.004
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda model: open_engine(model, 0), "batch_size"),
+        (lambda model: open_engine(model, 1, "fast"), "Unknown engine"),
+        (lambda model: open_engine(model, 1, "vllm"), "base_url"),
+        (lambda model: settings(do_sample=True, temperature=0), "temperature"),
+        (lambda model: settings(repetition_penalty=-1), "repetition_penalty"),
+        (lambda model: open_engine(model).fit(settings(prompt_lookup_num_tokens=2)), "prompt_lookup_num_tokens"),
+        (lambda model: open_engine(model).add(request(model, [])), "at least one token"),
+        (lambda model: open_engine(model).add(request(model, [3], steps=0)), "max_new_tokens"),
+        (lambda model: open_engine(model).add(request(model, [3], choices=Choices(["x"], [ENDS]))), "'x' contains"),
+        (lambda model: decoded(open_engine(model), [request(model, [3], settings(temprature=2))]), "temprature"),
+        (lambda model: Choices([], []), "at least one text"),
+    ],
+)
+def test_a_mistake_is_named(model, mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake(model)
