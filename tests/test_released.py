@@ -79,7 +79,9 @@ def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(ti
 def test_a_result_folder_gives_its_stored_summary_and_a_report(softcot, tmp_path):
     folder = shutil.copytree(RELEASED / "results", tmp_path / "results")
     stored, summary = json.loads((folder / "summary.json").read_text()), summarise(ResultFolder(folder))
-    assert summary["verdict"] == stored["verdict"] and summary["methods"].keys() == stored["methods"].keys()
+    findings = [line.partition(" (")[0] for line in stored["verdict"]]  # the brackets hold uncorrected figures
+    assert [line.partition(" (")[0] for line in summary["verdict"][: len(findings)]] == findings
+    assert summary["methods"].keys() == stored["methods"].keys()
     for name, figures in stored["methods"].items():
         assert summary["methods"][name]["against"].keys() == figures["against"].keys()
         assert summary["methods"][name]["tokens_per_answer"] == pytest.approx(figures["tokens_per_answer"])

@@ -1,8 +1,11 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image, PngImagePlugin
 
 from softcot_hf.evaluation.summary import summarise
 from softcot_hf.results import ResultFolder
@@ -23,7 +26,7 @@ def results(path, task, right, unparsed=False, **more):
             for i in range(20):
                 answer = "1" if i < count else None if unparsed else "2"
                 chain = {"text": f"{method} on <b>{i}</b>.", "answer": answer, "tokens": i, "truncated": i == 0}
-                sample = {"method": method, "seed": seed, "id": str(i), "question": QUESTION, "gold": "1"}
+                sample = {"method": method, "seed": seed, "id": str(i), "question": f"{QUESTION} {i}", "gold": "1"}
                 folder.append(sample | {"answer": answer, "correct": i < count, "chains": [chain], "seconds": 0.5})
     return folder
 
@@ -41,8 +44,8 @@ def test_the_figures_follow_from_the_samples(tmp_path):
     expected = {"accuracy": 0.75, "accuracy_sd": 0.005**0.5, "truncated": 0.05, "unparsed": 0.25}
     expected |= {"tokens_per_answer": 9.5, "seconds": 10}
     assert {key: summary["methods"]["softcot"][key] for key in expected} == pytest.approx(expected)
-    better, parsing, thoughts = summary["verdict"]
-    assert better.startswith("softcot is better than zero-shot (+55.0 points")
+    better, parsing, thoughts, correction = summary["verdict"]
+    assert better.startswith("softcot is better than zero-shot (+55.0 points") and "for 3 comparisons" in correction
     assert "parsing could explain" in parsing and thoughts.startswith("No sign that the thoughts depend")
 
 
@@ -91,3 +94,83 @@ def test_a_newer_or_damaged_folder_is_refused(refused, runs, tmp_path):
     assert "format_version 2" in refused("report", runs / "a")
     (runs / "b/samples.jsonl").write_text("{\n")
     assert "line 1 is damaged" in refused("report", runs / "b")
+
+
+def answered(path, kind, golds, answers, scores=None, texts=None, **settings):
+    """A result folder of one seed. `answers` and `scores` hold a list for each method."""
+    folder = results(path, "t", {}, methods=list(answers), seeds=[0], questions=len(golds), **settings)
+    for method, own in answers.items():
+        for i, (gold, answer) in enumerate(zip(golds, own, strict=True)):
+            score = scores[method][i] if scores else float(answer == gold)
+            sample = {"method": method, "seed": 0, "id": str(i), "question": texts[i] if texts else f"Q{i}"}
+            sample |= {"gold": gold, "kind": kind, "answer": answer, "score": score, "correct": score == 1}
+            folder.append(sample | {"chains": [{"text": f"{method} on {i}", "answer": answer, "truncated": False}]})
+    return folder
+
+
+def test_labels_get_macro_f1_and_their_commonest_confusions_as_text(softcot, tmp_path):
+    odd = "<i>a|b</i>"
+    answers = {"zero-shot": ["bug", "bug", "bug", None], "softcot": [odd, odd, "bug", "bug"]}
+    folder = answered(tmp_path / "a", "label", [odd, odd, "bug", "bug"], answers, labels=[odd, "bug"])
+    figures = summarise(folder)["methods"]["zero-shot"]
+    assert figures["macro_f1"] == pytest.approx((0 + 2 / 5) / 2)
+    assert figures["confusions"] == [[odd, "bug", 2], ["bug", None, 1]]
+    printed = softcot("report", folder.path)
+    assert re.search(r"macro-F1 .*\nzero-shot +25.0 +20.0 ", printed) and re.search(r"bug +\(no label\) +1", printed)
+    assert r"| zero-shot | &lt;i&gt;a\|b&lt;/i&gt; | bug | 2 |" in softcot("report", folder.path, "--format=markdown")
+    page = (folder.path / "report.html").read_text(encoding="utf-8")
+    assert "<td>&lt;i&gt;a|b&lt;/i&gt;</td><td>bug</td><td>2</td>" in page and "macro-F1" in page and "<i>" not in page
+
+
+def test_json_gets_field_level_f1_beside_exact_match(softcot, tmp_path):
+    folder = answered(tmp_path / "a", "json", ['{"a": 1, "b": 2}'], {"zero-shot": ['{"a": 1, "b": 3}']})
+    assert re.search(r"accuracy +field F1 .*\nzero-shot +0.0 +50.0 ", softcot("report", folder.path))
+
+
+def test_a_users_scorer_gives_a_mean_score_and_a_repeat_is_shown_once(softcot, tmp_path):
+    scores = {"zero-shot": [0.25, 0.25, 0.5], "softcot": [0.75, 0.75, 0.25]}
+    answers = dict.fromkeys(scores, "xyz")
+    folder = answered(tmp_path / "a", "text", [""] * 3, answers, scores, ["One?", "one", "Two?"], scorer="<passes>")
+    printed = softcot("report", folder.path)
+    assert re.search(r"softcot +50.0 +\+12.5 ", printed) and "Score in per cent" in printed
+    assert "accuracy" not in printed.lower() and "1 of the 3 questions are repeats" in printed
+    page = (folder.path / "report.html").read_text(encoding="utf-8")
+    assert "won 1 question " in page and "lost 1 question " in page and "(score 0.75)" in page
+    assert "scored by &lt;passes&gt;" in page and "Gold answer" not in page
+
+
+@pytest.mark.parametrize("name", ["report.html", "accuracy.png", "difference.png"])
+def test_a_users_own_file_is_not_replaced(refused, runs, name):
+    if name == "accuracy.png":
+        Figure().savefig(runs / name)
+    else:
+        (runs / name).write_text("<!doctype html><title>Mine</title></html>")
+    before = (runs / name).read_bytes()
+    assert f"{name} would be replaced" in refused("report", runs)
+    assert (runs / name).read_bytes() == before and {path.name for path in runs.iterdir()} == {"a", "b", name}
+
+
+def unmark(path):
+    """Make a plot as the first release wrote it."""
+    info = PngImagePlugin.PngInfo()
+    info.add_text("Software", "Matplotlib version3.9.0, https://matplotlib.org/")
+    with Image.open(path) as image:
+        image.save(path, pnginfo=info, dpi=image.info["dpi"])
+
+
+def test_its_own_files_are_replaced_whole_or_not_at_all(softcot, refused, runs, monkeypatch):
+    softcot("report", runs)
+    page = runs / "report.html"
+    page.write_bytes(re.sub(rb'<meta name="generator".*\n', b"", page.read_bytes()))
+    unmark(runs / "accuracy.png")
+    softcot("report", runs)
+    before = {path: path.read_bytes() for path in runs.glob("*.*")}
+    assert b"generator" in before[page] and b"softcot" in before[runs / "accuracy.png"]
+
+    def full_disk(path, _):
+        path.write_text("part")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    assert "accuracy.png: No space left on device" in refused("report", runs)
+    assert {path: path.read_bytes() for path in runs.glob("*.*")} == before

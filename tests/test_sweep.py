@@ -10,6 +10,7 @@ import yaml
 from conftest import ROOT
 from scipy import stats
 from test_evaluation import texts
+from test_report import unmark
 from transformers import AutoModel
 
 from softcot_hf import evaluate_model
@@ -99,6 +100,75 @@ def test_each_vote_is_of_the_first_chains_and_stands_beside_its_published_figure
     assert points[3]["interval"] == pytest.approx([8 / (8 + stats.norm.ppf(0.975) ** 2), 1])
     (line,) = (line for line in printed.splitlines() if "12.34" in line)
     assert "100.0 (67.6 to 100.0)" in line and "↑" in line and (tmp_path / "out/grid-num-chains.png").exists()
+
+
+def finish(cell, questions, chains, **settings):
+    """Give each question these chains, as (answer, score)."""
+    cell.results.mkdir(parents=True)
+    folder = ResultFolder(cell.results)
+    shared = {"methods": [cell.method], "seeds": [0], "questions": len(questions), "num_chains": len(chains)}
+    folder.claim(shared | {"data": str(questions)} | settings, {})
+    for i, question in enumerate(questions):
+        sample = {"method": cell.method, "seed": 0, "id": str(i), "question": question, "gold": "", "kind": "text"}
+        stored = [{"answer": answer, "score": score, "truncated": False} for answer, score in chains]
+        folder.append(sample | {"answer": None, "correct": False, "chains": stored})
+
+
+def measured(softcot, command):
+    printed = " ".join(softcot(*command, "--report-only").split())
+    return printed, json.loads((command[3] / "grid.json").read_text())["points"]
+
+
+def test_votes_take_the_stored_scores_a_repeat_counts_once_and_all_comparisons_are_corrected_for(softcot, sweep):
+    command = sweep(num_chains=[1, 3], methods=["softcot", "few-shot"])
+    chains = {"zero-shot": [("a", 0.0)] * 3, "softcot": [("a", 0.25), ("b", 0.5), ("b", 0.5)]}
+    for cell in cells(command):
+        finish(cell, list("abcdefg") * 3, chains.get(cell.method, chains["zero-shot"]), scorer="passes")
+    printed, points = measured(softcot, command)
+    own = [point for point in points if point["method"] == "softcot"]
+    assert [(point["accuracy"], point["questions"], point["repeats"]) for point in own] == [(0.25, 7, 14), (0.5, 7, 14)]
+    assert points[0]["interval"] == pytest.approx(stats.binomtest(0, 7).proportion_ci(method="wilson"))
+    assert own[0]["against_zero_shot"]["p_value"] == 4 * 2 / 2**7 and printed.count("↑") == 1  # in the legend
+    assert "corrected for 4 comparisons" in printed and "Score in per cent" in printed and "one seed" in printed
+
+
+@pytest.mark.parametrize(
+    ("questions", "settings", "note"),
+    [
+        ("abcdef", {}, "paired on 4 questions"),
+        ("xyz", {}, "not paired: zero-shot had other questions"),
+        ("abcd", {"scorer": "passes"}, "not paired: scored as text, and zero-shot as passes"),
+        ("", {}, "not paired: zero-shot is unfinished"),
+    ],
+)
+def test_a_cell_is_paired_on_the_questions_in_common_or_says_why_not(softcot, sweep, questions, settings, note):
+    zero_shot, own = cells(command := sweep())
+    finish(zero_shot, questions, [("a", 0)], **settings)
+    finish(own, "dcba", [("a", 1)])
+    printed, points = measured(softcot, command)
+    assert note in printed and bool(points[-1]["against_zero_shot"]) == note.startswith("paired")
+
+
+@pytest.mark.parametrize("name", ["grid.json", "grid.md", "grid-num-chains.png"])
+def test_a_users_own_file_is_refused_before_any_cell_runs(refused, sweep, tmp_path, name):
+    (tmp_path / name).write_text(mine := '[{"question": "1 + 1?", "answer": "2"}]')
+    command = sweep(num_chains=[1, 2])
+    assert f"{name} would be replaced" in refused(*command[:3], tmp_path)
+    assert (tmp_path / name).read_text() == mine and not (tmp_path / "results").exists()
+
+
+def test_its_own_files_are_replaced_with_or_without_the_mark_but_not_with_a_users_notes(softcot, refused, sweep):
+    command = sweep(num_chains=[1, 2])
+    for cell in cells(command):
+        finish(cell, "ab", [("a", 1)] * 2)
+    _, points = measured(softcot, command)
+    table = command[3] / "grid.md"
+    table.write_text("| task | method |\n|---|---|\n\nAccuracy [...] mark one that the test detects.\n")
+    (command[3] / "grid.json").write_text(json.dumps({"format_version": 1, "backbone": "b", "points": []}, indent=2))
+    unmark(command[3] / "grid-num-chains.png")
+    assert measured(softcot, command)[1] == measured(softcot, command)[1] == points
+    table.write_bytes(table.read_bytes() + b"My notes.\n")
+    assert "grid.md would be replaced" in refused(*command, "--report-only")
 
 
 @pytest.mark.parametrize(

@@ -6,39 +6,51 @@ from pathlib import Path
 
 from ..checkpoint.weights import read_weights, weights_fingerprint
 from ..model_card import write_results
+from ..report.outputs import check_outputs
 from ..report.page import render_page
 from ..report.plots import draw_plots
 from ..report.runs import Run, load_runs
 from ..report.tables import as_markdown, as_text
+from ..results import write_atomically
 from .parser import Parser
 
 _FORMATS = {"text": as_text, "markdown": as_markdown}
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_positional("dirs", nargs="+", help="Result folders, or folders of them.")
-    parser.add_argument("--format", choices=list(_FORMATS), default="text", help="Of the tables that are printed.")
-    parser.add_argument("--output-dir", "--output_dir", help="For the plots and the page. Unless told, the first DIR.")
-    parser.add_argument("--card", metavar="MODEL", help="A model folder whose card gets these results.")
-    parser.add_argument("--max-questions", type=int, default=50, help="Wins, and losses, shown for each method.")
+    parser.add_positional("dirs", nargs="+", help="Result folders, or folders that hold them.")
+    parser.add_argument(
+        "--format", choices=list(_FORMATS), default="text", help="Format of the printed tables. Default: text."
+    )
+    parser.add_argument(
+        "--output-dir", "--output_dir", help="Folder for the plots and the page. Default: the first folder given."
+    )
+    parser.add_argument("--card", metavar="MODEL", help="Add the tables to the model card in this folder.")
+    parser.add_argument(
+        "--max-questions",
+        type=int,
+        default=50,
+        help="How many won and lost questions the page shows for each method. Default: 50.",
+    )
 
 
 def run(arguments: Namespace) -> None:
     if arguments.max_questions < 0:
         raise ValueError("--max-questions must be at least 0.")
     runs = load_runs(arguments.dirs)
+    folder = Path(arguments.output_dir or arguments.dirs[0]).expanduser()
+    plots = draw_plots(runs)
+    images = {f"{name}.png": image for name, image in plots.items()}
+    check_outputs(folder, ["report.html", *images])
     if arguments.card:
         _add_to_card(Path(arguments.card).expanduser(), runs)
     print(_FORMATS[arguments.format](runs))
 
-    folder = Path(arguments.output_dir or arguments.dirs[0]).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    plots = draw_plots(runs)
-    for name, image in plots.items():
-        (folder / f"{name}.png").write_bytes(image)
-    page = folder / "report.html"
-    page.write_text(render_page(runs, plots, arguments.max_questions), encoding="utf-8", errors="replace")
-    print(f"\nWrote {page}, with {' and '.join(f'{name}.png' for name in plots)} beside it.", file=sys.stderr)
+    for name, image in images.items():
+        write_atomically(folder / name, image)
+    write_atomically(folder / "report.html", render_page(runs, plots, arguments.max_questions))
+    print(f"\nWrote {folder / 'report.html'}, with {' and '.join(images)} beside it.", file=sys.stderr)
 
 
 def _add_to_card(model: Path, runs: list[Run]) -> None:

@@ -11,9 +11,10 @@ from types import ModuleType
 from accelerate.utils.memory import clear_device_cache
 
 from ..evaluation.options import EvalOptions
+from ..report.outputs import MARKDOWN_MARK, check_outputs
 from ..report.tables import aligned, markdown_table
-from ..results import sole_run, write_json
-from ..sweep.display import LEGEND, draw_curves, table
+from ..results import sole_run, write_atomically, write_json
+from ..sweep.display import draw_curves, legend, plotted_axes, table
 from ..sweep.plan import Arguments, Plan, make_plan
 from ..sweep.points import measure, read_published
 from ..tasks.source import DataSource
@@ -25,13 +26,24 @@ _OVERRIDES = {"train": ("data_dir", "max_steps"), "eval": ("data_dir", "limit", 
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_positional("file", help="The sweep, in YAML.")
-    parser.add_argument("--output-dir", "--output_dir", required=True, help="For the models, results, table and plots.")
-    parser.add_argument("--data-dir", "--data_dir", help="Copies of the tasks, to use in place of the Hub.")
-    parser.add_argument("--max-steps", "--max_steps", type=int, help="For a trial run: training steps in every cell.")
-    parser.add_argument("--limit", type=int, help="For a trial run: test rows in every cell.")
-    parser.add_argument("--max-new-tokens", "--max_new_tokens", type=int, help="For a trial run: tokens in a chain.")
-    parser.add_argument("--report-only", "--report_only", action="store_true", help="Show the finished cells.")
+    parser.add_positional("file", help="The YAML file that describes the sweep.")
+    parser.add_argument(
+        "--output-dir", "--output_dir", required=True, help="Folder for the models, results, table and plots."
+    )
+    parser.add_argument("--data-dir", "--data_dir", help="Folder with copies of the tasks, to use in place of the Hub.")
+    parser.add_argument(
+        "--max-steps", "--max_steps", type=int, help="Train every cell for this many steps, as a trial."
+    )
+    parser.add_argument("--limit", type=int, help="Test every cell on this many questions, as a trial.")
+    parser.add_argument(
+        "--max-new-tokens", "--max_new_tokens", type=int, help="Stop every chain at this many tokens, as a trial."
+    )
+    parser.add_argument(
+        "--report-only",
+        "--report_only",
+        action="store_true",
+        help="Run nothing, and show the cells that have finished.",
+    )
 
 
 def run(arguments: Namespace) -> None:
@@ -41,6 +53,7 @@ def run(arguments: Namespace) -> None:
         for command, names in _OVERRIDES.items()
     }
     plan = make_plan(read_yaml(path), path, folder, overrides)
+    check_outputs(folder, _output_names(plan, path).values())
     if not arguments.report_only:
         jobs = _jobs(plan, path)
         with sole_run(folder), redirect_stdout(sys.stderr):
@@ -73,19 +86,27 @@ def _parse(command: ModuleType, values: Arguments, path: Path) -> Namespace:
     return parser.parse_values(values, path)
 
 
+def _output_names(plan: Plan, path: Path) -> dict[str, str]:
+    """Named after the sweep's file, so that sweeps can share a folder and the cells that they have in common."""
+    plots = {axis: f"{path.stem}-{axis.replace('_', '-')}.png" for axis in plotted_axes(plan.cells, plan.num_chains)}
+    return {"table": f"{path.stem}.md", "figures": f"{path.stem}.json", **plots}
+
+
 def _report(plan: Plan, path: Path, folder: Path) -> None:
     points = measure(plan)
     if not points:
         raise ValueError(f"{folder} has no finished cell of {path}.")
-    legend = LEGEND
+    notes = legend(points)
     if left := len(plan.cells) - len(points) // len(plan.num_chains):
-        legend += f" {left} of {len(plan.cells)} cells are unfinished, and left out."
-    print(f"\n{aligned(table(points))}\n\n{textwrap.fill(legend, 100)}")
-    # Named for the file, so that several sweeps can share one folder and the cells that they have in common.
-    write_json(folder / f"{path.stem}.json", {"backbone": plan.backbone, "points": list(map(asdict, points))})
-    (folder / f"{path.stem}.md").write_text(f"{markdown_table(table(points))}\n\n{legend}\n", encoding="utf-8")
-    written = [f"{path.stem}.md", f"{path.stem}.json"]
-    for axis, image in draw_curves(points).items():
-        written.append(f"{path.stem}-{axis.replace('_', '-')}.png")
-        (folder / written[-1]).write_bytes(image)
+        notes += f" {left} of {len(plan.cells)} cells are unfinished, and left out."
+    print(f"\n{aligned(table(points))}\n\n{textwrap.fill(notes, 100)}")
+
+    names, plots = _output_names(plan, path), draw_curves(points)
+    written = [names[key] for key in ("table", "figures", *plots)]
+    check_outputs(folder, written)  # again, because the cells may have taken days
+    figures = {"written_by": "softcot sweep", "backbone": plan.backbone, "points": list(map(asdict, points))}
+    write_json(folder / names["figures"], figures)
+    write_atomically(folder / names["table"], f"{markdown_table(table(points))}\n\n{notes}\n\n{MARKDOWN_MARK}\n")
+    for axis, image in plots.items():
+        write_atomically(folder / names[axis], image)
     print(f"\nWrote {', '.join(written)} in {folder}.", file=sys.stderr)

@@ -1,49 +1,127 @@
-"""The difference between two methods on the same questions. The question is the unit, however many seeds it had."""
+"""The difference between two methods on the same questions. The p-value, interval and verdict come from one test."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, special
+
+from .sign_flip import exact_tail, tail
 
 ALPHA = 0.05
 
+# The variance between seeds counts as shared noise where it passes this quantile of what chance alone gives. A few
+# seeds often agree by luck, so the bar is low where such noise is expected. Elsewhere a low bar would only cost power.
+_EXPECTED_NOISE, _UNEXPECTED_NOISE = 0.4, 0.95
+_DIGITS = 7  # of an interval's ends
 
-def compare(scores: Mapping[str, float], baseline: Mapping[str, float]) -> dict[str, Any] | None:
-    """Each holds, by question, the share of seeds that were right. None if they have no question in common."""
-    differences = np.array([scores[key] - baseline[key] for key in sorted(scores.keys() & baseline.keys())]).round(12)
-    if not len(differences):
+Scores = Mapping[str, float | Sequence[float]]
+
+
+def compare(
+    scores: Scores, baseline: Scores, *, comparisons: int = 1, shared_noise: bool = False
+) -> dict[str, Any] | None:
+    """Test whether two methods score differently on the questions that both answered.
+
+    Args:
+        scores: For each question, a score from 0 to 1, or a list of them with one for each seed. Noise that a whole
+            seed shares can be seen only in the lists.
+        baseline: The same for the other method.
+        comparisons: How many comparisons are made together. The interval, the p-value and the verdict are corrected
+            for them (Bonferroni).
+        shared_noise: Whether all of a seed's answers are expected to share its luck, as with few-shot's examples.
+
+    Returns:
+        `difference`, `interval`, `p_value`, `uncorrected_p_value`, `verdict`, `comparisons`, the numbers of `questions`
+        paired, `won` and `lost`, and `hidden_by_seeds`: whether only the noise between seeds prevents a verdict. None
+        if the methods have no question in common.
+    """
+    keys = sorted(scores.keys() & baseline.keys())
+    if not keys:
         return None
-    low, high = _interval(differences)
-    p_value = _p_value(differences[differences != 0])
-    detected = p_value < ALPHA and not low <= 0 <= high
+    # [questions, seeds]
+    ours, theirs = (np.array([own[key] for key in keys], float).reshape(len(keys), -1) for own in (scores, baseline))
+    differences = (ours.mean(1) - theirs.mean(1)).round(12)
+    mean = round(float(differences.mean()), 12) + 0.0
+    noise = _seed_noise([ours - theirs] if ours.shape == theirs.shape else [ours, theirs], shared_noise)
+
+    sign, level = -1 if mean < 0 else 1, ALPHA / 2 / comparisons  # each side has half
+    by_questions = exact_tail(sign * differences)
+    one_sided = noise.add_to(by_questions, abs(mean))
+    detected = one_sided < level
+    near, far = _lower_end(sign * differences, noise, level, detected), _lower_end(-sign * differences, noise, level)
     return {
-        "difference": float(differences.mean()),
-        "interval": [low, high],
-        "p_value": p_value,
+        "difference": mean,
+        "interval": sorted([sign * near + 0.0, -sign * far + 0.0]),
+        "p_value": min(1.0, 2 * one_sided * comparisons),
+        "uncorrected_p_value": min(1.0, 2 * one_sided),
+        "comparisons": comparisons,
+        "questions": len(keys),
         "won": int((differences > 0).sum()),
         "lost": int((differences < 0).sum()),
-        "verdict": ("better" if low > 0 else "worse") if detected else "no detectable difference",
+        "verdict": ("better" if mean > 0 else "worse") if detected else "no detectable difference",
+        "hidden_by_seeds": by_questions < level and not detected,
     }
 
 
-def _interval(differences: np.ndarray) -> tuple[float, float]:
+@dataclass(frozen=True)
+class _SeedNoise:
+    """The variance of the mean difference that more questions would not reduce, and its degrees of freedom."""
+
+    variance: float
+    freedom: int
+
+    def add_to(self, chance: float, gap: float) -> float:
+        """The one-sided p-value of `gap`, given the one that allows for the questions alone.
+
+        It is the level at which the two margins of error, added in squares, equal the gap (Banerjee's rule).
+        """
+        if not self.variance or chance >= 0.5 or gap <= 0:
+            return chance
+        by_questions = -special.ndtri(chance)
+
+        def excess(z: float) -> float:
+            t = special.stdtrit(self.freedom, special.ndtr(-z))
+            return (z / by_questions) ** 2 + t**2 * self.variance / gap**2 - 1
+
+        largest = min(by_questions, 8.0)  # a p-value of 1e-15
+        return float(special.ndtr(-_root(excess, 0, largest)))
+
+
+def _seed_noise(tables: list[np.ndarray], shared_noise: bool) -> _SeedNoise:
+    """From the two-way analysis of variance of each table, which is [questions, seeds]."""
+    variance, freedoms = 0.0, []
+    for table in tables:
+        questions, seeds = table.shape
+        if questions > 1 and seeds > 1:
+            within = table - table.mean(1, keepdims=True)
+            effects, freedom = within.mean(0), (questions - 1) * (seeds - 1)
+            between, residual = questions * (effects @ effects) / (seeds - 1), ((within - effects) ** 2).sum() / freedom
+            bar = special.fdtri(seeds - 1, freedom, _EXPECTED_NOISE if shared_noise else _UNEXPECTED_NOISE)
+            if (shared := round(between - bar * residual, 12)) > 0:
+                variance += shared / table.size
+                freedoms.append(seeds - 1)
+    return _SeedNoise(variance, min(freedoms, default=0))
+
+
+def _lower_end(differences: np.ndarray, noise: _SeedNoise, level: float, detected: bool = False) -> float:
+    """The least true difference that the test does not reject. `detected` is its exact decision about 0."""
     mean = float(differences.mean())
-    if np.ptp(differences) == 0:
-        # A t interval would have no width. So bound the share of unseen questions that could differ, by any amount.
-        share = stats.binomtest(0, len(differences)).proportion_ci(1 - ALPHA).high
-        return float(mean - share * (1 + mean)), float(mean + share * (1 - mean))
-    low, high = stats.t.interval(1 - ALPHA, len(differences) - 1, mean, stats.sem(differences))
-    return max(-1.0, float(low)), min(1.0, float(high))
+
+    def excess(shift: float) -> float:
+        return noise.add_to(tail(differences - shift), mean - shift) - level
+
+    # The test is blind to a kind of question that did not come up, so equal differences would give no width.
+    unseen = mean - (1 - level ** (1 / len(differences))) * (1 + mean)
+    if detected:
+        end = max(round(_root(excess, 0, mean), _DIGITS), min(mean, 10**-_DIGITS))
+        return min(end, unseen) if unseen > 0 else end
+    return min(round(_root(excess, -1, min(0, mean)), _DIGITS), unseen)
 
 
-def _p_value(changed: np.ndarray) -> float:
-    """Two-sided, from flipping the differences' signs. With one seed this is McNemar's exact test."""
-    if not len(changed):
-        return 1.0
-    if np.ptp(np.abs(changed)) == 0:
-        return float(stats.binomtest(int((changed > 0).sum()), len(changed)).pvalue)
-    test = stats.permutation_test(
-        (changed,), np.sum, permutation_type="samples", n_resamples=19_999, batch=1000, random_state=0
-    )
-    return float(test.pvalue)
+def _root(rising: Callable[[float], float], low: float, high: float) -> float:
+    """Where the function passes 0, or else the nearer end of the range."""
+    if rising(low) >= 0:
+        return float(low)
+    return float(high if rising(high) <= 0 else optimize.brentq(rising, low, high, xtol=1e-8))

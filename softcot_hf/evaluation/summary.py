@@ -1,76 +1,161 @@
 """From a result folder's samples to its figures. Shares run from 0 to 1."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from ..baselines import ALL_METHODS
 from ..results import FORMAT_VERSION, ResultFolder, Sample
+from ..scoring import make_scorer
+from ..tasks.splits import row_key
 from .paired import compare
 from .verdict import BASELINE, CONTROLS, own_method, verdict
 
-Marks = dict[int, dict[str, Counter[str]]]  # seed -> question -> counts
+# For each different question and each seed, the samples of its rows. A repeated question has several rows.
+Grid = dict[str, list[list[Sample]]]
+
+
+def method_order() -> list[str]:
+    """The names of all methods, in the order that tables show them."""
+    return list(ALL_METHODS)
+
+
+def is_seeded(method: str) -> bool:
+    """Whether the seed changes the method's prompts."""
+    return method in ALL_METHODS and ALL_METHODS[method].seeded
+
+
+def expects_shared_noise(*methods: str) -> bool:
+    """Whether a seed can be lucky for all questions at once. A shuffle only deals out the same thoughts anew."""
+    return any(is_seeded(method) and method not in CONTROLS for method in methods)
 
 
 def summarise(folder: ResultFolder) -> dict[str, Any]:
-    """Also of an unfinished run: each method is scored on the questions that all its seeds have."""
-    header = folder.header()
-    settings = header["settings"]
-    marks: dict[str, Marks] = defaultdict(lambda: {seed: {} for seed in settings["seeds"]})
-    for sample in folder.samples():
-        marks[sample["method"]].setdefault(sample["seed"], {})[sample["id"]] = _counts(sample)
+    """The figures and the verdict of a result folder, finished or not.
 
-    methods, scores = {}, {}
-    for name in settings["methods"]:
-        seeds = list(marks[name].values())
-        if ids := sorted(set.intersection(*map(set, seeds))):
-            scores[name] = {key: fmean(seed[key]["correct"] for seed in seeds) for key in ids}
-            methods[name] = _figures([[seed[key] for key in ids] for seed in seeds])
+    Args:
+        folder: A folder that `softcot eval` wrote.
+
+    Returns:
+        The content of `summary.json`.
+    """
+    return summarise_samples(folder.header(), folder.samples())
+
+
+def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict[str, Any]:
+    """The figures and the verdict of samples from anywhere. A method is scored on the rows that all its seeds have.
+
+    Args:
+        header: `settings` and `about`, as `ResultFolder.header` gives them. The settings need `methods`, `seeds` and
+            `questions`.
+        samples: Lines of `samples.jsonl`. Those of methods that the settings do not name are ignored.
+
+    Returns:
+        The content of `summary.json`.
+    """
+    settings, by_method = header["settings"], defaultdict(list)
+    for sample in samples:
+        by_method[sample["method"]].append(_without_text(sample))
+    grids = {name: grid for name in settings["methods"] if (grid := _grid(by_method[name], settings["seeds"]))}
+    scores = {name: _scores(grid) for name, grid in grids.items()}
+    methods = {name: _figures(grid, scores[name], settings) for name, grid in grids.items()}
     for name, figures in methods.items():
-        others = [BASELINE, *((*CONTROLS, *settings.get("rivals", ())) if name == own_method(settings) else ())]
-        compared = {
-            other: compare(scores[name], scores[other]) for other in others if other != name and other in scores
-        }
-        figures["against"] = {other: comparison for other, comparison in compared.items() if comparison}
+        figures |= {"seeded": is_seeded(name), "against": {}}
+
+    pairs = _planned_pairs(settings)
+    for name, other in pairs:
+        both, shared_noise = (scores.get(name, {}), scores.get(other, {})), expects_shared_noise(name, other)
+        if found := compare(*both, comparisons=len(pairs), shared_noise=shared_noise):
+            methods[name]["against"][other] = found
     complete = all(methods.get(name, {}).get("questions") == settings["questions"] for name in settings["methods"])
     summary = {"format_version": FORMAT_VERSION, **header, "complete": complete, "methods": methods}
     return summary | {"verdict": verdict(summary)}
 
 
-def _counts(sample: Sample) -> Counter[str]:
+def score_of(sample: Sample) -> float:
+    """From 0 to 1. Older folders store only whether the answer was right."""
+    return float(sample["score" if "score" in sample else "correct"])
+
+
+def question_key(sample: Sample) -> str:
+    """The same for every repeat of a question."""
+    return row_key(sample) if "question" in sample else sample["id"]
+
+
+def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = ()) -> dict[str, list[float]]:
+    """One method's scores, as `compare` takes them.
+
+    Args:
+        samples: The method's samples.
+        seeds: The seeds that a row must have, besides those that occur in the samples.
+
+    Returns:
+        For each different question, its score in each seed. That is a mean if the question is repeated.
+    """
+    return _scores(_grid(map(_without_text, samples), seeds))
+
+
+def _without_text(sample: Sample) -> Sample:
+    """What the figures need. The texts of a long run can take gigabytes."""
     chains = sample["chains"]
-    truncated = sum(bool(chain.get("truncated")) for chain in chains)
-    unparsed = sum(chain.get("answer") is None for chain in chains)
-    return Counter(
-        correct=sample["correct"],
-        chains=len(chains),
-        truncated=truncated,
-        unparsed=unparsed,
-        wrong_and_truncated=bool(truncated) and not sample["correct"],
-        wrong_and_unparsed=bool(unparsed) and not sample["correct"],
-        too_long=sample.get("too_long", False),
-        tokens=sum(chain.get("tokens", 0) for chain in chains),
-        prompt_tokens=sample.get("prompt_tokens", 0),
-        seconds=sample.get("seconds", 0),
-    )
-
-
-def _figures(seeds: list[list[Counter[str]]]) -> dict[str, Any]:
-    accuracies = [fmean(counts["correct"] for counts in seed) for seed in seeds]
-    total: Counter[str] = Counter()
-    for seed in seeds:
-        for counts in seed:
-            total.update(counts)
-    answers = len(seeds) * len(seeds[0])
-    written = max(1, answers - total["too_long"])
     return {
-        "questions": len(seeds[0]),
+        **{name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer")},
+        **{name: sample.get(name, 0) for name in ("too_long", "prompt_tokens", "seconds")},
+        **{name: sum(chain.get(name, 0) for chain in chains) for name in ("truncated", "tokens")},
+        "unparsed": sum(chain.get("answer") is None for chain in chains),
+        "chains": len(chains),
+        "key": question_key(sample),
+        "score": score_of(sample),
+    }
+
+
+def _grid(samples: Iterable[Sample], seeds: Sequence[int]) -> Grid:
+    by_seed: dict[int, dict[str, Sample]] = {seed: {} for seed in seeds}
+    for sample in samples:
+        by_seed.setdefault(sample["seed"], {})[sample["id"]] = sample
+    columns = list(by_seed.values()) if seeds else [by_seed[seed] for seed in sorted(by_seed)]
+    ids = defaultdict(list)
+    for row_id in sorted(set.intersection(*map(set, columns or [{}]))):
+        ids[columns[0][row_id]["key"]].append(row_id)
+    return {key: [[column[row_id] for row_id in same] for column in columns] for key, same in ids.items()}
+
+
+def _scores(grid: Grid) -> dict[str, list[float]]:
+    return {key: [fmean([sample["score"] for sample in rows]) for rows in seeds] for key, seeds in grid.items()}
+
+
+def _planned_pairs(settings: dict[str, Any]) -> list[tuple[str, str]]:
+    """Each method with zero-shot, and the model's own method with its controls and rivals."""
+    names, own = settings["methods"], own_method(settings)
+    pairs = [(name, BASELINE) for name in names] + [(own, other) for other in (*CONTROLS, *settings.get("rivals", ()))]
+    return [(name, other) for name, other in pairs if name != other and name in names and other in names]
+
+
+def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any]) -> dict[str, Any]:
+    accuracies = [fmean(seed) for seed in zip(*scores.values(), strict=True)]
+    cells = [rows for seeds in grid.values() for rows in seeds]
+    samples = [sample for rows in cells for sample in rows]
+    counts = ("chains", "truncated", "unparsed", "too_long", "tokens", "prompt_tokens", "seconds")
+    total = {name: sum(sample[name] for sample in samples) for name in counts}
+    questions, written = len(samples) // len(accuracies), max(1, len(samples) - total["too_long"])
+    figures = {
+        "questions": questions,
+        "repeats": questions - len(grid),
         "accuracy": fmean(accuracies),
-        "accuracy_sd": stdev(accuracies) if len(seeds) > 1 else None,
+        "accuracy_sd": stdev(accuracies) if len(accuracies) > 1 else None,
         "accuracy_by_seed": accuracies,
         **{name: total[name] / max(1, total["chains"]) for name in ("truncated", "unparsed")},
-        **{name: total[name] / answers for name in ("wrong_and_truncated", "wrong_and_unparsed")},
-        "too_long": max(sum(counts["too_long"] for counts in seed) for seed in seeds),
+        **{
+            f"wrong_and_{name}": fmean([sum(1 - s["score"] for s in rows if s[name]) / len(rows) for rows in cells])
+            for name in ("truncated", "unparsed")
+        },
+        "too_long": len({sample["id"] for sample in samples if sample["too_long"]}),
         "tokens_per_answer": total["tokens"] / written,
         "prompt_tokens": total["prompt_tokens"] / written,
-        "seconds": round(total["seconds"] / len(seeds), 2),
+        "seconds": round(total["seconds"] / len(accuracies), 2),
     }
+    if (kind := samples[0]["kind"]) and not settings.get("scorer"):
+        pairs = [(first["answer"], first["gold"]) for first, *_ in cells]
+        figures |= make_scorer(kind, settings.get("labels")).figures(pairs)
+    return figures

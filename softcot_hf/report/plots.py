@@ -1,6 +1,5 @@
 """The plots, as PNG."""
 
-import io
 import textwrap
 from collections.abc import Callable, Sequence
 
@@ -8,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..evaluation.verdict import BASELINE, own_method
+from .outputs import png
 from .runs import Run
+from .tables import measure_name
 
 _PER_ROW = 3
 _BLUE, _GREY = "#0072b2", "#8c8c8c"
@@ -16,8 +17,9 @@ _VERDICT_COLOURS = {"better": _BLUE, "worse": "#d55e00"}
 
 
 def draw_plots(runs: Sequence[Run]) -> dict[str, bytes]:
-    """By name. One panel for each run."""
-    plots = {"accuracy": _panels(runs, _accuracy, "Accuracy, % (± sd over seeds)")}
+    """Each plot by its name, with one panel for each run."""
+    measure = measure_name(run.measure for run in runs).capitalize()
+    plots = {"accuracy": _panels(runs, _accuracy, f"{measure}, % (± sd over seeds)")}
     if paired := [run for run in runs if any(BASELINE in m["against"] for m in run.summary["methods"].values())]:
         plots["difference"] = _panels(paired, _difference, "Points above zero-shot (95% interval)")
     return plots
@@ -58,6 +60,4 @@ def _panels(runs: Sequence[Run], draw: Callable[[Axes, Run], None], label: str) 
         axes.set_title(textwrap.fill(run.title, 34), parse_math=False)
         axes.set_xlabel(label)
         axes.spines[["top", "right"]].set_visible(False)
-    image = io.BytesIO()
-    figure.savefig(image, format="png")
-    return image.getvalue()
+    return png(figure)

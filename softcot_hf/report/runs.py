@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation.summary import summarise
-from ..evaluation.verdict import BASELINE
+from ..evaluation.verdict import BASELINE, measure
 from ..results import SAMPLES_NAME, ResultFolder
 
 
@@ -21,6 +21,10 @@ class Run:
     @property
     def settings(self) -> dict[str, Any]:
         return self.summary["settings"]
+
+    @property
+    def measure(self) -> str:
+        return measure(self.settings)
 
     @property
     def suffix(self) -> str:
@@ -38,7 +42,7 @@ class Run:
         return (
             f"{s['questions']} {s['split']} questions, {decoding}, up to {s['max_new_tokens']} new tokens, "
             f"N = {s['num_thoughts']}, {s['dtype']}, {seeds}"
-        )
+        ) + (f", scored by {s['scorer']}" if s.get("scorer") else "")
 
 
 def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
@@ -63,9 +67,9 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
             for name, figures in run.summary["methods"].items()
         }
         cells = Counter(entry[:2] for entry in entries)
-        keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens")
+        keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens", "scorer")
         # Runs share a column only if they can be compared, and fill different cells of it.
-        if max(cells.values()) > 1 or len({tuple(run.settings[key] for key in keys) for run in same}) > 1:
+        if max(cells.values()) > 1 or len({tuple(run.settings.get(key) for key in keys) for run in same}) > 1:
             parent = os.path.commonpath([run.folder.path.parent for run in same])
             for run in same:
                 run.column = f"{task} ({run.folder.path.relative_to(parent).as_posix()})"

@@ -1,21 +1,33 @@
 """The tables, as text or Markdown. A table is a list of rows, the header first."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
-from ..baselines import ALL_METHODS
-from ..evaluation.verdict import BASELINE, p_text
+from ..evaluation.summary import method_order
+from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text
 from ..model_card import markdown_text
 from .runs import Run
 
 Table = list[list[str]]
 
-LEGEND = (
-    "Accuracy in per cent, as mean ± sd where there are several seeds. ↑ and ↓ mark a difference from zero-shot that "
-    "the paired test detects, and ? an unfinished run."
-)
+MARKS = {"better": " ↑", "worse": " ↓"}
+_MAX_CONFUSIONS = 5  # for each method
+_EXTRA_FIGURES = {"macro_f1": "macro-F1", "field_f1": "field F1"}
+
+
+def legend(runs: Sequence[Run]) -> str:
+    return (
+        f"{measure_name(run.measure for run in runs).capitalize()} in per cent, as mean ± sd where there are several "
+        "seeds. ↑ and ↓ mark a difference from zero-shot that the paired test detects, corrected for the comparisons "
+        "in its own run. ? marks an unfinished run."
+    )
+
+
+def measure_name(measures: Iterable[str]) -> str:
+    """What to call figures of which some may be accuracies, and some the scores of a user's function."""
+    return " or ".join(sorted(set(measures)))
 
 
 def overview(runs: Sequence[Run]) -> Table:
@@ -23,10 +35,10 @@ def overview(runs: Sequence[Run]) -> Table:
     columns = list(dict.fromkeys(run.column for run in runs))
     cells: dict[str, dict[str, tuple[float, str]]] = {}
     for chains in sorted({run.settings["num_chains"] for run in runs}):
-        for name in ALL_METHODS:
+        for name in method_order():
             for run in runs:
                 if run.settings["num_chains"] == chains and (figures := run.summary["methods"].get(name)):
-                    mark = {"better": " ↑", "worse": " ↓"}.get(figures["against"].get(BASELINE, {}).get("verdict"), "")
+                    mark = MARKS.get(figures["against"].get(BASELINE, {}).get("verdict"), "")
                     mark += " ?" * (figures["questions"] < run.settings["questions"])
                     cells.setdefault(name + run.suffix, {})[run.column] = figures["accuracy"], _accuracy(figures) + mark
     table = [["method", *columns, "mean"]]
@@ -37,32 +49,47 @@ def overview(runs: Sequence[Run]) -> Table:
 
 
 def details(run: Run) -> Table:
-    table = [["method", "accuracy", "difference", "95% interval", "p", "truncated", "unparsed", "tokens", "seconds"]]
-    for name, figures in run.summary["methods"].items():
+    methods = run.summary["methods"]
+    extra = {key: title for key, title in _EXTRA_FIGURES.items() if all(key in figures for figures in methods.values())}
+    table = [["method", run.measure, *extra.values(), "difference", "95% interval", "p"]]
+    table[0] += ["truncated", "unparsed", "tokens", "seconds"]
+    for name, figures in methods.items():
         paired = ["", "", ""]
         if comparison := figures["against"].get(BASELINE):
-            interval = " to ".join(f"{100 * end:+.1f}" for end in comparison["interval"])
-            paired = [f"{100 * comparison['difference']:+.1f}", interval, p_text(comparison["p_value"])]
+            paired = [points_text(comparison["difference"]), interval_text(comparison), p_text(comparison["p_value"])]
         shares = [f"{figures[key]:.1%}" for key in ("truncated", "unparsed")]
         costs = [f"{figures['tokens_per_answer']:.0f}", f"{figures['seconds']:.1f}"]
-        table.append([name, _accuracy(figures), *paired, *shares, *costs])
+        table.append(
+            [name, _accuracy(figures), *(f"{100 * figures[key]:.1f}" for key in extra), *paired, *shares, *costs]
+        )
     return table
+
+
+def run_tables(run: Run) -> list[Table]:
+    """The methods' figures, and for labels their commonest confusions."""
+    confusions = [
+        [name, gold, "(no label)" if answer is None else answer, str(count)]
+        for name, figures in run.summary["methods"].items()
+        for gold, answer, count in figures.get("confusions", ())[:_MAX_CONFUSIONS]
+    ]
+    return [details(run), *([[["method", "gold label", "mistaken for", "times"], *confusions]] if confusions else [])]
 
 
 def run_text(run: Run) -> str:
     verdict = (textwrap.fill(line, 100, subsequent_indent="  ") for line in run.summary["verdict"])
-    return "\n\n".join([f"{run.title}: {run.description()}", aligned(details(run)), "\n".join(verdict)])
+    return "\n\n".join([f"{run.title}: {run.description()}", *map(aligned, run_tables(run)), "\n".join(verdict)])
 
 
 def as_text(runs: Sequence[Run]) -> str:
-    return "\n\n".join([aligned(overview(runs)), textwrap.fill(LEGEND, 100), *map(run_text, runs)])
+    return "\n\n".join([aligned(overview(runs)), textwrap.fill(legend(runs), 100), *map(run_text, runs)])
 
 
 def as_markdown(runs: Sequence[Run]) -> str:
-    parts = [markdown_table(overview(runs)), LEGEND]
+    parts = [markdown_table(overview(runs)), legend(runs)]
     for run in runs:
-        verdict = "\n".join(f"- {markdown_text(line)}" for line in run.summary["verdict"])
-        parts += [f"### {markdown_text(run.title)}", f"{run.description()}.", markdown_table(details(run)), verdict]
+        parts += [f"### {markdown_text(run.title)}", f"{markdown_text(run.description())}."]
+        parts += map(markdown_table, run_tables(run))
+        parts.append("\n".join(f"- {markdown_text(line)}" for line in run.summary["verdict"]))
     return "\n\n".join(parts)
 
 
@@ -72,6 +99,8 @@ def _accuracy(figures: dict[str, Any]) -> str:
 
 
 def aligned(table: Table) -> str:
+    # A label may hold a line break, or a terminal's escape code.
+    table = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 

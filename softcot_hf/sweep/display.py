@@ -1,6 +1,5 @@
 """A sweep's table and plots."""
 
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,15 +7,12 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..evaluation.verdict import BASELINE
-from ..report.tables import Table
-from .plan import short_name
+from ..evaluation.verdict import BASELINE, correction_text, interval_text, points_text
+from ..report.outputs import png
+from ..report.tables import MARKS, Table, measure_name
+from .plan import Cell, short_name
 from .points import Point
 
-LEGEND = (
-    "Accuracy in per cent, with Wilson's 95% interval. The difference from zero-shot is paired, at the same number of "
-    "chains, and ↑ and ↓ mark one that the test detects."
-)
 _AXES = {
     "num_thoughts": "Thoughts, or tokens of the hint",
     "assistant": "Assistant",
@@ -26,19 +22,33 @@ _LABELS = {"num_thoughts": "N = {}", "assistant": "{}", "num_chains": "vote of {
 _PER_ROW = 3
 
 
+def legend(points: Sequence[Point]) -> str:
+    text = (
+        f"{_measure(points).capitalize()} in per cent, with Wilson's 95% interval. The difference from zero-shot is "
+        "paired, at the same number of chains, and ↑ and ↓ mark one that the test detects."
+    )
+    paired = [point.against_zero_shot for point in points if point.against_zero_shot]
+    if paired and paired[0]["comparisons"] > 1:
+        text += f" {correction_text(paired[0]['comparisons'])}"
+    return text + " A repeated question counts once." * any(point.repeats for point in points)
+
+
+def _measure(points: Sequence[Point]) -> str:
+    return measure_name(point.measure for point in points)
+
+
 def table(points: Sequence[Point]) -> Table:
-    """Without the columns that no point has."""
-    rows = [_cells(point) for point in points]
+    """One row for each point. Columns that would be empty are left out."""
+    rows = [_cells(point, _measure(points)) for point in points]
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     return [columns, *([row[name] for name in columns] for row in rows)]
 
 
-def _cells(point: Point) -> dict[str, str]:
+def _cells(point: Point, measure: str) -> dict[str, str]:
     difference = ""
     if against := point.against_zero_shot:
-        mark = {"better": " ↑", "worse": " ↓"}.get(against["verdict"], "")
-        low, high = against["interval"]
-        difference = f"{100 * against['difference']:+.1f} ({100 * low:+.1f} to {100 * high:+.1f}){mark}"
+        mark = MARKS.get(against["verdict"], "")
+        difference = f"{points_text(against['difference'])} ({interval_text(against)}){mark}"
     return {
         "task": short_name(point.task),
         "method": point.method,
@@ -47,34 +57,40 @@ def _cells(point: Point) -> dict[str, str]:
         "N": str(point.num_thoughts or ""),
         "chains": str(point.num_chains),
         "questions": str(point.questions),
-        "accuracy": f"{100 * point.accuracy:.1f} ({100 * point.interval[0]:.1f} to {100 * point.interval[1]:.1f})",
+        "repeats": str(point.repeats or ""),
+        measure: f"{100 * point.accuracy:.1f} ({100 * point.interval[0]:.1f} to {100 * point.interval[1]:.1f})",
         "published": "" if point.published is None else f"{100 * point.published:.2f}",
         "against zero-shot": difference,
         "truncated": f"{point.truncated:.0%}",
+        "note": point.note,
     }
 
 
+def plotted_axes(cells: Sequence[Cell | Point], num_chains: Sequence[int]) -> list[str]:
+    """The settings that some method has at several values."""
+    methods = [[cell for cell in cells if cell.method == method] for method in {cell.method for cell in cells}]
+    axes = [axis for axis in ("num_thoughts", "assistant") if any(len(_values(same, axis)) > 1 for same in methods)]
+    return axes + ["num_chains"] * (len(num_chains) > 1)
+
+
 def draw_curves(points: Sequence[Point]) -> dict[str, bytes]:
-    """A PNG for each setting that some method was tried at several values of, with a panel for each task."""
+    """A PNG for each setting that varies, with a panel for each task."""
     tasks = list(dict.fromkeys(point.task for point in points))
     across, down = min(_PER_ROW, len(tasks)), -(-len(tasks) // _PER_ROW)
     plots = {}
-    for axis, label in _AXES.items():
-        if not any(len(_values([p for p in points if p.method == point.method], axis)) > 1 for point in points):
-            continue
+    for axis in plotted_axes(points, _values(points, "num_chains")):
         figure = Figure((6.4 * across, 4.2 * down), dpi=110, layout="constrained")
         for number, task in enumerate(tasks, 1):
             axes = figure.add_subplot(down, across, number)
             _draw(axes, [point for point in points if point.task == task], axis)
             axes.set_title(short_name(task), parse_math=False)
-            axes.set(xlabel=label, ylabel="Accuracy, % (95% interval)")
+            axes.set(xlabel=_AXES[axis], ylabel=f"{_measure(points).capitalize()}, % (95% interval)")
             axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(image := io.BytesIO(), format="png")
-        plots[axis] = image.getvalue()
+        plots[axis] = png(figure)
     return plots
 
 
-def _values(points: Sequence[Point], axis: str) -> list[Any]:
+def _values(points: Sequence[Cell | Point], axis: str) -> list[Any]:
     """Numbers in order, and names as the file has them."""
     values = list(dict.fromkeys(value for point in points if (value := getattr(point, axis)) is not None))
     return sorted(values) if values and isinstance(values[0], int) else values
@@ -101,6 +117,6 @@ def _draw(axes: Axes, points: Sequence[Point], axis: str) -> None:
             axes.vlines(places, lows, highs, linewidth=1, **style)
     axes.set_xticks(range(len(values)), [short_name(str(value)) for value in values], parse_math=False)
     axes.margins(x=0.1)
-    legend = axes.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize="small")
-    for text in legend.get_texts():
+    key = axes.legend(frameon=False, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.15), fontsize="small")
+    for text in key.get_texts():
         text.set_parse_math(False)
