@@ -1,13 +1,18 @@
 # Each target makes its own environment, with the versions in constraints.txt.
 PYTHON ?= python3
+# Tiny models gain nothing from threads, so the tests take one process for each core.
+PYTEST = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test test-quick lint test-oldest
 
 demo: .venv-demo/ready
 	.venv-demo/bin/softcot demo $(ARGS)
 
 test: .venv/ready
-	.venv/bin/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: .venv/ready
+	$(PYTEST) -m 'not slow and not real' $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -18,7 +23,7 @@ lint: .venv/ready
 test-oldest: .venv/ready
 	.venv/bin/pip install --quiet --upgrade --target .venv/oldest 'transformers==5.17.*'
 	PYTHONPATH=$(CURDIR)/.venv/oldest .venv/bin/python -c 'import transformers; assert transformers.__version__.startswith("5.17.")'
-	PYTHONPATH=$(CURDIR)/.venv/oldest .venv/bin/pytest -m 'not slow and not real' $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(PYTEST) -m 'not slow and not real' $(ARGS)
 
 .venv/ready: EXTRAS = [dev]
 .venv/ready .venv-demo/ready: setup.cfg constraints.txt

@@ -67,7 +67,7 @@ def stock_trainer(model: SoftCoTForCausalLM, rows: Rows, epochs: int) -> float:
 def run(loop: Any, model: SoftCoTForCausalLM, rows: Rows, epochs: int, args: Namespace) -> Measured:
     """Each run starts from the same weights, with no cached states."""
     weights = copy.deepcopy(model.projector.state_dict())
-    model._states.clear()
+    model.method.cached_states.clear()
     measured = measure(lambda: loop(model, rows, epochs), args.device)
     model.projector.load_state_dict(weights)
     print(f"  {loop.__name__}, {len(rows)} rows, {epochs} epochs: {measured}, loss {measured.result:.5f}", flush=True)

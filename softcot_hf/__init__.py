@@ -1,26 +1,25 @@
 """SoftCoT for Hugging Face transformers. Importing this package registers it with the Auto classes."""
 
+import sys
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-from .answers import extract_answer, is_correct
-from .checkpoint.pretrained import MODEL_CLASSES
-from .configuration_softcot import SoftCoTConfig
-from .convert import convert_projection
-from .modeling_softcot import SoftCoTForCausalLM
-from .processing.examples import tokenize_example
-from .rivals import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM
-from .solving import Chain, Solution
-from .tasks import load_task
-from .tasks.source import DataSource
+from . import moved
 
 if TYPE_CHECKING:
+    from .configuration_softcot import SoftCoTConfig
+    from .convert import convert_projection
     from .evaluation import evaluate_model
     from .evaluation.metric import AnswerAccuracy
+    from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
+    from .processing.examples import tokenize_example
+    from .scoring import extract_answer, is_correct
+    from .solving import Chain, Solution
+    from .tasks import load_task
+    from .tasks.source import DataSource
     from .training import (
+        ProjectorTrainer,
         ProjectorTrainingArguments,
         recipe_settings,
         train_equations,
@@ -30,6 +29,7 @@ if TYPE_CHECKING:
         train_self_distill,
     )
 
+_COMMAND = "softcot"
 __version__ = "0.1.0"
 __all__ = [
     "AnswerAccuracy",
@@ -37,6 +37,7 @@ __all__ = [
     "CoconutForCausalLM",
     "DataSource",
     "LoRAForCausalLM",
+    "ProjectorTrainer",
     "ProjectorTrainingArguments",
     "PromptTuningForCausalLM",
     "SoftCoTConfig",
@@ -55,28 +56,42 @@ __all__ = [
     "train_projector",
     "train_self_distill",
 ]
-# These bring in `datasets`, `evaluate` or scipy, so they load on first use.
-_LAZY = {
-    "AnswerAccuracy": ".evaluation.metric",
-    "ProjectorTrainingArguments": ".training",
-    "evaluate_model": ".evaluation",
-    "recipe_settings": ".training",
-    **{name: ".training" for name in __all__ if name.startswith("train_")},
+# Each name loads on first use, because some bring in `datasets`, `evaluate` or scipy.
+_MODULES = {
+    ".configuration_softcot": ["SoftCoTConfig"],
+    ".convert": ["convert_projection"],
+    ".evaluation": ["evaluate_model"],
+    ".evaluation.metric": ["AnswerAccuracy"],
+    ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
+    ".processing.examples": ["tokenize_example"],
+    ".scoring": ["extract_answer", "is_correct"],
+    ".solving": ["Chain", "Solution"],
+    ".tasks": ["load_task"],
+    ".tasks.source": ["DataSource"],
+    ".training": ["recipe_settings", *(name for name in __all__ if name.startswith(("train_", "Projector")))],
 }
-
-AutoConfig.register(SoftCoTConfig.model_type, SoftCoTConfig, exist_ok=True)
-AutoModel.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
-AutoModelForCausalLM.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
-# The Trainer shifts the labels for label smoothing, and pipelines accept a model, only if its class is named here.
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.update(
-    {
-        name if name == SoftCoTConfig.model_type else f"softcot-{name}": cls.__name__
-        for name, cls in MODEL_CLASSES.items()
-    }
-)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name], __name__), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(module, __name__), name)
+    if f"{__name__}.{name}" in moved.MOVED or name == "answers":
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def _starting_the_command() -> bool:
+    """The command imports the model itself, once it knows that it has more to do than print its help."""
+    program = Path(sys.argv[0]).name.removesuffix(".exe") if sys.argv else ""
+    as_module = program == "-m" and sys.orig_argv[-len(sys.argv)] == __name__
+    return as_module or program == _COMMAND
+
+
+moved.install()
+if not _starting_the_command():
+    import_module(".modeling_softcot", __name__)  # which registers the Auto classes

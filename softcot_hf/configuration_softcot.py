@@ -1,12 +1,15 @@
 """The settings of a SoftCoT model, as stored in `config.json`."""
 
 import os
+from datetime import date
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 FORMAT_VERSION = 1
+# Some chat templates put today's date in the prompt. They get this one, so that a result does not depend on the day.
+DEFAULT_PROMPT_DATE = "2026-01-01"
 
 _MODULE = "softcot_remote"
 _MODULE_SOURCE = '''"""Lets `trust_remote_code=True` find SoftCoT. The code is in the installed softcot_hf package."""
@@ -16,7 +19,21 @@ from softcot_hf import SoftCoTConfig, SoftCoTForCausalLM  # noqa: F401
 
 
 class SoftCoTConfig(PreTrainedConfig):
-    """Which two models a projector joins, and how they are prompted. `from_models` fills in what is left as None."""
+    """Which models a trained method joins, and how they are prompted.
+
+    Build a model with `SoftCoTForCausalLM.from_models`, which takes these settings and fills in the others.
+
+    Args:
+        method: What is trained: `softcot`, `softcot++`, `prompt-tuning`, `lora` or `coconut`.
+        num_thoughts: The number of thoughts in a prompt.
+        instruction: What the backbone reads before the question.
+        system_prompt: The system message of every chat that has none of its own.
+        chat_template_kwargs: Default variables of the backbone's chat template, such as `enable_thinking`.
+        prompt_date: The date, as YYYY-MM-DD, for chat templates that write today's.
+        kind: The kind of answer that `solve` looks for.
+        labels: The closed set of answers, for the kind `label`.
+        training: What is known of the last training run, for the model card.
+    """
 
     model_type = "softcot"
     keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
@@ -28,12 +45,22 @@ class SoftCoTConfig(PreTrainedConfig):
     backbone_revision: str | None = None
     assistant_name_or_path: str | None = None
     assistant_revision: str | None = None
+    # Where in its repo a model is: `subfolder` and `variant`.
+    backbone_location: dict[str, str] | None = None
+    assistant_location: dict[str, str] | None = None
+    # Of a local model's weights. A folder has no revision, and may be replaced in place.
+    backbone_fingerprint: str | None = None
+    assistant_fingerprint: str | None = None
 
     num_thoughts: int = 4
     instruction: str | None = None
     assistant_instruction: str | None = None
     placeholder: str | None = None
+    system_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    prompt_date: str = DEFAULT_PROMPT_DATE
     kind: str = "number"
+    labels: list[str] | None = None
     projector_init: str = "scaled"
     thought_position: str = "question"  # the thoughts end the question, or open the "reply"
     num_sets: int = 1  # softcot++: K, the sets of thoughts for one question
@@ -41,7 +68,7 @@ class SoftCoTConfig(PreTrainedConfig):
     lora_rank: int | None = None  # lora and coconut; 0 tunes every weight
     thoughts_per_step: int | None = None  # coconut: c
     layout: dict[str, str] | None = None  # the fields of `prompts.Layout`, for a projector trained on other prompts
-    training: dict[str, Any] | None = None  # the settings of the last training run, for the model card
+    training: dict[str, Any] | None = None
 
     slot_id: int | None = None
     assistant_hidden_size: int | None = None
@@ -59,15 +86,10 @@ class SoftCoTConfig(PreTrainedConfig):
                 f"This model was saved with format_version {self.format_version}, and this softcot_hf reads up to "
                 f"{FORMAT_VERSION}. Upgrade softcot_hf."
             )
-        least = {"num_thoughts": int(self.method != "lora"), "num_sets": 2 if self.method == "softcot++" else 1}
-        least |= {
-            name: n for name, n in (("lora_rank", 0), ("thoughts_per_step", 1)) if getattr(self, name) is not None
-        }
-        for name, minimum in least.items():
-            if type(value := getattr(self, name)) is not int or value < minimum:
-                raise ValueError(f"{name} must be a whole number, at least {minimum}, not {value!r}.")
-        if not (self.contrastive_weight or 0) >= 0:
-            raise ValueError(f"contrastive_weight must be at least 0, not {self.contrastive_weight!r}.")
+        try:
+            self.prompt_date = date.fromisoformat(str(self.prompt_date)).isoformat()
+        except ValueError:
+            raise ValueError(f"prompt_date must be a date such as 2026-01-31, not {self.prompt_date!r}.") from None
         if self.thought_position not in ("question", "reply"):
             raise ValueError(f"thought_position must be 'question' or 'reply', not {self.thought_position!r}.")
         super().__post_init__(**kwargs)

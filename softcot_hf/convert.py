@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checkpoint.frozen import Source
 from .modeling_softcot import SoftCoTForCausalLM
-from .processing.template import chat_text
+from .processing.template import chat_text, fixed_date
 from .prompts import SEPARATOR, Layout
+from .saving.frozen import Source
 
 QUESTION, THOUGHTS = "{question}", "{thoughts}"
 
@@ -29,11 +29,21 @@ def convert_projection(
     num_thoughts: int = 4,
     **kwargs: Any,
 ) -> SoftCoTForCausalLM:
-    """A model with the file's `weight` and `bias`, prompted as the file was trained.
+    """Turn a `projection.bin` from the authors' code into a model that is prompted as the file was trained.
 
-    Either instruction may show where the question goes, by `{question}`, and the backbone's where the thoughts go, by
-    `{thoughts}`. With `assistant_reply` the assistant reads a chat, in which that text and then the placeholders open
-    its own turn. `kwargs` is as for `from_models`.
+    Args:
+        path: The file, a `torch.save` of `weight` and `bias`.
+        backbone: The model that it was trained for.
+        assistant: The model that it was trained from.
+        instruction: The backbone's prompt. `{question}` and `{thoughts}` may show where those go.
+        assistant_instruction: The assistant's prompt. `{question}` may show where that goes.
+        placeholder: The token that the assistant read, once for each thought.
+        assistant_reply: If the assistant read a chat, the text of its own turn before the placeholders.
+        num_thoughts: The number of thoughts, for answering.
+        **kwargs: As for `from_models`.
+
+    Returns:
+        The model, not yet saved.
     """
     weights = _read(Path(path).expanduser())
     lead, between, rest = _split(instruction, "instruction", "")
@@ -45,8 +55,8 @@ def convert_projection(
     own_lead, own_between, own_rest = _split(assistant_instruction, "assistant_instruction", SEPARATOR)
 
     layout = asdict(Layout(between, before, after, own_between, own_rest))
-    texts = {"instruction": lead, "assistant_instruction": own_lead, "placeholder": placeholder, "layout": layout}
-    model = SoftCoTForCausalLM.from_models(backbone, assistant, num_thoughts, projector_init="plain", **texts, **kwargs)
+    kwargs |= {"instruction": lead, "assistant_instruction": own_lead, "placeholder": placeholder, "layout": layout}
+    model = SoftCoTForCausalLM.from_models(backbone, assistant, num_thoughts, projector_init="plain", **kwargs)
     if assistant_reply is not None:
         _read_as_chat(model, assistant_instruction, assistant_reply)
     if weights["weight"].shape != model.projector.weight.shape:
@@ -72,12 +82,12 @@ def _split(text: str, name: str, plain_end: str) -> tuple[str, str, str]:
 
 
 def _read_as_chat(model: SoftCoTForCausalLM, instruction: str, reply: str) -> None:
-    """The chat is stored as written out now, because some templates put in the day's date."""
+    """Store the assistant's chat as text, around the question."""
     tokenizer, config = model.reader.assistant_tokenizer, model.config
     if not tokenizer.chat_template:
         raise ValueError("assistant_reply needs an assistant with a chat template.")
     asked = instruction if QUESTION in instruction else f"{instruction}{SEPARATOR * bool(instruction)}{QUESTION}"
-    chat = chat_text(tokenizer, [{"role": "user", "content": asked}])
+    chat = chat_text(tokenizer, [{"role": "user", "content": asked}], **fixed_date(config.prompt_date))
     config.assistant_instruction, between, rest = _split(chat, "assistant_instruction", "")
     config.layout = (config.layout or {}) | {
         "assistant_before_question": between,

@@ -7,7 +7,6 @@ import torch
 from torch.nn.functional import normalize
 
 from .modeling_softcot import SoftCoTForCausalLM
-from .processing.examples import prompt_ids
 from .processing.template import decode
 
 _CHUNK = 8192  # rows of the embedding table at a time
@@ -25,12 +24,26 @@ class Thought:
 def inspect_thoughts(
     model: SoftCoTForCausalLM, question: str, others: Sequence[str], num_thoughts: int | None = None, top: int = 5
 ) -> list[Thought]:
-    """One entry for each of the question's thoughts. The variation is measured over it and `others`."""
+    """Describe a question's thoughts.
+
+    Args:
+        model: A model that has thoughts.
+        question: The question whose thoughts are described.
+        others: Questions to compare with, for the variation.
+        num_thoughts: Default: the model's.
+        top: How many of the nearest tokens to give.
+
+    Returns:
+        One entry for each thought.
+    """
     questions = list(dict.fromkeys([question, *others]))
     if len(questions) < 2 or top < 1:
         raise ValueError("Inspecting needs another question to compare with, and a `top` of at least 1.")
-    prompts = [torch.tensor([prompt_ids(model.tokenizer, text, num_thoughts)]) for text in questions]
-    thoughts = torch.cat([model.soft_thoughts(ids) for ids in prompts]).float().cpu()  # [questions, N, hidden]
+    prompts = [model.prompt_for(text, (), num_thoughts) for text in questions]
+    found = [prompt.thoughts()[0] for prompt in prompts if prompt.thoughts]
+    if not found:
+        raise ValueError(f"These prompts of a {model.config.method} model have no thoughts to inspect.")
+    thoughts = torch.stack(found).float().cpu()  # [questions, N, hidden]
     units = normalize(thoughts, dim=-1)
     count = len(questions)
     cosines = (units.sum(0).square().sum(-1) - count) / (count * (count - 1))

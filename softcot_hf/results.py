@@ -1,9 +1,11 @@
 """Output folders: what a run was started with, and the samples that an evaluation has finished."""
 
+import errno
 import json
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,24 @@ from filelock import FileLock, Timeout
 FORMAT_VERSION = 1
 SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"
 _FIELDS = {"method", "seed", "id", "gold", "answer", "correct", "chains"}
+_WRITE_ERRORS = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS)
+# tokenizers and safetensors quote Rust's error, and torch.save names its archive writer.
+_FAILED_NATIVE_WRITE = re.compile(r"\(os error \d+\)|PytorchStreamWriter|inline_container\.cc")
 
 Sample = dict[str, Any]
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn a failed write into one `OSError` that names `path`, whichever library reports it and however."""
+    try:
+        yield
+    except Exception as error:
+        from_python = isinstance(error, OSError) and error.errno in _WRITE_ERRORS
+        if not from_python and not _FAILED_NATIVE_WRITE.search(str(error)):
+            raise
+        cause = error.strerror if isinstance(error, OSError) else str(error).partition("\n")[0]
+        raise OSError(f"Could not write to {path} ({cause}). Check that there is room and permission.") from error
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -25,7 +43,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     except OSError as error:
         raise OSError(f"Could not write {path}: {error.strerror or error}.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -37,7 +56,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged, or was not written by softcot ({error!r}).") from error
     if version > FORMAT_VERSION:
         raise ValueError(
@@ -61,7 +80,7 @@ def sole_run(folder: Path) -> Iterator[None]:
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file. The output needs a folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / "_run.lock")  # the Trainer pushes no file that starts with an underscore
+    lock = FileLock(folder / "_run.lock")
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -84,10 +103,16 @@ class ResultFolder:
             raise FileNotFoundError(f"{self.path} has no {SETTINGS_NAME} or {SUMMARY_NAME} from `softcot eval`.")
         return {key: found[0][key] for key in ("settings", "about")}
 
-    def claim(self, settings: dict[str, Any], about: dict[str, Any]) -> None:
-        """Start a run here, or check that the one here is the same."""
-        if any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME)):
-            refuse_other_settings(self.path, self.header()["settings"], settings, "Choose another --output-dir.")
+    def stored_settings(self) -> dict[str, Any]:
+        """The settings of the run that was begun here, or none if there is no such run."""
+        begun = any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME))
+        return self.header()["settings"] if begun else {}
+
+    def claim(self, settings: dict[str, Any], about: dict[str, Any], implied: dict[str, Any] | None = None) -> None:
+        """Start a run here, or check that the one here is the same. A setting that it lacks has its `implied` value."""
+        if stored := self.stored_settings():
+            implied = implied or {}
+            refuse_other_settings(self.path, implied | stored, implied | settings, "Choose another --output-dir.")
         if not (self.path / SETTINGS_NAME).exists():
             write_json(self.path / SETTINGS_NAME, {"settings": settings, "about": about})
 
@@ -101,7 +126,7 @@ class ResultFolder:
                     continue
                 try:
                     sample = json.loads(line)
-                except ValueError:
+                except (ValueError, RecursionError):
                     sample = None
                 if not isinstance(sample, dict) or not sample.keys() >= _FIELDS:
                     raise ValueError(f"{self._samples}, line {number} is damaged. Delete it, and run eval again.")
@@ -109,7 +134,7 @@ class ResultFolder:
 
     def append(self, sample: Sample) -> None:
         """Safe from several processes at once."""
-        with FileLock(self.path / ".append.lock"), self._samples.open("a+b") as file:
+        with writing_to(self._samples), FileLock(self.path / ".append.lock"), self._samples.open("a+b") as file:
             if file.tell():
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":  # drop the line that a kill cut short

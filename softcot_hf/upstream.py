@@ -5,16 +5,24 @@ Each function says why no public interface does its job, and tests/test_upstream
 
 import copy
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import cached_file
 
+# What the Auto classes, pipelines and lm-eval pass to every `from_pretrained`, and ours has no use for.
+AUTO_CLASS_ARGUMENTS = (
+    *("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision", "name_or_path"),
+    *("trust_remote_code", "gguf_file", "low_cpu_mem_usage", "use_safetensors", "weights_only"),
+)
 _CALLS = ("forward", "_compiled_call_impl")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
@@ -145,3 +153,48 @@ def generating_view(model: PreTrainedModel, generation_config: GenerationConfig)
     if "inputs_embeds" not in inspect.signature(from_ids).parameters:
         view.prepare_inputs_for_generation = prepare
     return view
+
+
+class ModelHooks:
+    """The private names through which transformers and torch ask things of a model class."""
+
+    _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """`post_init` would draw random weights for parts that initialise themselves."""
+
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        """`DataParallel` has no public hook, and its replicas would fail later with an error that explains nothing."""
+        raise ValueError(
+            "This model cannot run under DataParallel, which would copy both frozen models at every step. Train with "
+            "ProjectorTrainingArguments, which uses one GPU for each process, and launch with torchrun to use several."
+        )
+
+
+def use_one_gpu(args: Any) -> None:
+    """Keep a `Trainer` from using `DataParallel`. It has no setting for that, and does the same for a split model."""
+    args._n_gpu = min(args.n_gpu, 1)
+
+
+def declare_causal_lm(key: str, model_class: type) -> None:
+    """The Trainer shifts labels for label smoothing, and pipelines accept a model, only if this table names its class.
+
+    `AutoModelForCausalLM.register` does not add to it.
+    """
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[key] = model_class.__name__
+
+
+def chosen_attention(config: PreTrainedConfig) -> str | None:
+    """The Auto classes move `attn_implementation` from their arguments to this private field of the config."""
+    return config._attn_implementation
+
+
+def optional_file(repo: str | os.PathLike[str], name: str, **hub_options: Any) -> str | None:
+    """A file of a folder or repo, or None. Only this private flag tells a missing file from a failed download."""
+    return cached_file(repo, name, _raise_exceptions_for_missing_entries=False, **hub_options)
+
+
+def cached_length(kwargs: dict[str, Any]) -> int:
+    """The tokens in the cache among a call's arguments, which transformers 5.17 calls `past_key_values`."""
+    caches = (kwargs.get(name) for name in ("cache", "past_key_values"))
+    return next((int(cache.get_seq_length()) for cache in caches if cache is not None), 0)

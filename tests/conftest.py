@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -17,6 +18,10 @@ from softcot_hf.cli import main
 from softcot_hf.tasks.demo import demo_rows
 
 ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each Trainer collects garbage several times, and would walk through all of torch and transformers
 
 
 @pytest.fixture(scope="session")
@@ -69,6 +74,13 @@ def public():
     if not folder.is_dir():
         pytest.skip("The public data is not here. SOFTCOT_TEST_DATA names its folder.")
     return folder
+
+
+@pytest.fixture
+def train(tiny, data):
+    """A short training command, which lacks only its --output-dir."""
+    models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
+    return ["train", *models, "--data", data, "--max-steps=4", "--max-new-tokens=4"]
 
 
 @pytest.fixture

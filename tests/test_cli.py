@@ -1,12 +1,19 @@
+import json
 import re
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
 
 import plain
 import pytest
 import torch
+from conftest import ROOT
 from plain import QUESTIONS, prompt
 from torch.nn.functional import cosine_similarity
 
 from softcot_hf.cli import COMMANDS
+from softcot_hf.cli.parser import Parser
 from softcot_hf.inspection import inspect_thoughts
 
 
@@ -15,6 +22,32 @@ def test_every_command_has_help(softcot, capsys, command):
     with pytest.raises(SystemExit) as stop:
         softcot(command, "--help")
     assert stop.value.code == 0 and "--config" in capsys.readouterr().out
+
+
+def test_the_help_of_train_is_short_and_true_and_the_rest_is_under_help_all(softcot, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit):
+            softcot("train", flag)
+        return capsys.readouterr().out
+
+    short, whole = shown("--help"), shown("--help-all")
+    assert len(short.splitlines()) < 100 and "--adam-beta1" not in short and "--adam-beta1" in whole
+    for default in ("Default: 5e-05; 0.0001 for coconut and lora.", "Default: 4; 6 for coconut.", "Default: 0.25."):
+        assert default in " ".join(short.split())
+
+
+def test_every_released_flag_is_still_taken():
+    for command, flags in json.loads((ROOT / "tests/released/flags.json").read_text()).items():
+        import_module(f"softcot_hf.cli.{command}").add_arguments(parser := Parser())
+        assert set(flags) <= {flag for action in parser.actions for flag in action.option_strings}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [["-m", "softcot_hf"], [Path(sys.executable).with_name("softcot")]])
+def test_the_first_help_imports_no_model_library(program):
+    done = subprocess.run([sys.executable, "-X", "importtime", *program, "--help"], capture_output=True, text=True)
+    assert "sweep" in done.stdout and "softcot_hf.cli" in done.stderr
+    assert not re.search("torch|transformers", done.stderr)
 
 
 def test_ask_prints_the_plain_reply(softcot, model, saved):

@@ -35,7 +35,7 @@ def test_the_examples_train_push_and_generate_and_the_cards_snippet_runs(hub, py
     files = hub.files("user/thinker")
     card, config = ModelCard(files["README.md"].decode()), json.loads(files["config.json"])
     assert card.data.base_model == ["maker/big", "maker/small"] and "softcot" in card.data.tags
-    assert "| learning rate | 5e-05 |" in card.text and "| steps | 2 |" in card.text
+    assert "| backbone | maker/big at " in card.text and "| assistant | maker/small at " in card.text
     assert config["backbone_revision"] == next(iter(hub.repos["maker/big"]))
     assert len(files["model.safetensors"]) < 8000
 
@@ -47,17 +47,29 @@ def test_the_examples_train_push_and_generate_and_the_cards_snippet_runs(hub, py
     assert pushed.strip() and local.startswith(pushed)
 
 
-def test_the_trainer_pushes_the_projector_with_our_card(hub, python, data):
-    models = ["--backbone=maker/big", "--assistant=maker/small", "--push-to-hub", "--hub-model-id=user/trained"]
-    python("-m", "softcot_hf", "train", *models, "--data", data, "--output-dir=out", **hub.environment("author"))
-    files = hub.files("user/trained")
+def test_a_run_pushes_only_the_models_files_and_no_token_and_every_push_loads(hub, python, data, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    for name in ("private.jsonl", "samples.jsonl", "summary.json"):
+        (out / name).write_text("{}")
+    flags = ["--backbone=maker/big", "--assistant=maker/small", "--push-to-hub", "--hub-model-id=user/trained"]
+    flags += ["--hub-token=hf_SECRET", "--hub-strategy=checkpoint", "--max-steps=2", "--max-new-tokens=4"]
+    python("-m", "softcot_hf", "train", *flags, "--data", data, "--output-dir=out", **hub.environment("author"))
+    files, (first, early), *_ = hub.files("user/trained"), *list(hub.repos["user/trained"].items())[1:]
     card = ModelCard(files["README.md"].decode())
     assert card.data.base_model == ["maker/big", "maker/small"] and "name = 'user/trained'" in card.text
-    assert {"model.safetensors", "tokenizer.json", "softcot_remote.py"} <= set(files)
-    assert not [name for name in files if name.startswith((".", "_", "checkpoint"))]
+    assert "| learning rate | 5e-05 |" in card.text and "## Against zero-shot" in card.text
+    own = {name for name in files if not name.startswith("last-checkpoint/")}
+    assert own == set(early) and "last-checkpoint/optimizer.pt" in files
+    assert own == {
+        *("README.md", "config.json", "generation_config.json", "model.safetensors", "softcot_remote.py"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_questions.txt"),
+    }
+    stored = [*files.values(), *(path.read_bytes() for path in out.rglob("*") if path.is_file())]
+    assert not any(b"hf_SECRET" in content for content in stored)
 
-    script = """
+    script = f"""
 import softcot_hf, transformers as t
+t.AutoModel.from_pretrained("user/trained", revision="{first}").solve(["Why?"], max_new_tokens=1)
 print(type(t.AutoConfig.from_pretrained("user/trained")).__name__)
 print(type(t.AutoModelForCausalLM.from_pretrained("user/trained")).__name__)
 for name in ("maker/gated", "maker/bgi"):
@@ -69,3 +81,19 @@ for name in ("maker/gated", "maker/bgi"):
     config, model, gated, misspelt = python("-c", script, **hub.environment("reader")).splitlines()
     assert (config, model) == ("SoftCoTConfig", "SoftCoTForCausalLM")
     assert "gated. Accept its terms" in gated and "'maker/bgi': check the spelling" in misspelt
+
+
+def test_a_bare_trainers_pushes_load_and_its_card_names_both_models(hub, python):
+    script = """
+import softcot_hf as s, transformers as t
+model = s.SoftCoTForCausalLM.from_models("maker/big", "maker/small")
+args = t.TrainingArguments("out", max_steps=1, push_to_hub=True, hub_model_id="user/bare", use_cpu=True)
+trainer = t.Trainer(model, args, train_dataset=[s.tokenize_example(model.tokenizer, "Why?", "1")])
+trainer.train()
+pushed = t.AutoModel.from_pretrained("user/bare")
+assert pushed.solve(["Why?"], max_new_tokens=4) == model.solve(["Why?"], max_new_tokens=4)
+trainer.push_to_hub()
+"""
+    python("-c", script, **hub.environment("author"))
+    card = ModelCard(hub.files("user/bare")["README.md"].decode())
+    assert card.data.base_model == "maker/big" and {"softcot", "base_model:adapter:maker/small"} <= set(card.data.tags)

@@ -15,6 +15,7 @@ from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer
 from softcot_hf import (
     ProjectorTrainingArguments,
     SoftCoTForCausalLM,
+    is_correct,
     tokenize_example,
     train_gold,
     train_grpo,
@@ -115,21 +116,23 @@ def test_no_right_chain_is_an_error_and_samples_are_shared(softcot, refused, com
 def test_a_grpo_step_follows_the_plain_policy_gradient(fresh, answers, tmp_path, monkeypatch, settings, packed):
     if not packed:
         monkeypatch.setattr("softcot_hf.modeling_softcot.can_pack", lambda _: False)
-    seen, run = [], Solver.run
+    seen, run = [], Solver.write
 
-    def watched(self, prompts, kinds):
-        for index, solution in run(self, prompts, kinds):
-            seen.append((prompts[index].ids, solution.chains))
-            yield index, solution
+    def watched(self, jobs):
+        for index, chains in run(self, jobs):
+            seen.append((jobs[index].ids, chains))
+            yield index, chains
 
-    monkeypatch.setattr(Solver, "run", watched)
+    monkeypatch.setattr(Solver, "write", watched)
     model, before = fresh(), fresh()
     args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, **SGD, **settings)
     train_grpo(model, answers, args, validation_rows=0, max_new_tokens=6, length_penalty=0.3, num_samples=3)
     objective = 0
     for ids, chains in seen:
         (question,) = (text for text in QUESTIONS if plain.prompt(model, text) == ids)
-        rewards = [(c.answer == "2" and not c.truncated) * (1 - 0.3 * len(c.token_ids) / 6) for c in chains]
+        rewards = [
+            (is_correct(c.text, "2", "number") and not c.truncated) * (1 - 0.3 * len(c.token_ids) / 6) for c in chains
+        ]
         for chain, reward in zip(chains, rewards, strict=True):
             scores = plain.logits(before, ids + chain.token_ids, question).log_softmax(-1)[len(ids) - 1 :]
             likelihood = sum(scores[i, token] for i, token in enumerate(chain.token_ids))

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from softcot_hf import SoftCoTForCausalLM, load_task
-from softcot_hf.rivals import coconut
+from softcot_hf.methods import coconut
 
 RIVALS = ["prompt-tuning", "lora", "coconut"]
 RATIONALE = "First 3 + 4 = 7.\n\nThen 7 - 1 = 6.\nSo 6.\nAnd that is all."
@@ -159,11 +159,6 @@ def test_coconut_takes_lora_above_a_size(rival, monkeypatch):
     monkeypatch.setattr(coconut, "_LARGEST_TUNED_WHOLE", 1000)
     model = rival("coconut")
     assert model.config.lora_rank == 16 and all("lora_" in name for name in model.tuned_keys)
-
-
-@pytest.fixture
-def train(tiny, data):
-    return ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", data, "--max-steps=4"]
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from plain import QUESTIONS, prompt
 from scipy.stats import chisquare
 from tiny import CONTEXT, FAMILIES
 
-from softcot_hf import SoftCoTForCausalLM, extract_answer
-from softcot_hf.decoding import kernels
-from softcot_hf.decoding.cache import Step
+from softcot_hf import extract_answer
+from softcot_hf.engine.cache import Step
 from softcot_hf.tasks.demo import demo_rows
 
 
@@ -32,21 +31,6 @@ def test_any_batch_size_gives_the_plain_greedy_tokens(pair, family):
     assert len({len(ids) for (ids,) in expected}) > 2
     for batch_size in (1, 3, 64):
         assert tokens(model.solve(questions, batch_size=batch_size, max_new_tokens=20)) == expected
-
-
-@pytest.mark.parametrize("kernel", [kernels.blocked, kernels.onednn])
-def test_each_cpu_kernel_gives_the_plain_tokens(tiny, monkeypatch, kernel):
-    if not torch.backends.mkl.is_available():
-        pytest.skip("The kernels are for x86.")
-    used = []
-    monkeypatch.setattr(kernels, "best_kernel", lambda: lambda layer, x: used.append(x) or kernel(layer, x))
-    model = SoftCoTForCausalLM.from_models(tiny("qwen2", hidden_size=128, head_dim=32), tiny("llama"))
-    for name, parameter in model.backbone.named_parameters():
-        if name.endswith("bias"):
-            parameter.normal_(generator=torch.Generator().manual_seed(0))
-    expected = [[plain.greedy(model, prompt(model, question), question, 10)] for question in QUESTIONS]
-    assert tokens(model.solve(QUESTIONS, max_new_tokens=10)) == expected
-    assert used and not any("forward" in vars(layer) for layer in model.modules())
 
 
 def test_long_chains_outgrow_the_cache_and_stop_at_the_context(model):

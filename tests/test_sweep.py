@@ -56,6 +56,7 @@ def test_a_method_gets_a_cell_only_for_the_settings_that_it_depends_on(sweep):
     }
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_and_gives_what_the_commands_give(softcot, sweep, tiny, tmp_path, monkeypatch):
     command = sweep(assistant=[tiny("qwen2"), tiny("gpt2")], num_thoughts=[1, 2], methods=["softcot", "assist-cot"])
     append, written = ResultFolder.append, []
@@ -197,6 +198,7 @@ def stand_in_data(tmp_path_factory):
     choice = {"question": "Which?", "options": ["A)1", "B)2"], "rationale": "So.", "correct": "A"}
     files = {
         **{f"{task}/{split}.jsonl": sums[at] for task in ("gsm8k", "asdiv-aug") for split, at in SPLITS.items()},
+        "gsm8k/train_socratic.jsonl": sums[SPLITS["train"]],
         "aqua/test.json": [choice],
         "strategyqa/strategyqa_train.json": [
             {"question": f"Is {i} odd?", "answer": bool(i % 2), "facts": ["So."]} for i in range(6)
@@ -243,3 +245,10 @@ def test_the_papers_files_have_a_cell_for_every_published_figure(tmp_path):
     with (ROOT / "examples/sweeps/paper/published.csv").open() as file:
         _, *rows = csv.reader(file)
     assert len(rows) > 70 and {tuple(row[:5]) for row in rows} <= covered
+
+
+def test_the_papers_files_sample_and_train_as_the_authors_do(tmp_path):
+    paper = [path for path in EXAMPLES if path.parent.name == "paper" and path.stem != "gpt2"]
+    cells = [cell for path in paper for cell in make_plan(read_yaml(path), path, tmp_path, NO_OVERRIDES).cells]
+    assert {(cell.eval["top_p"], cell.eval["penalize_prompt"]) for cell in cells} == {(1, False)}
+    assert {cell.trained_on for cell in cells if cell.train and cell.task == "gsm8k"} == {"gsm8k-socratic"}

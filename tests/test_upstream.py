@@ -9,7 +9,15 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import send_to_device
 from tiny import stock_model
 from torch.testing import assert_close
-from transformers import AttentionInterface, DynamicCache, GenerationConfig
+from transformers import (
+    AttentionInterface,
+    AutoModel,
+    DynamicCache,
+    GenerationConfig,
+    PreTrainedModel,
+    Trainer,
+    TrainingArguments,
+)
 
 from softcot_hf import upstream
 
@@ -132,3 +140,29 @@ def test_generate_takes_embeddings_if_the_signature_names_them():
         model.generate(inputs_embeds=embeds, max_new_tokens=3)
     view = upstream.generating_view(model, GenerationConfig(max_new_tokens=3))
     assert torch.equal(view.generate(IDS + 9, inputs_embeds=embeds)[:, 4:], wanted)
+
+
+def test_the_private_names_of_a_model_class_are_still_asked_for(model):
+    assert "_supports_sdpa" in inspect.getsource(PreTrainedModel)
+    assert "._replicate_for_data_parallel()" in inspect.getsource(torch.nn.parallel.replicate)
+    fresh = type(model)(model.config)  # whose `post_init` would draw random weights
+    assert not fresh.projector.weight.any()
+
+
+def test_the_number_of_gpus_is_still_kept_where_we_change_it(tmp_path):
+    args = TrainingArguments(str(tmp_path), use_cpu=True)
+    args._n_gpu = 2
+    assert args.train_batch_size == 16
+    upstream.use_one_gpu(args)
+    assert (args.n_gpu, args.train_batch_size) == (1, 8)
+
+
+def test_the_trainer_still_shifts_labels_for_a_declared_class(model, tmp_path):
+    batch = {name: torch.tensor([ids]) for name, ids in model.training_examples("Why?", "7")[0].items()}
+    trainer = Trainer(model, TrainingArguments(str(tmp_path), use_cpu=True, label_smoothing_factor=1e-6))
+    assert trainer.compute_loss(model, dict(batch)).item() == pytest.approx(model(**batch).loss.item(), rel=1e-4)
+
+
+def test_loading_options_still_come_through_the_auto_classes(saved):
+    assert AutoModel.from_pretrained(saved, attn_implementation="eager").backbone.config._attn_implementation == "eager"
+    assert upstream.optional_file(saved, "none.txt") is None and upstream.optional_file(saved, "config.json")

@@ -12,7 +12,7 @@ from test_evaluation import samples
 from transformers import AutoModelForCausalLM
 
 from softcot_hf import SoftCoTForCausalLM
-from softcot_hf.decoding import vllm
+from softcot_hf.engine import vllm
 
 
 class StandIn(BaseHTTPRequestHandler):

@@ -2,30 +2,38 @@
 
 from argparse import Namespace
 
-from ..answers import KINDS
 from ..evaluation.options import DecodingOptions
-from .loading import Loading
+from ..scoring import KINDS
+from ..tasks.rows import check_text
+from .loading import PROMPTING, Loading, add_prompting, prompting
 from .parser import Parser, build
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_positional("model", help="A model folder or Hub id.")
-    parser.add_positional("question")
-    parser.add_argument(
-        "--kind", choices=KINDS, help="The kind of answer, if not the one that the model was trained on."
-    )
-    parser.add_argument("--seed", type=int, help="For sampling.")
+    parser.add_positional("question", help="The text to answer.")
+    parser.add_argument("--kind", choices=KINDS, help="The kind of answer to look for. Default: the model's.")
+    parser.add_argument("--seed", type=int, help="The seed for sampling. Default: a random one.")
     parser.add_options(DecodingOptions, Loading)
+    add_prompting(parser, saved=True)
+    parser.groups = {
+        "Decoding": ["num_chains", "max_new_tokens", "temperature", "seed", "kind", "constrain_labels"],
+        "Prompt": ["num_thoughts", *PROMPTING[:-1]],
+        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],
+    }
 
 
 def run(arguments: Namespace) -> None:
     options = build(DecodingOptions, arguments)
-    model = build(Loading, arguments).saved(arguments.model, embeddings_only=options.engine == "vllm")
+    check_text(arguments.question, "the question")
+    loading = build(Loading, arguments)
+    model = loading.saved(arguments.model, embeddings_only=options.engine == "vllm", **prompting(arguments))
     (solution,) = model.solve(
         [arguments.question],
         kind=arguments.kind,
         num_thoughts=options.num_thoughts,
         seed=arguments.seed,
+        constrain_labels=options.constrain_labels,
         **options.for_solver(),
     )
     for number, chain in enumerate(solution.chains, 1):

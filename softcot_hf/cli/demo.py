@@ -26,10 +26,10 @@ _CAVEAT = (
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="A Hub id or folder.")
     parser.add_argument("--assistant", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hub id or folder.")
-    parser.add_argument("--output-dir", "--output_dir", default="softcot-demo", help="For the model and its results.")
-    parser.add_argument("--max-steps", "--max_steps", type=int, default=40, help="Training steps, of 8 problems each.")
+    parser.add_argument("--output-dir", default="softcot-demo", help="The folder for the model and its results.")
+    parser.add_argument("--max-steps", type=int, default=40, help="Training steps, of 8 problems each.")
     parser.add_argument("--limit", type=int, default=60, help="Test problems, at most 120.")
-    parser.add_argument("--max-new-tokens", "--max_new_tokens", type=int, default=384, help="For every method.")
+    parser.add_argument("--max-new-tokens", type=int, default=384, help="The most tokens in a chain.")
 
 
 def run(arguments: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from ..evaluation.preview import show_first_row
 from ..inspection import inspect_thoughts
 from ..prompts import CALIBRATION_QUESTIONS
 from ..tasks.source import DataSource
@@ -11,23 +12,27 @@ from .parser import Parser, build
 
 def add_arguments(parser: Parser) -> None:
     parser.add_positional("model", help="A model folder or Hub id.")
-    parser.add_positional("question")
+    parser.add_positional("question", help="The question whose thoughts to show.")
     parser.add_argument("--top", type=int, default=5, help="Tokens shown for each thought.")
-    parser.add_argument("--num-thoughts", "--num_thoughts", type=int, help="N, if not the model's own.")
-    parser.add_argument("--data", help="Questions to compare with, as for eval. Unless told, a dozen mixed ones.")
-    parser.add_argument("--data-dir", "--data_dir", help="Copies of the tasks, to use in place of the Hub.")
-    parser.add_argument("--question-column", "--question_column", default="question", help="The questions' column.")
-    parser.add_argument("--answer-column", "--answer_column", default="answer", help="The answers' column.")
+    parser.add_argument("--num-thoughts", type=int, help="The number of thoughts. Default: the model's.")
+    parser.add_argument("--data", help="Questions to compare with, as for eval. Default: a dozen built-in ones.")
+    parser.add_argument("--data-dir", help="Copies of the tasks, to use in place of the Hub.")
+    parser.add_argument("--question-column", default="question", help="The questions' column. Default: it is found.")
+    parser.add_argument("--answer-column", default="answer", help="The answers' column. Default: it is found.")
+    parser.add_argument("--question-template", help="Columns to join into the question, as in '{Body} {Question}'.")
     parser.add_argument("--limit", type=int, default=64, help="Rows of --data to use.")
     parser.add_options(Loading)
 
 
 def run(arguments: Namespace) -> None:
-    others = list(CALIBRATION_QUESTIONS)
+    others, rows = list(CALIBRATION_QUESTIONS), []
     if arguments.data:
-        source = DataSource(arguments.data, arguments.data_dir, arguments.question_column, arguments.answer_column)
-        others = [row["question"] for row in source.rows("test")[: arguments.limit]]
+        options = ("data_dir", "question_column", "answer_column", "question_template")
+        rows = DataSource(arguments.data, **{name: getattr(arguments, name) for name in options}).rows("test")
+        others = [row["question"] for row in rows[: arguments.limit]]
     model = build(Loading, arguments).saved(arguments.model, embeddings_only=True)
+    if rows:
+        show_first_row(model, rows[0], arguments.num_thoughts)
     thoughts = inspect_thoughts(model, arguments.question, others, arguments.num_thoughts, arguments.top)
     print("Nearest tokens, by cosine:")
     for number, thought in enumerate(thoughts, 1):

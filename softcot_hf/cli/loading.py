@@ -1,35 +1,47 @@
-"""The flags that load a model."""
+"""The flags that several commands share: loading a model, prompting it, and scoring its replies."""
 
+from argparse import Namespace
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from transformers import BitsAndBytesConfig
 
-from ..configuration_softcot import SoftCoTConfig
+from ..configuration_softcot import DEFAULT_PROMPT_DATE
 from ..evaluation.options import option
-from ..evaluation.run import process_state
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..saving.config import read_config
+from ..solving.processes import process_state
+from .parser import Parser, json_object
+
+PROMPTING = ("instruction", "system_prompt", "chat_template_kwargs", "prompt_date")
+DATA_FLAGS = ("data", "question_column", "answer_column", "question_template", "kind", "scorer")
 
 
 @dataclass
 class Loading:
-    backbone: str | None = option(None, "A Hub id or folder. With a saved model, a copy of its backbone.")
-    assistant: str | None = option(None, "A Hub id or folder. With a saved model, a copy of its assistant.")
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option("auto", "auto is the fast one on this device.")
-    device_map: str | None = option(None, "A device, or auto to spread the models. Unless told, this process's device.")
-    quantization: Literal["none", "4bit", "8bit"] = option("none", "Of the backbone, by bitsandbytes.")
-    attn_implementation: str | None = option(None, "As in from_pretrained.")
+    backbone: str | None = option(
+        None, "The model that writes replies: a Hub id or folder. For MODEL, a copy of its own."
+    )
+    assistant: str | None = option(
+        None, "The model that reads questions: a Hub id or folder. For MODEL, a copy of its own."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "The frozen models' dtype. auto is the stored one, or float32 where that is faster."
+    )
+    device_map: str | None = option(None, "A device, or auto to spread the models. Default: this process's device.")
+    quantization: Literal["none", "4bit", "8bit"] = option("none", "Quantize the backbone with bitsandbytes.")
+    attn_implementation: str | None = option(None, "The attention implementation, as in from_pretrained.")
 
     def saved(self, name: str, **options: Any) -> SoftCoTForCausalLM:
         return SoftCoTForCausalLM.from_pretrained(name, self.backbone, self.assistant, **self._options(), **options)
 
     def beside(self, model: SoftCoTForCausalLM, name: str) -> SoftCoTForCausalLM:
         """A saved model that shares `model`'s backbone, and its assistant if that is the same too."""
-        config = SoftCoTConfig.from_pretrained(name)
+        config = read_config(name, {}, {})
         parts = {
             role: getattr(model, role)
-            for role in model.roles
+            for role in model.method.roles
             if getattr(config, f"{role}_name_or_path") == getattr(model.config, f"{role}_name_or_path")
         }
         if "backbone" not in parts:
@@ -38,9 +50,7 @@ class Loading:
 
     def new(self, **options: Any) -> SoftCoTForCausalLM:
         assert self.backbone
-        return SoftCoTForCausalLM.from_models(
-            self.backbone, self.assistant or self.backbone, **self._options(), **options
-        )
+        return SoftCoTForCausalLM.from_models(self.backbone, self.assistant, **self._options(), **options)
 
     def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"dtype": self.dtype, "attn_implementation": self.attn_implementation}
@@ -52,3 +62,32 @@ class Loading:
             config = BitsAndBytesConfig(**four if self.quantization == "4bit" else {"load_in_8bit": True})
             options["backbone_kwargs"] = {"quantization_config": config}
         return {name: value for name, value in options.items() if value is not None}
+
+
+def add_prompting(parser: Parser, saved: bool) -> None:
+    """`saved` says whether the command loads a model that has these settings already."""
+    default = " Default: the model's." * saved
+    parser.add_argument("--instruction", help=f"What the backbone reads before the question.{default}")
+    parser.add_argument("--system-prompt", help=f"The system message of every chat that has none.{default}")
+    parser.add_argument(
+        "--chat-template-kwargs",
+        type=json_object,
+        metavar="JSON",
+        help=f"""Variables of the chat template, such as '{{"enable_thinking": false}}'.{default}""",
+    )
+    parser.add_argument(
+        "--prompt-date",
+        metavar="YYYY-MM-DD",
+        help=f"The date for chat templates that write today's.{default or f' Default: {DEFAULT_PROMPT_DATE}.'}",
+    )
+
+
+def prompting(arguments: Namespace) -> dict[str, Any]:
+    """Those of `add_prompting`'s flags that were given."""
+    return {name: value for name in PROMPTING if (value := getattr(arguments, name)) is not None}
+
+
+def add_scorer(parser: Parser) -> None:
+    parser.add_argument(
+        "--scorer", metavar="FILE.py:NAME", help="Your own function that scores replies. Default: the kind's scorer."
+    )

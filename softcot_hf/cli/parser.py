@@ -1,7 +1,8 @@
 """Flags from dataclasses, and from a YAML file."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -9,20 +10,40 @@ from typing import Any, NoReturn, TypeVar
 import yaml
 from transformers import HfArgumentParser
 
+from .help import format_help
+
 T = TypeVar("T")
 
 
-class Parser(HfArgumentParser):
+class Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)
-        self._positionals_by_name: dict[str, Any] = {}
+        super().__init__(allow_abbrev=False, add_help=False, **options)
+        self.actions: list[Action] = []
+        self.groups: dict[str, Sequence[str]] = {}  # the options that --help shows, under their headings
+        self.add_argument("-h", "--help", action=_Help, nargs=0, help="Show the main options.")
+        self.add_argument("--help-all", action=_Help, nargs=0, const=True, help="Show every option.")
+        self.add_argument("--config", metavar="FILE", help="A YAML file that holds any of these arguments.")
+
+    def add_argument(self, *names: str, **options: Any) -> Action:
+        """A flag may be spelled with hyphens or with underscores."""
+        if names[0].startswith("--"):
+            names = tuple(dict.fromkeys([*names, "--" + names[0][2:].replace("-", "_")]))
+        self.actions.append(super().add_argument(*names, **options))
+        return self.actions[-1]
 
     def add_positional(self, name: str, **options: Any) -> None:
-        self._positionals_by_name[name] = self.add_argument(name, metavar=name.upper(), **options)
+        self.add_argument(name, metavar=name.upper(), **options)
 
     def add_options(self, *dataclasses: type) -> None:
-        for dataclass in dataclasses:
-            self._add_dataclass_arguments(dataclass)
+        _DataclassFlags(self, dataclasses)
+
+    def describe(self, name: str, help: str | None = None, metavar: str | None = None) -> None:
+        """Reword an option that came from a dataclass."""
+        action = next(action for action in self.actions if action.dest == name)
+        action.help, action.metavar = help or action.help, metavar or action.metavar
+
+    def format_help(self, everything: bool = False) -> str:
+        return format_help(self.prog, self.description or "", self.actions, self.groups, everything)
 
     def error(self, message: str, status: int = 2) -> NoReturn:
         self.exit(status, f"{self.prog}: error: {' '.join(message.split())}\n")
@@ -30,7 +51,6 @@ class Parser(HfArgumentParser):
 
     def parse_with_config(self, argv: list[str]) -> Namespace:
         """The file's values are parsed as flags that come first, so they are checked alike and the typed ones win."""
-        self.add_argument("--config", help="A YAML file that holds any of these arguments.")
         finder = ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         if path := finder.parse_known_args(argv)[0].config:
@@ -43,14 +63,15 @@ class Parser(HfArgumentParser):
         return self.parse_args(self._flags(values, path))
 
     def _flags(self, values: dict[str, Any], path: Path) -> list[str]:
-        flags = []
+        flags, known = [], {flag for action in self.actions for flag in action.option_strings}
+        positionals = {action.dest: action for action in self.actions if not action.option_strings}
         for key, value in values.items():
             flag = "--" + str(key).lstrip("-").replace("_", "-")
-            if positional := self._positionals_by_name.get(key):
+            if positional := positionals.get(key):
                 many = positional.nargs == "+"
                 positional.nargs, positional.required = "*" if many else "?", False
                 positional.default = [str(item) for item in _listed(value)] if many else str(value)
-            elif flag not in self._option_string_actions:
+            elif flag not in known:
                 raise ValueError(f"{path} has {key!r}, which is not an argument of {self.prog}.")
             elif isinstance(value, list):
                 flags += [flag, *map(str, value)]
@@ -61,11 +82,35 @@ class Parser(HfArgumentParser):
         return flags
 
 
+class _Help(Action):
+    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
+        print(parser.format_help(bool(self.const)), end="")
+        parser.exit()
+
+
+class _DataclassFlags(HfArgumentParser):
+    """Hands the flags that transformers makes of dataclasses to another parser."""
+
+    def __init__(self, target: Parser, dataclasses: Sequence[type]) -> None:
+        self.add_argument = target.add_argument
+        super().__init__(dataclasses, add_help=False)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """The type of a flag such as `--chat-template-kwargs`."""
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError, RecursionError):
+        raise ArgumentTypeError(
+            f"expected a JSON object such as '{{\"enable_thinking\": false}}', not {text:.80}"
+        ) from None
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             values = yaml.safe_load(file) or {}
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold lines such as `num_thoughts: 4`.")

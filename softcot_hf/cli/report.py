@@ -4,14 +4,14 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from ..checkpoint.weights import read_weights, weights_fingerprint
-from ..model_card import write_results
 from ..report.outputs import check_outputs
 from ..report.page import render_page
 from ..report.plots import draw_plots
 from ..report.runs import Run, load_runs
 from ..report.tables import as_markdown, as_text
 from ..results import write_atomically
+from ..saving.card import write_results
+from ..saving.weights import read_weights, weights_fingerprint
 from .parser import Parser
 
 _FORMATS = {"text": as_text, "markdown": as_markdown}
@@ -22,9 +22,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--format", choices=list(_FORMATS), default="text", help="Format of the printed tables. Default: text."
     )
-    parser.add_argument(
-        "--output-dir", "--output_dir", help="Folder for the plots and the page. Default: the first folder given."
-    )
+    parser.add_argument("--output-dir", help="Folder for the plots and the page. Default: the first folder given.")
     parser.add_argument("--card", metavar="MODEL", help="Add the tables to the model card in this folder.")
     parser.add_argument(
         "--max-questions",

@@ -10,7 +10,6 @@ from types import ModuleType
 
 from accelerate.utils.memory import clear_device_cache
 
-from ..evaluation.options import EvalOptions
 from ..report.outputs import MARKDOWN_MARK, check_outputs
 from ..report.tables import aligned, markdown_table
 from ..results import sole_run, write_atomically, write_json
@@ -27,20 +26,13 @@ _OVERRIDES = {"train": ("data_dir", "max_steps"), "eval": ("data_dir", "limit", 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_positional("file", help="The YAML file that describes the sweep.")
-    parser.add_argument(
-        "--output-dir", "--output_dir", required=True, help="Folder for the models, results, table and plots."
-    )
-    parser.add_argument("--data-dir", "--data_dir", help="Folder with copies of the tasks, to use in place of the Hub.")
-    parser.add_argument(
-        "--max-steps", "--max_steps", type=int, help="Train every cell for this many steps, as a trial."
-    )
+    parser.add_argument("--output-dir", required=True, help="Folder for the models, results, table and plots.")
+    parser.add_argument("--data-dir", help="Folder with copies of the tasks, to use in place of the Hub.")
+    parser.add_argument("--max-steps", type=int, help="Train every cell for this many steps, as a trial.")
     parser.add_argument("--limit", type=int, help="Test every cell on this many questions, as a trial.")
-    parser.add_argument(
-        "--max-new-tokens", "--max_new_tokens", type=int, help="Stop every chain at this many tokens, as a trial."
-    )
+    parser.add_argument("--max-new-tokens", type=int, help="Stop every chain at this many tokens, as a trial.")
     parser.add_argument(
         "--report-only",
-        "--report_only",
         action="store_true",
         help="Run nothing, and show the cells that have finished.",
     )
@@ -73,10 +65,10 @@ def _jobs(plan: Plan, path: Path) -> list[tuple[ModuleType, Namespace]]:
             if values and values["output_dir"] not in jobs:
                 job = _parse(command, values, path)
                 jobs[job.output_dir] = command, job
-                split = "train" if command is train else build(EvalOptions, job).split
-                if (source := build(DataSource, job), split) not in checked:
-                    source.rows(split)
-                    checked.append((source, split))
+                read = build(DataSource, job), *map(vars(job).get, ("split", "scorer", "validation_data"))
+                if read not in checked:
+                    command.check(job)
+                    checked.append(read)
     return list(jobs.values())
 
 

@@ -3,82 +3,148 @@
 import shlex
 import textwrap
 from argparse import Namespace
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from transformers import set_seed
 
-from ..checkpoint.pretrained import MODEL_CLASSES
-from ..evaluation.options import option
+from ..methods import METHODS, Setting
+from ..scoring import function_scorer
+from ..tasks.rows import Row
 from ..tasks.source import DataSource
-from ..training import (
-    RECIPES,
-    ProjectorTrainingArguments,
-    RecipeOptions,
-    held_out_losses,
-    recipe_settings,
-    train_projector,
-)
-from ..training.recipes import RECIPE_CLASSES, default_recipe
-from ..training.resuming import begun_recipe
-from .loading import Loading
+from ..training import ProjectorTrainer, ProjectorTrainingArguments, RecipeOptions, held_out_losses, train_projector
+from ..training.arguments import refuse_sharding
+from ..training.data import commonest_kind, read_validation_rows
+from ..training.folder import begun_settings, refuse_foreign_work
+from ..training.recipes import RECIPE_CLASSES, RECIPES, recipe_settings
+from ..training.run import pick_recipe
+from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
 
-
-@dataclass
-class NewModel:
-    num_thoughts: int | None = option(None, "N, the number of thoughts. Unless told, 4, and 6 for coconut.")
-    instruction: str | None = option(None, "What the backbone reads before the question.")
-    assistant_instruction: str | None = option(None, "What the assistant reads before the question.")
-    placeholder: str | None = option(None, "The text whose tokens the assistant reads in the N places.")
-    projector_init: Literal["scaled", "fitted", "plain"] = option(
-        "scaled", "Unless told, the recipe's. plain is the paper's."
-    )
-    thought_position: Literal["question", "reply"] = option("question", "The thoughts end the one, or open the other.")
-    num_sets: int | None = option(None, "softcot++: K, the sets of thoughts for one question. Unless told, 4.")
-    contrastive_weight: float | None = option(None, "softcot++: of the term that keeps them apart. Unless told, 0.1.")
-    lora_rank: int | None = option(None, "lora and coconut. Unless told, 16. For coconut, 0 tunes every weight.")
-    thoughts_per_step: int | None = option(None, "coconut: thoughts for each line of the rationale. Unless told, 2.")
+_SETTINGS = dict.fromkeys(name for method in METHODS.values() for name, own in method.settings.items() if own.help)
+_GROUPS = {
+    "Required": ["backbone", "assistant", "data", "output_dir"],
+    "Data": [*DATA_FLAGS[1:], "rationale_column"],
+    "What is trained": ["method", "recipe", "num_thoughts", *PROMPTING[:-1]],
+    "Steps": [
+        *("num_train_epochs", "max_steps", "learning_rate", "per_device_train_batch_size"),
+        *("gradient_accumulation_steps", "seed"),
+    ],
+    "Validation": [
+        "validation_data",
+        "validation_rows",
+        "eval_steps",
+        "select_by",
+        "max_new_tokens",
+        "constrain_labels",
+    ],
+    "Hardware": ["dtype", "device_map", "quantization", "engine", "base_url"],
+    "Sharing and logging": ["push_to_hub", "hub_model_id", "report_to", "config"],
+}
+_REWORDED = {
+    "backbone": ("The frozen model that writes the replies: a Hub id or a folder.", "MODEL"),
+    "assistant": ("The frozen model that reads the question. Only softcot and softcot++ need one.", "MODEL"),
+    "output_dir": ("The folder for the model. After a kill, the same command goes on from there.", "DIR"),
+    "num_train_epochs": ("Passes over the training rows.", None),
+    "max_steps": ("Train for this many steps, in place of --num-train-epochs. Default: no limit.", None),
+    "per_device_train_batch_size": ("Rows in a batch, for each process.", None),
+    "gradient_accumulation_steps": ("Batches in a step.", None),
+    "seed": ("The seed for the order of the rows, and for sampling.", None),
+    "push_to_hub": ("Push the model's files to the Hub, at each checkpoint and at the end.", None),
+    "hub_model_id": ("The repo to push to. Default: the output folder's name.", None),
+    "report_to": ("Loggers, such as tensorboard or trackio. They get each validation's accuracy too.", None),
+}
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--method", choices=list(MODEL_CLASSES), default="softcot", help="What is trained.")
-    parser.add_argument(
-        "--recipe",
-        choices=RECIPES,
-        help="Unless told, gold. With no rationales, equations for short word problems and self-distill for the rest.",
-    )
-    parser.add_argument("--validation-rows", type=int, help="Rows to hold out. Unless told, a tenth, at most 200.")
-    parser.add_options(Loading, DataSource, NewModel, RecipeOptions, ProjectorTrainingArguments)
-    parser.set_defaults(learning_rate=None, projector_init=None, thought_position=None)  # by method and recipe
+    parser.add_argument("--method", choices=list(METHODS), default="softcot", help="What is trained.")
+    parser.add_argument("--recipe", choices=RECIPES, help="What it learns from. Default: chosen from the data.")
+    parser.add_argument("--validation-data", help="Rows to validate on. Default: some of --data are held out.")
+    parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, at most 200.")
+    parser.add_options(Loading, DataSource, RecipeOptions, ProjectorTrainingArguments)
+    add_prompting(parser, saved=False)
+    add_scorer(parser)
+    for name in _SETTINGS:
+        _add_setting(parser, name, {key: own.settings[name] for key, own in METHODS.items() if name in own.settings})
+    for name, (description, metavar) in _REWORDED.items():
+        parser.describe(name, description, metavar)
+    rates = _defaults({name: method.learning_rate for name, method in METHODS.items()})
+    parser.describe("learning_rate", f"The peak learning rate. Default: {rates}.")
+    parser.set_defaults(learning_rate=None)
+    parser.groups = dict(_GROUPS)
+
+
+def check(arguments: Namespace) -> list[Row]:
+    """A mistake in the data, the scorer or the folder shows before the models are fetched. Gives the rows."""
+    if arguments.scorer:
+        function_scorer(arguments.scorer)
+    source, keep_columns = build(DataSource, arguments), bool(arguments.scorer)
+    rows = source.rows("train", keep_columns)
+    if arguments.validation_data:
+        read_validation_rows(arguments.validation_data, source, commonest_kind(rows), keep_columns)
+    return rows
 
 
 def run(arguments: Namespace) -> None:
-    cls = MODEL_CLASSES[arguments.method]
+    method = METHODS[arguments.method]
     if arguments.learning_rate is None:
-        arguments.learning_rate = cls.default_learning_rate
-    if missing := [name for name in (*cls.roles, "output_dir") if not getattr(arguments, name)]:
+        arguments.learning_rate = method.learning_rate
+    if missing := [name for name in (*method.roles, "output_dir") if not getattr(arguments, name)]:
         raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
-    args, source = build(ProjectorTrainingArguments, arguments), build(DataSource, arguments)
-    options = asdict(build(RecipeOptions, arguments))
-    rows = source.rows("train")  # a mistake in the data shows before the models are fetched
-    recipe = arguments.recipe or begun_recipe(Path(args.output_dir)) or default_recipe(rows, arguments.method)
-    told = {name: value for name, value in asdict(build(NewModel, arguments)).items() if value is not None}
+    args, options = build(ProjectorTrainingArguments, arguments), asdict(build(RecipeOptions, arguments))
+    refuse_sharding(args)
+    with args.main_process_first():
+        refuse_foreign_work(folder := Path(args.output_dir))
+        recipe, _ = pick_recipe(check(arguments), method.name, arguments.recipe, begun_settings(folder))
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     set_seed(args.seed)
-    model = build(Loading, arguments).new(method=arguments.method, **recipe_settings(recipe, arguments.method) | told)
-    trainer = train_projector(model, source, args, recipe=recipe, validation_rows=arguments.validation_rows, **options)
+    settings = recipe_settings(recipe, method.name) | given | prompting(arguments)
+    model = build(Loading, arguments).new(method=method.name, **settings)
+    options |= {name: getattr(arguments, name) for name in ("recipe", "validation_data", "validation_rows", "scorer")}
+    trainer = train_projector(model, build(DataSource, arguments), args, **options)
     if trainer.is_world_process_zero():
-        facts = model.config.training or {}
-        each = f" in the last of {facts['stages']} stages" if "stages" in facts else ""
-        print(f"\nTrained for {trainer.state.global_step} steps{each} by {recipe}, drawing on {facts['rows']} rows.")
-        if "usable_rows" in facts:
-            print(f"{facts['usable_rows']} of them {RECIPE_CLASSES[recipe].usable}.")
-        if "held_out_loss" in facts:
-            steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in held_out_losses(trainer).items())
-            print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")
-        for line in facts.get("validation", ["No held-out question was answered, so it may be worse than zero-shot."]):
-            print(textwrap.fill(line, 100, subsequent_indent="  "))
-        folder = shlex.quote(args.output_dir)
-        print(f"Saved in {folder}. To test it on other questions:")
-        print(f"  softcot eval {folder} --data TEST_DATA --output-dir RESULTS")
+        _report(trainer, model.config.training or {}, arguments.scorer)
+
+
+def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> None:
+    settings = list(by_method.values())
+    defaults = {method: setting.default for method, setting in by_method.items() if setting.default is not None}
+    by_recipe = [
+        f"; {recipe.model_settings[name]!r} with the recipe {recipe.name}"
+        for recipe in RECIPE_CLASSES.values()
+        if name in recipe.model_settings
+    ]
+    scope = f" For {', '.join(by_method)}." if len(by_method) <= len(METHODS) / 2 else ""
+    text = " ".join(dict.fromkeys(setting.help for setting in reversed(settings)))
+    description = f"{text}{scope} Default: {_defaults(defaults)}{''.join(by_recipe)}."
+    parser.add_argument(
+        f"--{name.replace('_', '-')}", type=settings[0].type, choices=settings[0].choices, help=description
+    )
+
+
+def _defaults(by_method: dict[str, Any]) -> str:
+    """Such as `4; 6 for coconut`."""
+    methods = defaultdict(list)
+    for method, default in by_method.items():
+        methods[default].append(method)
+    usual, *others = methods
+    return "; ".join([repr(usual), *(f"{default!r} for {' and '.join(methods[default])}" for default in others)])
+
+
+def _report(trainer: ProjectorTrainer, facts: dict[str, Any], scorer: str | None) -> None:
+    each = f" in the last of {facts['stages']} stages" if "stages" in facts else ""
+    print(
+        f"\nTrained for {trainer.state.global_step} steps{each} by {facts['recipe']}, drawing on {facts['rows']} rows."
+    )
+    if "usable_rows" in facts:
+        print(f"{facts['usable_rows']} of them {RECIPE_CLASSES[facts['recipe']].usable}.")
+    if "held_out_loss" in facts:
+        steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in held_out_losses(trainer).items())
+        print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")
+    for line in facts.get("validation", ["No held-out question was answered, so it may be worse than zero-shot."]):
+        print(textwrap.fill(line, 100, subsequent_indent="  "))
+    folder, own = shlex.quote(trainer.args.output_dir), f" --scorer {shlex.quote(scorer)}" if scorer else ""
+    print(f"Saved in {folder}. To test it on other questions:")
+    print(f"  softcot eval {folder} --data TEST_DATA{own} --output-dir RESULTS")

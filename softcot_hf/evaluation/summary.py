@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-from ..baselines import ALL_METHODS
 from ..results import FORMAT_VERSION, ResultFolder, Sample
 from ..scoring import make_scorer
 from ..tasks.splits import row_key
+from .baselines import ALL_METHODS
 from .paired import compare
 from .verdict import BASELINE, CONTROLS, own_method, verdict
 

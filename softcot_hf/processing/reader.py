@@ -1,5 +1,6 @@
 """From the backbone's ids to the assistant's."""
 
+from collections.abc import Sequence
 from itertools import cycle, islice
 
 import torch
@@ -36,8 +37,10 @@ class QuestionReader:
         tokenizer: PreTrainedTokenizerBase,
         assistant_tokenizer: PreTrainedTokenizerBase = None,
         assistant_config: PreTrainedConfig = None,
+        escaped: Sequence[str] = (),
     ) -> None:
-        self.config, self.tokenizer = config, tokenizer
+        """`escaped` holds the texts that the chat template escapes inside a question."""
+        self.config, self.tokenizer, self._escaped = config, tokenizer, escaped
         self.assistant_tokenizer, self.assistant_config = assistant_tokenizer, assistant_config
         self._marker, self._end = question_marker(tokenizer), question_end(tokenizer)
         if assistant_tokenizer is None:
@@ -75,6 +78,10 @@ class QuestionReader:
                 "prompt did not come from this model's chat template. Shorten the question instead of truncating."
             )
         return question.strip()
+
+    def as_in_prompt(self, question: str) -> str:
+        """The question as a prompt holds it, so that the assistant reads the same in `solve` as in training."""
+        return escape(question, self._escaped).strip()
 
     def guess_mask(self, input_ids: Tensor) -> Tensor:
         """For a caller who gave none. As in `generate`, a pad token that is also the end token counts as text."""

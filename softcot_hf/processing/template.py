@@ -3,12 +3,15 @@
 import json
 import os
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
 from jinja2 import TemplateError
 from transformers import AddedToken, PreTrainedTokenizerBase
 
+from ..configuration_softcot import DEFAULT_PROMPT_DATE, SoftCoTConfig
 from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE, SLOT_TOKEN, Layout
+from ..tasks.rows import check_text
 
 _PLAIN_LAYOUT = Layout()
 _QUESTION = "SOFTCOTQUESTION"
@@ -24,6 +27,9 @@ _PRELUDE = """\
   {{- raise_exception('num_thoughts must be a whole number, at least 0.') -}}
 {%- endif -%}
 {%- set softcot_state = namespace(last=-1, messages=[], text='', slots='') -%}
+{%- if softcot.system and messages[0]['role'] not in ('system', 'developer') -%}
+  {%- set messages = [{'role': 'system', 'content': softcot.system}] + messages | list -%}
+{%- endif -%}
 {%- for message in messages -%}
   {%- if message['role'] == 'user' -%}{%- set softcot_state.last = loop.index0 -%}{%- endif -%}
 {%- endfor -%}
@@ -61,6 +67,18 @@ _PRELUDE = """\
 {%- set messages = softcot_state.messages -%}
 """
 
+# Takes the place of transformers' own `strftime_now`. Jinja cannot format a date, so the parts are written out.
+_FIXED_DATE = """\
+{%- macro strftime_now(format) -%}
+  {%- set softcot_date = namespace(text=format) -%}
+  {%- for code, value in softcot.date.items() -%}
+    {%- set softcot_date.text = softcot_date.text.replace(code, value) -%}
+  {%- endfor -%}
+  {{- softcot_date.text -}}
+{%- endmacro -%}
+"""
+_RESERVED_VARIABLES = ("messages", "add_generation_prompt", "num_thoughts")
+
 # What can come before the last user turn.
 _OPENINGS: tuple[list[dict[str, str]], ...] = (
     [],
@@ -76,12 +94,29 @@ def prepare_tokenizer(
     num_markers: int = 0,
     layout: Layout = _PLAIN_LAYOUT,
     in_reply: bool = False,
-) -> None:
-    """Make `tokenizer` the model's, in place. Doing it again replaces the settings.
+    *,
+    system_prompt: str | None = None,
+    variables: dict[str, Any] | None = None,
+    date: str = DEFAULT_PROMPT_DATE,
+) -> list[str]:
+    """Give `tokenizer` the slot token and a chat template that places it. Doing so again replaces the settings.
 
-    A prompt with thoughts gets `num_markers` more slots, for a method that encloses them. They end the last user turn
-    or, with `in_reply`, open the reply to it.
+    Args:
+        tokenizer: The backbone's. It is changed in place.
+        instruction: What comes before the question.
+        num_thoughts: The default number of slots for thoughts.
+        num_markers: Further slots, for a method that encloses its thoughts.
+        layout: The text between the parts of the prompt.
+        in_reply: Whether the slots open the reply. Otherwise they end the last user turn.
+        system_prompt: For chats that have none.
+        variables: Defaults for the variables of the backbone's template.
+        date: What the backbone's template takes for today.
+
+    Returns:
+        The texts that the template escapes inside a question.
     """
+    check_text(instruction, "the instruction")
+    check_text(system_prompt or "", "the system prompt")
     tokenizer.add_tokens([AddedToken(SLOT_TOKEN, special=True, normalized=False)], special_tokens=True)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -90,9 +125,11 @@ def prepare_tokenizer(
     template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
     # Jinja drops one line break from the end of a template, so the postlude takes its place.
     template = template.rpartition(_END_OF_PRELUDE)[2].replace(_START_OF_POSTLUDE + _POSTLUDE, "\n")
-    probes = _probe(tokenizer, SLOT_TOKEN, chat_template=template)
+    defaults = _variable_defaults(variables or {})
+    probes = _probe(tokenizer, SLOT_TOKEN, chat_template=defaults + template)
     header = _common_end([before for before, _ in probes], tokenizer)
     lead = instruction or ("" if header else MINIMAL_INSTRUCTION)
+    headers = [text for text in (header or lead.strip(), probes[0][1].strip()) if len(text) > 1]
     settings = {
         "num_thoughts": num_thoughts,
         "markers": num_markers,
@@ -103,12 +140,67 @@ def prepare_tokenizer(
         "slot": SLOT_TOKEN,
         "joiner": _WORD_JOINER,
         "escaped": special_tokens(tokenizer),
-        "headers": [text for text in (header or lead.strip(), probes[0][1].strip()) if len(text) > 1],
+        "headers": headers,
+        "system": system_prompt or "",
     }
+    if "strftime_now" in template:
+        settings["date"], defaults = _date_parts(date), defaults + _FIXED_DATE
     assignment = "{%- set softcot = " + json.dumps(settings, ensure_ascii=False) + " -%}\n"
     if in_reply:
         template = template.removesuffix("\n") + _START_OF_POSTLUDE + _POSTLUDE
-    tokenizer.chat_template = assignment + _PRELUDE + _END_OF_PRELUDE + template
+    tokenizer.chat_template = assignment + defaults + _PRELUDE + _END_OF_PRELUDE + template
+    if system_prompt:
+        _check_system_prompt(tokenizer)
+    return [*special_tokens(tokenizer), *headers]
+
+
+def configure_tokenizer(tokenizer: PreTrainedTokenizerBase, config: SoftCoTConfig, num_markers: int) -> list[str]:
+    """`prepare_tokenizer` with a model's settings."""
+    return prepare_tokenizer(
+        tokenizer,
+        config.instruction or "",
+        config.num_thoughts,
+        num_markers,
+        Layout(**config.layout or {}),
+        config.thought_position == "reply",
+        system_prompt=config.system_prompt,
+        variables=config.chat_template_kwargs,
+        date=config.prompt_date,
+    )
+
+
+def writes_date(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def fixed_date(date: str) -> dict[str, Any]:
+    """The argument of `apply_chat_template` that makes any tokenizer take `date` for today."""
+    return {"strftime_now": datetime.fromisoformat(date).strftime}
+
+
+def _date_parts(date: str) -> dict[str, str]:
+    day = datetime.fromisoformat(date)
+    parts = {f"%{letter}": day.strftime(f"%{letter}") for letter in "aAbBcdHIjmMpSUwWxXyYzZ"}
+    # Windows' strftime lacks these.
+    return parts | {"%-d": str(day.day), "%-m": str(day.month), "%e": f"{day.day:2}", "%F": date, "%T": "00:00:00"}
+
+
+def _variable_defaults(variables: dict[str, Any]) -> str:
+    """Jinja that sets each variable, unless the caller of `apply_chat_template` has."""
+    lines = []
+    for name, value in variables.items():
+        if not str(name).isidentifier() or name in _RESERVED_VARIABLES or name.startswith("softcot"):
+            raise ValueError(f"chat_template_kwargs cannot set {name!r}: it is no variable of the backbone's template.")
+        literal = repr(json.loads(json.dumps(value)))  # Jinja reads plain values as Python writes them
+        lines.append(f"{{%- if {name} | default(none) is none -%}}{{%- set {name} = {literal} -%}}{{%- endif -%}}\n")
+    return "".join(lines)
+
+
+def _check_system_prompt(tokenizer: PreTrainedTokenizerBase) -> None:
+    try:
+        chat_text(tokenizer, [{"role": "user", "content": "?"}])
+    except ValueError as error:
+        raise ValueError(f"{error} Give the text as `instruction` in place of `system_prompt`.") from error
 
 
 def question_marker(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -147,7 +239,11 @@ def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int], **options: Any) -
 
 
 def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], **options: Any) -> str:
-    return str(tokenizer.apply_chat_template(messages, tokenize=False, **{"add_generation_prompt": True, **options}))
+    options = {"tokenize": False, "add_generation_prompt": True, **options}
+    try:
+        return str(tokenizer.apply_chat_template(messages, **options))
+    except TemplateError as error:
+        raise ValueError(f"The model's chat template refuses this chat ({error}).") from error
 
 
 def _probe(tokenizer: PreTrainedTokenizerBase, content: str, **options: Any) -> list[tuple[str, str]]:
@@ -156,7 +252,7 @@ def _probe(tokenizer: PreTrainedTokenizerBase, content: str, **options: Any) -> 
     for opening in _OPENINGS:
         try:
             text = chat_text(tokenizer, [*opening, {"role": "user", "content": content}], **options)
-        except TemplateError:  # some templates allow no system turn
+        except ValueError:  # some templates allow no system turn
             if not opening:
                 raise
         else:

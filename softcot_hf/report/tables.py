@@ -7,7 +7,7 @@ from typing import Any
 
 from ..evaluation.summary import method_order
 from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text
-from ..model_card import markdown_text
+from ..saving.card import markdown_text
 from .runs import Run
 
 Table = list[list[str]]

@@ -8,15 +8,17 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..baselines import ALL_METHODS
-from ..checkpoint.pretrained import MODEL_CLASSES
+from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.verdict import BASELINE, CONTROLS
-from ..tasks import is_file
+from ..methods import METHODS
+from ..tasks.source import DataSource
 
 Arguments = dict[str, Any]
 
 _KEYS = ("backbone", "assistant", "num_thoughts", "num_chains", "data", "methods", "train", "eval", "published")
 _COMMANDS = ("train", "eval")
+# What `train` says of these holds in `eval` too, or the baselines would have another prompt or another scorer.
+_PROMPTING, _MARKING = ("instruction", "system_prompt", "chat_template_kwargs", "prompt_date"), ("scorer",)
 _SET_BY_THE_SWEEP = {
     "train": {"backbone", "assistant", "data", "output_dir", "method"},
     "eval": {"backbone", "assistant", "data", "output_dir", "methods", "model", "rivals", "num_chains", "num_thoughts"},
@@ -87,13 +89,14 @@ class _Grid:
 
     def _cells(self, method: str) -> list[Cell]:
         trained_as = "softcot" if method in CONTROLS else method
-        cls = MODEL_CLASSES.get(trained_as)
+        cls = METHODS.get(trained_as)
         train, evaluate = self._arguments(trained_as, "train"), self._arguments(method, "eval")
         assisted = "assistant" in cls.roles if cls else method == "assist-cot"
         if assisted and not self.assistants:
             raise ValueError(f"{method} needs an assistant.")
-        like = "softcot" if not cls and ALL_METHODS[method].needs_assistant else trained_as
-        default = MODEL_CLASSES[like].methods[like].get("num_thoughts") if like in MODEL_CLASSES else None
+        contender = ALL_METHODS[method]
+        like = cls or (METHODS["softcot"] if contender.needs_assistant or contender.needs_slots else None)
+        default = like.settings["num_thoughts"].default if like and "num_thoughts" in like.settings else None
         counts: list[Any] = (default and self.counts) or [default and train.get("num_thoughts", default)]
         if cls and default and not assisted and "num_thoughts" in train:
             counts = [train["num_thoughts"]]  # only a projector is tested at another N than it was trained at
@@ -117,8 +120,8 @@ class _Grid:
             name = _folder_name(method, assistant, count, source, task, f"x{max(self.chains)}")
             shared["output_dir"] = str(self.folder / "results" / name)
             own = {"train_data": source} if method == "few-shot" else {}
-            if not cls and "instruction" in (common := _section(self.values.get("train"), "train")):
-                own["instruction"] = common["instruction"]  # or the baselines would have another prompt
+            common = _section(self.values.get("train"), "train")
+            own |= {key: common[key] for key in (*_MARKING, *(() if cls else _PROMPTING)) if key in common}
             cells.append(Cell(method, assistant, count, source, task, training, own | evaluate | models | shared))
         return cells
 
@@ -163,7 +166,7 @@ def _counts(value: Any, key: str) -> list[int]:
 def _tasks(entry: Any) -> list[tuple[str | None, str]]:
     """What is trained on and what is tested. A task's name alone is both."""
     if isinstance(entry, str):
-        if is_file(entry):  # which would be tested on its own training rows
+        if DataSource(entry).is_single_split:  # which would be tested on its own training rows
             return [(None, entry)]
         return [(entry, entry)]
     entry = _section(entry, "data", ("train", "test"))

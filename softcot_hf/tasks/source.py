@@ -35,7 +35,7 @@ def _option(default: Any, help: str, **argument: Any) -> Any:
 
 @dataclass
 class DataSource:
-    """Where rows come from, and how their columns are read. `load_task` describes the fields."""
+    """Where rows come from, and how their columns are read. Its fields are the arguments of `load_task`."""
 
     data: Data = field(
         metadata={"help": f"A task's name, a file ({' '.join(SUFFIXES)}, also as .gz), a folder or a Hub data set."}

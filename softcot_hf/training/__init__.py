@@ -1,21 +1,15 @@
-"""Training a projector, or a rival, from questions and answers."""
+"""Training a projector, or another method, from questions and answers."""
 
 from ..processing.examples import Example
-from .arguments import ProjectorTrainingArguments, RecipeOptions
-from .run import (
-    RECIPES,
-    held_out_losses,
-    recipe_settings,
-    train_equations,
-    train_gold,
-    train_grpo,
-    train_projector,
-    train_self_distill,
-)
+from .arguments import ProjectorTrainingArguments
+from .recipes import RECIPES, RecipeOptions, recipe_settings
+from .run import train_equations, train_gold, train_grpo, train_projector, train_self_distill
+from .trainer import ProjectorTrainer, held_out_losses
 
 __all__ = [
     "RECIPES",
     "Example",
+    "ProjectorTrainer",
     "ProjectorTrainingArguments",
     "RecipeOptions",
     "held_out_losses",

@@ -1,27 +1,40 @@
-"""What a training run can be told."""
+"""The options of a training run that every recipe shares."""
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from transformers import TrainingArguments
+from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ..decoding.request import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
-from ..evaluation.options import option
+from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..evaluation.options import option, require_positive
+from ..solving.processes import LONG_WAIT
+from ..upstream import use_one_gpu
 
 
 @dataclass
 class ProjectorTrainingArguments(TrainingArguments):
-    """`TrainingArguments` that, unless told otherwise, validate, log and save as the run goes."""
+    """`TrainingArguments` whose defaults validate, log and save as the run goes, with one GPU for each process.
 
-    eval_strategy: str = "steps"
-    eval_steps: float = 0.25
-    eval_on_start: bool | None = None
-    prediction_loss_only: bool = True
-    logging_steps: float = 0.05
-    save_steps: float | None = None
-    save_total_limit: int = 2
-    auto_find_batch_size: bool = True
+    Args:
+        eval_strategy: Default: `steps`.
+        eval_steps: Default: after each quarter of the run.
+        logging_steps: Default: after each twentieth.
+        save_steps: Default: after each tenth, or with each validation if `load_best_model_at_end` is set.
+        save_total_limit: Default: 2 checkpoints.
+        ddp_timeout: Default: a week, because one process may sample for hours longer than another.
+    """
+
+    eval_strategy: str = option("steps", "When to validate: steps, epoch or no.")
+    eval_steps: float = option(0.25, "Steps between validations. Below 1, a share of the run.")
+    eval_on_start: bool | None = option(None, "Measure the held-out loss before training. Default: if validating.")
+    prediction_loss_only: bool = option(True, "Keep no logits when measuring the held-out loss.")
+    logging_steps: float = option(0.05, "Steps between logs. Below 1, a share of the run.")
+    save_steps: float | None = option(None, "Steps between checkpoints. Below 1, a share of the run. Default: 0.1.")
+    save_total_limit: int = option(2, "The most checkpoints to keep.")
+    ddp_timeout: int = option(int(LONG_WAIT.total_seconds()), "Seconds that a process waits for the others.")
 
     def __post_init__(self) -> None:
         if self.eval_on_start is None:
@@ -31,35 +44,37 @@ class ProjectorTrainingArguments(TrainingArguments):
         if not torch.accelerator.is_available():
             self.use_cpu = True  # or several processes would each train alone
         super().__post_init__()
+        use_one_gpu(self)
 
 
 @dataclass
-class RecipeOptions:
-    """What the recipes train on, and how chains are written for validation."""
+class RunOptions:
+    """How chains are written for sampling and validation, and which weights are kept."""
 
-    general_share: float = option(0.06, "equations: built-in general questions for each row, against forgetting.")
-    num_samples: int = option(4, "self-distill and grpo: chains sampled for each question.")
-    temperature: float = option(0.7, "self-distill: of the samples. grpo samples at 1, from the model that it trains.")
-    keep: Literal["shortest", "all"] = option("shortest", "self-distill: which of a question's right chains to learn.")
-    rounds: int = option(1, "self-distill: rounds of sampling and training. Later ones sample from the trained model.")
-    samples_dir: str | None = option(None, "self-distill: a folder that runs can share, for the first round's samples.")
-    length_penalty: float = option(0.0, "grpo: the reward that a right chain of --max-new-tokens loses, below 1.")
-    select_by: Literal["accuracy", "last"] = option("accuracy", "The weights to keep. last writes no validation chain.")
+    select_by: Literal["accuracy", "last"] = option(
+        "accuracy", "Keep the weights with the best validation accuracy, or the last ones."
+    )
     max_new_tokens: int = option(DEFAULT_MAX_NEW_TOKENS, "The most tokens in a sampled or validation chain.")
-    batch_size: int = option(DEFAULT_BATCH_SIZE, "Chains written at once. Halved if memory runs out.")
+    batch_size: int = option(DEFAULT_BATCH_SIZE, "Chains written at once. It is halved if memory runs out.")
     engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
     base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
+    constrain_labels: bool = option(False, "In validation, allow no reply but a label.")
 
     def __post_init__(self) -> None:
-        for name in ("num_samples", "rounds", "max_new_tokens", "batch_size", "temperature"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} must be above 0, not {getattr(self, name)}.")
-        for name in ("length_penalty", "general_share"):
-            if not 0 <= getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}.")
-        for name, choices in (("keep", ("shortest", "all")), ("select_by", ("accuracy", "last"))):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be {' or '.join(choices)}, not {getattr(self, name)!r}.")
+        require_positive(self, "max_new_tokens", "batch_size")
+        if self.select_by not in ("accuracy", "last"):
+            raise ValueError(f"select_by must be accuracy or last, not {self.select_by!r}.")
 
     def decoding(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "batch_size", "engine", "base_url")}
+
+
+def refuse_sharding(args: TrainingArguments) -> None:
+    """Sharded weights need every process in every forward pass, and processes sample chains of different lengths."""
+    by_launcher = os.environ.get("ACCELERATE_USE_FSDP", "").lower() in ("true", "1")
+    zero_3 = is_deepspeed_zero3_enabled() or os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3"
+    if args.fsdp or by_launcher or zero_3:
+        raise ValueError(
+            f"{'DeepSpeed ZeRO-3' if zero_3 else 'FSDP'} is not supported, because it would hang when the processes "
+            "write chains. Use plain torchrun, or for a backbone that fits no one GPU, --device-map auto."
+        )

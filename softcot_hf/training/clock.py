@@ -1,17 +1,33 @@
-"""The time left in a whole run, which no one progress bar knows."""
+"""The time left in a whole run, which no one progress bar knows. All of the estimate is made here."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import ceil
+from statistics import fmean
 from typing import Any
 
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..processing.examples import IGNORED, Example
+
+_BARE_REPLY_TOKENS = 150  # a guess
 _FIRST_REPORT, _REPORT_EVERY = 60, 120  # seconds
 _TRUSTED_AFTER = 30  # seconds of a job; before that, its start-up is most of what was timed
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a recipe does in each of its stages."""
+
+    examples: Sequence[Example]  # that it trains on, or that are as long as those
+    stages: int = 1
+    chains_before_stage: int = 0  # sampled for each example
+    chains_in_step: int = 0
 
 
 @dataclass
@@ -34,11 +50,50 @@ class Clock(TrainerCallback):
     show: bool = True
     now: Callable[[], float] = time.monotonic
     jobs: dict[str, Job] = field(default_factory=dict)
-    later_stages: int = 0
+    stage: int = 0  # of `stages`
+    stages: int = 1
+    processes: int = 1
+    validation_rows: int = 0
 
     def __post_init__(self) -> None:
         self._last = self.now()
         self._next_report = self._last + _FIRST_REPORT
+
+    def plan(
+        self,
+        model: SoftCoTForCausalLM,
+        args: TrainingArguments,
+        work: Workload,
+        *,
+        read_ahead: int,
+        validation_rows: int,
+        max_new_tokens: int,
+        batch_size: int,
+    ) -> None:
+        """List a run's jobs. `read_ahead` counts the assistant's questions, and `batch_size` chains."""
+        self.stages, self.processes, self.validation_rows = work.stages, args.world_size, validation_rows
+        prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
+        bare = min(_BARE_REPLY_TOKENS, max_new_tokens)
+        sampled = work.chains_before_stage or work.chains_in_step
+        reply = bare if sampled else fmean(len(example["labels"]) for example in work.examples) - prompt
+        # A backward pass costs as much as a forward one, and so does writing the chain.
+        row = work.chains_in_step * (prompt + 3 * reply) or prompt + 2 * reply
+        size, rows = model.backbone.num_parameters(), len(work.examples) / self.processes
+        steps, held = count_steps(args, len(work.examples)), validation_rows / self.processes
+        self.jobs = {
+            "assistant": Job(read_ahead / self.processes, read_ahead and model.assistant.num_parameters() * prompt),
+            "zero-shot": Job(held, size * (prompt + bare), held // 2),
+            "sampling": Job(
+                work.stages * rows * bool(work.chains_before_stage),
+                size * (prompt + work.chains_before_stage * bare),
+                min(int(rows), 2 * batch_size),
+            ),
+            "steps": Job(work.stages * steps, size * args.train_batch_size * args.gradient_accumulation_steps * row),
+            # A validation writes answers, and measures the loss too.
+            "validation": Job(
+                held and work.stages * _validations(args, steps) * held, size * 2 * (prompt + reply), held
+            ),
+        }
 
     def seconds_left(self) -> float:
         jobs = self.jobs.values()
@@ -59,8 +114,8 @@ class Clock(TrainerCallback):
 
     @contextmanager
     def part(self, name: str, size: float) -> Iterator[Callable[[int], None]]:
-        """`size` of a job, of which some may be stored already. After each one, say how many are left."""
-        after = self.jobs[name].left - size
+        """`size` of a job, over all processes, some maybe stored already. After each, say how many are left here."""
+        after = self.jobs[name].left - size / self.processes
 
         def one_done(left: int) -> None:
             self.jobs[name].left = after + left + 1
@@ -70,10 +125,28 @@ class Clock(TrainerCallback):
         self.jobs[name].left = after
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.jobs["steps"].left = state.max_steps * (1 + self.later_stages) - state.global_step
+        stages_left = self.stages - self.stage
+        self.jobs["steps"].left = state.max_steps * stages_left - state.global_step
+        if self.validation_rows:
+            each = _validations(args, state.max_steps)
+            left = each * stages_left - each * state.global_step // state.max_steps
+            self.jobs["validation"].left = left * self.validation_rows / self.processes
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._last = self.now()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.tick("steps")
+
+
+def count_steps(args: TrainingArguments, examples: int) -> int:
+    """Of one stage."""
+    batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * ceil(examples / batch))
+
+
+def _validations(args: TrainingArguments, steps: int) -> int:
+    """How often a stage of so many steps is validated."""
+    if args.eval_strategy == "epoch":
+        return ceil(args.num_train_epochs)
+    return ceil(steps / (args.eval_steps if args.eval_steps >= 1 else ceil(steps * args.eval_steps)))

@@ -7,7 +7,7 @@ from math import gcd, lcm
 
 from text_to_num import alpha2digit
 
-from ..answers import extract_answer, normalise_answer
+from ..scoring import make_scorer
 
 MAX_NUMBERS = 4  # with more, some equation gives almost any answer by chance
 
@@ -38,7 +38,7 @@ def find_equations(question: str, answer: str) -> str | None:
     Each line goes on from the one before, and no number is used twice. Lines that use every number are preferred, and
     then the fewest lines. They may be right by chance: nothing checks what the numbers mean.
     """
-    numbers, written = _numbers(question), normalise_answer(answer, "number") or extract_answer(answer, "number")
+    numbers, written = _numbers(question), make_scorer("number").read_gold(answer)
     if not written or "/" in written:
         return None
     # "One" is often no quantity: "each one", "one day".

@@ -4,15 +4,16 @@ A projector that has seen only arithmetic makes the backbone meet every question
 these too, it learns to leave other questions alone.
 """
 
+import json
+from dataclasses import asdict
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import Example, tokenize_example
-from ..results import ResultFolder
-from .answering import GivenRows, answer
+from ..results import SAMPLES_NAME, ResultFolder, write_atomically
+from ..solving.processes import process_state, wait_for_everyone
 
 _REPLY_TOKENS = 32  # the opening of a reply decides its manner
 
@@ -96,13 +97,18 @@ def general_examples(
     """The replies are stored in `folder`, so a resumed run has the same ones."""
     if not count:
         return []
-    rows = [
-        {"id": str(number), "question": question, "answer": "none", "rationale": None, "kind": "text"}
-        for number, question in enumerate(QUESTIONS[:count])
-    ]
-    options |= {"max_new_tokens": _REPLY_TOKENS, "num_thoughts": 1}  # N has no effect on the bare backbone
-    if not (resuming and folder.is_dir()):
-        answer(model, GivenRows("general", given=rows), BASELINE, folder, **options)
+    if process_state().is_main_process and not (resuming and (folder / SAMPLES_NAME).exists()):
+        options["max_new_tokens"] = _REPLY_TOKENS
+        with model.disable_thoughts():
+            solutions = model.solve(QUESTIONS[:count], **options)
+        unmarked = {"method": "zero-shot", "seed": 0, "gold": None, "answer": None, "correct": None}
+        lines = (
+            json.dumps(unmarked | {"id": str(number), "chains": list(map(asdict, solution.chains))}) + "\n"
+            for number, solution in enumerate(solutions)
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / SAMPLES_NAME, "".join(lines))
+    wait_for_everyone()
     examples = {}
     for sample in ResultFolder(folder).samples():
         question = QUESTIONS[int(sample["id"])]

@@ -1,39 +1,40 @@
-"""One training run: the rows, the stages, and the weights that are kept."""
+"""One training run, from the rows to the saved model and its verdict."""
 
 import copy
-import hashlib
-import os
-import shutil
 import warnings
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils.memory import clear_device_cache
-from tqdm.auto import tqdm
-from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from transformers import TrainingArguments
 
-from ..checkpoint.pretrained import model_class
+from ..evaluation.marking import Marking, UserScorer, as_labels
+from ..evaluation.preview import show_first_row
+from ..evaluation.settings import prompt_settings
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import Example
-from ..processing.reader import PromptTooLongError, check_length
+from ..processing.examples import IGNORED
+from ..processing.template import decode
 from ..results import sole_run
 from ..tasks.rows import Row
-from ..tasks.source import DataSource, rows_fingerprint
-from ..tasks.splits import fingerprint, hold_out
-from .answering import GivenRows
-from .arguments import RecipeOptions
-from .clock import Clock
-from .preparation import prepare
-from .recipes import RECIPE_CLASSES, Recipe, default_recipe
-from .resuming import begun_recipe, claim, last_checkpoint, train_from
+from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
+from ..tasks.splits import row_key
+from ..upstream import use_one_gpu
+from .arguments import RunOptions, refuse_sharding
+from .callbacks import DivergedError
+from .clock import Clock, count_steps
+from .data import Rows, commonest_kind, hold_some_out, read_validation_rows, tokenize_rows, without_validation_questions
+from .folder import begun_settings, claim, refuse_foreign_work
+from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split_options
+from .sampling import Sampler
+from .stages import run_stages, stage_folders
+from .states import read_ahead, worth_reading
+from .trainer import ProjectorTrainer, held_out_losses
 from .validation import Validation
 
-RECIPES = tuple(RECIPE_CLASSES)
+_FIRST_KINDS = ("number", "choice", "yes_no", "text")  # all that a run which records no fingerprint can have begun with
 # A run is the same run if these agree. The others, such as logging, may change when it is resumed.
 _CONFIG_SETTINGS = (
     *("backbone_name_or_path", "assistant_name_or_path", "num_thoughts", "projector_init"),
@@ -49,173 +50,188 @@ _TRAINER_SETTINGS = (
 
 def train_projector(
     model: SoftCoTForCausalLM,
-    data: str | os.PathLike[str] | DataSource,
+    data: Data | DataSource,
     args: TrainingArguments,
     *,
     recipe: str | None = None,
+    validation_data: Data | DataSource | None = None,
     validation_rows: int | None = None,
+    scorer: UserScorer | None = None,
     **options: Any,
-) -> Trainer:
-    """Train on the `train` split of `data`, and save the model in `args.output_dir`.
+) -> ProjectorTrainer:
+    """Train a model of any method as `softcot train` does, and save it in `args.output_dir`.
 
-    Unless told, the recipe is `gold` if the rows have rationales, or else `equations` if it can solve most of them, or
-    else `self-distill`. Build the model with its `recipe_settings`. `options` are the fields of `RecipeOptions`.
+    Wherever `args` evaluates, the held-out questions are answered. The most accurate weights are kept, and the verdict
+    against zero-shot goes in `model.config.training["validation"]`. After a kill, the same call goes on from the last
+    checkpoint.
 
-    A tenth of the questions, at most 200, are held out unless `validation_rows` says otherwise. Wherever `args`
-    evaluates they are answered, the most accurate weights are kept, and the verdict against zero-shot goes in
-    `model.config.training["validation"]`.
+    Args:
+        model: The model to train. An untrained one takes the recipe's settings, apart from those it was given.
+        data: A task's name, a file, a folder, a Hub data set, rows in memory, or a `DataSource`.
+        args: The Trainer's arguments. Each stage or round has a Trainer of its own, with all of them.
+        recipe: `gold`, `equations`, `self-distill` or `grpo`. Default: chosen from the rows.
+        validation_data: Rows to validate on, in any of the forms of `data`. Default: some of `data` are held out.
+        validation_rows: How many questions to validate on. Default: a tenth of `data`, at most 200, or all of
+            `validation_data`.
+        scorer: Your own function with trl's reward signature, or `file.py:name`. Rows then need no answer. Default:
+            the scorer of the answers' kind.
+        **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine` and
+            `base_url`. For `equations`, `general_share`. For `self-distill`, `num_samples`, `temperature`, `keep`,
+            `rounds` and `samples_dir`. For `grpo`, `num_samples` and `length_penalty`.
 
-    The same call after a kill goes on from the last checkpoint. Each stage or round has its own `Trainer`, with all of
-    `args`. The last one is returned, and has its logs.
+    Returns:
+        The last stage's Trainer, which has its logs.
     """
-    chosen, folder = RecipeOptions(**options), Path(args.output_dir)
-    if recipe:
-        recipe_settings(recipe)  # which refuses an unknown one
-    source = data if isinstance(data, DataSource) else DataSource(os.fspath(data))
-    rows = source.rows("train")
-    examples = _examples(model, rows, progress=not args.disable_tqdm and args.should_log)
-    rows, tokenized = [rows[i] for i in examples], list(examples.values())
-    trained, held = _split(rows, validation_rows, args)
-    recipe = recipe or begun_recipe(folder) or default_recipe(rows, model.config.method)
-    clock = Clock(not args.disable_tqdm and args.should_log)
-    plan = RECIPE_CLASSES[recipe](
-        model, source.name, [rows[i] for i in trained], [tokenized[i] for i in trained], args, chosen, clock
-    )
+    args, folder, source = copy.copy(args), Path(args.output_dir), as_source(data)
+    use_one_gpu(args)
+    refuse_sharding(args)
+    with args.main_process_first():
+        refuse_foreign_work(folder)
+        begun = begun_settings(folder)
+    chosen, progress = split_options(options), not args.disable_tqdm and args.should_log
+    rows = source.rows_as_begun("train", begun.get("data"), keep_columns=scorer is not None)
+    if source.kind is None and begun and "backbone_fingerprint" not in begun:
+        rows = [row if row["kind"] in _FIRST_KINDS else row | {"kind": "text"} for row in rows]
+    elif source.kind is None:
+        rows = as_labels(rows, model.config.labels or ())
+    name, reason = pick_recipe(rows, model.config.method, recipe, begun)
+    _fit_model_to_recipe(model, name, begun, args)
 
-    model.config.kind = Counter(row["kind"] for row in rows).most_common(1)[0][0]
-    own = {name: getattr(chosen, name) for name in plan.settings}
-    model.training_questions |= {fingerprint(row["question"]) for row in plan.rows}
-    settings = {"data": rows_fingerprint(rows), "recipe": recipe, "rows": len(trained), **own}
-    settings |= {name: getattr(model.config, name) for name in _CONFIG_SETTINGS}
-    settings |= {name: getattr(args, name) for name in _TRAINER_SETTINGS}
-
-    validation = None
-    if chosen.select_by == "accuracy" and args.eval_strategy != "no":
-        own_folder = partial(_validation_folder, folder, settings, chosen.max_new_tokens)
-        given = GivenRows(source.name, split="validation", given=[rows[i] for i in held])
-        decoding = chosen.decoding() | {"progress": not args.disable_tqdm}
-        validation = Validation(model, given, own_folder, decoding, clock)
-
-    with sole_run(folder) if args.should_save else nullcontext():
-        # The Trainer pushes nothing that starts with an underscore.
-        stages = [*(folder / f"_stage-{number}" for number in range(plan.stages - 1)), folder]
-        with args.main_process_first():
-            checkpoint = claim(folder, stages, settings, args)
-        prepare(plan, validation, folder, untrained=not (model.config.training or checkpoint))
-        facts = {"data": source.name, "recipe": recipe, "rows": len(trained), "held_out_rows": len(held)}
-        model.config.training = facts | own | ({"stages": plan.stages} if plan.stages > 1 else {})
-        held_examples = plan.held_out([rows[i] for i in held], [tokenized[i] for i in held])
-        trainer, kept = _run_stages(plan, stages, checkpoint, held_examples, validation)
-        facts = model.config.training
-        if recipe in ("gold", "equations") and (losses := held_out_losses(trainer)):
-            facts["held_out_loss"] = round(losses[kept] if kept in losses else trainer.evaluate()["eval_loss"], 4)
-        if validation:
-            facts["validation"] = validation.verdict()
-        trainer.save_model()  # with push_to_hub, this pushes too
-    model.eval()
-    return trainer
-
-
-train_gold = partial(train_projector, recipe="gold")
-train_equations = partial(train_projector, recipe="equations")
-train_self_distill = partial(train_projector, recipe="self-distill")
-train_grpo = partial(train_projector, recipe="grpo")
-
-
-def recipe_settings(recipe: str, method: str = "softcot") -> dict[str, Any]:
-    """The arguments of `from_models` that suit a recipe. `softcot train` uses them unless told otherwise."""
-    if recipe not in RECIPES:
-        raise ValueError(f"Unknown recipe {recipe!r}. Choose from {', '.join(RECIPES)}.")
-    own = model_class(method).methods[method]
-    return {name: value for name, value in RECIPE_CLASSES[recipe].model_settings.items() if name in own}
-
-
-def _split(rows: Sequence[Row], size: int | None, args: TrainingArguments) -> tuple[list[int], list[int]]:
-    trained, held = hold_out([row["question"] for row in rows], size)
-    if size is None and args.max_steps > 0:  # a short run must not spend its time validating
-        held = held[: max(16, args.max_steps * args.train_batch_size * args.gradient_accumulation_steps // 8)]
-    if not held:
+    kind, given = commonest_kind(rows), []
+    if validation_data is not None:
+        given = read_validation_rows(validation_data, source, kind, scorer is not None)[:validation_rows]
+    marking = Marking([*rows, *given], model.config.labels or (), scorer)
+    model.config.kind, model.config.labels = kind, marking.labels
+    fitting = tokenize_rows(model, rows, progress)
+    if given:
+        held = tokenize_rows(model, given, progress)
+        trained = without_validation_questions(fitting, held)
+    else:
+        trained, held = hold_some_out(fitting, validation_rows, args)
+    if not held.rows:
         if args.load_best_model_at_end:
             raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")
         args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
-    return trained, held
+
+    sampler, cls = Sampler(model, source.name, marking, chosen[RunOptions], progress), recipe_class(name)
+    plan = cls(sampler, trained.rows, trained.examples, args, chosen[cls.Options], Clock(progress))
+    own = {key: (asdict(sampler.options) | asdict(plan.options))[key] for key in plan.settings}
+    settings = {"data": rows_fingerprint(fitting.rows), "recipe": name, "rows": len(trained.rows), **own}
+    settings |= _run_settings(model, args, marking, given, begun)
+    validation = None
+    if sampler.options.select_by == "accuracy" and args.eval_strategy != "no":
+        validation = Validation(sampler, held.rows, folder, settings, plan.clock)
+
+    with sole_run(folder) if args.should_save else nullcontext():
+        stages = stage_folders(folder, plan.workload().stages)
+        with args.main_process_first():
+            checkpoint = claim(folder, stages, settings, args)
+        if args.should_log:
+            print(f"Training by the recipe {name}, because {reason}.", flush=True)
+        if progress:
+            _show_first_row(plan)
+        _prepare(plan, validation, untrained=not (model.config.training or checkpoint))
+        model.training_questions |= set(map(row_key, trained.rows))
+        facts = {"data": source.name, "recipe": name, "rows": len(trained.rows), "held_out_rows": len(held.rows), **own}
+        extra = {"stages": len(stages) > 1 and len(stages), "scorer": marking.settings()["scorer"]}
+        model.config.training = facts | {key: value for key, value in extra.items() if value}
+        return _train_and_save(plan, stages, checkpoint, held, validation)
 
 
-def _validation_folder(folder: Path, settings: dict[str, Any], max_new_tokens: int, dtype: torch.dtype) -> Path:
-    key = repr((settings, max_new_tokens, str(dtype)))
-    return folder / "_validation" / hashlib.sha256(key.encode()).hexdigest()[:12]
+def _with_recipe(recipe: str) -> Callable[..., ProjectorTrainer]:
+    function = partial(train_projector, recipe=recipe)
+    function.__doc__ = f"`train_projector` with `recipe={recipe!r}`. It takes the same arguments."
+    return function
 
 
-def _run_stages(
-    plan: Recipe, stages: list[Path], checkpoint: str | None, held: list[list[Example]], validation: Validation | None
-) -> tuple[Trainer, int]:
-    """The last stage's Trainer, and the step of the weights that the model is left with."""
-    args, last = plan.args, len(stages) - 1
-    parent = Path(checkpoint).resolve().parent if checkpoint else stages[0].resolve()
-    first = next((number for number, stage in enumerate(stages) if stage.resolve() == parent), last)
-    for number in range(first, last + 1):
-        start = checkpoint if number == first else None
-        trainer = plan.trainer(
-            _stage_arguments(args, stages[number], last - number),
-            train_dataset=plan.dataset(number, resuming=bool(start)),
-            eval_dataset=[examples[min(number, len(examples) - 1)] for examples in held] or None,
-            data_collator=_Collator(plan.model.tokenizer),
+train_gold = _with_recipe("gold")
+train_equations = _with_recipe("equations")
+train_self_distill = _with_recipe("self-distill")
+train_grpo = _with_recipe("grpo")
+
+
+def pick_recipe(rows: Sequence[Row], method: str, asked: str | None, begun: dict[str, Any]) -> tuple[str, str]:
+    """The recipe's name, and the reason for it."""
+    if asked:
+        return recipe_class(asked).name, "it was asked for"
+    return (begun["recipe"], "the run in this folder began with it") if begun else choose_recipe(rows, method)
+
+
+def _fit_model_to_recipe(
+    model: SoftCoTForCausalLM, recipe: str, begun: dict[str, Any], args: TrainingArguments
+) -> None:
+    """So that Python trains the model that the command would."""
+    suited = recipe_settings(recipe, model.config.method)
+    if fixed := model.change_defaults(**{key: begun.get(key, value) for key, value in suited.items()}):
+        warnings.warn(
+            f"The recipe {recipe} trains best with {', '.join(f'{key}={suited[key]!r}' for key in fixed)}, and this "
+            f"model is past taking them. Build a new one, or pass **recipe_settings({recipe!r}) to from_models.",
+            stacklevel=3,
         )
-        plan.clock.later_stages = last - number
-        trainer.add_callback(plan.clock)
-        if number > first:
-            clear_device_cache(garbage_collection=True)  # of the last stage's optimiser
-        # A curriculum's earlier stages are trained on other prompts than the model is tested on.
-        selecting = validation and not args.load_best_model_at_end and number >= len(plan.examples[0]) - 1
-        if validation and selecting:
-            validation.stage = number
-            trainer.add_callback(validation)
-        train_from(trainer, start, number == last)
-        kept = (args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
-        if validation and selecting:
-            trainer.remove_callback(validation)
-            kept = validation.load_best() or kept
-        if number and args.save_total_limit and args.should_save and last_checkpoint(stages[number : number + 1]):
-            shutil.rmtree(stages[number - 1], ignore_errors=True)  # its checkpoints are now older than the limit
-    return trainer, kept
+    if args.learning_rate == TrainingArguments.learning_rate != (rate := model.method.learning_rate):
+        warnings.warn(
+            f"The learning rate is the Trainer's default, {args.learning_rate:g}. For {model.config.method}, "
+            f"`softcot train` uses {rate:g}.",
+            stacklevel=3,
+        )
 
 
-def _stage_arguments(args: TrainingArguments, folder: Path, stages_left: int) -> TrainingArguments:
-    if not stages_left:
-        return args
-    own = copy.copy(args)
-    own.output_dir, own.push_to_hub = str(folder), False
-    own.ddp_find_unused_parameters = True  # an early stage may not use every weight
-    # Or short stages would all draw the same rows.
-    own.seed, own.data_seed = (None if seed is None else seed + stages_left for seed in (args.seed, args.data_seed))
-    return own
+def _run_settings(
+    model: SoftCoTForCausalLM, args: TrainingArguments, marking: Marking, given: list[Row], begun: dict[str, Any]
+) -> dict[str, Any]:
+    own = [name for name in model.method.settings if name != "layout"]
+    settings = {name: getattr(model.config, name) for name in (*_CONFIG_SETTINGS, *own)}
+    settings |= {name: getattr(args, name) for name in _TRAINER_SETTINGS}
+    optional = prompt_settings(model) | {"scorer": marking.settings()["scorer"]}
+    optional["validation_data"] = given and rows_fingerprint(given)
+    optional |= {f"{role}_fingerprint": part.fingerprint for role, part in model.frozen.items()}
+    # The settings also name the run's validation folder, so a run that began without these goes on without them.
+    unrecorded = {"prompt_date", "backbone_fingerprint", "assistant_fingerprint"} - begun.keys() if begun else set()
+    return settings | {name: value for name, value in optional.items() if value and name not in unrecorded}
 
 
-def held_out_losses(trainer: Trainer) -> dict[int, float]:
-    """By step."""
-    return {entry["step"]: entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry}
+def _show_first_row(plan: Recipe) -> None:
+    reply = None
+    if plan.imitates_gold:
+        labels = plan.examples[0][0]["labels"]
+        reply = decode(plan.model.tokenizer, [token for token in labels[:-1] if token != IGNORED])
+    show_first_row(plan.model, plan.rows[0], None, reply)
 
 
-class _Collator(DataCollatorForSeq2Seq):
-    def __call__(self, features: list[Example], return_tensors: str | None = None) -> dict[str, Any]:
-        return {**super().__call__(features, return_tensors), "skip_logits": True}  # validation needs none either
+def _prepare(plan: Recipe, validation: Validation | None, untrained: bool) -> None:
+    """Before the first step: set the clock, have the assistant read the questions, and choose the first weights."""
+    model, args, options = plan.model, plan.args, plan.sampler.options
+    if not hasattr(model, "hf_device_map"):
+        model.to(args.device)  # as the Trainer will, too late for the assistant's pass and the sampling
+    held, taught = [row["question"] for row in validation.rows] if validation else [], plan.questions()
+    batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    # A short run would read more questions than it trains on.
+    whole = count_steps(args, len(taught)) * batch >= len(taught) or model.config.projector_init == "fitted"
+    ahead = worth_reading(model, held + taught * whole)
+    sizes = {"max_new_tokens": options.max_new_tokens, "batch_size": options.batch_size}
+    plan.clock.plan(model, args, plan.workload(), read_ahead=len(ahead), validation_rows=len(held), **sizes)
+    with plan.clock.part("assistant", len(ahead)) as one_done:
+        read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.clock.show, one_done)
+    if untrained:
+        plan.start()
 
 
-def _examples(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) -> dict[int, list[Example]]:
-    """The rows that fit both models, by index, with an example for each stage. None is cut."""
-    examples, too_long = {}, []
-    for index, row in enumerate(tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2)):
-        stages = model.training_examples(row["question"], row["answer"], row["rationale"])
-        try:
-            check_length(max(len(example["input_ids"]) for example in stages), model.backbone.config, "backbone")
-            model.deferred_thoughts(stages[-1]["input_ids"])
-            examples[index] = stages
-        except PromptTooLongError as error:
-            too_long.append((index + 1, error))
-    if not examples:
-        raise PromptTooLongError(f"Every row is too long. Row 1: {too_long[0][1]}")
-    if too_long:
-        numbers = ", ".join(str(number) for number, _ in too_long[:20]) + ", ..." * (len(too_long) > 20)
-        message = f"{len(too_long)} of {len(rows)} rows are too long, and are left out: row {numbers}."
-        warnings.warn(f"{message} Row {too_long[0][0]}: {too_long[0][1]}", stacklevel=3)
-    return examples
+def _train_and_save(
+    plan: Recipe, stages: list[Path], checkpoint: str | None, held: Rows, validation: Validation | None
+) -> ProjectorTrainer:
+    model, facts = plan.model, plan.model.config.training or {}
+    try:
+        trainer, kept = run_stages(plan, stages, checkpoint, plan.held_out(held.rows, held.examples), validation)
+    except DivergedError as error:
+        model.config.training = facts | {"stopped": str(error)}
+        model.eval().save_pretrained(plan.args.output_dir, is_main_process=plan.args.should_save)
+        raise DivergedError(f"{error} They are in {plan.args.output_dir}.") from None
+    assert model.config.training is not None
+    if plan.imitates_gold and (losses := held_out_losses(trainer)):
+        loss = losses[kept] if kept in losses else trainer.evaluate()["eval_loss"]
+        model.config.training["held_out_loss"] = round(loss, 4)
+    if validation:
+        model.config.training["validation"] = validation.verdict()
+    trainer.save_model()  # with push_to_hub, this pushes too
+    model.eval()
+    return trainer

@@ -6,54 +6,58 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
 
-from ..configuration_softcot import SoftCoTConfig
-from ..evaluation.run import process_state
-from ..modeling_softcot import STATE_CACHE_BYTES, SoftCoTForCausalLM
-from .resuming import begun_in
+from ..methods.softcot import STATE_CACHE_BYTES, SoftCoT
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..results import write_atomically
+from ..solving.processes import own_share, wait_for_everyone
+from .folder import begun_in
 
 _CHUNK = 16  # questions in a file, and so the most that a kill loses
 
 
 def worth_reading(model: SoftCoTForCausalLM, questions: Sequence[str]) -> list[str]:
-    """Those that fit in the model's cache. None, where the states change in training or there is no assistant."""
-    if model.assistant is None or model.config.num_sets > 1:
+    """Those that fit in the method's cache of states. None, if it has no such cache."""
+    if not isinstance(model.method, SoftCoT):
         return []
     size = model.config.num_thoughts * (model.config.assistant_hidden_size or 0) * model.assistant.dtype.itemsize
-    return list(dict.fromkeys(questions))[: STATE_CACHE_BYTES // size]
+    return list(dict.fromkeys(map(model.reader.as_in_prompt, questions)))[: STATE_CACHE_BYTES // size]
 
 
+@torch.no_grad()
 def read_ahead(
     model: SoftCoTForCausalLM, questions: Sequence[str], folder: Path, progress: bool, one_done: Callable[[int], None]
 ) -> None:
-    config, state, chunks = model.config, process_state(), {}
+    """Fill the method's cache, from `folder` where that has the states already."""
+    method, count, chunks = model.method, model.config.num_thoughts, {}
+    if not isinstance(method, SoftCoT):
+        return
     for first in range(0, len(questions), _CHUNK):
         chunk = questions[first : first + _CHUNK]
-        read = [model.reader.assistant_ids(question, config.num_thoughts) for question in chunk]
-        chunks[begun_in(partial(_path, folder, config, read), model.assistant.dtype)] = chunk
+        read = [model.reader.assistant_ids(question, count) for question in chunk]
+        chunks[begun_in(partial(_path, folder, model, read), model.assistant.dtype)] = chunk
 
-    own = {path: chunks[path] for path in list(chunks)[state.process_index :: state.num_processes] if not path.exists()}
+    own = [path for path in own_share(list(chunks)) if not path.exists()]
+    left = sum(len(chunks[path]) for path in own)
     with tqdm(
-        desc="Assistant", total=sum(map(len, own.values())), unit="question", disable=not progress or not own
+        desc="Assistant reading the questions", total=left, unit="question", disable=not (progress and own)
     ) as bar:
-        left = sum(map(len, own.values()))
-        for path, chunk in own.items():
+        for path in own:
             states = []
-            for question in chunk:
-                states.append(model._assistant_states(question, config.num_thoughts).cpu())
+            for question in chunks[path]:
+                states.append(method.states(question, count).cpu())
                 bar.update()
                 one_done(left := left - 1)
             folder.mkdir(parents=True, exist_ok=True)
-            save_file({"states": torch.stack(states)}, unfinished := path.with_suffix(".partial"))
-            unfinished.replace(path)
-    state.wait_for_everyone()
+            write_atomically(path, save({"states": torch.stack(states)}))
+    wait_for_everyone()
     for path, chunk in chunks.items():
         for question, stored in zip(chunk, load_file(path)["states"], strict=True):
-            model.remember_states(question, stored.to(model.assistant.dtype))
+            method.remember_states(question, stored.to(model.assistant.dtype))
 
 
-def _path(folder: Path, config: SoftCoTConfig, ids: list[list[int]], dtype: torch.dtype) -> Path:
-    key = config.assistant_name_or_path, config.assistant_revision, dtype, config.num_thoughts, ids
+def _path(folder: Path, model: SoftCoTForCausalLM, ids: list[list[int]], dtype: torch.dtype) -> Path:
+    key = model.frozen["assistant"].fingerprint, dtype, model.config.num_thoughts, ids
     return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.safetensors"

@@ -1,43 +1,47 @@
 """Choosing the weights by the answers that they give to held-out questions, and the verdict against zero-shot."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import ceil
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
+from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoint.weights import weights_fingerprint
-from ..evaluation.run import process_state
-from ..evaluation.summary import summarise
+from ..evaluation.summary import summarise, summarise_samples
 from ..evaluation.verdict import BASELINE
-from ..modeling_softcot import SoftCoTForCausalLM
-from ..results import ResultFolder, Sample
-from .answering import GivenRows, answer
+from ..results import ResultFolder, write_atomically
+from ..solving.processes import wait_for_everyone
+from ..tasks.rows import Row
 from .clock import Clock
-from .resuming import begun_in
+from .folder import begun_in
+from .sampling import Sampler
 
 
 @dataclass(eq=False)
 class Validation(TrainerCallback):
     """At each of the Trainer's evaluations, answers the rows greedily, and stores the stage's best weights."""
 
-    model: SoftCoTForCausalLM
-    rows: GivenRows
-    folder: Callable[[torch.dtype], Path]  # of this run alone
-    options: dict[str, Any]  # for `evaluate_model`
+    sampler: Sampler
+    rows: Sequence[Row]
+    output_dir: Path
+    settings: dict[str, Any]  # of the run
     clock: Clock
     stage: int = 0
+    log: Callable[[dict[str, float]], None] | None = None  # the stage's `Trainer.log`
     kept: str | None = None  # which weights were chosen, in words
 
+    def __post_init__(self) -> None:
+        self.model = self.sampler.model
+
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._first_step, each = state.global_step, evaluations(args, state.max_steps)
-        left = each * (1 + self.clock.later_stages) - each * state.global_step // state.max_steps
-        self.clock.jobs["validation"].left = left * len(self.rows.given) / args.world_size
+        self._first_step = state.global_step
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         control.should_evaluate |= state.global_step >= state.max_steps
@@ -46,25 +50,20 @@ class Validation(TrainerCallback):
         if state.global_step == self._first_step:  # or a resumed run would have one more to choose from
             return
         method = self.model.config.method
-        accuracy = summarise(self.answers(method))["methods"][method]["accuracy"]
-        # An entry of its own: the Trainer's model card needs all its evaluations to have the same keys.
-        state.log_history.append({"step": state.global_step, "held_out_accuracy": accuracy})
+        accuracy = summarise(self._answers(method))["methods"][method]["accuracy"]
+        if self.log:
+            self.log({"held_out_accuracy": accuracy})
+        if args.should_log:
+            said = f"Validation at step {state.global_step}: {self._in_words(accuracy)} on {len(self.rows)} questions."
+            tqdm.write(said, file=sys.stderr)
         path = self._best(self.stage)
         if args.should_save and (not path.exists() or accuracy >= _score(path)[0]):  # a tie goes to the later
             weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
-            save_file(
-                weights,
-                partial := path.with_suffix(".partial"),
-                {"accuracy": repr(accuracy), "step": str(state.global_step)},
-            )
-            partial.replace(path)
-
-    def _best(self, stage: int) -> Path:
-        return begun_in(lambda dtype: self.folder(dtype) / f"best-{stage}.safetensors", self.model.dtype)
+            write_atomically(path, save(weights, {"accuracy": repr(accuracy), "step": str(state.global_step)}))
 
     def load_best(self) -> int | None:
         """Of the stages up to this one. Gives their step, or None if nothing was validated."""
-        process_state().wait_for_everyone()
+        wait_for_everyone()
         paths = {n: path for n in range(self.stage + 1) if (path := self._best(n)).exists()}
         if not paths:
             return None
@@ -77,51 +76,42 @@ class Validation(TrainerCallback):
     def verdict(self) -> list[str]:
         """Of the model as it is now."""
         method = self.model.config.method
-        summary = summarise(_Joined(self.answers(BASELINE), self.answers(method)))
-        own, bare = (
-            f"{figures['accuracy']:.1%} right in {figures['tokens_per_answer']:.0f} tokens an answer"
-            for figures in (summary["methods"][method], summary["methods"][BASELINE])
+        bare, own = self._answers(BASELINE), self._answers(method)
+        header = own.header()
+        header["settings"]["methods"] = [BASELINE, method]
+        summary = summarise_samples(header, chain(bare.samples(), own.samples()))
+        scores = (
+            f"{name}: {self._in_words(figures['accuracy'])} in {figures['tokens_per_answer']:.0f} tokens an answer"
+            for name, figures in reversed(summary["methods"].items())
         )
-        lines = [
-            f"On {len(self.rows.given)} held-out questions, {method}: {own}; {BASELINE}: {bare}.",
-            *summary["verdict"],
-        ]
+        lines = [f"On {len(self.rows)} held-out questions, {'; '.join(scores)}.", *summary["verdict"]]
         if self.kept:
             lines.append(f"The weights of {self.kept} were kept for this very score, which flatters them.")
         return lines
 
-    def answers(self, method: str) -> ResultFolder:
-        name = method if method == BASELINE else weights_fingerprint(self.model.state_dict())
-        share = len(self.rows.given) / process_state().num_processes
-        with self.clock.part(BASELINE if method == BASELINE else "validation", share) as one_done:
-            folder = self.folder(self.model.dtype) / name
-            return answer(self.model, self.rows, method, folder, on_answer=one_done, **self.options)
+    def _in_words(self, accuracy: float) -> str:
+        return f"a mean score of {accuracy:.1%}" if self.sampler.marking.function else f"{accuracy:.1%} right"
 
+    def _answers(self, method: str) -> ResultFolder:
+        bare = method == BASELINE
+        path = self._folder(self.model.dtype) / (method if bare else self.model.weights_fingerprint())
+        labels = (self.sampler.marking.labels or []) if self.sampler.options.constrain_labels else None
+        with self.clock.part(BASELINE if bare else "validation", len(self.rows)) as one_done:
+            bar = f"Answering held-out questions ({method})"
+            return self.sampler.answer(
+                method, self.rows, "validation", path, description=bar, on_answer=one_done, labels=labels
+            )
 
-def evaluations(args: TrainingArguments, steps: int) -> int:
-    """How often a stage of so many steps is validated."""
-    if args.eval_strategy == "epoch":
-        return ceil(args.num_train_epochs)
-    return ceil(steps / (args.eval_steps if args.eval_steps >= 1 else ceil(steps * args.eval_steps)))
+    def _folder(self, dtype: torch.dtype) -> Path:
+        """Of this run alone."""
+        options = self.sampler.options
+        key = repr((self.settings, options.max_new_tokens, str(dtype))) + "constrained" * options.constrain_labels
+        return self.output_dir / "_validation" / hashlib.sha256(key.encode()).hexdigest()[:12]
+
+    def _best(self, stage: int) -> Path:
+        return begun_in(lambda dtype: self._folder(dtype) / f"best-{stage}.safetensors", self.model.dtype)
 
 
 def _score(path: Path) -> tuple[float, int]:
     with safe_open(path, "pt") as file:
         return float(file.metadata()["accuracy"]), int(file.metadata()["step"])
-
-
-class _Joined(ResultFolder):
-    """Two folders of one method each, on the same questions, read as one."""
-
-    def __init__(self, first: ResultFolder, second: ResultFolder) -> None:
-        super().__init__(second.path)
-        self.first = first
-
-    def header(self) -> dict[str, Any]:
-        header = super().header()
-        header["settings"]["methods"][:0] = self.first.header()["settings"]["methods"]
-        return header
-
-    def samples(self) -> Iterator[Sample]:
-        yield from self.first.samples()
-        yield from super().samples()

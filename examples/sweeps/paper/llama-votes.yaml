@@ -4,12 +4,12 @@ assistant: meta-llama/Llama-3.2-1B-Instruct
 num_thoughts: 4
 num_chains: [1, 3, 5, 10]
 data:
-  - {train: gsm8k, test: [gsm8k, date-understanding]}
+  - {train: gsm8k-socratic, test: [gsm8k, date-understanding]}
   - asdiv-aug
   - aqua
   - strategyqa
 train: {num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
-eval: {do_sample: true, temperature: 1, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45]}
+eval: {do_sample: true, temperature: 1, top_p: 1, penalize_prompt: false, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45]}
 methods:
   assist-cot: {eval: {hint_tokens: 24}}
   softcot:

@@ -3,12 +3,12 @@ backbone: Qwen/Qwen2.5-7B-Instruct
 assistant: Qwen/Qwen2.5-1.5B-Instruct
 num_thoughts: 4
 data:
-  - {train: gsm8k, test: [gsm8k, date-understanding]}
+  - {train: gsm8k-socratic, test: [gsm8k, date-understanding]}
   - asdiv-aug
   - aqua
   - strategyqa
 train: {num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
-eval: {do_sample: true, temperature: 1, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45]}
+eval: {do_sample: true, temperature: 1, top_p: 1, penalize_prompt: false, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45]}
 methods:
   cot-unk:
   assist-cot: {eval: {hint_tokens: 24}}

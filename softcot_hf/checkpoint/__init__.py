@@ -1,1 +1,0 @@
-"""Loading the frozen models, and saving and loading what was trained."""

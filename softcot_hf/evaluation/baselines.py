@@ -1,0 +1,234 @@
+"""Trained methods, baselines and controls, behind one interface. Each decides the prompt, and nothing else."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from random import Random
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..engine import Request, Settings, open_engine
+from ..methods import METHODS as TRAINED_METHODS
+from ..methods.softcot import STATE_CACHE_BYTES
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..processing.examples import Turns
+from ..processing.reader import PromptTooLongError, check_length
+from ..processing.template import chat_text, decode, encode, fixed_date
+from ..prompts import HINT_INSTRUCTION, PLAIN_CHAT_TEMPLATE, with_hint, with_instruction
+from ..solving import Prompt, Thoughts
+from ..tasks.rows import Row
+from ..tasks.splits import row_key
+from ..upstream import embed_tokens
+from .marking import Marking
+
+_MEAN_OVER = 256  # questions
+
+
+@dataclass
+class Contender:
+    """One row of an evaluation's table."""
+
+    model: SoftCoTForCausalLM
+    rows: Sequence[Row]  # all that are evaluated, in every process
+    marking: Marking
+    num_thoughts: int
+    worked_examples: Sequence[Row] = ()
+    num_examples: int = 0
+    hint_tokens: int = 0
+    kept_thoughts: dict[tuple[int, ...], Tensor] | None = None  # by prompt, for controls and later seeds to share
+
+    needs_projector: ClassVar[bool] = False  # or other trained weights; without them the bare backbone writes
+    needs_assistant: ClassVar[bool] = False
+    needs_slots: ClassVar[bool] = False
+    seeded: ClassVar[bool] = False  # whether the seed changes the prompt
+
+    def check(self) -> None:
+        """Raise before anything has run if this cannot."""
+
+    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+        """Do at once what is slow one row at a time."""
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        """The question, after what the scorer tells an untrained model: trained ones must not win on format alone."""
+        return self._untrained(row, row["question"], _turns(row))
+
+    def _untrained(self, row: Row, question: str, turns: Turns, num_thoughts: int = 0) -> Prompt:
+        told = with_instruction(self.marking.instruction(row), question)
+        return Prompt.build(self.model.tokenizer, told, turns, num_thoughts)
+
+
+class ZeroShot(Contender):
+    """The question alone."""
+
+
+class FewShot(Contender):
+    """Worked examples as earlier turns of the chat. The seed draws them, and none is ever the question itself."""
+
+    seeded = True
+
+    @cached_property
+    def _tested(self) -> set[str]:
+        return set(map(row_key, self.rows))
+
+    @cached_property
+    def _pool(self) -> list[tuple[str, Row]]:
+        pool = {row_key(row): row for row in self.worked_examples if row["answer"]}
+        untested = {key: row for key, row in pool.items() if key not in self._tested}
+        return list((untested if len(untested) >= self.num_examples else pool).items())
+
+    def check(self) -> None:
+        if len(self._pool) - any(key in self._tested for key, _ in self._pool) < self.num_examples:
+            raise ValueError(
+                f"few-shot needs {self.num_examples} worked examples with answers, besides the question, and the rows "
+                "hold too few. Give --train-data, or a lower --num-examples."
+            )
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        drawn = Random(seed).sample(self._pool, min(len(self._pool), self.num_examples + 1))
+        turns = [turn for turn in _turns(row) if turn["role"] == "system"]
+        for example in [example for key, example in drawn if key != row_key(row)][: self.num_examples]:
+            asked = with_instruction(self.model.config.instruction or "", example["question"])
+            reply = example.get("completion") or self.marking.reply(example)
+            turns += [*_dialogue(example), {"role": "user", "content": asked}, {"role": "assistant", "content": reply}]
+        return self._untrained(row, row["question"], [*turns, *_dialogue(row)])
+
+
+class CoTUnk(Contender):
+    """The slots hold a token with no meaning: the unknown token, or else a reserved one, or else the end token."""
+
+    needs_slots = True
+
+    @cached_property
+    def _token(self) -> int:
+        tokenizer = self.model.tokenizer
+        reserved = (i for i, token in tokenizer.added_tokens_decoder.items() if "reserved" in token.content)
+        choices = (tokenizer.unk_token_id, *reserved, tokenizer.eos_token_id)
+        return next(i for i in choices if i is not None and i < self.model.config.vocab_size)
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        prompt = self._untrained(row, row["question"], _turns(row), self.num_thoughts)
+        return replace(prompt, ids=[self._token if i == self.model.slot_id else i for i in prompt.ids])
+
+
+@dataclass
+class AssistCoT(Contender):
+    """The assistant writes a short hint, greedily, and it goes where the thoughts would."""
+
+    needs_assistant = True
+    _hints: dict[str, str] = field(default_factory=dict, init=False)
+
+    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+        assistant, tokenizer = self.model.assistant, self.model.reader.assistant_tokenizer
+        pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        no_slot = sys.maxsize // 2
+        settings = Settings(assistant.generation_config, no_slot, do_sample=False, pad_token_id=pad)
+        requests = {}
+        for question in (row["question"] for row in rows if row["question"] not in self._hints):
+            with suppress(PromptTooLongError):  # `prompt` raises it again, for this question alone
+                ids = self._request(question)
+                embeds = partial(embed_tokens, assistant, torch.tensor(ids))
+                requests[question] = Request(ids, embeds, [0], self.hint_tokens, settings)
+        asked = list(requests)
+        for index, (hint,) in open_engine(assistant, batch_size).decode(list(requests.values())):
+            self._hints[asked[index]] = decode(tokenizer, hint.token_ids, skip_special_tokens=True).strip()
+
+    def _request(self, question: str) -> list[int]:
+        tokenizer = self.model.reader.assistant_tokenizer
+        chat = [{"role": "user", "content": with_instruction(HINT_INSTRUCTION, self.model.reader.escape(question))}]
+        options = fixed_date(self.model.config.prompt_date) | {"enable_thinking": False}  # a hint has no room for it
+        template = None if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
+        ids = encode(tokenizer, chat_text(tokenizer, chat, chat_template=template, **options))
+        check_length(len(ids) + self.hint_tokens, self.model.assistant.config, "assistant")
+        return ids
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        self._request(row["question"])
+        return self._untrained(row, with_hint(row["question"], self._hints[row["question"]]), _turns(row))
+
+
+class Trained(Contender):
+    """The model's own method."""
+
+    needs_projector = True
+
+    def check(self) -> None:
+        with suppress(PromptTooLongError):
+            self.model.prompt_for("?", (), self.num_thoughts)
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        prompt = self.model.prompt_for(row["question"], _turns(row), self.num_thoughts)
+        if prompt.thoughts and self.kept_thoughts is not None:
+            prompt.thoughts = partial(_kept, self.kept_thoughts, tuple(prompt.ids), prompt.thoughts)
+        return prompt
+
+
+class Control(Trained):
+    """The trained prompt, with other thoughts than the question's own."""
+
+    needs_assistant = True
+
+    @cached_property
+    def _thoughts(self) -> dict[str, Thoughts]:
+        """Of each distinct question that fits the models."""
+        found: dict[str, Thoughts] = {}
+        for row in self.rows:
+            with suppress(PromptTooLongError):
+                if thoughts := Trained.prompt(self, row, 0).thoughts:
+                    found[row["question"]] = thoughts
+        return found
+
+
+@dataclass
+class Shuffled(Control):
+    """Another question's thoughts: the next one's, in an order that the seed draws."""
+
+    seeded = True
+    _partners: dict[int, dict[str, str]] = field(default_factory=dict, init=False)
+
+    def check(self) -> None:
+        if len(self._thoughts) == 1:
+            raise ValueError("shuffled needs at least two different questions. Give more, or name the --methods.")
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        prompt = super().prompt(row, seed)
+        if seed not in self._partners:
+            order = Random(seed).sample(list(self._thoughts), len(self._thoughts))
+            self._partners[seed] = dict(zip(order, [*order[1:], order[0]], strict=True))
+        return replace(prompt, thoughts=self._thoughts[self._partners[seed][row["question"]]])
+
+
+class Mean(Control):
+    """The same thoughts for every question: their mean over the questions, or over a fixed sample of many."""
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        chosen = Random(0).sample(list(self._thoughts.values()), min(_MEAN_OVER, len(self._thoughts)))
+        return torch.stack([thoughts() for thoughts in chosen]).mean(0)
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        return replace(super().prompt(row, seed), thoughts=lambda: self._mean)
+
+
+def _turns(row: Row) -> Turns:
+    return row.get("earlier_turns") or ()
+
+
+def _dialogue(row: Row) -> Turns:
+    return [turn for turn in _turns(row) if turn["role"] != "system"]
+
+
+def _kept(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], compute: Thoughts) -> Tensor:
+    thoughts = kept[key] if key in kept else compute().cpu()
+    if len(kept) * thoughts.nbytes < STATE_CACHE_BYTES:
+        kept[key] = thoughts
+    return thoughts
+
+
+_BASELINES = {"zero-shot": ZeroShot, "few-shot": FewShot, "cot-unk": CoTUnk, "assist-cot": AssistCoT}
+_CONTROLS = {"shuffled": Shuffled, "mean": Mean}
+METHODS: dict[str, type[Contender]] = {**_BASELINES, "softcot": Trained, **_CONTROLS}  # all that a SoftCoT model runs
+ALL_METHODS: dict[str, type[Contender]] = {**_BASELINES, **dict.fromkeys(TRAINED_METHODS, Trained), **_CONTROLS}

@@ -1,0 +1,30 @@
+"""Showing the first row as the model will read it, so that a misread file is caught before a long run."""
+
+import re
+import sys
+import textwrap
+
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..processing.examples import prompt_text
+from ..prompts import SLOT_TOKEN
+from ..tasks.rows import Row
+
+_MOST_CHARACTERS = 1200
+
+
+def show_first_row(model: SoftCoTForCausalLM, row: Row, num_thoughts: int | None, reply: str | None = None) -> None:
+    prompt = prompt_text(model.tokenizer, row["question"], num_thoughts, row.get("earlier_turns") or ())
+    parts = {"The first row, as the backbone reads it": prompt.replace(SLOT_TOKEN, "[thought]")}
+    if reply:
+        parts["The reply that it learns"] = reply
+    if row["answer"] and row["answer"] != reply:
+        parts[f"Its answer, of the kind {row['kind']}"] = row["answer"]
+    for title, text in parts.items():
+        print(f"{title}:\n{textwrap.indent(_printable(text), '  | ', lambda _: True)}", file=sys.stderr, flush=True)
+
+
+def _printable(text: str) -> str:
+    """Without its middle if it is long, and without the control characters that a terminal would obey."""
+    if (extra := len(text) - _MOST_CHARACTERS) > 0:
+        text = f"{text[: _MOST_CHARACTERS // 2]} [{extra:,} more characters] {text[-_MOST_CHARACTERS // 2 :]}"
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text.rstrip("\n"))

@@ -1,0 +1,148 @@
+"""What the model asks of a trained method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..configuration_softcot import SoftCoTConfig
+from ..processing.reader import QuestionReader
+from ..processing.slots import embed_with_thoughts
+from ..processing.template import encode
+from ..prompts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
+
+REGISTERED: dict[str, type["Method"]] = {}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One of a method's settings: an argument of `from_models`, a field of the config, and a flag if it has `help`."""
+
+    default: Any
+    type: type = str
+    help: str = ""
+    minimum: float | None = None
+    choices: tuple[str, ...] | None = None
+
+    def check(self, name: str, value: Any) -> None:
+        if self.choices and value not in self.choices:
+            raise ValueError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}.")
+        if self.minimum is None or (value is None and self.default is None):
+            return
+        if type(value) not in (int, self.type) or not value >= self.minimum:
+            number = "a whole number" if self.type is int else "a number"
+            raise ValueError(f"{name} must be {number}, at least {self.minimum}, not {value!r}.")
+
+
+NUM_THOUGHTS = Setting(4, int, "The number of thoughts.", minimum=1)
+THOUGHT_POSITION = Setting(
+    "question", str, "Put the thoughts after the question, or at the start of the reply.", choices=("question", "reply")
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    """What thoughts can be made from."""
+
+    text: str
+    ids: Sequence[int] = ()  # the backbone's prompt, up to the first slot
+
+
+class Method:
+    """Trained weights, and how they change what the backbone writes.
+
+    The model registers each module in `parts` under its attribute's name, which is also its name in the stored file.
+    """
+
+    name: ClassVar[str]
+    description: ClassVar[str]  # opens the model card, in Markdown
+    settings: ClassVar[dict[str, Setting]]
+    parts: ClassVar[tuple[str, ...]]
+    order: ClassVar[int] = 100  # in tables and help
+    roles: ClassVar[tuple[str, ...]] = ("backbone",)  # the frozen models that it needs
+    learning_rate: ClassVar[float] = 5e-5
+    tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
+    needs_slots: ClassVar[bool] = False  # whether a prompt without any is a mistake
+    has_curriculum: ClassVar[bool] = False
+    num_markers: ClassVar[int] = 0  # slots that hold no thought
+    auto_class: ClassVar[str] = "AutoModel"  # for the model card's example
+
+    language_model: PreTrainedModel  # reads the prompt and writes the reply
+    reader: QuestionReader
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            REGISTERED[cls.name] = cls
+
+    def __init__(self, config: SoftCoTConfig) -> None:
+        """Build the parts that need no frozen model."""
+        self.config = config
+
+    @classmethod
+    def check_config(cls, config: SoftCoTConfig) -> None:
+        for name, setting in cls.settings.items():
+            setting.check(name, getattr(config, name))
+
+    def attach(self, reader: QuestionReader, backbone: PreTrainedModel, assistant: PreTrainedModel | None) -> None:
+        self.reader, self.language_model = reader, backbone
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: vars(self)[name] for name in self.parts if name in vars(self)}
+
+    def calibrate(self) -> None:
+        """Give new parts their first weights, in units that suit the frozen models."""
+
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
+        """Fit untrained parts to the training questions, and start near their `thoughts`, if those are given."""
+
+    def curriculum(self, answer: str | None, rationale: str | None) -> list[tuple[int | None, str | None]]:
+        """For each stage of training, the number of thoughts (None for the model's own) and the rationale."""
+        return [(None, rationale)]
+
+    def save_extra_files(self, folder: Path) -> None:
+        """Write what other libraries need to load the model."""
+
+    def embed(self, input_ids: Tensor, thoughts: Tensor | None = None, attention_mask: Tensor | None = None) -> Tensor:
+        assert self.config.slot_id is not None
+        return embed_with_thoughts(self.language_model, input_ids, self.config.slot_id, thoughts, attention_mask)
+
+    def pause(self) -> Tensor:
+        """`[hidden]`: a thought that says nothing."""
+        return self._embed_text(NEUTRAL_TEXT).float().mean(0)
+
+    def ordinary_embeddings(self) -> Tensor:
+        """`[tokens, hidden]`, which give the scale of a thought."""
+        return self._embed_text(" ".join(CALIBRATION_QUESTIONS))
+
+    def _embed_text(self, text: str) -> Tensor:
+        return self.embed(torch.tensor([encode(self.reader.tokenizer, text)]))[0]
+
+
+class ThoughtMethod(Method, ABC):
+    """A method that fills the slots of a prompt."""
+
+    needs_slots = True
+
+    @abstractmethod
+    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
+        """`[len(questions), sets, count, hidden]`. Chain i of a question reads its set i mod `config.num_sets`."""
+
+    def check(self, question: Question, count: int) -> None:
+        """Raise now if `thoughts` would."""
+
+    def training_thoughts(
+        self, questions: Sequence[Question], count: int, labels: Tensor | None, num_items_in_batch: Tensor | int | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`[len(questions), count, hidden]`, and any term that the method adds to the loss."""
+        return self.thoughts(questions, count)[:, 0], None
+
+    def method_loss(
+        self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: int, num_items_in_batch: Tensor | int | None
+    ) -> Tensor | None:
+        """The next-token loss, if the method has a faster way to it than the model's."""
+        return None

@@ -1,0 +1,85 @@
+"""A run's rows: tokenized, and parted into those to train on and those to validate on."""
+
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tqdm.auto import tqdm
+from transformers import TrainingArguments
+
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..processing.examples import Example
+from ..processing.reader import PromptTooLongError, check_length
+from ..tasks.rows import Row
+from ..tasks.source import Data, DataSource
+from ..tasks.splits import hold_out_rows, row_key
+
+_NO_ANSWER = "?"  # stands in for the reply of a row that only a scorer marks, whose example is never trained on
+
+
+@dataclass
+class Rows:
+    """Rows, each with its gold example for each stage of the method's curriculum."""
+
+    rows: list[Row]
+    examples: list[list[Example]]
+
+    def take(self, indices: Sequence[int]) -> "Rows":
+        return Rows([self.rows[i] for i in indices], [self.examples[i] for i in indices])
+
+
+def commonest_kind(rows: Sequence[Row]) -> str:
+    return Counter(row["kind"] for row in rows).most_common(1)[0][0]
+
+
+def read_validation_rows(data: Data | DataSource, like: DataSource, kind: str, keep_columns: bool) -> list[Row]:
+    """Read as the training data `like` was, and as its `kind`, which a few rows may not show."""
+    source = data if isinstance(data, DataSource) else replace(like, data=data)
+    source = replace(source, kind=source.kind or kind)
+    return source.rows("test" if source.is_single_split else "validation", keep_columns)
+
+
+def tokenize_rows(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) -> Rows:
+    """The rows that fit both models. None is cut."""
+    fitting, too_long = Rows([], []), []
+    for number, row in enumerate(tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2), 1):
+        verbatim = row.get("completion") or (None if row["answer"] else _NO_ANSWER)
+        reply = (None, verbatim) if verbatim else (row["answer"], row["rationale"])
+        chat = {"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}
+        try:
+            model.prompt_for(row["question"], **chat)
+            stages = model.training_examples(row["question"], *reply, **chat)
+            check_length(max(len(example["input_ids"]) for example in stages), model.backbone.config, "backbone")
+        except PromptTooLongError as error:
+            too_long.append((number, error))
+        except ValueError as error:
+            raise ValueError(f"Row {number}: {error}") from error
+        else:
+            fitting.rows.append(row)
+            fitting.examples.append(stages)
+    if not fitting.rows:
+        raise PromptTooLongError(f"Every row is too long. Row 1: {too_long[0][1]}")
+    if too_long:
+        numbers = ", ".join(str(number) for number, _ in too_long[:20]) + ", ..." * (len(too_long) > 20)
+        message = f"{len(too_long)} of {len(rows)} rows are too long, and are left out: row {numbers}."
+        warnings.warn(f"{message} Row {too_long[0][0]}: {too_long[0][1]}", stacklevel=3)
+    return fitting
+
+
+def hold_some_out(data: Rows, size: int | None, args: TrainingArguments) -> tuple[Rows, Rows]:
+    """The rows to train on, and those to validate on."""
+    trained, held = hold_out_rows(data.rows, size)
+    if size is None and args.max_steps > 0:  # a short run must not spend its time validating
+        held = held[: max(16, args.max_steps * args.train_batch_size * args.gradient_accumulation_steps // 8)]
+    return data.take(trained), data.take(held)
+
+
+def without_validation_questions(data: Rows, held: Rows) -> Rows:
+    keys = set(map(row_key, held.rows))
+    kept = [i for i, row in enumerate(data.rows) if row_key(row) not in keys]
+    if not kept:
+        raise ValueError("Every training question is also in the validation data. Give other questions to validate on.")
+    if repeated := len(data.rows) - len(kept):
+        warnings.warn(f"{repeated} training rows are also in the validation data, and are left out.", stacklevel=3)
+    return data.take(kept)

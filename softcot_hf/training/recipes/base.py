@@ -1,0 +1,117 @@
+"""What a run asks of a recipe. A run is a series of stages, each with a `Trainer` of its own."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from transformers import TrainingArguments
+
+from ...evaluation.options import option, require_positive
+from ...methods import Method
+from ...processing.examples import Example
+from ...processing.reader import context_length
+from ...tasks.rows import Row
+from ..clock import Clock, Workload
+from ..sampling import Sampler
+from ..trainer import ProjectorTrainer
+
+REGISTERED: dict[str, type["Recipe"]] = {}
+
+_FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
+_FIT_STATES = 16384  # which bounds the memory of the fit
+
+
+@dataclass
+class NoOptions:
+    """For a recipe that has none."""
+
+
+@dataclass
+class SamplingOptions:
+    num_samples: int = option(4, "Chains sampled for each question (self-distill, grpo).")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_samples")
+
+
+class Recipe(ABC):
+    """`examples` holds each row's gold example for each stage of the method's curriculum."""
+
+    name: ClassVar[str]
+    Options: ClassVar[type] = NoOptions
+    order: ClassVar[int] = 100  # in which recipes are asked whether they suit the data
+    model_settings: ClassVar[dict[str, Any]] = {}  # for `from_models`
+    settings: ClassVar[tuple[str, ...]] = ()  # its own and the run's options that decide what is learned
+    usable: ClassVar[str] = ""  # what a row needs, if some are left out
+    imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
+    follows_curriculum: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            REGISTERED[cls.name] = cls
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        rows: Sequence[Row],
+        examples: Sequence[list[Example]],
+        args: TrainingArguments,
+        options: Any,
+        clock: Clock,
+    ) -> None:
+        self.model, self.sampler, self.rows, self.examples = sampler.model, sampler, rows, list(examples)
+        self.args, self.options, self.clock = args, options, clock
+        self.facts: dict[str, Any] = {}  # for the model card
+        if self.model.method.has_curriculum and not self.follows_curriculum:
+            raise ValueError(f"{self.model.config.method} has a curriculum of rationales, so it needs --recipe gold.")
+        if self.imitates_gold and not all(row["answer"] for row in rows):
+            raise ValueError(f"{self.name} learns from answers, and some rows have none. Use self-distill or grpo.")
+        self.prepare()
+
+    @classmethod
+    def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
+        """Why this recipe should be the default for these rows, or None if it should not."""
+        return None
+
+    def prepare(self) -> None:  # noqa: B027 (it is optional)
+        """Look at the rows, and refuse what the recipe cannot train."""
+
+    @abstractmethod
+    def dataset(self, stage: int, resuming: bool) -> list[Any]:
+        """What a stage trains on. Unless `resuming` from within it, the model is as the stage before left it."""
+
+    def workload(self) -> Workload:
+        return Workload([examples[-1] for examples in self.examples])
+
+    def questions(self) -> list[str]:
+        """All that may be trained on."""
+        return [row["question"] for row in self.rows]
+
+    def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
+        """What the held-out loss is measured on, given those rows and their gold examples."""
+        return examples
+
+    def start(self) -> None:
+        """Give an untrained model its first weights."""
+        self.model.method.fit_start(self.questions()[: self.fit_size], None)
+
+    def trainer(self, args: TrainingArguments, **parts: Any) -> ProjectorTrainer:
+        return ProjectorTrainer(self.model, args, **parts)
+
+    @property
+    def fit_size(self) -> int:
+        return _FIT_STATES // max(self.model.config.num_thoughts, 1)
+
+    def fits(self, example: Example) -> bool:
+        limit = context_length(self.model.backbone.config)
+        return not limit or len(example["input_ids"]) <= limit
+
+    def count_usable(self, usable: int, remedy: str) -> None:
+        said = f"{usable} of {len(self.rows)} questions {self.usable}"
+        if not usable:
+            raise ValueError(f"{said}, so there is nothing to learn from. {remedy}")
+        if usable < max(_FEW_QUESTIONS, _FEW_SHARE * len(self.rows)):
+            warnings.warn(f"Only {said}. That is probably too few to learn from. {remedy}", stacklevel=3)
+        self.facts["usable_rows"] = usable

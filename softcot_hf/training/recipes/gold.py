@@ -1,0 +1,46 @@
+"""The paper's recipe: imitate the data's own replies."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from ...methods import Method
+from ...tasks.rows import Row
+from ..clock import Workload
+from .base import Recipe
+
+_REASONED = ("number", "choice", "yes_no", "math")  # kinds whose answers a backbone has to work out
+
+
+class Gold(Recipe):
+    name, order = "gold", 0
+    imitates_gold = follows_curriculum = True
+
+    @classmethod
+    def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
+        if method.has_curriculum:
+            return f"{method.name} learns from a curriculum of rationales"
+        if not all(row["answer"] for row in rows):
+            return None
+        counts = {
+            "have a completion to imitate": sum(bool(row.get("completion")) for row in rows),
+            "have a rationale to imitate": sum(bool(row["rationale"]) for row in rows),
+            "have an answer that is itself the reply to learn": sum(row["kind"] not in _REASONED for row in rows),
+        }
+        return next((f"{n} of {len(rows)} rows {what}" for what, n in counts.items() if 2 * n >= len(rows)), None)
+
+    def prepare(self) -> None:
+        bare = sum(row["kind"] in _REASONED and not (row["rationale"] or row.get("completion")) for row in self.rows)
+        if bare:
+            some = "No row has a" if bare == len(self.rows) else f"{bare} of {len(self.rows)} rows have no"
+            warnings.warn(
+                f"{some} rationale, so the backbone learns to answer without reasoning, which often lowers accuracy. "
+                "If the rationales' column has another name, give --rationale-column.",
+                stacklevel=5,
+            )
+
+    def workload(self) -> Workload:
+        return Workload([examples[-1] for examples in self.examples], stages=len(self.examples[0]))
+
+    def dataset(self, stage: int, resuming: bool) -> list[Any]:
+        return [examples[stage] for examples in self.examples]

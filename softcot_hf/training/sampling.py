@@ -1,0 +1,55 @@
+"""Marked chains for training and validation rows: stored as they finish, and shared out among the processes."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..evaluation.baselines import ALL_METHODS
+from ..evaluation.marking import Marking
+from ..evaluation.settings import IMPLIED_SETTINGS, result_settings
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..results import ResultFolder, sole_run
+from ..solving import Solver
+from ..solving.processes import process_state, wait_for_everyone
+from ..solving.samples import store_samples
+from ..tasks.rows import Row
+from .arguments import RunOptions
+
+
+@dataclass
+class Sampler:
+    model: SoftCoTForCausalLM
+    task: str  # the data's name
+    marking: Marking
+    options: RunOptions
+    progress: bool
+
+    def answer(
+        self,
+        method: str,
+        rows: Sequence[Row],
+        split: str,
+        path: Path,
+        *,
+        description: str,
+        on_answer: Callable[[int], None],
+        seed: int = 0,
+        num_thoughts: int | None = None,
+        **decoding: Any,
+    ) -> ResultFolder:
+        """Give the result folder at `path` a sample for each row, by `zero-shot` or by the model's own method."""
+        model, folder, count = self.model.eval(), ResultFolder(path), num_thoughts or self.model.config.num_thoughts
+        contender = ALL_METHODS[method](model, rows, self.marking, count)
+        solver = Solver(model, bare=not contender.needs_projector, **self.options.decoding(), **decoding)
+        settings = result_settings(self.task, split, [seed], model, count, {method: contender}, solver)
+        is_main = process_state().is_main_process
+        with sole_run(folder.path) if is_main else nullcontext():
+            if is_main:
+                folder.claim(settings, {"model": None}, IMPLIED_SETTINGS)
+            wait_for_everyone()
+            bar = description if self.progress else None
+            store_samples(folder, method, contender, solver, self.marking, rows, [seed], bar, on_answer)
+            wait_for_everyone()
+        return folder

@@ -1,0 +1,98 @@
+"""Several devices and processes, simulated on a CPU. The tests marked `gpu` need a real one."""
+
+from datetime import timedelta
+
+import plain
+import pytest
+import torch
+from plain import QUESTIONS, prompt
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
+
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    """What `TrainingArguments` reports on a machine with two GPUs and no launcher."""
+    check = TrainingArguments.__post_init__
+
+    def with_two(self):
+        check(self)
+        self._n_gpu = 2
+
+    monkeypatch.setattr(TrainingArguments, "__post_init__", with_two)
+
+
+@pytest.mark.parametrize("arguments", [ProjectorTrainingArguments, TrainingArguments])
+def test_two_gpus_and_no_launcher_train_on_one(model, data, tmp_path, two_gpus, arguments):
+    called = []
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.append(type(module))):
+        trainer = train_projector(model, data, arguments(str(tmp_path / "out"), max_steps=1), max_new_tokens=2)
+    assert SoftCoTForCausalLM in called and torch.nn.DataParallel not in called
+    assert trainer.args.train_batch_size == model.config.training["batch_size"] == 8
+
+
+def test_a_bare_trainer_is_kept_from_data_parallel_or_told_what_to_do(model, tmp_path, two_gpus):
+    args = ProjectorTrainingArguments(str(tmp_path), max_steps=1, eval_strategy="no")
+    assert Trainer(model, args, train_dataset=[tokenize_example(model.tokenizer, "Why?", "1")]).args.n_gpu == 1
+    with pytest.raises(ValueError, match=r"DataParallel.*torchrun"):
+        model._replicate_for_data_parallel()
+
+
+def test_the_trainer_sees_that_the_backbone_is_quantized(model, tiny):
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True)}
+    quantized = SoftCoTForCausalLM.from_models(tiny("llama", hidden_size=64, head_dim=32), method="lora", **options)
+    assert quantized.is_loaded_in_4bit and not quantized.is_loaded_in_8bit and not model.is_loaded_in_4bit
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "name"),
+    [("ACCELERATE_USE_FSDP", "true", "FSDP"), ("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3", "ZeRO-3")],
+)
+def test_sharded_training_is_refused_before_anything_is_sampled(
+    refused, train, tmp_path, monkeypatch, variable, value, name
+):
+    monkeypatch.setenv(variable, value)
+    assert f"{name} is not supported" in refused(*train, "--output-dir", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [["--quantization=8bit"], ["--assistant=unused/model"]])
+def test_baselines_load_the_backbone_once_and_no_other_model(softcot, tiny, tmp_path, monkeypatch, flags):
+    loaded, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loaded.append(a) or load(*a, **k))
+    command = ["eval", "--backbone", tiny("llama"), "--data=demo", "--limit=2", "--max-new-tokens=1", *flags]
+    softcot(*command, "--methods", "zero-shot", "cot-unk", "--output-dir", tmp_path)
+    assert len(loaded) == 1
+
+
+def test_training_gives_its_process_group_a_long_timeout(tmp_path):
+    assert ProjectorTrainingArguments(str(tmp_path)).ddp_timeout_delta == timedelta(days=7)
+
+
+@pytest.mark.slow
+def test_processes_wait_for_a_slow_one_whoever_made_their_group(two_processes, tmp_path):
+    (tmp_path / "wait.py").write_text("""
+import time, torch.distributed as distributed
+from datetime import timedelta
+from softcot_hf.solving.processes import wait_for_everyone
+distributed.init_process_group("gloo")
+wait_for_everyone()
+distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+time.sleep(3 * distributed.get_rank())
+wait_for_everyone()
+print("met")
+""")
+    assert two_processes("wait.py").count("met") == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
+@pytest.mark.parametrize("method", ["softcot", "lora"])
+def test_a_model_trained_on_a_gpu_gives_the_same_tokens_on_a_cpu(softcot, train, tmp_path, method):
+    softcot(*train, "--method", method, "--dtype=float32", "--output-dir", tmp_path / "out")
+    on_cpu, on_gpu = (SoftCoTForCausalLM.from_pretrained(tmp_path / "out", device_map=name) for name in ("cpu", "auto"))
+    solutions = on_gpu.solve(QUESTIONS, max_new_tokens=6)
+    assert solutions == on_cpu.solve(QUESTIONS, max_new_tokens=6)
+    if method == "softcot":
+        assert solutions[0].chains[0].token_ids == plain.greedy(on_cpu, prompt(on_cpu, QUESTIONS[0]), QUESTIONS[0], 6)
