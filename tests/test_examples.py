@@ -1,0 +1,45 @@
+"""The task examples train and evaluate. The others run in test_hub.py."""
+
+import json
+import runpy
+import sys
+
+import pytest
+from conftest import ROOT
+
+from softcot_hf.scoring import function_scorer
+
+
+@pytest.fixture(autouse=True)
+def beside_the_examples(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "figure"),
+    [("labels", "label", "macro_f1"), ("json_replies", "json", "field_f1"), ("own_scorer", "text", "accuracy")],
+)
+def test_an_example_trains_and_evaluates(tiny, tmp_path, monkeypatch, name, kind, figure):
+    flags = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--max-steps=1", f"--output-dir={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", [name, *flags])
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    config, summary = (
+        json.loads((tmp_path / path).read_text()) for path in ("model/config.json", "results/summary.json")
+    )
+    assert (config["kind"], config["training"]["recipe"]) == (kind, "gold")
+    assert summary["complete"] and figure in summary["methods"]["softcot"]
+    assert summary["settings"].get("scorer") == ("same_rows" if name == "own_scorer" else None)
+
+
+def test_the_examples_scorer_runs_the_queries():
+    gold = "SELECT name FROM parts WHERE price > 7;"
+    replies = [
+        "```sql\nSELECT name FROM parts WHERE price >= 8\n```",
+        "SELECT name FROM parts",
+        "DROP TABLE parts",
+        "?",
+    ]
+    row = {"id": "1", "question": "Which?", "answer": gold, "columns": {"completion": gold}}
+    marks = function_scorer(f"{ROOT}/examples/own_scorer.py:same_rows").mark(replies, row)
+    assert [mark.score for mark in marks] == [1, 0, 0, 0]
