@@ -1,0 +1,56 @@
+"""Write `api.md` from the docstrings of the public names: python docs/write_api.py"""
+
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import softcot_hf
+
+PAGE = Path(__file__).with_name("api.md")
+MODEL_METHODS = (
+    *("from_models", "from_pretrained", "save_pretrained", "push_to_hub", "write_card", "solve", "generate", "forward"),
+    *("disable_thoughts", "soft_thoughts", "prompt_embeds", "training_examples"),
+)
+_INTRODUCTION = """\
+# API reference
+
+Everything that `softcot_hf` exports. `python docs/write_api.py` writes this page from the docstrings.
+"""
+
+
+def public_objects() -> dict[str, Any]:
+    """The model comes first, with its methods."""
+    model = softcot_hf.SoftCoTForCausalLM
+    methods = {f"{model.__name__}.{name}": getattr(model, name) for name in MODEL_METHODS}
+    return {model.__name__: model, **methods} | {name: getattr(softcot_hf, name) for name in softcot_hf.__all__}
+
+
+def parameters(thing: Any) -> list[inspect.Parameter] | None:
+    """None for a class that extends another library's, whose arguments that library documents."""
+    if inspect.isclass(thing) and any(not base.__module__.startswith("softcot_hf") for base in thing.__mro__[:-1]):
+        return None
+    found = inspect.signature(thing).parameters.values()
+    return [parameter.replace(annotation=parameter.empty) for parameter in found if parameter.name != "self"]
+
+
+def section(name: str, thing: Any) -> str:
+    text, _, returns = inspect.cleandoc(thing.__doc__).partition("\nReturns:\n")
+    text, _, arguments = text.partition("\nArgs:\n")
+    parts = [f"{'###' if '.' in name else '##'} `{name}`"]
+    if (own := parameters(thing)) is not None and (arguments or not own):
+        parts.append(f"```python\n{name.rpartition('.')[2]}{inspect.Signature(own)}\n```")
+    parts.append(text.strip())
+    entries = re.split(r"^    (\*{0,2}\w+): ", arguments, flags=re.MULTILINE)[1:]
+    rows = (f"| `{key}` | {' '.join(value.split())} |" for key, value in zip(entries[::2], entries[1::2], strict=True))
+    parts += ["\n".join(["| Argument | Meaning |", "|---|---|", *rows])] if entries else []
+    parts += [f"**Returns:** {' '.join(returns.split())}"] if returns else []
+    return "\n\n".join(parts) + "\n"
+
+
+def page() -> str:
+    return "\n".join([_INTRODUCTION, *(section(name, thing) for name, thing in public_objects().items())])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
