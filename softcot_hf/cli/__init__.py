@@ -10,9 +10,12 @@ from importlib import import_module
 
 COMMANDS = {
     "demo": "Train a small projector and test it, in minutes on a CPU.",
+    "compare": "Try prompting, prompt tuning, SoftCoT and LoRA on your data, and say which to deploy.",
     "train": "Train a projector, or another method, on questions and answers.",
     "ask": "Answer one question.",
     "eval": "Compare a trained model with baselines and controls.",
+    "export": "Store a projector's mean thoughts as a tuned prompt, which needs no assistant.",
+    "serve": "Serve models behind an OpenAI-compatible endpoint.",
     "sweep": "Train and evaluate a grid of settings, and give its table and plots.",
     "report": "Turn result folders into tables, plots and a page.",
     "inspect": "Show the tokens nearest to each thought, and how much the thoughts vary.",
