@@ -20,7 +20,7 @@ PACKAGE = ROOT / "softcot_hf"
 # From the top. A module imports from its own row and those below.
 LAYERS = [
     ["__init__", "__main__"],
-    ["cli"],
+    ["cli", "serving"],
     ["sweep", "report"],
     ["training"],
     ["evaluation", "convert", "inspection"],

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from ..processing.reader import PromptTooLongError
 from ..upstream import embedding_scale
 from .decoder import Chain, Decoder
 from .request import Event
@@ -41,13 +42,14 @@ class VllmDecoder(Decoder):
             served = list(self.client.models.list(timeout=30))
         except openai.OpenAIError as error:
             raise self._failure(error) from error
-        matching = [entry.id for entry in served if served_name in (entry.id, getattr(entry, "root", None))]
+        matching = [entry for entry in served if served_name in (entry.id, getattr(entry, "root", None))]
         if not matching:
             raise ValueError(
                 f"The server at {self.base_url} serves {', '.join(entry.id for entry in served)}, not the backbone "
                 f"{served_name}. If that is a copy of it, start the server with --served-model-name {served_name}."
             )
-        self.served_name, self.warned = matching[0], False
+        self.served_name, self.warned = matching[0].id, False
+        self.context: int | None = getattr(matching[0], "max_model_len", None)  # which may be less than the model's
         self.rest()
 
     def fit(self, settings: Settings) -> Settings:
@@ -70,7 +72,11 @@ class VllmDecoder(Decoder):
 
     def rest(self) -> None:
         self.running: list[Chain] = []
-        self.news: SimpleQueue[tuple[Chain, dict[str, Any] | Exception]] = SimpleQueue()
+        self.news: SimpleQueue[tuple[Chain, dict[str, Any] | Exception] | None] = SimpleQueue()
+
+    def wake(self) -> None:
+        """Make a `step` that is waiting for the server return, so that new work can start. Any thread may call this."""
+        self.news.put(None)
 
     def step(self) -> list[Event]:
         self.running = [chain for chain in self.running if not chain.stopped]
@@ -85,13 +91,22 @@ class VllmDecoder(Decoder):
                 Thread(target=self._call, args=(chains, body, self.news), daemon=True).start()
         events: list[Event] = []
         while not self.news.empty() or (self.running and not events):
-            chain, news = self.news.get()
+            if (item := self.news.get()) is None:
+                break
+            chain, news = item
             if not chain.stopped:
                 events.append(self._event(chain, news))
         return events
 
     def _body(self, chain: Chain) -> dict[str, Any]:
         request, settings, embeds = chain.request, chain.request.settings, io.BytesIO()
+        room = request.max_new_tokens
+        # The server refuses a request whose reply might not fit, where a local engine cuts the reply short.
+        if self.context and (room := min(room, self.context - len(request.ids))) < 1:
+            raise PromptTooLongError(
+                f"The prompt is too long for the vLLM server: it needs {len(request.ids) + 1} tokens and the limit is "
+                f"{self.context}. Shorten it, or start the server with a larger --max-model-len."
+            )
         # vLLM applies this scale to embeddings too. The result is a new tensor: a view would bring its whole storage.
         torch.save(request.checked_embeds(self.model).cpu() / embedding_scale(self.model), embeds)
         body = {
@@ -99,7 +114,7 @@ class VllmDecoder(Decoder):
             "prompt_embeds": base64.b64encode(embeds.getvalue()).decode(),
             "n": len(request.seeds),
             "seed": request.seeds[0],
-            "max_tokens": request.max_new_tokens,
+            "max_tokens": room,
             # Everything is stated, or the server would fill it in from its own generation config.
             "temperature": settings.temperature if settings.do_sample else 0,
             "top_p": settings.top_p,

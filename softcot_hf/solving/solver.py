@@ -13,7 +13,16 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
-from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Request, Settings, Written, open_engine
+from ..engine import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_MAX_NEW_TOKENS,
+    Choices,
+    Engine,
+    Request,
+    Settings,
+    Written,
+    open_engine,
+)
 from ..processing.examples import Turns, end_of_turn_id, prompt_text, reply_ids
 from ..processing.reader import check_length, context_length
 from ..processing.slots import embed_with_thoughts
@@ -22,6 +31,8 @@ from ..processing.thinking import ReplyDecoder, opened_thinking
 from ..scoring import Scorer, after_thinking, make_scorer
 
 Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
+
+_CHOICES_KEPT = 32
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,7 @@ class Solver:
     """Decoding settings and an engine, which stay the same over many prompts.
 
     With `bare`, the backbone itself writes, even where the model has a tuned copy. With `labels`, every reply is one
-    of them. The other arguments are those of `solve`.
+    of them. `engine` may be an open one, to share it. The other arguments are those of `solve`.
     """
 
     def __init__(
@@ -107,7 +118,7 @@ class Solver:
         model: Model,
         num_chains: int = 1,
         batch_size: int = DEFAULT_BATCH_SIZE,
-        engine: str = "transformers",
+        engine: str | Engine = "transformers",
         base_url: str | None = None,
         *,
         bare: bool = False,
@@ -139,7 +150,9 @@ class Solver:
             model.require_whole_backbone()
         elif engine == "vllm" and self.language_model is not model.backbone:
             raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
-        self.engine = open_engine(self.language_model, batch_size, engine, base_url, model.config.backbone_name_or_path)
+        if not isinstance(engine, Engine):
+            engine = open_engine(self.language_model, batch_size, engine, base_url, model.config.backbone_name_or_path)
+        self.engine = engine
         self.settings = self.engine.fit(settings)
         self._text = ReplyDecoder(model.tokenizer)
         self._sets = lru_cache(1)(call)  # a question's requests come in a row, and share the assistant's work
@@ -201,9 +214,12 @@ class Solver:
 
     def _label_choices(self, system_turns: Turns) -> Choices:
         """The labels as training writes them, which for a thinking model is after an empty thinking block."""
-        if (key := repr(system_turns)) not in self._choices:
+        if (choices := self._choices.get(key := repr(system_turns))) is None:
             tokenizer, chat = self.model.tokenizer, [*system_turns, {"role": "user", "content": "?"}]
             prompt, end = prompt_text(tokenizer, "?", 0, system_turns), end_of_turn_id(tokenizer)
             ids = [reply_ids(tokenizer, prompt, chat, label, end)[1] for label in self.labels or ()]
-            self._choices[key] = Choices([decode(tokenizer, own) for own in ids], ids)
-        return self._choices[key]
+            choices = Choices([decode(tokenizer, own) for own in ids], ids)
+            if len(self._choices) >= _CHOICES_KEPT:  # a server's clients bring any number of system prompts
+                self._choices.clear()
+            self._choices[key] = choices
+        return choices

@@ -1,0 +1,71 @@
+"""`softcot serve`"""
+
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any
+
+from ..configuration_softcot import SoftCoTConfig
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..saving.config import read_config
+from ..serving.options import ServingOptions
+from .loading import Loading
+from .parser import Parser, build
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_positional("model", nargs="+", help="Model folders or Hub ids, all trained on the same backbone.")
+    parser.add_options(ServingOptions, Loading)
+    parser.groups = {
+        "Listening": ["host", "port", "api_key"],
+        "Limits": ["batch_size", "max_queue", "max_body_bytes", "max_prompt_tokens", "max_new_tokens"],
+        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],
+    }
+
+
+def run(arguments: Namespace) -> None:
+    from ..serving.server import Server, listen  # here, so that --help needs no extra
+
+    if arguments.api_key is None:
+        arguments.api_key = os.environ.get("SOFTCOT_API_KEY")
+    options = build(ServingOptions, arguments)
+    listen(options).close()  # a port that is taken shows before the models load
+    server = Server(load(arguments.model, build(Loading, arguments), options.engine == "vllm"), options)
+    for name in ("uvicorn", "softcot_hf.serving"):
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logging.getLogger(name).handlers = [handler]
+    logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+    print(f"Serving {', '.join(server.models)} at {server.url}/v1", flush=True)
+    server.run()
+
+
+def load(names: Sequence[str], loading: Loading, embeddings_only: bool) -> dict[str, SoftCoTForCausalLM]:
+    """The models by id, on one backbone and one copy of each assistant. A clash shows before any weights are read."""
+    from ..serving.models import check_ids, model_id
+
+    configs = {name: read_config(os.path.expanduser(name), {}, {}) for name in names}
+    first = configs[names[0]]
+    for name, config in configs.items():
+        if _source(config, "backbone") != _source(first, "backbone"):
+            theirs, ours = (" ".join(map(str, _source(own, "backbone"))) for own in (config, first))
+            raise ValueError(
+                f"One server has one backbone, but {names[0]} needs {ours} and {name} needs {theirs}. "
+                "Start a server for each."
+            )
+    check_ids([*map(model_id, names), model_id(first.backbone_name_or_path or "backbone")])
+    loaded: dict[str, SoftCoTForCausalLM] = {}
+    # One with an assistant comes first, because --assistant applies to the first alone.
+    for name in sorted(names, key=lambda name: not configs[name].assistant_name_or_path):
+        assistant = _source(configs[name], "assistant")
+        nearest = min(loaded.values(), key=lambda model: _source(model.config, "assistant") != assistant, default=None)
+        if nearest is None:
+            loaded[name] = loading.saved(name, embeddings_only=embeddings_only)
+        else:
+            loaded[name] = loading.beside(nearest, os.path.expanduser(name))
+    return {model_id(name): loaded[name] for name in names}
+
+
+def _source(config: SoftCoTConfig, role: str) -> list[Any]:
+    return [value for key in ("name_or_path", "revision", "location") if (value := getattr(config, f"{role}_{key}"))]

@@ -1,0 +1,128 @@
+"""The models on offer, and how a chat request becomes work for an engine."""
+
+import copy
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..engine import Engine, open_engine
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..processing.examples import Turns, split_chat
+from ..processing.reader import PromptTooLongError
+from ..processing.template import chat_text, encode, escape, prepare_tokenizer
+from ..processing.thinking import ReplyDecoder, opened_thinking
+from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
+from ..solving.solver import Job, Prompt, Solver
+from .options import ServingOptions
+from .protocol import ApiError, ChatRequest
+
+_SOLVERS_KEPT = 16
+
+
+def model_id(name: str) -> str:
+    """A folder's name, or a repo id."""
+    path = os.path.expanduser(name)
+    return os.path.basename(os.path.abspath(path)) if os.path.isdir(path) or os.path.isabs(path) else name
+
+
+def check_ids(ids: Sequence[str]) -> None:
+    for name in ids:
+        if ids.count(name) > 1:
+            raise ValueError(
+                f"Two models would be served as {name!r}. An id is a folder's name, and the backbone has one too, so "
+                "rename a folder or link to it under another name."
+            )
+
+
+class BareBackbone:
+    """A model's backbone as its makers prompt it, with none of the model's instruction, system prompt or thoughts."""
+
+    def __init__(self, model: SoftCoTForCausalLM) -> None:
+        frozen = model.frozen["backbone"]
+        self.config, self.slot_id = copy.deepcopy(model.config), model.slot_id
+        self.config.labels = None
+        self.backbone = self.writer = model.backbone
+        self.require_whole_backbone = model.require_whole_backbone
+        own = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
+        self.generation_config = copy.deepcopy(own)
+        self.generation_config.eos_token_id = model.config.eos_token_id  # which has the template's end of turn
+        self.tokenizer = tokenizer = frozen.tokenizer()
+        self._template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
+        self._escaped = [text for text in prepare_tokenizer(tokenizer, "", 0) if text != MINIMAL_INSTRUCTION]
+
+    def prompt_for(self, question: str, earlier_turns: Turns) -> Prompt:
+        chat = [*earlier_turns, {"role": "user", "content": question}]
+        chat = [turn | {"content": escape(turn["content"], self._escaped)} for turn in chat]
+        text = chat_text(self.tokenizer, chat, chat_template=self._template)
+        return Prompt(encode(self.tokenizer, text), None, opened_thinking(text))
+
+
+class ServedModel:
+    """A model under its id, with the engine that writes for it."""
+
+    def __init__(
+        self, name: str, model: SoftCoTForCausalLM | BareBackbone, engine: Engine, options: ServingOptions
+    ) -> None:
+        self.name, self.model, self.engine, self.options = name, model, engine, options
+        self.decode = ReplyDecoder(model.tokenizer)
+        # Requests with the same options share their settings, so that the engine samples for them together.
+        self._solver = lru_cache(_SOLVERS_KEPT)(self._new_solver)
+        self.end_ids = self._new_solver(1, False, None).settings.end_ids
+
+    def job(self, request: ChatRequest) -> Job:
+        """Tokenize and check a request. This touches no engine's state, so any thread may call it."""
+        limit = self.options.max_prompt_tokens
+        try:
+            length = request.max_completion_tokens or request.max_tokens
+            solver = self._solver(request.n, request.constrain_labels, length, **request.generation())
+            if len(request.messages) > limit:  # which would be slow even to render
+                raise PromptTooLongError(f"The prompt has more messages than the limit of {limit} tokens.")
+            prompt = self.model.prompt_for(*split_chat(request.chat()))
+            if len(prompt.ids) > limit:
+                raise PromptTooLongError(f"The prompt has {len(prompt.ids)} tokens, and the limit is {limit}.")
+            seed = secrets.randbits(62) if request.seed is None else request.seed
+            job = solver.job(prompt, (seed, 0))  # as for the first question of `solve`
+        except PromptTooLongError as error:
+            raise too_long(error) from error
+        except ValueError as error:
+            raise ApiError(400, str(error)) from error
+        most = self.options.max_new_tokens
+        job.requests = [replace(own, max_new_tokens=min(own.max_new_tokens, most)) for own in job.requests]
+        return job
+
+    def _new_solver(self, num_chains: int, constrain_labels: bool, length: int | None, **generation: Any) -> Solver:
+        labels = self.model.config.labels if constrain_labels else None
+        if constrain_labels and not labels:
+            raise ApiError(400, f"constrain_labels needs labels, and {self.name} has none.", "constrain_labels")
+        return Solver(self.model, num_chains, engine=self.engine, labels=labels, max_new_tokens=length, **generation)
+
+
+def too_long(error: PromptTooLongError) -> ApiError:
+    return ApiError(400, str(error), "messages", "context_length_exceeded")
+
+
+def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOptions) -> dict[str, ServedModel]:
+    """The models and their bare backbone, by id. Those that leave the backbone's weights alone share one engine."""
+    if not models:
+        raise ValueError("Give at least one model to serve.")
+    first = next(iter(models.values()))
+    backbone_name = first.config.backbone_name_or_path
+    check_ids([*models, bare_id := model_id(backbone_name or "backbone")])
+    for name, model in models.items():
+        if model.backbone is not first.backbone:
+            raise ValueError(f"The models must share one loaded backbone. Load {name} with backbone=other.backbone.")
+        if options.engine == "vllm" and model.writer is not model.backbone:
+            raise ValueError(f"{name} changes the backbone's weights, so it cannot use the vllm engine.")
+        if options.engine != "vllm":
+            model.require_whole_backbone()
+    engines: dict[PreTrainedModel, Engine] = {
+        writer: open_engine(writer, options.batch_size, options.engine, options.base_url, backbone_name)
+        for writer in dict.fromkeys([first.backbone, *(model.writer for model in models.values())])
+    }
+    offered: dict[str, SoftCoTForCausalLM | BareBackbone] = {**models, bare_id: BareBackbone(first)}
+    return {name: ServedModel(name, model, engines[model.writer], options) for name, model in offered.items()}

@@ -1,0 +1,33 @@
+"""The server's settings and limits."""
+
+from dataclasses import dataclass
+
+from ..evaluation.options import option, require_positive
+
+
+@dataclass
+class ServingOptions:
+    """The arguments of `Server`, which are also the flags of `softcot serve`."""
+
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
+    port: int = option(8000, "The port to listen on. 0 picks a free one.")
+    api_key: str | None = option(None, "The key that clients must send. Default: SOFTCOT_API_KEY, or else none.")
+    batch_size: int = option(32, "Chains written at once, and the largest n of a request.")
+    max_queue: int = option(256, "Chains that may wait for a place in the batch. More get status 429.")
+    max_body_bytes: int = option(2**20, "The largest request body. A larger one gets status 413.")
+    max_prompt_tokens: int = option(2048, "The longest prompt. A longer one gets status 400.")
+    max_new_tokens: int = option(2048, "The most tokens in a reply, whatever a request asks for.")
+    shutdown_seconds: int = option(300, "How long the requests in flight may take to finish after SIGTERM.")
+    engine: str = option("transformers", "What writes the replies: transformers, or vllm with --base-url.")
+    base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
+
+    def __post_init__(self) -> None:
+        require_positive(
+            self, "batch_size", "max_body_bytes", "max_prompt_tokens", "max_new_tokens", "shutdown_seconds"
+        )
+        if self.max_queue < 0:
+            raise ValueError(f"max_queue must be at least 0, not {self.max_queue}.")
+        if not 0 <= self.port <= 65535:
+            raise ValueError(f"port must be from 0 to 65535, not {self.port}.")
+        if self.api_key is not None and not self.api_key.strip():  # often a shell variable that was never set
+            raise ValueError("The API key is empty. To serve without one, leave out --api-key and SOFTCOT_API_KEY.")

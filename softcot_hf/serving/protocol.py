@@ -1,0 +1,131 @@
+"""What a chat request may hold, and the shape of an error, as in OpenAI's API."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+# Options that are refused unless they have one of these values, which ask for nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "logit_bias": [{}],
+    "logprobs": [False],
+    "top_logprobs": [0],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "store": [False],
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+}
+_NO_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
+_LOWEST_TEMPERATURE = 1e-5  # dividing by less could overflow, which would fail the whole batch
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 502: "server_error"}
+
+
+class ApiError(Exception):
+    """A refusal or failure that the client is told of."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _ERROR_TYPES.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f'Each part must be {{"type": "text", "text": "..."}}, and one has the type {kind!r:.40}')
+    return "".join(part["text"] for part in content)
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if isinstance(stop, str) else stop
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Message(_Strict):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+    tool_calls: Any = None
+    function_call: Any = None
+
+    @model_validator(mode="after")
+    def _calls_nothing(self) -> Self:
+        if self.tool_calls or self.function_call:
+            raise ValueError("This server does not support tool_calls or function_call")
+        return self
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class ChatRequest(_Strict):
+    """The body of `/v1/chat/completions`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]],
+        Field(max_length=16, fail_fast=True),
+        BeforeValidator(_listed),
+    ] = []
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    # These are not OpenAI's.
+    top_k: int | None = Field(None, ge=0, lt=2**31)
+    repetition_penalty: float | None = Field(None, ge=0.1, le=10)
+    constrain_labels: bool = False
+
+    @classmethod
+    def read(cls, body: bytes | bytearray) -> Self:
+        """Parse a body, or raise an `ApiError` that names the first field that cannot work."""
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            field = ".".join(map(str, first["loc"])) or None
+            raise ApiError(
+                400, f"{field or 'The body'}: {first['msg'].removeprefix('Value error, ')}.", field
+            ) from None
+        for name, value in (request.model_extra or {}).items():
+            if name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
+                message = f"This server does not support {name:.80}. Leave it out."
+                raise ApiError(400, message, name[:80], "unsupported_parameter")
+        return request
+
+    def chat(self) -> list[dict[str, str]]:
+        """The messages as chat templates take them. Few templates know the developer role."""
+        return [{"role": m.role.replace("developer", "system"), "content": m.content} for m in self.messages]
+
+    def generation(self) -> dict[str, Any]:
+        """The options of `solve` that say how tokens are chosen. Without a temperature, it samples only if asked to."""
+        if self.temperature is None:
+            sample = self.n > 1 or bool(self.top_k) or self.top_p not in (None, 1)
+        else:
+            sample = self.temperature >= _LOWEST_TEMPERATURE
+        options: dict[str, Any] = {"do_sample": sample and self.top_p != 0}
+        names = ["repetition_penalty", *(["temperature", "top_p", "top_k"] if options["do_sample"] else [])]
+        return options | {name: value for name in names if (value := getattr(self, name)) is not None}

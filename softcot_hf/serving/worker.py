@@ -1,0 +1,151 @@
+"""The one thread that owns the engines. Other threads hand it orders, and it hands back text."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from queue import SimpleQueue
+
+from ..engine import Engine, Event, Request
+from ..solving.solver import Job
+from .models import ServedModel
+from .text import TextStream
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """More of one choice."""
+
+    index: int
+    text: str
+    tokens: int  # how many were written since its last piece
+    finish_reason: str | None
+
+
+@dataclass(eq=False)
+class Order:
+    """One chat request. `deliver` is called in the worker's thread, and after an exception it is not called again."""
+
+    model: ServedModel
+    job: Job
+    num_choices: int
+    stops: Sequence[str]
+    deliver: Callable[[Piece | Exception], None]
+    request_ids: list[int] = field(default_factory=list)  # in its model's engine
+
+
+@dataclass
+class _Chain:
+    choices: range  # several, where greedy choices would all be the same
+    stream: TextStream
+    opening: str  # a thinking block that the prompt left open
+    finished: bool = False
+
+    def read(self, event: Event, end_ids: set[int]) -> list[Piece]:
+        text, tokens, self.opening = self.opening, 0, ""
+        for token in event.token_ids:
+            if not self.stream.stopped:
+                text, tokens = text + ("" if token in end_ids else self.stream.add(token)), tokens + 1
+        if event.finished:
+            text += self.stream.finish()
+        self.finished = event.finished or self.stream.stopped
+        reason = "length" if event.truncated and not self.stream.stopped else "stop"
+        return [Piece(index, text, tokens, reason if self.finished else None) for index in self.choices]
+
+
+class Worker:
+    """Steps the engines in turn. Any thread may call `submit`, `cancel` and `stop`."""
+
+    def __init__(self, engines: Iterable[Engine]) -> None:
+        self._open: dict[Engine, dict[int, tuple[Order, list[_Chain]]]] = {engine: {} for engine in engines}
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def submit(self, order: Order) -> None:
+        self._send(partial(self._start, order))
+
+    def cancel(self, order: Order) -> None:
+        """Free the order's rows, if it still has any."""
+        self._send(partial(self._drop, order))
+
+    def stop(self) -> None:
+        self._send(None)
+
+    def run(self) -> None:
+        """Work until `stop`."""
+        while True:
+            while not self._inbox.empty() or not any(self._open.values()):
+                if (task := self._inbox.get()) is None:
+                    return
+                task()
+            for engine, requests in self._open.items():
+                if requests:
+                    self._step(engine)
+
+    def _send(self, task: Callable[[], None] | None) -> None:
+        self._inbox.put(task)
+        for decoder in (decoder for engine in self._open for decoder in engine.decoders):
+            if wake := getattr(decoder, "wake", None):  # its step waits for another server
+                wake()
+
+    def _start(self, order: Order) -> None:
+        engine, job = order.model.engine, order.job
+        count = sum(len(request.seeds) for request in job.requests)
+        try:
+            for request, numbers in _requests(order, count):
+                chains = [
+                    _Chain(
+                        range(number, order.num_choices, count),
+                        TextStream(order.model.decode, order.stops),
+                        job.opened_thinking,
+                    )
+                    for number in numbers
+                ]
+                order.request_ids.append(engine.add(request))
+                self._open[engine][order.request_ids[-1]] = order, chains
+        except Exception as error:
+            self._fail(order, error)
+
+    def _step(self, engine: Engine) -> None:
+        requests = self._open[engine]
+        try:
+            events = engine.step()
+        except Exception as error:
+            events = [Event(request_id, 0, error=error) for request_id in requests]
+        for event in events:
+            if event.request_id in requests:
+                order, chains = requests[event.request_id]
+                try:
+                    if event.error:
+                        raise event.error
+                    if not chains[event.chain].finished:
+                        for piece in chains[event.chain].read(event, order.model.end_ids):
+                            order.deliver(piece)
+                except Exception as error:
+                    self._fail(order, error)
+                else:
+                    if all(chain.finished for chain in chains):
+                        engine.abort(event.request_id)  # it is still running if a stop string ended it
+                        del requests[event.request_id]
+
+    def _fail(self, order: Order, error: Exception) -> None:
+        logger.error("A request to %s failed.", order.model.name, exc_info=error)
+        self._drop(order)
+        order.deliver(error)
+
+    def _drop(self, order: Order) -> None:
+        for request_id in order.request_ids:
+            order.model.engine.abort(request_id)
+            self._open[order.model.engine].pop(request_id, None)
+
+
+def _requests(order: Order, count: int) -> Iterator[tuple[Request, Sequence[int]]]:
+    """The engine's requests, each with the numbers of its chains among the order's `count`."""
+    for part, request in enumerate(order.job.requests):
+        numbers = range(part, count, len(order.job.requests))
+        if order.stops:  # an engine aborts whole requests, and each chain must be able to stop alone
+            for seed, number in zip(request.seeds, numbers, strict=True):
+                yield replace(request, seeds=[seed]), [number]
+        else:
+            yield request, numbers
