@@ -143,7 +143,7 @@ def test_a_question_too_long_is_counted_and_wrong(model, tmp_path):
     rows = [{"question": question, "answer": "4"} for question in [*QUESTIONS[:2], "Why? " * 400]]
     summary = evaluate_model(model, write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out", max_new_tokens=2)
     assert {(figures["questions"], figures["too_long"]) for figures in summary["methods"].values()} == {(3, 1)}
-    assert "1 of 3 questions are too long for softcot" in "\n".join(summary["verdict"])
+    assert "1 of 3 questions are too long for zero-shot, softcot, shuffled and mean," in summary["verdict"][-1]
 
 
 @pytest.mark.slow

@@ -44,7 +44,7 @@ def test_the_figures_follow_from_the_samples(tmp_path):
     expected = {"accuracy": 0.75, "accuracy_sd": 0.005**0.5, "truncated": 0.05, "unparsed": 0.25}
     expected |= {"tokens_per_answer": 9.5, "seconds": 10}
     assert {key: summary["methods"]["softcot"][key] for key in expected} == pytest.approx(expected)
-    better, parsing, thoughts, correction = summary["verdict"]
+    better, thoughts, correction, parsing = summary["verdict"]
     assert better.startswith("softcot is better than zero-shot (+55.0 points") and "for 3 comparisons" in correction
     assert "parsing could explain" in parsing and thoughts.startswith("No sign that the thoughts depend")
 
@@ -174,3 +174,64 @@ def test_its_own_files_are_replaced_whole_or_not_at_all(softcot, refused, runs, 
     monkeypatch.setattr(Path, "write_bytes", full_disk)
     assert "accuracy.png: No space left on device" in refused("report", runs)
     assert {path: path.read_bytes() for path in runs.glob("*.*")} == before
+
+
+def test_the_page_and_the_text_lead_with_the_conclusion_which_pairs_few_shot(softcot, tmp_path):
+    right = {"zero-shot": (2, 2), "few-shot": (15, 15), "softcot": (16, 16), "mean": (16, 16)}
+    folder = results(tmp_path / "a", "t", right)
+    paired = summarise(folder)["methods"]["softcot"]["against"]["few-shot"]
+    assert (paired["difference"], paired["won"], paired["comparisons"]) == (0.05, 1, 5)
+    said = (
+        "softcot (80.0%) is better than zero-shot (10.0%), and shows no detectable difference from few-shot (75.0%). "
+        "The mean thoughts do no worse, so the assistant may not be needed."
+    )
+    printed = " ".join(softcot("report", folder.path).split())
+    assert printed.startswith(said) and "`softcot export`" in printed
+    assert f'</h1>\n<p class="conclusion">{said}</p>' in (folder.path / "report.html").read_text(encoding="utf-8")
+    needed = summarise(results(tmp_path / "b", "t", right | {"mean": (2, 2)}))
+    assert "export" not in " ".join(needed["verdict"]) and "assistant" not in needed["conclusion"]
+
+
+def test_each_warning_is_given_once_over_methods_and_folders(softcot, tmp_path):
+    for name in "ab":
+        right = {"zero-shot": (2, 2), "few-shot": (9, 9), "softcot": (16, 16)}
+        results(tmp_path / "runs" / name, name, right, unparsed=True)
+    results(tmp_path / "runs/c", "c", {"zero-shot": (2, 2), "softcot": (16, 16)})
+    printed = " ".join(softcot("report", tmp_path / "runs").split())
+    for text in (printed, (tmp_path / "runs/report.html").read_text(encoding="utf-8")):
+        assert text.count("Warning") == 1 and "each of few-shot and softcot: 90.0% of" in text
+        assert "(In a and b.)" in text
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"instruction": "Be brief."}, "instructions"),
+        ({"system_prompt": "You add."}, "system prompts"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "template variables"),
+    ],
+)
+def test_rivals_with_other_prompts_are_warned_of(softcot, tmp_path, change, words):
+    rivals = {"lora": {"instruction": ""} | change, "prompt-tuning": {"instruction": None}}
+    folder = results(tmp_path / "a", "t", dict.fromkeys(["softcot", *rivals], (9, 9)), rivals=rivals)
+    assert summarise(folder)["verdict"][-1].startswith(f"Warning: lora was trained with other {words} than softcot")
+    results(tmp_path / "b", "t", {"softcot": (9, 9)}, method="softcot")
+    results(tmp_path / "c", "t", {"softcot": (8, 8)}, method="softcot", **change)
+    assert f"had different {words}" in softcot("report", tmp_path / "b", tmp_path / "c")
+
+
+def test_folders_are_paired_on_the_questions_and_answers_that_they_share(softcot, tmp_path):
+    golds, base = ["1"] * 30, ["1"] * 5 + ["2"] * 25
+    answered(tmp_path / "runs/a", "number", golds, {"zero-shot": base, "softcot": ["1"] * 22 + ["2"] * 8})
+    answered(tmp_path / "runs/b", "number", golds[:20], {"softcot": ["1"] * 9 + ["2"] * 11})
+    answered(tmp_path / "runs/other-answers", "number", ["3"] * 30, {"softcot": base})
+    answered(tmp_path / "runs/other-scorer", "number", golds, {"softcot": base}, scorer="mine")
+    printed = softcot("report", tmp_path / "runs", "--format=markdown")
+    rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if re.match(r"\| \S+ \(\w\) ", line)]
+    assert [row[:3] + row[5:] for row in rows] == [
+        ["softcot (a)", "softcot (b)", "+55.0 ↑", "11", "0", "20"],
+        ["softcot (b)", "zero-shot (a)", "+20.0", "4", "0", "20"],
+    ]
+    assert [row[4] for row in rows] == [f"{2 * 2 * 0.5**won:.3f}" for won in (11, 4)]  # McNemar's, for two pairs
+    page = (tmp_path / "runs/report.html").read_text(encoding="utf-8")
+    assert '</h1>\n<p class="conclusion">softcot (a) is better than softcot (b)' in page and "Between folders" in page

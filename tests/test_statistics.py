@@ -133,7 +133,7 @@ def test_the_verdict_says_what_the_seeds_leave_open_and_what_was_corrected():
     assert UNDETECTED in lucky[0] and "could be luck of the seeds" in lucky[1] and len(lucky) == 2
     said = " ".join(summary(dict.fromkeys(["zero-shot", "few-shot", "softcot", "mean"], right[:, :1]))["verdict"])
     assert "few-shot depends on the seed and had only one" in said and "softcot depends" not in said
-    assert "corrected for 4 comparisons" in said
+    assert "corrected for 5 comparisons" in said
 
 
 def test_rounding_never_seems_to_contradict_the_verdict():

@@ -1,12 +1,17 @@
 """`softcot eval`"""
 
+import json
 import shlex
+import warnings
 from argparse import Namespace
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
 
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.options import EvalOptions
 from ..evaluation.run import evaluate_model
+from ..evaluation.verdict import can_export
 from ..report.runs import Run
 from ..report.tables import run_text
 from ..results import ResultFolder
@@ -27,7 +32,7 @@ def add_arguments(parser: Parser) -> None:
     add_prompting(parser, saved=True)
     add_scorer(parser)
     parser.groups = {
-        "Data": [*DATA_FLAGS, "split", "limit", "train_data"],
+        "Data": [*DATA_FLAGS, "split", "limit", "sample", "train_data"],
         "What is compared": ["output_dir", "methods", "rivals", "seeds", "num_examples", "backbone", "assistant"],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
         "Decoding": ["num_chains", "max_new_tokens", "do_sample", "temperature", "constrain_labels", "batch_size"],
@@ -43,13 +48,23 @@ def check(arguments: Namespace) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    summary = evaluate(arguments)
+    if process_state().is_main_process:
+        print(run_text(Run(ResultFolder(arguments.output_dir), summary, summary["settings"]["task"])))
+        if can_export(summary):
+            print(f"\nTo do without the assistant: {_export_command(arguments)}")
+        print(f"\nFor plots, and the chains side by side: softcot report {shlex.quote(arguments.output_dir)}")
+
+
+def evaluate(arguments: Namespace) -> dict[str, Any]:
+    """Gives the summary."""
     source, options, loading = build(DataSource, arguments), build(EvalOptions, arguments), build(Loading, arguments)
     if not arguments.model:
         if arguments.rivals:
             raise ValueError("--rivals go beside a trained MODEL. Give it first.")
         options.methods = _baselines(options.methods, loading)
     check(arguments)
-    state = process_state()
+    process_state()  # under a launcher, this joins the other processes
     settings = {"embeddings_only": options.engine == "vllm", **prompting(arguments)}
     if arguments.model:
         model = loading.saved(arguments.model, **settings)
@@ -58,12 +73,25 @@ def run(arguments: Namespace) -> None:
     else:  # the untrained method that needs no second model
         model = replace(loading, assistant=None).new(method="prompt-tuning", **settings)
     rivals = [loading.beside(model, name) for name in arguments.rivals]
-    summary = evaluate_model(
-        model, source, arguments.output_dir, rivals=rivals, scorer=arguments.scorer, **asdict(options)
-    )
-    if state.is_main_process:
-        print(run_text(Run(ResultFolder(arguments.output_dir), summary, source.name)))
-        print(f"\nFor plots, and the chains side by side: softcot report {shlex.quote(arguments.output_dir)}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* test questions occur in the training data")  # the verdict says so
+        return evaluate_model(
+            model, source, arguments.output_dir, rivals=rivals, scorer=arguments.scorer, **asdict(options)
+        )
+
+
+def _export_command(arguments: Namespace) -> str:
+    """With every flag that decided the mean thoughts."""
+    defaults = {field.name: field.default for options in (DataSource, Loading) for field in fields(options)}
+    defaults |= {"split": "test", **dict.fromkeys(("limit", "sample", "num_thoughts", *PROMPTING))}
+    given = {name: value for name in defaults if (value := getattr(arguments, name)) != defaults[name]}
+    folder = f"{Path(arguments.model).resolve().name}-mean"
+    return shlex.join(["softcot", "export", arguments.model, *as_flags(given | {"output_dir": folder})])
+
+
+def as_flags(values: dict[str, Any]) -> list[str]:
+    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in values.items()}
+    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
 
 
 def _baselines(chosen: list[str] | None, loading: Loading) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..report.outputs import check_outputs
 from ..report.page import render_page
+from ..report.pairs import Pair, pair_folders
 from ..report.plots import draw_plots
 from ..report.runs import Run, load_runs
 from ..report.tables import as_markdown, as_text
@@ -37,21 +38,21 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--max-questions must be at least 0.")
     runs = load_runs(arguments.dirs)
     folder = Path(arguments.output_dir or arguments.dirs[0]).expanduser()
-    plots = draw_plots(runs)
+    plots, pairs = draw_plots(runs), pair_folders(runs)
     images = {f"{name}.png": image for name, image in plots.items()}
     check_outputs(folder, ["report.html", *images])
     if arguments.card:
-        _add_to_card(Path(arguments.card).expanduser(), runs)
-    print(_FORMATS[arguments.format](runs))
+        _add_to_card(Path(arguments.card).expanduser(), runs, pairs)
+    print(_FORMATS[arguments.format](runs, pairs))
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, image in images.items():
         write_atomically(folder / name, image)
-    write_atomically(folder / "report.html", render_page(runs, plots, arguments.max_questions))
+    write_atomically(folder / "report.html", render_page(runs, plots, arguments.max_questions, pairs))
     print(f"\nWrote {folder / 'report.html'}, with {' and '.join(images)} beside it.", file=sys.stderr)
 
 
-def _add_to_card(model: Path, runs: list[Run]) -> None:
+def _add_to_card(model: Path, runs: list[Run], pairs: list[Pair]) -> None:
     if not model.is_dir():
         raise NotADirectoryError(f"--card takes a model folder on this machine, and {model} is not one.")
     fingerprint = weights_fingerprint(read_weights(model, {}))
@@ -59,4 +60,4 @@ def _add_to_card(model: Path, runs: list[Run]) -> None:
         measured = [run.settings.get("projector"), *(own["weights"] for own in run.settings.get("rivals", {}).values())]
         if any(measured) and fingerprint not in measured:
             raise ValueError(f"{run.folder.path} was measured on another projector than the one in {model}.")
-    write_results(model, fingerprint, as_markdown(runs))
+    write_results(model, fingerprint, as_markdown(runs, pairs))

@@ -29,7 +29,7 @@ _GROUPS = {
     "Data": [*DATA_FLAGS[1:], "rationale_column"],
     "What is trained": ["method", "recipe", "num_thoughts", *PROMPTING[:-1]],
     "Steps": [
-        *("num_train_epochs", "max_steps", "learning_rate", "per_device_train_batch_size"),
+        *("num_train_epochs", "max_steps", "train_minutes", "learning_rate", "per_device_train_batch_size"),
         *("gradient_accumulation_steps", "seed"),
     ],
     "Validation": [
@@ -88,6 +88,12 @@ def check(arguments: Namespace) -> list[Row]:
 
 
 def run(arguments: Namespace) -> None:
+    trainer = train(arguments)
+    if trainer.is_world_process_zero():
+        _report(trainer, trainer.model.config.training or {}, arguments.scorer)
+
+
+def train(arguments: Namespace) -> ProjectorTrainer:
     method = METHODS[arguments.method]
     if arguments.learning_rate is None:
         arguments.learning_rate = method.learning_rate
@@ -103,9 +109,7 @@ def run(arguments: Namespace) -> None:
     settings = recipe_settings(recipe, method.name) | given | prompting(arguments)
     model = build(Loading, arguments).new(method=method.name, **settings)
     options |= {name: getattr(arguments, name) for name in ("recipe", "validation_data", "validation_rows", "scorer")}
-    trainer = train_projector(model, build(DataSource, arguments), args, **options)
-    if trainer.is_world_process_zero():
-        _report(trainer, model.config.training or {}, arguments.scorer)
+    return train_projector(model, build(DataSource, arguments), args, **options)
 
 
 def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> None:

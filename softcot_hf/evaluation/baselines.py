@@ -1,7 +1,7 @@
 """Trained methods, baselines and controls, behind one interface. Each decides the prompt, and nothing else."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -25,6 +25,7 @@ from ..tasks.splits import row_key
 from ..upstream import embed_tokens
 from .marking import Marking
 
+ANY_QUESTION = "YOUR QUESTION"
 _MEAN_OVER = 256  # questions
 
 
@@ -54,7 +55,10 @@ class Contender:
 
     def prompt(self, row: Row, seed: int) -> Prompt:
         """The question, after what the scorer tells an untrained model: trained ones must not win on format alone."""
-        return self._untrained(row, row["question"], _turns(row))
+        return self._untrained(row, row["question"], self.earlier_turns(row, seed))
+
+    def earlier_turns(self, row: Row, seed: int) -> Turns:
+        return _turns(row)
 
     def _untrained(self, row: Row, question: str, turns: Turns, num_thoughts: int = 0) -> Prompt:
         told = with_instruction(self.marking.instruction(row), question)
@@ -64,8 +68,18 @@ class Contender:
 class ZeroShot(Contender):
     """The question alone."""
 
+    def chat(self, seed: int) -> list[Mapping[str, str]]:
+        """The messages that ask the bare backbone any question in this way, through its own chat template."""
+        config, system = self.model.config, [turn for turn in _turns(self.rows[0]) if turn["role"] == "system"]
+        if config.system_prompt and not system:
+            system = [{"role": "system", "content": config.system_prompt}]
+        row = self.rows[0] | {"question": ANY_QUESTION, "earlier_turns": system}
+        asked = with_instruction(self.marking.instruction(row), ANY_QUESTION)
+        last = {"role": "user", "content": with_instruction(config.instruction or "", asked)}
+        return [*self.earlier_turns(row, seed), last]
 
-class FewShot(Contender):
+
+class FewShot(ZeroShot):
     """Worked examples as earlier turns of the chat. The seed draws them, and none is ever the question itself."""
 
     seeded = True
@@ -87,14 +101,14 @@ class FewShot(Contender):
                 "hold too few. Give --train-data, or a lower --num-examples."
             )
 
-    def prompt(self, row: Row, seed: int) -> Prompt:
+    def earlier_turns(self, row: Row, seed: int) -> Turns:
         drawn = Random(seed).sample(self._pool, min(len(self._pool), self.num_examples + 1))
         turns = [turn for turn in _turns(row) if turn["role"] == "system"]
         for example in [example for key, example in drawn if key != row_key(row)][: self.num_examples]:
             asked = with_instruction(self.model.config.instruction or "", example["question"])
             reply = example.get("completion") or self.marking.reply(example)
             turns += [*_dialogue(example), {"role": "user", "content": asked}, {"role": "assistant", "content": reply}]
-        return self._untrained(row, row["question"], [*turns, *_dialogue(row)])
+        return [*turns, *_dialogue(row)]
 
 
 class CoTUnk(Contender):
@@ -172,7 +186,7 @@ class Control(Trained):
     needs_assistant = True
 
     @cached_property
-    def _thoughts(self) -> dict[str, Thoughts]:
+    def thoughts(self) -> dict[str, Thoughts]:
         """Of each distinct question that fits the models."""
         found: dict[str, Thoughts] = {}
         for row in self.rows:
@@ -190,27 +204,30 @@ class Shuffled(Control):
     _partners: dict[int, dict[str, str]] = field(default_factory=dict, init=False)
 
     def check(self) -> None:
-        if len(self._thoughts) == 1:
+        if len(self.thoughts) == 1:
             raise ValueError("shuffled needs at least two different questions. Give more, or name the --methods.")
 
     def prompt(self, row: Row, seed: int) -> Prompt:
         prompt = super().prompt(row, seed)
         if seed not in self._partners:
-            order = Random(seed).sample(list(self._thoughts), len(self._thoughts))
+            order = Random(seed).sample(list(self.thoughts), len(self.thoughts))
             self._partners[seed] = dict(zip(order, [*order[1:], order[0]], strict=True))
-        return replace(prompt, thoughts=self._thoughts[self._partners[seed][row["question"]]])
+        return replace(prompt, thoughts=self.thoughts[self._partners[seed][row["question"]]])
 
 
 class Mean(Control):
     """The same thoughts for every question: their mean over the questions, or over a fixed sample of many."""
 
     @cached_property
-    def _mean(self) -> Tensor:
-        chosen = Random(0).sample(list(self._thoughts.values()), min(_MEAN_OVER, len(self._thoughts)))
-        return torch.stack([thoughts() for thoughts in chosen]).mean(0)
+    def averaged(self) -> list[Thoughts]:
+        return Random(0).sample(list(self.thoughts.values()), min(_MEAN_OVER, len(self.thoughts)))
+
+    @cached_property
+    def mean(self) -> Tensor:
+        return torch.stack([thoughts() for thoughts in self.averaged]).mean(0)
 
     def prompt(self, row: Row, seed: int) -> Prompt:
-        return replace(super().prompt(row, seed), thoughts=lambda: self._mean)
+        return replace(super().prompt(row, seed), thoughts=lambda: self.mean)
 
 
 def _turns(row: Row) -> Turns:

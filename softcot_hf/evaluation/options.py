@@ -1,9 +1,12 @@
 """The options of decoding and of an evaluation."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from random import Random
 from typing import Any
 
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..tasks.rows import Row
 from .baselines import ALL_METHODS
 
 DEFAULT_METHODS = ("zero-shot", "softcot", "shuffled", "mean")
@@ -69,10 +72,11 @@ class EvalOptions(DecodingOptions):
     train_data: str | None = option(None, "Rows for few-shot and the leak check. Default: the task's train split.")
     num_examples: int = option(4, "Worked examples for few-shot.")
     hint_tokens: int | None = option(None, "The most tokens in an assist-cot hint. Default: the number of thoughts.")
+    sample: int | None = option(None, "Answer only a fixed random sample of this many rows. Default: all.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "limit", "num_examples", "hint_tokens", "num_thoughts")
+        require_positive(self, "limit", "sample", "num_examples", "hint_tokens", "num_thoughts")
         if isinstance(self.methods, str):
             self.methods = [self.methods]
         for name in self.methods or ():
@@ -82,3 +86,14 @@ class EvalOptions(DecodingOptions):
         self.seeds = sorted(set(self.seeds))
         if not self.seeds:
             raise ValueError("Give at least one seed.")
+
+    def choose(self, rows: Sequence[Row]) -> list[Row]:
+        """The rows to answer."""
+        return sample_rows(rows[: self.limit], self.sample)
+
+
+def sample_rows(rows: Sequence[Row], count: int | None) -> list[Row]:
+    """At most `count` of them, in their order. A file may be sorted by its answers, so its start would not do."""
+    if count is None or count >= len(rows):
+        return list(rows)
+    return [rows[index] for index in sorted(Random(0).sample(range(len(rows)), count))]

@@ -17,7 +17,7 @@ from ..tasks.public import TASKS, MissingSplitError
 from ..tasks.rows import Row
 from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
 from ..tasks.splits import hold_out_rows, row_key
-from .baselines import ALL_METHODS, Contender
+from .baselines import ALL_METHODS, Contender, ZeroShot
 from .marking import Marking, UserScorer, as_labels
 from .options import DEFAULT_METHODS, EvalOptions
 from .preview import show_first_row
@@ -37,6 +37,7 @@ def evaluate_model(
     scorer: UserScorer | None = None,
     split: str = "test",
     limit: int | None = None,
+    sample: int | None = None,
     seeds: Sequence[int] = (0,),
     train_data: Data | DataSource | None = None,
     data_dir: str | os.PathLike[str] | None = None,
@@ -59,6 +60,7 @@ def evaluate_model(
         scorer: Your own function with trl's reward signature, or `file.py:name`. Default: that of the answers' kind.
         split: `test`, `validation` or `train`.
         limit: Answer only this many rows, from the start.
+        sample: Answer only a fixed random sample of this many rows.
         seeds: Seeds for sampling, worked examples and shuffling. Every method runs once for each.
         train_data: Rows for `few-shot` and the leak check. Default: the task's train split.
         data_dir: Copies of the tasks, to use in place of the Hub.
@@ -73,7 +75,7 @@ def evaluate_model(
     Returns:
         What is written to `summary.json`.
     """
-    sizes: dict[str, Any] = {"limit": limit, "num_examples": num_examples, "hint_tokens": hint_tokens}
+    sizes: dict[str, Any] = {"limit": limit, "sample": sample, "num_examples": num_examples, "hint_tokens": hint_tokens}
     options = EvalOptions(methods=methods, seeds=list(seeds), split=split, **sizes, **decoding)  # type: ignore[arg-type]
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
     models = _models(model, rivals, options.methods)
@@ -83,7 +85,7 @@ def evaluate_model(
     known_labels = model.config.labels or Marking(training_rows).labels or []
     if source.kind is None and rows_fingerprint(all_rows[:limit]) != begun.get("data"):
         all_rows = as_labels(all_rows, known_labels)
-    rows, marking = all_rows[:limit], Marking(all_rows, known_labels, scorer)
+    rows, marking = options.choose(all_rows), Marking(all_rows, known_labels, scorer)
     examples = (training_rows or _borrowed_examples(source, all_rows)) if "few-shot" in models else []
     if len(kinds := {row["kind"] for row in rows}) == 1 and kinds <= _WORDED:
         examples = [row | {"kind": rows[0]["kind"]} if row["kind"] in _WORDED else row for row in examples]
@@ -113,7 +115,9 @@ def evaluate_model(
     is_main = process_state().is_main_process
     with sole_run(folder.path) if is_main else nullcontext():
         if is_main:
-            folder.claim(settings, {"model": model.name_or_path or None, "leaked": leaked}, IMPLIED_SETTINGS)
+            chats = {name: own.chat(options.seeds[0]) for name, own in contenders.items() if isinstance(own, ZeroShot)}
+            about = {"model": model.name_or_path or None, "leaked": leaked, "chats": chats}
+            folder.claim(settings, about, IMPLIED_SETTINGS)
             if progress:
                 show_first_row(model, rows[0], count if "projector" in settings else 0)
         wait_for_everyone()

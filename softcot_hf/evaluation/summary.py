@@ -10,7 +10,7 @@ from ..scoring import make_scorer
 from ..tasks.splits import row_key
 from .baselines import ALL_METHODS
 from .paired import compare
-from .verdict import BASELINE, CONTROLS, own_method, verdict
+from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, own_method, verdict
 
 # For each different question and each seed, the samples of its rows. A repeated question has several rows.
 Grid = dict[str, list[list[Sample]]]
@@ -70,7 +70,7 @@ def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict
             methods[name]["against"][other] = found
     complete = all(methods.get(name, {}).get("questions") == settings["questions"] for name in settings["methods"])
     summary = {"format_version": FORMAT_VERSION, **header, "complete": complete, "methods": methods}
-    return summary | {"verdict": verdict(summary)}
+    return summary | {"conclusion": conclusion(summary), "verdict": verdict(summary)}
 
 
 def score_of(sample: Sample) -> float:
@@ -126,9 +126,10 @@ def _scores(grid: Grid) -> dict[str, list[float]]:
 
 
 def _planned_pairs(settings: dict[str, Any]) -> list[tuple[str, str]]:
-    """Each method with zero-shot, and the model's own method with its controls and rivals."""
+    """Each method with zero-shot, and the model's own method with few-shot, its controls and its rivals."""
     names, own = settings["methods"], own_method(settings)
-    pairs = [(name, BASELINE) for name in names] + [(own, other) for other in (*CONTROLS, *settings.get("rivals", ()))]
+    others = FEW_SHOT, *CONTROLS, *settings.get("rivals", ())
+    pairs = [(name, BASELINE) for name in names] + [(own, other) for other in others]
     return [(name, other) for name, other in pairs if name != other and name in names and other in names]
 
 
@@ -153,7 +154,7 @@ def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any
         "too_long": len({sample["id"] for sample in samples if sample["too_long"]}),
         "tokens_per_answer": total["tokens"] / written,
         "prompt_tokens": total["prompt_tokens"] / written,
-        "seconds": round(total["seconds"] / len(accuracies), 2),
+        "seconds": round(total["seconds"] / len(accuracies), 4),
     }
     if (kind := samples[0]["kind"]) and not settings.get("scorer"):
         pairs = [(first["answer"], first["gold"]) for first, *_ in cells]

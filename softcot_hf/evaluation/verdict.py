@@ -1,13 +1,20 @@
 """The figures in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
 from .paired import ALPHA
 
-BASELINE = "zero-shot"
+BASELINE, FEW_SHOT = "zero-shot", "few-shot"
 CONTROLS = ("shuffled", "mean")
+WARNING = "Warning: "
+
+_PROMPT_SETTINGS = {
+    "instruction": "instructions",
+    "system_prompt": "system prompts",
+    "chat_template_kwargs": "template variables",
+}
 
 # What can make a right chain count as wrong, and the remedy.
 _ARTEFACTS = {
@@ -26,27 +33,52 @@ def measure(settings: dict[str, Any]) -> str:
     return "score" if settings.get("scorer") else "accuracy"
 
 
+def conclusion(summary: dict[str, Any]) -> str:
+    """The verdict in brief: how the model's own method stands against the others, and whether to keep its assistant."""
+    methods, own = summary["methods"], own_method(summary["settings"])
+    sentences = []
+    for name in [own] if own in methods else [name for name in methods if name not in CONTROLS]:
+        against = {other: found for other, found in methods[name]["against"].items() if other not in CONTROLS}
+        clauses = [
+            f"{_relation(word)} {listed(others)}"
+            for word in dict.fromkeys(found["verdict"] for found in against.values())
+            if (others := [_with_score(other, methods) for other in against if against[other]["verdict"] == word])
+        ]
+        sentences += [f"{_with_score(name, methods)} {', and '.join(clauses)}."] if clauses else []
+    if not sentences:
+        scores = listed(_with_score(name, methods) for name in methods) or "nothing yet"
+        sentences.append(f"Measured: {scores}. There is nothing to compare with.")
+    if can_export(summary):
+        sentences.append("The mean thoughts do no worse, so the assistant may not be needed.")
+    return " ".join(sentences)
+
+
+def can_export(summary: dict[str, Any]) -> bool:
+    """Whether the model was compared with its mean thoughts, and did not beat them."""
+    against = summary["methods"].get(own_method(summary["settings"]), {}).get("against", {})
+    return "mean" in against and against["mean"]["verdict"] != "better"
+
+
 def verdict(summary: dict[str, Any]) -> list[str]:
-    """What a summary shows, as sentences. Those that cast doubt on the others start with "Warning"."""
-    methods, questions = summary["methods"], summary["settings"]["questions"]
-    lines = []
-    for name, figures in methods.items():
-        if name not in CONTROLS and (comparison := figures["against"].get(BASELINE)):
-            lines += [_against(name, BASELINE, comparison), *_artefacts(name, methods, comparison["difference"])]
+    """What a summary shows, as sentences. Those that cast doubt on the others come last, and start with "Warning"."""
+    methods, own = summary["methods"], own_method(summary["settings"])
+    lines = [difference_text(name, BASELINE, found) for name, found in _against_baseline(methods).items()]
     if BASELINE not in summary["settings"]["methods"]:
         lines.append(f"There is no verdict without {BASELINE} among the methods.")
-    own = own_method(summary["settings"])
     against = methods.get(own, {}).get("against", {})
-    lines += [_against(own, rival, against[rival]) for rival in against if rival not in (BASELINE, *CONTROLS)]
-    lines += [*_controls(own, against), *_notes(summary)]
-    for name, figures in methods.items():
-        if too_long := figures["too_long"]:
-            lines.append(f"Warning: {too_long} of {questions} questions are too long for {name}, and count as wrong.")
-    if leaked := summary["about"].get("leaked"):
-        lines.append(f"Warning: {leaked} of {questions} test questions occur in the training data.")
-    if not summary["complete"]:
-        lines.append("Warning: this run is unfinished, and short answers finish first. Run its command again.")
-    return lines
+    lines += [difference_text(own, other, against[other]) for other in against if other not in (BASELINE, *CONTROLS)]
+    return [*lines, *_controls(own, against), *_notes(summary), *(WARNING + line for line in cautions(summary))]
+
+
+def prompt_differences(settings: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """What differs between two models' prompts, in words."""
+    return [words for key, words in _PROMPT_SETTINGS.items() if (settings.get(key) or "") != (other.get(key) or "")]
+
+
+def listed(names: Iterable[str]) -> str:
+    """Such as `a, b and c`."""
+    *others, last = list(names) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def p_text(p_value: float) -> str:
@@ -105,21 +137,54 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _against(name: str, other: str, comparison: dict[str, Any]) -> str:
-    word = comparison["verdict"]
-    said = f"is {word} than" if word in ("better", "worse") else f"shows {word} from"
-    return f"{name} {said} {other} ({comparison_text(comparison)})."
+def difference_text(name: str, other: str, comparison: dict[str, Any]) -> str:
+    return f"{name} {_relation(comparison['verdict'])} {other} ({comparison_text(comparison)})."
 
 
-def _artefacts(name: str, methods: dict[str, Any], gap: float) -> list[str]:
+def _relation(word: str) -> str:
+    return f"is {word} than" if word in ("better", "worse") else f"shows {word} from"
+
+
+def _with_score(name: str, methods: dict[str, Any]) -> str:
+    return f"{name} ({methods[name]['accuracy']:.1%})"
+
+
+def _against_baseline(methods: dict[str, Any]) -> dict[str, Any]:
+    paired = ((name, figures["against"].get(BASELINE)) for name, figures in methods.items() if name not in CONTROLS)
+    return {name: found for name, found in paired if found}
+
+
+def cautions(summary: dict[str, Any]) -> Iterator[str]:
+    """What casts doubt on the figures: one line for each cause, however many methods it concerns."""
+    methods, settings = summary["methods"], summary["settings"]
+    yield from _artefacts(methods)
+    rivals = {name: prompt_differences(settings, own) for name, own in settings.get("rivals", {}).items()}
+    if unlike := [name for name in rivals if rivals[name]]:
+        what = listed(dict.fromkeys(words for name in unlike for words in rivals[name]))
+        yield (
+            f"{listed(unlike)} {'were' if unlike[1:] else 'was'} trained with other {what} than "
+            f"{own_method(settings)} has here, so a gap between them may come from the prompt and not from the method."
+        )
+    for too_long in dict.fromkeys(figures["too_long"] for figures in methods.values() if figures["too_long"]):
+        names = listed(name for name, figures in methods.items() if figures["too_long"] == too_long)
+        yield f"{too_long} of {settings['questions']} questions are too long for {names}, and count as wrong."
+    if leaked := summary["about"].get("leaked"):
+        yield f"{leaked} of {settings['questions']} test questions occur in the training data."
+    if not summary["complete"]:
+        yield "this run is unfinished, and short answers finish first. Run its command again."
+
+
+def _artefacts(methods: dict[str, Any]) -> Iterator[str]:
     """Warn where the method that is behind lost enough answers this way to cover half the gap."""
-    behind = BASELINE if gap > 0 else name
-    return [
-        f"Warning: {cause} could explain the gap between {name} and {BASELINE}: {methods[behind][key]:.1%} of "
-        f"{behind}'s answers were wrong and {what}. {remedy}"
-        for key, (cause, what, remedy) in _ARTEFACTS.items()
-        if gap and methods[behind][key] >= abs(gap) / 2
-    ]
+    gaps = {name: found["difference"] for name, found in _against_baseline(methods).items() if found["difference"]}
+    behind = {name: BASELINE if gap > 0 else name for name, gap in gaps.items()}
+    for key, (cause, what, remedy) in _ARTEFACTS.items():
+        if names := [name for name, gap in gaps.items() if methods[behind[name]][key] >= abs(gap) / 2]:
+            losers = dict.fromkeys(behind[name] for name in names)
+            shares = listed(f"{methods[name][key]:.1%} of {name}'s answers" for name in losers)
+            between = f"gaps between {BASELINE} and each of {listed(names)}"
+            between = between if names[1:] else f"gap between {names[0]} and {BASELINE}"
+            yield f"{cause} could explain the {between}: {shares} were wrong and {what}. {remedy}"
 
 
 def _controls(name: str, against: dict[str, Any]) -> list[str]:
@@ -136,5 +201,6 @@ def _controls(name: str, against: dict[str, Any]) -> list[str]:
             "the mean thought",
             "worse": f"The assistant does harm: the mean thought, the same for every question, beats {name}",
         }.get(mean["verdict"], f"No sign that the assistant is needed: {name} does not beat the mean thought")
-        lines.append(f"{said} ({comparison_text(mean)}).")
+        export = " `softcot export` stores that thought as a tuned prompt." * (mean["verdict"] != "better")
+        lines.append(f"{said} ({comparison_text(mean)}).{export}")
     return lines

@@ -11,17 +11,22 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ..evaluation.summary import question_key, score_of
 from ..evaluation.verdict import BASELINE
 from ..results import Sample
+from .findings import conclusions, details_of, warnings_of
+from .pairs import Pair
 from .runs import Run
-from .tables import legend, overview, run_tables
+from .tables import PAIRS_LEGEND, PAIRS_TITLE, legend, overview, pairs_table, run_tables
 
 
-def render_page(runs: Sequence[Run], plots: dict[str, bytes], max_questions: int) -> str:
+def render_page(runs: Sequence[Run], plots: dict[str, bytes], max_questions: int, pairs: Sequence[Pair] = ()) -> str:
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     return environment.get_template("page.html").render(
+        conclusions=conclusions(runs, pairs),
+        warnings=warnings_of(runs, pairs),
+        between=pairs and {"title": PAIRS_TITLE, "rows": pairs_table(pairs), "legend": PAIRS_LEGEND},
         overview=overview(runs),
         legend=legend(runs),
         plots={name: base64.b64encode(image).decode() for name, image in plots.items()},
-        sections=[(run, run_tables(run), _changes(run, max_questions)) for run in runs],
+        sections=[(run, run_tables(run), details_of(run), _changes(run, max_questions)) for run in runs],
     )
 
 

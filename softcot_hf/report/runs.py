@@ -12,7 +12,7 @@ from ..evaluation.verdict import BASELINE, measure
 from ..results import SAMPLES_NAME, ResultFolder
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     folder: ResultFolder
     summary: dict[str, Any]
@@ -35,6 +35,10 @@ class Run:
     def title(self) -> str:
         return self.column + self.suffix
 
+    def prompt_settings(self, method: str) -> dict[str, Any]:
+        """A rival has its own."""
+        return self.settings.get("rivals", {}).get(method, self.settings)
+
     def description(self) -> str:
         s = self.settings
         decoding = f"sampled at temperature {s['temperature']}" if s["do_sample"] else "greedy"
@@ -43,6 +47,13 @@ class Run:
             f"{s['questions']} {s['split']} questions, {decoding}, up to {s['max_new_tokens']} new tokens, "
             f"N = {s['num_thoughts']}, {s['dtype']}, {seeds}"
         ) + (f", scored by {s['scorer']}" if s.get("scorer") else "")
+
+
+def folder_names(runs: Sequence[Run]) -> list[str]:
+    """Short, and different for each."""
+    paths = [run.folder.path.resolve() for run in runs]
+    parent = os.path.commonpath([path.parent for path in paths])
+    return [path.relative_to(parent).as_posix() for path in paths]
 
 
 def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
@@ -70,7 +81,6 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
         keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens", "scorer")
         # Runs share a column only if they can be compared, and fill different cells of it.
         if max(cells.values()) > 1 or len({tuple(run.settings.get(key) for key in keys) for run in same}) > 1:
-            parent = os.path.commonpath([run.folder.path.parent for run in same])
-            for run in same:
-                run.column = f"{task} ({run.folder.path.relative_to(parent).as_posix()})"
+            for run, name in zip(same, folder_names(same), strict=True):
+                run.column = f"{task} ({name})"
     return runs

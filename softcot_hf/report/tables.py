@@ -8,11 +8,18 @@ from typing import Any
 from ..evaluation.summary import method_order
 from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text
 from ..saving.card import markdown_text
+from .findings import conclusions, details_of, warnings_of
+from .pairs import Pair
 from .runs import Run
 
 Table = list[list[str]]
 
 MARKS = {"better": " ↑", "worse": " ↓"}
+PAIRS_TITLE = "Between folders"
+PAIRS_LEGEND = (
+    "Methods of different folders, paired on the questions that both answered, and corrected for all such pairs. Where "
+    "those are many, only the best method's are shown."
+)
 _MAX_CONFUSIONS = 5  # for each method
 _EXTRA_FIGURES = {"macro_f1": "macro-F1", "field_f1": "field F1"}
 
@@ -75,22 +82,49 @@ def run_tables(run: Run) -> list[Table]:
     return [details(run), *([[["method", "gold label", "mistaken for", "times"], *confusions]] if confusions else [])]
 
 
+def pairs_table(pairs: Sequence[Pair]) -> Table:
+    table = [["method", "against", "difference", "95% interval", "p", "won", "lost", "questions"]]
+    for pair in pairs:
+        found = pair.comparison
+        difference = points_text(found["difference"]) + MARKS.get(found["verdict"], "")
+        counts = (str(found[name]) for name in ("won", "lost", "questions"))
+        table.append([pair.first, pair.second, difference, interval_text(found), p_text(found["p_value"]), *counts])
+    return table
+
+
+def wrapped(lines: Iterable[str]) -> str:
+    options: dict[str, Any] = {"subsequent_indent": "  ", "break_on_hyphens": False, "break_long_words": False}
+    return "\n".join(textwrap.fill(line, 100, **options) for line in lines)
+
+
 def run_text(run: Run) -> str:
-    verdict = (textwrap.fill(line, 100, subsequent_indent="  ") for line in run.summary["verdict"])
-    return "\n\n".join([f"{run.title}: {run.description()}", *map(aligned, run_tables(run)), "\n".join(verdict)])
+    return f"{wrapped([*conclusions([run]), *warnings_of([run])])}\n\n{_run_details(run)}"
 
 
-def as_text(runs: Sequence[Run]) -> str:
-    return "\n\n".join([aligned(overview(runs)), textwrap.fill(legend(runs), 100), *map(run_text, runs)])
+def as_text(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
+    parts = [wrapped([*conclusions(runs, pairs), *warnings_of(runs, pairs)])]
+    parts += [aligned(overview(runs)), textwrap.fill(legend(runs), 100)]
+    parts += [aligned(pairs_table(pairs)), textwrap.fill(PAIRS_LEGEND, 100)] if pairs else []
+    return "\n\n".join([*parts, *map(_run_details, runs)])
 
 
-def as_markdown(runs: Sequence[Run]) -> str:
+def as_markdown(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> str:
     parts = [markdown_table(overview(runs)), legend(runs)]
+    parts.append(_bullets([*conclusions(runs, pairs), *warnings_of(runs, pairs)]))
+    parts += [f"### {PAIRS_TITLE}", markdown_table(pairs_table(pairs)), PAIRS_LEGEND] if pairs else []
     for run in runs:
         parts += [f"### {markdown_text(run.title)}", f"{markdown_text(run.description())}."]
-        parts += map(markdown_table, run_tables(run))
-        parts.append("\n".join(f"- {markdown_text(line)}" for line in run.summary["verdict"]))
+        parts += [*map(markdown_table, run_tables(run)), _bullets(details_of(run))]
     return "\n\n".join(parts)
+
+
+def _run_details(run: Run) -> str:
+    parts = [f"{run.title}: {run.description()}", *map(aligned, run_tables(run)), wrapped(details_of(run))]
+    return "\n\n".join(filter(None, parts))
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
 
 
 def _accuracy(figures: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal
 
 import torch
@@ -49,7 +50,7 @@ class ProjectorTrainingArguments(TrainingArguments):
 
 @dataclass
 class RunOptions:
-    """How chains are written for sampling and validation, and which weights are kept."""
+    """How chains are written for sampling and validation, which weights are kept, and how much is trained."""
 
     select_by: Literal["accuracy", "last"] = option(
         "accuracy", "Keep the weights with the best validation accuracy, or the last ones."
@@ -59,9 +60,13 @@ class RunOptions:
     engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
     base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
     constrain_labels: bool = option(False, "In validation, allow no reply but a label.")
+    train_minutes: float | None = option(None, "Stop training after this long, with the learning rate brought to 0.")
+    max_rows: int | None = option(None, "Use only a fixed random sample of this many rows. Default: all.")
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_new_tokens", "batch_size")
+        require_positive(self, "max_new_tokens", "batch_size", "max_rows")
+        if self.train_minutes is not None and not 0 < self.train_minutes < inf:
+            raise ValueError(f"train_minutes must be a number above 0, not {self.train_minutes}.")
         if self.select_by not in ("accuracy", "last"):
             raise ValueError(f"select_by must be accuracy or last, not {self.select_by!r}.")
 

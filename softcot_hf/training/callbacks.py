@@ -33,7 +33,8 @@ class RecordSettings(TrainerCallback):
         config.training = dict(self.facts)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        kwargs["model"].config.training = dict(self.facts)  # a forward pass in training has cleared the record
+        # A forward pass in training has cleared the record, and a time limit may have cut the steps.
+        kwargs["model"].config.training = self.facts | {"steps": state.max_steps}
 
 
 class StopIfDiverged(TrainerCallback):

@@ -17,10 +17,13 @@ from ..saving.card import read_card
 from ..saving.folder import holds_our_model, refuse_foreign_files
 from ..saving.weights import read_weights
 
-_RUN_NAME = "training_run.json"
-_WORKING_FOLDERS = ("_stage-*", "_samples", "_validation", "_states")
+_RUN_NAME, TIME_NAME = "training_run.json", "_time.json"
+_WORKING_FOLDERS = ("_stage-*", "_samples", "_validation", "_states", TIME_NAME)
 # A run records these only if they have another value.
-_IMPLIED = dict.fromkeys(("system_prompt", "chat_template_kwargs", "scorer", "validation_data")) | {"method": "softcot"}
+_IMPLIED: dict[str, Any] = dict.fromkeys(
+    ("system_prompt", "chat_template_kwargs", "scorer", "validation_data", "train_minutes")
+)
+_IMPLIED["method"] = "softcot"
 
 
 def begun_settings(folder: Path) -> dict[str, Any]:

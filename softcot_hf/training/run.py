@@ -12,6 +12,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from ..evaluation.marking import Marking, UserScorer, as_labels
+from ..evaluation.options import sample_rows
 from ..evaluation.preview import show_first_row
 from ..evaluation.settings import prompt_settings
 from ..modeling_softcot import SoftCoTForCausalLM
@@ -31,6 +32,7 @@ from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split
 from .sampling import Sampler
 from .stages import run_stages, stage_folders
 from .states import read_ahead, worth_reading
+from .time_limit import TimeLimit, training_seconds
 from .trainer import ProjectorTrainer, held_out_losses
 from .validation import Validation
 
@@ -75,9 +77,10 @@ def train_projector(
             `validation_data`.
         scorer: Your own function with trl's reward signature, or `file.py:name`. Rows then need no answer. Default:
             the scorer of the answers' kind.
-        **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine` and
-            `base_url`. For `equations`, `general_share`. For `self-distill`, `num_samples`, `temperature`, `keep`,
-            `rounds` and `samples_dir`. For `grpo`, `num_samples` and `length_penalty`.
+        **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine`,
+            `base_url`, `train_minutes` and `max_rows`. For `equations`, `general_share`. For `self-distill`,
+            `num_samples`, `temperature`, `keep`, `rounds` and `samples_dir`. For `grpo`, `num_samples` and
+            `length_penalty`.
 
     Returns:
         The last stage's Trainer, which has its logs.
@@ -102,7 +105,9 @@ def train_projector(
         given = read_validation_rows(validation_data, source, kind, scorer is not None)[:validation_rows]
     marking = Marking([*rows, *given], model.config.labels or (), scorer)
     model.config.kind, model.config.labels = kind, marking.labels
-    fitting = tokenize_rows(model, rows, progress)
+    minutes = chosen[RunOptions].train_minutes
+    limit = TimeLimit(60 * minutes, folder) if minutes else None
+    fitting = tokenize_rows(model, sample_rows(rows, chosen[RunOptions].max_rows), progress)
     if given:
         held = tokenize_rows(model, given, progress)
         trained = without_validation_questions(fitting, held)
@@ -114,10 +119,14 @@ def train_projector(
         args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
 
     sampler, cls = Sampler(model, source.name, marking, chosen[RunOptions], progress), recipe_class(name)
-    plan = cls(sampler, trained.rows, trained.examples, args, chosen[cls.Options], Clock(progress))
+    plan = cls(sampler, trained.rows, trained.examples, args, chosen[cls.Options], Clock(progress and not limit))
     own = {key: (asdict(sampler.options) | asdict(plan.options))[key] for key in plan.settings}
     settings = {"data": rows_fingerprint(fitting.rows), "recipe": name, "rows": len(trained.rows), **own}
     settings |= _run_settings(model, args, marking, given, begun)
+    if limit:
+        settings["train_minutes"] = minutes
+        if args.world_size > 1 or plan.workload().stages > 1:
+            raise ValueError("train_minutes needs one process and one stage or round. Use max_steps in its place.")
     validation = None
     if sampler.options.select_by == "accuracy" and args.eval_strategy != "no":
         validation = Validation(sampler, held.rows, folder, settings, plan.clock)
@@ -130,12 +139,12 @@ def train_projector(
             print(f"Training by the recipe {name}, because {reason}.", flush=True)
         if progress:
             _show_first_row(plan)
-        _prepare(plan, validation, untrained=not (model.config.training or checkpoint))
+        _prepare(plan, validation, limit, untrained=not (model.config.training or checkpoint))
         model.training_questions |= set(map(row_key, trained.rows))
         facts = {"data": source.name, "recipe": name, "rows": len(trained.rows), "held_out_rows": len(held.rows), **own}
         extra = {"stages": len(stages) > 1 and len(stages), "scorer": marking.settings()["scorer"]}
         model.config.training = facts | {key: value for key, value in extra.items() if value}
-        return _train_and_save(plan, stages, checkpoint, held, validation)
+        return _train_and_save(plan, stages, checkpoint, held, validation, limit)
 
 
 def _with_recipe(recipe: str) -> Callable[..., ProjectorTrainer]:
@@ -198,7 +207,7 @@ def _show_first_row(plan: Recipe) -> None:
     show_first_row(plan.model, plan.rows[0], None, reply)
 
 
-def _prepare(plan: Recipe, validation: Validation | None, untrained: bool) -> None:
+def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | None, untrained: bool) -> None:
     """Before the first step: set the clock, have the assistant read the questions, and choose the first weights."""
     model, args, options = plan.model, plan.args, plan.sampler.options
     if not hasattr(model, "hf_device_map"):
@@ -206,22 +215,29 @@ def _prepare(plan: Recipe, validation: Validation | None, untrained: bool) -> No
     held, taught = [row["question"] for row in validation.rows] if validation else [], plan.questions()
     batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     # A short run would read more questions than it trains on.
-    whole = count_steps(args, len(taught)) * batch >= len(taught) or model.config.projector_init == "fitted"
+    is_long = not limit and count_steps(args, len(taught)) * batch >= len(taught)
+    whole = is_long or model.config.projector_init == "fitted"
     ahead = worth_reading(model, held + taught * whole)
     sizes = {"max_new_tokens": options.max_new_tokens, "batch_size": options.batch_size}
     plan.clock.plan(model, args, plan.workload(), read_ahead=len(ahead), validation_rows=len(held), **sizes)
     with plan.clock.part("assistant", len(ahead)) as one_done:
-        read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.clock.show, one_done)
+        each = limit.recording(one_done) if limit else one_done
+        read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.sampler.progress, each)
     if untrained:
         plan.start()
 
 
 def _train_and_save(
-    plan: Recipe, stages: list[Path], checkpoint: str | None, held: Rows, validation: Validation | None
+    plan: Recipe,
+    stages: list[Path],
+    checkpoint: str | None,
+    held: Rows,
+    validation: Validation | None,
+    limit: TimeLimit | None,
 ) -> ProjectorTrainer:
     model, facts = plan.model, plan.model.config.training or {}
     try:
-        trainer, kept = run_stages(plan, stages, checkpoint, plan.held_out(held.rows, held.examples), validation)
+        trainer, kept = run_stages(plan, stages, checkpoint, plan.held_out(held.rows, held.examples), validation, limit)
     except DivergedError as error:
         model.config.training = facts | {"stopped": str(error)}
         model.eval().save_pretrained(plan.args.output_dir, is_main_process=plan.args.should_save)
@@ -230,6 +246,8 @@ def _train_and_save(
     if plan.imitates_gold and (losses := held_out_losses(trainer)):
         loss = losses[kept] if kept in losses else trainer.evaluate()["eval_loss"]
         model.config.training["held_out_loss"] = round(loss, 4)
+    if limit:
+        model.config.training["seconds"] = round(training_seconds(Path(plan.args.output_dir)), 1)
     if validation:
         model.config.training["validation"] = validation.verdict()
     trainer.save_model()  # with push_to_hub, this pushes too

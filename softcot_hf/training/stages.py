@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 from accelerate.utils.memory import clear_device_cache
@@ -10,6 +11,7 @@ from transformers import TrainingArguments
 from ..processing.examples import Example
 from .folder import last_checkpoint, train_from
 from .recipes import Recipe
+from .time_limit import TimeLimit
 from .trainer import ProjectorTrainer
 from .validation import Validation
 
@@ -19,7 +21,12 @@ def stage_folders(folder: Path, count: int) -> list[Path]:
 
 
 def run_stages(
-    recipe: Recipe, stages: list[Path], checkpoint: str | None, held: list[list[Example]], validation: Validation | None
+    recipe: Recipe,
+    stages: list[Path],
+    checkpoint: str | None,
+    held: list[list[Example]],
+    validation: Validation | None,
+    limit: TimeLimit | None = None,
 ) -> tuple[ProjectorTrainer, int]:
     """The last stage's Trainer, and the step of the weights that the model is left with."""
     args, config, last = recipe.args, recipe.model.config, len(stages) - 1
@@ -27,9 +34,12 @@ def run_stages(
     first = next((number for number, stage in enumerate(stages) if stage.resolve() == parent), last)
     for number in range(first, last + 1):
         start = checkpoint if number == first else None
+        with limit.paused() if limit else nullcontext():
+            dataset = recipe.dataset(number, resuming=bool(start))
         trainer = recipe.trainer(
             _stage_arguments(args, stages[number], last - number),
-            train_dataset=recipe.dataset(number, resuming=bool(start)),
+            train_dataset=dataset,
+            callbacks=[limit] if limit else None,  # ahead of those that ask whether this step is the last
             eval_dataset=[examples[min(number, len(examples) - 1)] for examples in held] or None,
         )
         config.training = (config.training or {}) | recipe.facts
