@@ -63,7 +63,7 @@ def _jobs(plan: Plan, path: Path) -> list[tuple[ModuleType, Namespace]]:
     for cell in plan.cells:
         for command, values in ((train, cell.train), (evaluate, cell.eval)):
             if values and values["output_dir"] not in jobs:
-                job = _parse(command, values, path)
+                job = parse_job(command, values, path)
                 jobs[job.output_dir] = command, job
                 read = build(DataSource, job), *map(vars(job).get, ("split", "scorer", "validation_data"))
                 if read not in checked:
@@ -72,7 +72,7 @@ def _jobs(plan: Plan, path: Path) -> list[tuple[ModuleType, Namespace]]:
     return list(jobs.values())
 
 
-def _parse(command: ModuleType, values: Arguments, path: Path) -> Namespace:
+def parse_job(command: ModuleType, values: Arguments, path: Path) -> Namespace:
     parser = Parser(prog=f"softcot {command.__name__.rpartition('.')[2]}")
     command.add_arguments(parser)
     return parser.parse_values(values, path)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -50,19 +51,27 @@ class Plan:
     cells: list[Cell]
 
 
-def make_plan(values: dict[str, Any], path: Path, folder: Path, overrides: dict[str, Arguments]) -> Plan:
-    """`values` is the content of the file at `path`. `overrides` holds `train` and `eval` arguments that beat it."""
+def make_plan(
+    values: dict[str, Any], path: Path, folder: Path, overrides: dict[str, Arguments], named_by_method: bool = False
+) -> Plan:
+    """`values` is the content of the file at `path`. `overrides` holds `train` and `eval` arguments that beat it.
+
+    `named_by_method` gives the folders plain names, for a grid that has one cell for each method.
+    """
     try:
-        return _Grid(_section(values, "the file", _KEYS), folder, overrides).plan(path)
+        return _Grid(_section(values, "the file", _KEYS), folder, overrides, named_by_method).plan(path)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
 
 
 class _Grid:
-    def __init__(self, values: dict[str, Any], folder: Path, overrides: dict[str, Arguments]) -> None:
+    def __init__(
+        self, values: dict[str, Any], folder: Path, overrides: dict[str, Arguments], named_by_method: bool
+    ) -> None:
         if missing := [key for key in ("backbone", "data", "methods") if not values.get(key)]:
             raise ValueError(f"it needs {' and '.join(missing)}.")
         self.values, self.folder, self.overrides = values, folder, overrides
+        self.name: Callable[..., str] = (lambda method, *_: method) if named_by_method else _folder_name
         self.backbone, *others = _names(values["backbone"], "backbone")
         if others:
             raise ValueError("a sweep has one backbone.")
@@ -111,13 +120,13 @@ class _Grid:
                 if source is None:
                     raise ValueError(f"{method} needs training data. Write `data: {{train: ..., test: {task}}}`.")
                 training = {"num_thoughts": count} | train | models | {"method": trained_as, "data": source}
-                name = _folder_name(trained_as, assistant, training["num_thoughts"], source)
+                name = self.name(trained_as, assistant, training["num_thoughts"], source)
                 training["output_dir"] = str(self.folder / "models" / name)
                 models = {"model": training["output_dir"]}
             elif method != "few-shot":
                 source = None
             shared = {"data": task, "methods": [method], "num_thoughts": count, "num_chains": max(self.chains)}
-            name = _folder_name(method, assistant, count, source, task, f"x{max(self.chains)}")
+            name = self.name(method, assistant, count, source, task, f"x{max(self.chains)}")
             shared["output_dir"] = str(self.folder / "results" / name)
             own = {"train_data": source} if method == "few-shot" else {}
             common = _section(self.values.get("train"), "train")

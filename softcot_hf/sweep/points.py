@@ -73,7 +73,7 @@ def measure(plan: Plan) -> list[Point]:
                     *(cell.method, cell.assistant, cell.num_thoughts, chains, cell.trained_on, cell.task),
                     questions=questions,
                     accuracy=accuracy,
-                    interval=_wilson(accuracy, questions),
+                    interval=wilson_interval(accuracy, questions),
                     against_zero_shot=against,
                     truncated=fmean(cut or [0]),
                     published=published.get((plan.backbone, cell.assistant or "", cell.method, cell.task, chains)),
@@ -113,7 +113,7 @@ def _pair(own: _Votes, baseline: _Votes | None, comparisons: int, method: str) -
     return found, "; ".join(note for note, applies in notes.items() if applies)
 
 
-def _wilson(share: float, count: int) -> tuple[float, float]:
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """scipy's takes only whole successes. Scores between 0 and 1 vary less, so this errs on the wide side."""
     extra = NormalDist().inv_cdf(1 - ALPHA / 2) ** 2 / count
     middle, half = share + extra / 2, sqrt(extra * share * (1 - share) + extra**2 / 4)
