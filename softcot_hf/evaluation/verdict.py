@@ -47,7 +47,7 @@ def conclusion(summary: dict[str, Any]) -> str:
         sentences += [f"{_with_score(name, methods)} {', and '.join(clauses)}."] if clauses else []
     if not sentences:
         scores = listed(_with_score(name, methods) for name in methods) or "nothing yet"
-        sentences.append(f"Measured: {scores}. There is nothing to compare with.")
+        sentences.append(f"There is no comparison. This run measured {scores}.")
     if can_export(summary):
         sentences.append("The mean thoughts do no worse, so the assistant may not be needed.")
     return " ".join(sentences)

@@ -13,6 +13,8 @@ def conclusions(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> list[str]:
     lines = [difference_text(pair.first, pair.second, pair.comparison) for pair in pairs[:1]]
     titles = [run.title for run in runs]
     for run, folder in zip(runs, folder_names(runs), strict=True):
+        if pairs and not any(figures["against"] for figures in run.summary["methods"].values()):
+            continue  # it has no comparison but those with other folders
         title = run.title if titles.count(run.title) == 1 else f"{run.title} ({folder})"
         lines.append(f"On {title}: " * (len(runs) > 1) + run.summary["conclusion"])
     return lines

@@ -61,7 +61,8 @@ def _by_questions(runs: Sequence[Run]) -> list[list[_Entry]]:
             if twin := next((entry for entry in twins if not _is_trained(run, method)), None):
                 twin.runs.append(run)
             else:
-                group.append(_Entry(method, f"{method}{run.suffix} ({folder})", scores, [run]))
+                label = method + run.suffix + f" ({folder})" * (folder != method)
+                group.append(_Entry(method, label, scores, [run]))
     return groups
 
 
