@@ -102,7 +102,24 @@ def scaling(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) ->
     print(f"  8 questions: {small}. 80 questions: {large}, {large.seconds / small.seconds:.1f} times the time")
 
 
-WORKS = {"greedy": greedy, "vote": vote, "overhead": overhead, "scaling": scaling}
+@torch.no_grad()
+def assistant(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
+    asked, count = questions[: args.questions], model.config.num_thoughts
+
+    def one_at_a_time() -> torch.Tensor:
+        rows = (torch.tensor([model.reader.assistant_ids(text, count)], device=model.device) for text in asked)
+        return torch.cat(
+            [model.assistant.base_model(row, use_cache=False).last_hidden_state[:, -count:] for row in rows]
+        )
+
+    def in_batches() -> list[torch.Tensor]:
+        return [prompt.thoughts() for prompt in list(map(model.prompt_for, asked)) if prompt.thoughts]
+
+    peer, ours = measure(one_at_a_time, args.device), measure(in_batches, args.device)
+    print(f"  one at a time: {peer}. In batches: {ours}, {peer.seconds / ours.seconds:.2f} times as fast")
+
+
+WORKS = {"greedy": greedy, "assistant": assistant, "vote": vote, "overhead": overhead, "scaling": scaling}
 
 if __name__ == "__main__":
     parser = make_parser(__doc__, list(WORKS))

@@ -16,6 +16,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from softcot_hf import SoftCoTForCausalLM, load_task
+from softcot_hf.attention.loss import PACKED_LOSS_DEVICES
 
 BACKBONE, ASSISTANT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
@@ -26,7 +27,9 @@ LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers":
 def make_parser(description: str | None, works: list[str]) -> ArgumentParser:
     parser = ArgumentParser(description=description)
     parser.add_argument("--work", nargs="+", choices=works, default=works)
-    parser.add_argument("--model", help="A trained projector. Unless told, an untrained one between the SmolLM2s.")
+    parser.add_argument("--model", help="A trained projector. Default: an untrained one between these two.")
+    parser.add_argument("--backbone", default=BACKBONE)
+    parser.add_argument("--assistant", default=ASSISTANT)
     parser.add_argument("--random-llama", action="store_true", help="Random weights, shaped as Llama 8B and 1B.")
     parser.add_argument("--layers", type=int, help="With --random-llama, only so many layers.")
     parser.add_argument("--device", default="cpu")
@@ -36,9 +39,11 @@ def make_parser(description: str | None, works: list[str]) -> ArgumentParser:
     return parser
 
 
-def load(args: Namespace, split: str) -> tuple[SoftCoTForCausalLM, list[dict[str, Any]]]:
+def load(args: Namespace, split: str, **changes: Any) -> tuple[SoftCoTForCausalLM, list[dict[str, Any]]]:
     transformers.logging.disable_progress_bar()
-    options = {"dtype": args.dtype, "device_map": args.device}
+    options = {"dtype": args.dtype, "device_map": args.device} | changes
+    if args.device != "cpu":
+        PACKED_LOSS_DEVICES.add(torch.device(args.device).type)  # or the stock path would be timed against itself
     if args.random_llama:
         tokenizer = {"tokenizer": AutoTokenizer.from_pretrained(BACKBONE)}
         backbone, assistant = (_random_llama(shape, args) for shape in (LLAMA_8B, LLAMA_1B))
@@ -48,12 +53,12 @@ def load(args: Namespace, split: str) -> tuple[SoftCoTForCausalLM, list[dict[str
     elif args.model:
         model = SoftCoTForCausalLM.from_pretrained(args.model, **options)
     else:
-        model = SoftCoTForCausalLM.from_models(BACKBONE, ASSISTANT, **options)
+        model = SoftCoTForCausalLM.from_models(args.backbone, args.assistant, **options)
     where = (
         torch.cuda.get_device_name(args.device) if "cuda" in args.device else torch.backends.cpu.get_cpu_capability()
     )
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{where}, {torch.get_num_threads()} threads, {args.dtype}, {versions}", flush=True)
+    print(f"{where}, {torch.get_num_threads()} threads, {options}, {versions}", flush=True)
     return model, load_task(args.data, split, args.data_dir).to_list()
 
 

@@ -59,7 +59,9 @@ def stock_trainer(model: SoftCoTForCausalLM, rows: Rows, epochs: int) -> float:
             disable_tqdm=True,
             use_cpu=model.backbone.device.type == "cpu",
         )
-        trainer = Trainer(model, args, DataCollatorForSeq2Seq(model.tokenizer), examples(model, rows))
+        data = examples(model, rows)
+        model.cache_prompts(data if epochs > 1 else ())
+        trainer = Trainer(model, args, DataCollatorForSeq2Seq(model.tokenizer), data)
         trainer.remove_callback(PrinterCallback)
         return trainer.train().training_loss
 
@@ -70,15 +72,17 @@ def run(loop: Any, model: SoftCoTForCausalLM, rows: Rows, epochs: int, args: Nam
     model.method.cached_states.clear()
     measured = measure(lambda: loop(model, rows, epochs), args.device)
     model.projector.load_state_dict(weights)
+    model.cache_prompts(())
     print(f"  {loop.__name__}, {len(rows)} rows, {epochs} epochs: {measured}, loss {measured.result:.5f}", flush=True)
     return measured
 
 
 def three_epochs(model: SoftCoTForCausalLM, rows: Rows, args: Namespace) -> None:
-    ours, plain = (run(loop, model, rows[: args.rows], 3, args) for loop in (stock_trainer, plain_loop))
-    print(
-        f"  {plain.seconds / ours.seconds:.2f} times as fast, in {ours.mebibytes / plain.mebibytes:.2f} of the memory"
-    )
+    ours = run(stock_trainer, model, rows[: args.rows], 3, args)
+    # The plain loop keeps nothing between steps, so a part of it gives the time of the whole.
+    plain = run(plain_loop, model, rows[: args.rows : args.every], args.plain_epochs, args)
+    whole = plain.seconds * args.every * 3 / args.plain_epochs
+    print(f"  {whole / ours.seconds:.2f} times as fast, in {ours.mebibytes / plain.mebibytes:.2f} of the memory")
 
 
 def scaling(model: SoftCoTForCausalLM, rows: Rows, args: Namespace) -> None:
@@ -93,6 +97,8 @@ WORKS = {"epochs": three_epochs, "scaling": scaling}
 if __name__ == "__main__":
     parser = make_parser(__doc__, list(WORKS))
     parser.add_argument("--rows", type=int, default=64)
+    parser.add_argument("--every", type=int, default=1, help="Time the plain loop on every nth row.")
+    parser.add_argument("--plain-epochs", type=int, default=3, help="Time the plain loop for this many epochs.")
     arguments = parser.parse_args()
     loaded, all_rows = load(arguments, "train")
     print("warm-up")

@@ -10,7 +10,7 @@ import softcot_hf
 PAGE = Path(__file__).with_name("api.md")
 MODEL_METHODS = (
     *("from_models", "from_pretrained", "save_pretrained", "push_to_hub", "write_card", "solve", "generate", "forward"),
-    *("disable_thoughts", "soft_thoughts", "prompt_embeds", "training_examples"),
+    *("disable_thoughts", "soft_thoughts", "prompt_embeds", "training_examples", "cache_prompts"),
 )
 _INTRODUCTION = """\
 # API reference

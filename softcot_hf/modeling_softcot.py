@@ -7,7 +7,7 @@ backbone writes  a rationale, then an answer                             `forwar
 """
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -18,11 +18,14 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .attention import can_pack, checkpointing_in_eval_mode, packed_loss, weighted_loss
+from .attention import checkpointing_in_eval_mode, packed_loss, packs_loss, weighted_loss
+from .attention.prompts import DEFAULT_BUDGET_BYTES, cache_prompts
 from .configuration_softcot import SoftCoTConfig
 from .earlier_names import EarlierNames
 from .engine import DEFAULT_BATCH_SIZE, generate_from_embeds, refuse_unsupported
+from .engine.int8 import int8_copy
 from .methods import Question, ThoughtMethod
+from .methods.deferred import DeferredThoughts, ThoughtQueue
 from .pretrained_softcot import MODEL_CLASSES, SoftCoTPreTrainedModel
 from .processing.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
 from .processing.reader import check_length
@@ -31,7 +34,7 @@ from .processing.template import decode
 from .scoring import make_scorer
 from .solving import Prompt, Solution, Solver, Thoughts
 from .tasks.splits import fingerprint
-from .upstream import cached_length, declare_causal_lm
+from .upstream import cached_length, declare_causal_lm, input_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
@@ -44,7 +47,12 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
     """
 
     default_method = "softcot"
-    _warned_of_plain_prompt = False
+
+    def __init__(self, config: SoftCoTConfig) -> None:
+        super().__init__(config)
+        self._warned_of_plain_prompt = False
+        self._thought_queue = ThoughtQueue()
+        self._cached_prompts: dict[tuple[torch.dtype, torch.device], Any] = {}
 
     def forward(
         self,
@@ -105,11 +113,13 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
                 thoughts = method.thoughts(questions, count)[:, 0]
         embeds = self.embed(input_ids, thoughts, new)
 
-        if fast and labels is not None and can_pack(self.writer):
+        if fast and labels is not None and packs_loss(self.writer):
             # In a frozen backbone, nothing before the first slot needs gradients.
             first_trained = self.slot_id if self.writer is self.backbone else None
-            with checkpointing_in_eval_mode(self.writer, self.training) as writer:
-                loss = packed_loss(writer, embeds, input_ids, mask, labels, first_trained, num_items, row_weights)
+            known = self._cached_prompts.get((self.dtype, embeds.device))
+            loss = packed_loss(
+                self.writer, embeds, input_ids, mask, labels, first_trained, num_items, row_weights, known
+            )
             output = CausalLMOutputWithPast(loss=loss)
         else:
             if kwargs.get("position_ids") is None:
@@ -166,7 +176,9 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             ids, mask = ids.gather(1, order), mask.gather(1, order)
 
         given = {"prompt": prompt, "ids": ids, "embeds": self.embed(ids, thoughts, mask), "mask": mask}
-        return generate_from_embeds(self.writer, self.generation_config, self.slot_id, **given, **kwargs)
+        return generate_from_embeds(
+            self.for_decoding(self.writer), self.generation_config, self.slot_id, **given, **kwargs
+        )
 
     def solve(
         self,
@@ -270,6 +282,33 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         stages = self.method.curriculum(answer, rationale)
         return [tokenize_example(self.tokenizer, question, answer, text, count, **options) for count, text in stages]
 
+    @torch.no_grad()
+    def cache_prompts(self, examples: Iterable[Mapping[str, Any]], budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
+        """Before several epochs, compute what is the same in each. `ProjectorTrainer` calls this itself.
+
+        That is the assistant's states and, on a CPU, the frozen backbone's keys and values up to the first slot.
+
+        Args:
+            examples: The training examples. They replace those of an earlier call, so none frees the memory.
+            budget_bytes: The most memory for keys and values, past which they are not kept. Default: 2 GiB.
+        """
+        self._cached_prompts = {}
+        rows = [
+            ids
+            for example in examples
+            if self.slot_id in (ids := torch.as_tensor(example.get("input_ids", ())).tolist())
+        ]
+        if rows and self.writer is self.backbone:
+            questions = [self.reader.questions([ids])[0][0] for ids in rows]
+            self._thought_method.read_ahead(questions, rows[0].count(self.slot_id))
+            if packs_loss(self.backbone):
+                prompts = cache_prompts(self.backbone, [ids[: ids.index(self.slot_id)] for ids in rows], budget_bytes)
+                self._cached_prompts = {(self.dtype, input_device(self.backbone)): prompts}
+
+    def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel:
+        """The backbone or its tuned copy, as it writes replies: in int8, if the model was loaded so."""
+        return int8_copy(language_model) if self.quantization else language_model
+
     def prompt_for(self, question: str, earlier_turns: Turns = (), num_thoughts: int | None = None) -> Prompt:
         """A question's prompt, whose thoughts are computed only when needed. A prompt that cannot work raises now."""
         prompt = Prompt.build(self.tokenizer, question, earlier_turns, num_thoughts)
@@ -332,8 +371,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             Question(text, ids[: ids.index(self.slot_id)]),
             ids.count(self.slot_id),
         )
-        method.check(question, count)
-        return lambda: method.thoughts([question], count)[0]
+        return DeferredThoughts(self._thought_queue, method, question, count)
 
     def _thoughts_for_plain_prompt(self, input_ids: Tensor, mask: Tensor) -> Tensor:
         if not self._warned_of_plain_prompt:

@@ -13,6 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from . import prompts
 from .configuration_softcot import SoftCoTConfig
 from .engine import check_embeddings
+from .engine.int8 import check_int8
 from .methods import METHODS, method_class
 from .processing.examples import end_of_turn_id
 from .processing.reader import QuestionReader, context_length
@@ -40,6 +41,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
     assistant: PreTrainedModel  # None, for a method that needs none
     tokenizer: PreTrainedTokenizerBase
     reader: QuestionReader
+    quantization: str | None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -79,6 +81,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         prompt_date: str | None = None,
         kind: str | None = None,
         labels: list[str] | None = None,
+        quantization: str | None = None,
         embeddings_only: bool = False,
         **kwargs: Any,
     ) -> Self:
@@ -95,6 +98,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             prompt_date: The date, as YYYY-MM-DD, for chat templates that write today's. Default: 2026-01-01.
             kind: The kind of answer that `solve` looks for. Default: `number`, until training sets it from the data.
             labels: The closed set of answers, for the kind `label`. Default: training sets it from the data.
+            quantization: `int8` runs the frozen models in int8 on a CPU, wherever they need no gradients.
             embeddings_only: Leave out the backbone's layers, for decoding on a vLLM server.
             **kwargs: The method's own settings, such as `placeholder` or `lora_rank`. Also loading options, such as
                 `dtype`, `device_map`, `quantization_config` and `token`, which apply to both frozen models. Options
@@ -104,6 +108,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         Returns:
             The model, in eval mode.
         """
+        _check_quantization(quantization)
         chosen = method_class(method or cls.default_method)
         if assistant is None and "assistant" in chosen.roles:
             raise ValueError(f"{chosen.name} needs an assistant.")
@@ -126,7 +131,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         models = load_models(frozen, embeddings_only and not chosen.tunes_backbone)
         record_frozen(config, frozen, models)
         model = cls._class_for(chosen.name)(config)
-        model._attach(frozen, models, tokenizer)
+        model._attach(frozen, models, tokenizer, quantization)
         model._adopt_generation_config()
         model._calibrate(set(chosen.settings) - given.keys())
         config.name_or_path = config.backbone_name_or_path or ""  # the Trainer's own card names it as the base model
@@ -141,6 +146,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         *,
         revision: str | None = None,
         subfolder: str | None = None,
+        quantization: str | None = None,
         embeddings_only: bool = False,
         generation_config: GenerationConfig | None = None,
         **kwargs: Any,
@@ -153,6 +159,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             assistant: A copy of its assistant.
             revision: The branch, tag or commit of the trained model's repo.
             subfolder: The folder in that repo that holds the trained model.
+            quantization: `int8` runs the frozen models in int8 on a CPU, wherever they need no gradients.
             embeddings_only: Leave out the backbone's layers, for decoding on a vLLM server.
             generation_config: To use in place of the stored one.
             **kwargs: Loading options as for `from_models`, and changes to how the model is prompted, such as
@@ -161,6 +168,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         Returns:
             The model, in eval mode.
         """
+        _check_quantization(quantization)
         repo = os.path.expanduser(pretrained_model_name_or_path)
         for name in AUTO_CLASS_ARGUMENTS:
             kwargs.pop(name, None)
@@ -180,7 +188,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         else:  # a stock Trainer pushes none in mid-run
             tokenizer = frozen[0].tokenizer()
         model = cls._class_for(config.method)(config)
-        model._attach(frozen, models, tokenizer)
+        model._attach(frozen, models, tokenizer, quantization)
         model.load_state_dict(weights)
         model.generation_config = generation_config or GenerationConfig.from_pretrained(
             repo, GENERATION_CONFIG_NAME, **hub
@@ -329,8 +337,17 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         for name, module in self.method.modules().items():
             self.add_module(name, module)
 
-    def _attach(self, frozen: list[Frozen], models: list[PreTrainedModel], tokenizer: PreTrainedTokenizerBase) -> None:
+    def _attach(
+        self,
+        frozen: list[Frozen],
+        models: list[PreTrainedModel],
+        tokenizer: PreTrainedTokenizerBase,
+        quantization: str | None,
+    ) -> None:
         """Each list holds the backbone's, then any assistant's."""
+        self.quantization = quantization
+        for model in models if quantization else ():
+            check_int8(model)
         self.frozen, self.tokenizer, self.assistant = {part.role: part for part in frozen}, tokenizer, None
         device_map = dict.fromkeys(self.method.modules(), _device_name(input_device(models[0])))
         for role, model in zip(self.frozen, models, strict=True):
@@ -360,6 +377,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         self.reader = QuestionReader(config, self.tokenizer, assistant_tokenizer, assistant_config, escaped)
         for module in method.modules().values():
             module.to(input_device(self.backbone))
+        method.quantization = self.quantization
         method.attach(self.reader, self.backbone, self.assistant)
         self._register_parts()
         trained = (name for name, weight in self.named_parameters() if weight.requires_grad)
@@ -396,6 +414,13 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             if self.training_questions:
                 (staging / QUESTIONS_NAME).write_text("\n".join(sorted(self.training_questions)), encoding="utf-8")
             self.method.save_extra_files(staging)
+
+
+def _check_quantization(quantization: str | None) -> None:
+    if quantization not in (None, "int8"):
+        raise ValueError(
+            f"quantization must be 'int8' or None, not {quantization!r}. For bitsandbytes, pass `quantization_config`."
+        )
 
 
 def _device_name(device: torch.device) -> str | int:

@@ -132,6 +132,17 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def int8_product(weights: Tensor, scales: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from uint8 inputs to the fp32 `scales * (inputs @ weights.T) + bias`, with int8 `weights`.
+
+    torch has no public int8 product, and `torch._int_mm` is fast only with AVX-512. This is the operator that its
+    compiler calls. With signed inputs it falls to a kernel that is hundreds of times slower.
+    """
+    packed, zero_points = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
+    multiply, rest = torch.ops.onednn.qlinear_pointwise.default, (1.0, 0, torch.float32, "none", [], "")
+    return lambda inputs: multiply(inputs, 1.0, 0, packed, scales, zero_points, bias, *rest)
+
+
 def generating_view(model: PreTrainedModel, generation_config: GenerationConfig) -> PreTrainedModel:
     """The same model with another generation config, and with a `generate` that takes ids and embeddings together.
 

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.cli import main
+from softcot_hf.methods import softcot as softcot_method
 from softcot_hf.tasks.demo import demo_rows
 
 ROOT = Path(__file__).parent.parent
@@ -126,6 +127,14 @@ def kill_after(monkeypatch):
         return begun
 
     return arrange
+
+
+@pytest.fixture
+def read(monkeypatch):
+    """A list that gains the size of each batch of questions that an assistant reads."""
+    sizes, states = [], softcot_method.last_states
+    monkeypatch.setattr(softcot_method, "last_states", lambda *args: sizes.append(len(args[1])) or states(*args))
+    return sizes
 
 
 @pytest.fixture

@@ -49,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
                 sha, files = found
                 names = [name for name in files if name.startswith(match[4] or "")]
                 tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": blob_id(files[n])} for n in names]
-                info = {"id": match[1], "sha": sha, "siblings": [{"rfilename": name} for name in files]}
+                info = {"id": match[1], "sha": sha, "tags": [], "siblings": [{"rfilename": name} for name in files]}
                 self.reply(200, tree if match[2] == "tree" else info)
         else:
             self.reply(404)

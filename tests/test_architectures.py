@@ -6,10 +6,12 @@ from tiny import stock_model
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
-from softcot_hf.attention import architectures, can_pack, packed_loss
+from softcot_hf.attention import can_pack, packed_loss
 from softcot_hf.engine import check_embeddings, generate_from_embeds, open_engine
 from softcot_hf.upstream import embed_tokens
 
+PACKED = "gemma gemma3 gemma3_text gpt2 granite llama mistral olmo2 phi3 qwen2 qwen3 smollm3".split()
+PACKED += ["granitemoehybrid", "mixtral", "qwen3_moe", "cohere", "gpt_neox", "starcoder2"]
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
 PLAIN = {"rope_type": "default", "rope_theta": 1e4}
 
@@ -20,7 +22,7 @@ def assert_decodes_plainly(model):
     assert decoded(open_engine(model, 2), requests) == expected(model, requests)
 
 
-@pytest.mark.parametrize("model_type", sorted(architectures.ARCHITECTURES))
+@pytest.mark.parametrize("model_type", PACKED)
 def test_each_packed_architecture_gives_the_plain_tokens_loss_and_gradients(model_type):
     model = stock_model(model_type)
     assert can_pack(model)
@@ -40,13 +42,33 @@ def test_each_packed_architecture_gives_the_plain_tokens_loss_and_gradients(mode
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}),
         ("llama", {"rope_parameters": DYNAMIC}),
         ("gemma3", {"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": PLAIN}}),
-        ("gemma3_text", {"attn_logit_softcapping": 2.0}),
+        ("gemma2", {}),
+        ("stablelm", {}),
     ],
 )
 def test_the_others_are_not_packed_and_give_the_plain_tokens(model_type, changes):
     model = stock_model(model_type, **changes)
-    assert not can_pack(model)
-    assert_decodes_plainly(model)
+    with pytest.warns(
+        UserWarning, match=f"The {model_type} model takes transformers' own, slower path, because"
+    ) as said:
+        assert not can_pack(model)
+        assert_decodes_plainly(model)
+    assert sum("slower path" in str(warning.message) for warning in said) == 1
+
+
+def test_a_model_that_mixes_tokens_in_a_way_that_its_config_hides_is_found_out():
+    model = stock_model("llama")
+    assert can_pack(model)
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output + output.cumsum(1) / 9)
+    with pytest.warns(UserWarning, match="it gives other logits on packed rows"):
+        assert not can_pack(model)
+
+
+def test_a_window_that_only_the_mask_applies_is_found_out():
+    model = stock_model("qwen2", sliding_window=50)  # wider than the trial
+    model.model.layers[0].self_attn.sliding_window = None
+    with pytest.warns(UserWarning, match="sliding window"):
+        assert not can_pack(model)
 
 
 @pytest.mark.parametrize(("model_type", "argument"), [("gemma2", "softcap"), ("gpt_oss", "s_aux")])

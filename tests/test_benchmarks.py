@@ -36,3 +36,15 @@ def test_two_result_folders_are_paired_by_question(python, tmp_path):
     theirs = folder("theirs", "zero-shot", {"d": False, "c": True, "b": False, "a": True})
     printed = python(ROOT / "benchmarks/compare.py", ours, theirs)
     assert "+25.0 points" in printed and "won 2, lost 1 of 4" in printed
+
+
+def test_a_decoding_step_launches_no_more_than_transformers_own_at_any_batch_size(python):
+    printed = python(ROOT / "benchmarks/launches.py")
+    counts = re.findall(r"decoding, batch \d+: stock (\d+), packed (\d+)", printed)
+    assert len(counts) == 2 and all(1000 < int(ours) <= int(stock) for stock, ours in counts)
+
+
+def test_the_int8_benchmark_compares_with_fp32(python, saved):
+    flags = ["--model", saved, "--data=demo", "--questions=8", "--singles=1", "--scored=4", "--tokens=4"]
+    printed = python(ROOT / "benchmarks/int8.py", *flags)
+    assert "float32: drafts changed 0 replies" in printed and re.search(r"int8: [\d.]+% of \d+ tokens", printed)

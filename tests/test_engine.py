@@ -9,6 +9,7 @@ import torch
 from tiny import stock_model
 from transformers import GenerationConfig
 
+from softcot_hf.attention import can_pack
 from softcot_hf.engine import Choices, Request, Settings, Written, kernels, open_engine
 from softcot_hf.engine.cache import RowCache, Step
 from softcot_hf.upstream import embed_tokens
@@ -101,6 +102,8 @@ def test_requests_with_different_settings_share_a_batch_and_follow_only_their_se
     for batch_size in (1, 3):
         assert decoded(open_engine(model, batch_size), requests) == wanted
     shapes = watch(model)
+    can_pack(model)  # whose trial is no part of decoding
+    shapes.clear()
     assert decoded(open_engine(model, 64), requests) == wanted
     assert len(shapes) <= 8 + 1  # a pass for each token, and one for the prefix
 
@@ -171,6 +174,8 @@ def test_a_later_request_may_have_all_some_or_none_of_the_prefix(model):
 
 def test_the_prefix_and_each_prompt_run_once_and_embeddings_are_made_in_turn(model):
     shapes, made = watch(model), []
+    can_pack(model)
+    shapes.clear()
     requests = [request(model, ids, settings(do_sample=True), [1, 2, 3], 1) for ids in PROMPTS]
     requests = [replace(one, embeds=lambda one=one: made.append(one) or one.embeds()) for one in requests]
     for count, _ in enumerate(open_engine(model, 3).decode(requests), 1):
@@ -268,13 +273,14 @@ def test_a_reply_is_exactly_one_of_the_choices(model, options):
 def test_two_engines_and_the_plain_model_run_at_once(model):
     requests, ids = [request(model, ids) for ids in PROMPTS], torch.tensor([START])
     wanted, logits = expected(model, requests), model(ids).logits
-    meeting, met = Barrier(3, timeout=60), []
+    meeting, met, armed = Barrier(3, timeout=60), [], []
 
     def meet(*_):  # all three threads are inside the model together
-        if not met:
+        if armed and not met:
             met.append(meeting.wait())
 
     model.model.layers[0].register_forward_pre_hook(meet)
+    armed.append(can_pack(model))
     with ThreadPoolExecutor(3) as pool:
         runs = [pool.submit(decoded, open_engine(model, size), requests) for size in (2, 64)]
         assert torch.equal(pool.submit(lambda: model(ids).logits).result(), logits)

@@ -128,7 +128,7 @@ def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_
 
 
 def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
-    softcot, tiny, sums, tmp_path, kill_after, monkeypatch
+    softcot, tiny, sums, tmp_path, kill_after, read
 ):
     command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
     command += ["--save-steps=2", "--max-new-tokens=4", "--output-dir"]
@@ -145,11 +145,9 @@ def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
     kill_after(3)
     with pytest.raises(SystemExit):
         softcot(*command, tmp_path / "two")
-    body, calls = type(model.assistant.base_model), []
-    forward = body.forward
-    monkeypatch.setattr(body, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
+    before = len(read)
     softcot(*command, tmp_path / "two")
-    assert len(calls) == 12  # the built-in questions of any new projector
+    assert read[before:] == [12]  # the built-in questions of any new projector
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     assert all(torch.equal(one[name], two[name]) for name in one)
 

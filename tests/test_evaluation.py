@@ -70,13 +70,11 @@ def test_each_method_writes_what_its_plain_prompt_gives(model, questions, tmp_pa
     assert texts(out, "shuffled") != texts(out, "softcot") != texts(out, "mean")
 
 
-def test_the_controls_share_the_assistants_reading(model, questions, tmp_path):
-    calls = []
-    with model.assistant.base_model.register_forward_hook(lambda *_: calls.append(1)):
-        evaluate_model(model, questions, tmp_path / "out", methods=["softcot", "shuffled", "mean"], max_new_tokens=2)
-        assert len(calls) == len(QUESTIONS)
-        model.solve(QUESTIONS[:1], max_new_tokens=2)
-        assert len(calls) == len(QUESTIONS) + 1  # nothing is kept
+def test_the_controls_share_the_assistants_reading(model, questions, tmp_path, read):
+    read.clear()
+    evaluate_model(model, questions, tmp_path / "out", methods=["softcot", "shuffled", "mean"], max_new_tokens=2)
+    model.solve(QUESTIONS[:1], max_new_tokens=2)
+    assert read == [len(QUESTIONS), 1]  # in one batch, and nothing is kept
 
 
 def test_a_projector_that_is_right_where_the_backbone_is_not_is_called_better(model, tmp_path):

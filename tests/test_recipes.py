@@ -115,7 +115,7 @@ def test_no_right_chain_is_an_error_and_samples_are_shared(softcot, refused, com
 @pytest.mark.parametrize("packed", [True, False])
 def test_a_grpo_step_follows_the_plain_policy_gradient(fresh, answers, tmp_path, monkeypatch, settings, packed):
     if not packed:
-        monkeypatch.setattr("softcot_hf.modeling_softcot.can_pack", lambda _: False)
+        monkeypatch.setattr("softcot_hf.modeling_softcot.packs_loss", lambda _: False)
     seen, run = [], Solver.write
 
     def watched(self, jobs):

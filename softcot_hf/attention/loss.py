@@ -6,9 +6,19 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from ..processing.examples import IGNORED
+from ..upstream import input_device
+from .architectures import can_pack
 from .checkpointing import use_checkpointing
-from .packed import Packing, Segment, key_values, shared_length, use_packed_attention
+from .packed import Packing, Segment, use_packed_attention
+from .prompts import Prompts, read_prompts
 from .tree import own_tree
+
+# On a GPU the packed loss launches more kernels than transformers' own, so it is the default only here.
+PACKED_LOSS_DEVICES = {"cpu"}
+
+
+def packs_loss(backbone: PreTrainedModel) -> bool:
+    return input_device(backbone).type in PACKED_LOSS_DEVICES and can_pack(backbone)
 
 
 def packed_loss(
@@ -20,6 +30,7 @@ def packed_loss(
     slot_id: int | None,
     num_items_in_batch: Tensor | int | None,
     row_weights: Tensor | None = None,
+    cached: Prompts | None = None,
 ) -> Tensor:
     """The backbone's next-token loss and its gradients, without the work that cannot change them.
 
@@ -35,6 +46,7 @@ def packed_loss(
         slot_id: The slots' id, or None if the backbone's own weights are trained and all of it needs gradients.
         num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
         row_weights: `[batch]`, a factor for each row's share of the loss.
+        cached: The keys and values of prompts that have been read already.
 
     Returns:
         The loss.
@@ -49,14 +61,15 @@ def packed_loss(
         0 if slot_id is None else min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)
     ]
 
-    common = shared_length([row[:start] for row, start in zip(ids, starts, strict=True)])
-    shared = list(filter(None, key_values(tree, [Segment(rows[0][:common])])))
-    before = key_values(tree, [Segment(row[common:n], common, shared) for row, n in zip(rows, starts, strict=True)])
+    before = [tuple(row[:start]) for row, start in zip(ids, starts, strict=True)]
+    known = {prompt: cached[prompt] for prompt in before if cached and prompt in cached}
+    if missing := {prompt: row[: len(prompt)] for prompt, row in zip(before, rows, strict=True) if prompt not in known}:
+        known |= zip(missing, read_prompts(tree, list(missing.values()), list(missing)), strict=True)
 
     packing, logits_at, expected, offset = Packing(), [], [], 0
-    for row, start, own, at, target in zip(rows, starts, before, labelled, targets, strict=True):
+    for row, start, prompt, at, target in zip(rows, starts, before, labelled, targets, strict=True):
         end = max([start, *at]) + 1
-        packing.segments.append(Segment(row[start:end], start, [*shared, own] if own else shared))
+        packing.segments.append(Segment(row[start:end], start, known[prompt]))
         logits_at += [offset + i - start for i in at]
         expected += [target[i] for i in at]
         offset += end - start

@@ -30,7 +30,9 @@ class Loading:
         "auto", "The frozen models' dtype. auto is the stored one, or float32 where that is faster."
     )
     device_map: str | None = option(None, "A device, or auto to spread the models. Default: this process's device.")
-    quantization: Literal["none", "4bit", "8bit"] = option("none", "Quantize the backbone with bitsandbytes.")
+    quantization: Literal["none", "int8", "4bit", "8bit"] = option(
+        "none", "int8 is faster on a CPU. 4bit and 8bit, by bitsandbytes, make the backbone smaller."
+    )
     attn_implementation: str | None = option(None, "The attention implementation, as in from_pretrained.")
 
     def saved(self, name: str, **options: Any) -> SoftCoTForCausalLM:
@@ -54,9 +56,11 @@ class Loading:
 
     def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"dtype": self.dtype, "attn_implementation": self.attn_implementation}
-        if self.device_map or torch.accelerator.is_available():
+        if self.device_map or (torch.accelerator.is_available() and self.quantization != "int8"):
             options["device_map"] = self.device_map or {"": process_state().device}
-        if self.quantization != "none":
+        if self.quantization == "int8":
+            options["quantization"] = self.quantization
+        elif self.quantization != "none":
             compute = torch.bfloat16 if self.dtype == "auto" else self.dtype
             four = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute}
             config = BitsAndBytesConfig(**four if self.quantization == "4bit" else {"load_in_8bit": True})

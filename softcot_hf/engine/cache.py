@@ -1,9 +1,11 @@
 """The keys and values of the chains being written, and one step's attention over them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from ..attention.packed import KeyValues, Packing, Segment
 
@@ -12,13 +14,14 @@ _KEYS_AT_A_TIME = 2**19  # numbers that a CPU converts to fp32 at a time, so tha
 
 
 class RowCache:
-    """One buffer for each layer, written in place. A prefix that rows share is held once, outside it.
+    """One buffer for each layer, written in place, and a prefix that was computed once for all rows.
 
-    A row reads as much of the prefix as its own prompt starts with, which may be none of it.
+    A row takes as much of the prefix as its own prompt starts with, which may be none of it. A prefix that is held
+    `apart` is stored once too. Otherwise each row gets a copy, and a step's attention is then a single kernel.
     """
 
-    def __init__(self, prefix_embeds: Tensor, prefix: KeyValues) -> None:
-        self.prefix_embeds = prefix_embeds
+    def __init__(self, prefix_embeds: Tensor, prefix: KeyValues, apart: bool = True) -> None:
+        self.prefix_embeds, self.apart = prefix_embeds, apart
         self.prefix = {layer: (keys.contiguous(), values.contiguous()) for layer, (keys, values) in prefix.items()}
         self.capacity = 0  # rows
         self.shared: list[int] = []  # for each row in use, how much of the prefix it reads
@@ -45,11 +48,14 @@ class RowCache:
 
     def add(self, prompt: Segment, copies: int) -> None:
         """Start `copies` rows from a prompt that has been run."""
-        rows, length = slice(len(self.lengths), len(self.lengths) + copies), len(prompt.embeds)
+        copied = 0 if self.apart else prompt.start
+        rows, length = slice(len(self.lengths), len(self.lengths) + copies), copied + len(prompt.embeds)
         for layer, (keys, values) in (prompt.keep or {}).items():
             buffer = self.buffer(layer, values, length)
-            buffer[0, rows, :, :length], buffer[1, rows, :, :length] = keys, values
-        self.shared += [prompt.start] * copies
+            buffer[0, rows, :, copied:length], buffer[1, rows, :, copied:length] = keys, values
+            if copied:
+                buffer[0, rows, :, :copied], buffer[1, rows, :, :copied] = prompt.past[0][layer]
+        self.shared += [prompt.start - copied] * copies
         self.lengths += [length] * copies
 
     def remove(self, row: int) -> None:
@@ -63,45 +69,66 @@ class RowCache:
 
 @dataclass(kw_only=True)
 class Step(Packing):
-    """One forward pass: the last token of every row in the cache, then the prompts that join."""
+    """One forward pass: the last token of every row in the cache, then the prompts that join.
+
+    With no prefix held apart, each row may have the same number of drafted tokens after its last.
+    """
 
     cache: RowCache
-    last_tokens: Tensor  # [rows, hidden]
-    _layouts: dict[tuple[torch.device, int | None], tuple[Tensor, Tensor, Tensor]] = field(default_factory=dict)
+    last_tokens: Tensor  # [rows * tokens of each, hidden]
 
     def inputs(self) -> tuple[list[Tensor], list[int]]:
         embeds, positions = super().inputs()
-        last = [shared + length for shared, length in zip(self.cache.shared, self.cache.lengths, strict=True)]
-        return [self.last_tokens, *embeds], last + positions
+        starts = [shared + length for shared, length in zip(self.cache.shared, self.cache.lengths, strict=True)]
+        return [self.last_tokens, *embeds], [start + i for start in starts for i in range(self._width)] + positions
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        rows = len(self.last_tokens)
-        outputs = []
-        if rows:
-            with torch.autocast(q.device.type, enabled=False):
-                outputs.append(self._attend_rows(layer, q[:, :rows], k[:, :rows], v[:, :rows], scale, window))
-        if self.segments:
-            outputs.append(super().attend(layer, q[:, rows:], k[:, rows:], v[:, rows:], scale, window))
-        return torch.cat(outputs)
+        if not self.segments:
+            return self._attend_rows(layer, q, k, v, scale, window)
+        count = len(self.last_tokens)
+        prompts = super().attend(layer, q[:, count:], k[:, count:], v[:, count:], scale, window)
+        if not count:
+            return prompts
+        return torch.cat([self._attend_rows(layer, q[:, :count], k[:, :count], v[:, :count], scale, window), prompts])
 
-    def _layout(self, device: torch.device, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Row numbers, the column that each row writes, and the keys hidden from it: `[rows, 1, 1, keys]`."""
-        if (device, window) not in self._layouts:
-            shared, columns = torch.tensor([self.cache.shared, self.cache.lengths], device=device)[..., None]
-            prefix = torch.arange(max(self.cache.shared), device=device)
-            own = torch.arange(max(self.cache.lengths) + 1, device=device)
-            distance = torch.cat([torch.where(prefix < shared, shared + columns - prefix, -1), columns - own], 1)
+    @cached_property
+    def _width(self) -> int:
+        return len(self.last_tokens) // max(1, len(self.cache.lengths))
+
+    @cached_property
+    def _longest(self) -> tuple[int, int]:
+        """The most positions that a row reads in the prefix held apart, and in its buffer."""
+        return max(self.cache.shared), max(self.cache.lengths) + self._width
+
+    def _layout(self, q: Tensor, group: int, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The row and column that each token writes, and the mask for its scores: `[rows, 1, queries, keys]`."""
+        if (key := (q.device, q.dtype, group, window)) not in self._layouts:
+            shared, lengths = torch.tensor([self.cache.shared, self.cache.lengths])[..., None, None]
+            columns, (prefix, own) = lengths + torch.arange(self._width)[:, None], map(torch.arange, self._longest)
+            distance = torch.cat([torch.where(prefix < shared, shared + columns - prefix, -1), columns - own], -1)
             hidden = (distance < 0) | (distance >= window) if window else distance < 0
-            numbers = torch.arange(len(columns), device=device)
-            self._layouts[device, window] = numbers, columns[:, 0], hidden[:, None, None]
-        return self._layouts[device, window]
+            mask = torch.zeros(hidden.shape, dtype=q.dtype).masked_fill_(hidden, -torch.inf)
+            mask = mask.repeat(1, group, 1) if self._width > 1 else mask
+            rows = torch.arange(len(columns)).repeat_interleave(self._width)
+            self._layouts[key] = tuple(part.to(q.device) for part in (rows, columns.flatten(), mask[:, None]))
+        return self._layouts[key]
 
     def _attend_rows(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        kv_heads, rows, size = k.shape
-        shared, length = max(self.cache.shared), max(self.cache.lengths) + 1
-        numbers, columns, hidden = self._layout(q.device, window)
+        (heads, tokens, size), kv_heads, rows = q.shape, len(k), len(self.cache.lengths)
+        q, (shared, length) = q.to(v.dtype), self._longest
+        numbers, columns, mask = self._layout(q, heads // kv_heads, window)
         keys, values = self.cache.buffer(layer, v, length)[:, :rows, :, :length]
         keys[numbers, :, columns], values[numbers, :, columns] = k.transpose(0, 1).to(v.dtype), v.transpose(0, 1)
+        # The query heads of a group go in as one longer row, so their keys are read once and never repeated.
+        q = q.unflatten(1, (rows, -1)).transpose(0, 1).reshape(rows, kv_heads, -1, size)
+        if shared:
+            with torch.autocast(q.device.type, enabled=False):
+                return self._attend_after_prefix(layer, q.float() * scale, keys, values, mask)
+        output = scaled_dot_product_attention(q, keys, values, mask, scale=scale)
+        return output.reshape(rows, heads, -1, size).transpose(1, 2).reshape(tokens, heads, size)
+
+    def _attend_after_prefix(self, layer: int, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        rows, shared = len(q), self._longest[0]
 
         def by_head(x: Tensor) -> Tensor:  # [rows, kv heads, group, n] -> [kv heads, rows * group, n]
             return x.transpose(0, 1).flatten(1, 2)
@@ -109,22 +136,16 @@ class Step(Packing):
         def by_row(x: Tensor) -> Tensor:
             return x.unflatten(1, (rows, -1)).transpose(0, 1)
 
-        # The query heads of a group read their keys together, so the keys are never repeated.
-        q = q.transpose(0, 1).reshape(rows, kv_heads, -1, size).float() * scale
-        scores = _scores(q, keys)
-        if shared:
-            prefix_keys, prefix_values = (part[:, :shared] for part in self.cache.prefix[layer])
-            scores = torch.cat([by_row(by_head(q) @ prefix_keys.float().mT), scores], -1)
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).to(v.dtype)
-        output = weights[..., shared:] @ values
-        if shared:
-            output += by_row(by_head(weights[..., :shared]) @ prefix_values)
+        prefix_keys, prefix_values = (part[:, :shared] for part in self.cache.prefix[layer])
+        scores = torch.cat([by_row(by_head(q) @ prefix_keys.float().mT), _scores(q, keys)], -1)
+        weights = scores.add_(mask).softmax(-1).to(values.dtype)
+        output = weights[..., shared:] @ values + by_row(by_head(weights[..., :shared]) @ prefix_values)
         return output.flatten(1, 2)
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """In fp32: with keys as large as Qwen2.5's, scores reach the hundreds, where bf16 has no fractions."""
-    if keys.dtype == torch.float32 or not keys.is_cpu:
+    if keys.dtype == torch.float32:
         return queries @ keys.float().mT
     rows = max(1, _KEYS_AT_A_TIME // keys[0].numel())
     return torch.cat([q @ k.float().mT for q, k in zip(queries.split(rows), keys.split(rows), strict=True)])

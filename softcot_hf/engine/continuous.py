@@ -1,20 +1,25 @@
 """Continuous batching: a finished chain leaves the batch at once, and a waiting one takes its place."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..attention import can_pack
+from ..attention import batched
+from ..attention.architectures import can_pack, tell_of_slow_path
 from ..attention.packed import Segment, key_values, shared_length, use_packed_attention
 from ..attention.tree import own_tree
 from ..upstream import embed_tokens
 from .cache import RowCache, Step
 from .decoder import LocalDecoder
+from .drafts import look_up_draft
 from .kernels import use_fast_linears
 from .sampling import next_tokens
 from .settings import Settings
 
 _PROMPT_TOKENS_PER_STEP = 1024  # bounds the activations of a step
+_LONG_PREFIX = 64  # tokens, above which a copy for each row costs a CPU more than the extra kernels of sharing one
 
 
 class ContinuousDecoder(LocalDecoder):
@@ -24,7 +29,13 @@ class ContinuousDecoder(LocalDecoder):
     tree: PreTrainedModel | None = None
 
     def accepts(self, settings: Settings) -> bool:
-        return can_pack(self.model) and not settings.beyond_sampling()
+        if options := settings.beyond_sampling():
+            tell_of_slow_path(self.model, f"only `generate` implements {', '.join(options)}")
+        return not options and self._can_pack
+
+    @cached_property
+    def _can_pack(self) -> bool:
+        return can_pack(self.model)
 
     def release(self) -> None:
         self.cache = self.tree = None
@@ -36,6 +47,9 @@ class ContinuousDecoder(LocalDecoder):
         if cache.capacity < self.batch_size:
             wanted = len(self.running) + sum(map(len, self.waiting))
             cache.capacity = max(cache.capacity, min(wanted, self.batch_size))
+        alone = len(self.running) == 1 and not cache.shared[0] and not self._has_room()
+        if alone and (draft := look_up_draft(self.running[0])):
+            return self._check_draft(cache, draft)
 
         step = Step(cache=cache, last_tokens=self._embed([chain.tokens[-1] for chain in self.running]))
         end = len(self.running)
@@ -62,6 +76,16 @@ class ContinuousDecoder(LocalDecoder):
         for prompt, count in zip(step.segments, copies, strict=True):
             cache.add(prompt, count)
 
+    def _check_draft(self, cache: RowCache, draft: list[int]) -> None:
+        """Write the one running chain's next tokens, for as long as each is the drafted one."""
+        (chain,), fed = self.running, [self.running[0].tokens[-1], *draft]
+        logits = Step(cache=cache, last_tokens=self._embed(fed)).run(self.tree, range(len(fed)))
+        for scores, drafted in zip(logits, [*draft, None], strict=True):
+            self.events.append(chain.write(next_tokens(scores[None], [chain])))
+            cache.lengths[0] += 1
+            if chain.stopped or chain.tokens[-1] != drafted:
+                break
+
     def _has_room(self) -> bool:
         """Whether the first waiting group fits. Its chains start together, so that their prompt is run once."""
         return bool(self.waiting) and len(self.running) + min(len(self.waiting[0]), self.batch_size) <= self.batch_size
@@ -81,7 +105,10 @@ class ContinuousDecoder(LocalDecoder):
         self.tree = own_tree(self.model, use_packed_attention, use_fast_linears)
         requests = [group[0].request for group in self.waiting]
         ids = requests[0].ids[: shared_length([request.ids[:-1] for request in requests])]
+        if not requests[1:] and len(self.waiting[0]) == 1:  # one chain shares nothing, and saves a pass
+            ids = []
         if (slot_id := requests[0].settings.slot_id) in ids:  # slots have the same id, but different thoughts
             ids = ids[: ids.index(slot_id)]
         embeds = self._embed(ids)
-        return RowCache(embeds, *key_values(own_tree(self.model, use_packed_attention), [Segment(embeds)]))
+        (prefix,) = key_values(self.tree, [Segment(embeds)])
+        return RowCache(embeds, prefix, apart=len(ids) > _LONG_PREFIX and not batched.rows_run_together(embeds.device))

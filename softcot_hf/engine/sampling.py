@@ -23,27 +23,36 @@ FILTERS = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _LOWEST = -1e30  # an allowed token stays possible, whatever other options have done to its score
 
 
-def apply_rules(scores: Tensor, request: Request, reply: Sequence[int]) -> None:
-    """Apply the repetition penalty and the choices to one row of scores, in place. `reply` is what is written."""
-    settings = request.settings
-    if settings.repetition_penalty != 1:
-        seen = list({*(request.ids if settings.penalize_prompt else ()), *reply} - {settings.slot_id})
-        penalise = RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))
-        scores[:] = penalise(torch.tensor([seen], dtype=torch.long, device=scores.device), scores[None])[0]
-    if request.choices:
-        allowed = request.choices.allowed(reply, settings.end_ids)
-        kept = scores[allowed].clamp_min(_LOWEST)
-        scores.fill_(-torch.inf)[allowed] = kept
+def apply_rules(scores: Tensor, requests: Sequence[Request], replies: Sequence[Sequence[int]]) -> None:
+    """Apply the repetition penalty and the choices to each row of `scores`, in place. `replies` are what is written."""
+    seen: dict[float, dict[int, list[int]]] = defaultdict(dict)  # penalty -> row -> tokens
+    allowed: list[tuple[int, int]] = []  # rows and tokens
+    for row, (request, reply) in enumerate(zip(requests, replies, strict=True)):
+        settings = request.settings
+        if settings.repetition_penalty != 1:
+            tokens = list({*(request.ids if settings.penalize_prompt else ()), *reply} - {settings.slot_id})
+            seen[float(settings.repetition_penalty)] |= {row: tokens} if tokens else {}
+        if request.choices:
+            allowed += [(row, token) for token in request.choices.allowed(reply, settings.end_ids)]
+    for penalty, rows in seen.items():
+        if rows:
+            width = max(map(len, rows.values()))  # a token that is named twice is penalised once
+            ids = torch.tensor([own + own[:1] * (width - len(own)) for own in rows.values()], device=scores.device)
+            scores[list(rows)] = RepetitionPenaltyLogitsProcessor(penalty)(ids, scores[list(rows)])
+    if allowed:
+        places = tuple(torch.tensor(allowed, device=scores.device).T)
+        kept = scores[places].clamp_min(_LOWEST)
+        scores[places[0]] = -torch.inf
+        scores[places] = kept
 
 
 def next_tokens(logits: Tensor, chains: Sequence[Chain]) -> list[int]:
     """One token for each chain from its row of `logits`, which this may overwrite, by the rules of `generate`."""
     logits = logits.float()
+    apply_rules(logits, [chain.request for chain in chains], [chain.tokens for chain in chains])
     alike: dict[Settings, list[int]] = defaultdict(list)
     for row, chain in enumerate(chains):
         alike[chain.request.settings].append(row)
-        if chain.request.choices or chain.request.settings.repetition_penalty != 1:
-            apply_rules(logits[row], chain.request, chain.tokens)
     tokens: dict[int, int] = {}
     for settings, rows in alike.items():
         chosen = _choose(logits if len(alike) == 1 else logits[rows], [chains[row] for row in rows], settings)

@@ -192,8 +192,8 @@ class _Rules(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         beams, scores = len(scores) // len(self.chains), scores.clone()
-        for row, reply in enumerate(input_ids[:, self.width :].tolist()):
-            apply_rules(scores[row], self.chains[row // beams].request, reply)
+        requests = [chain.request for chain in self.chains for _ in range(beams)]
+        apply_rules(scores, requests, input_ids[:, self.width :].tolist())
         return scores
 
 

@@ -29,7 +29,7 @@ def result_settings(
 ) -> dict[str, Any]:
     """The batch size and the engine are left out, because they change only the rounding."""
     first, decoding = next(iter(contenders.values())), solver.settings
-    quantization: Any = getattr(model.backbone.config, "quantization_config", None)
+    quantization: Any = model.quantization or getattr(model.backbone.config, "quantization_config", None)
     settings = {
         **{"task": task, "split": split, "questions": len(first.rows), "data": rows_fingerprint(first.rows)},
         **{"methods": list(contenders), "seeds": list(seeds), **_fields(model, _BACKBONE)},

@@ -44,12 +44,12 @@ class AssistedMethod(ThoughtMethod):
         self.assistant: PreTrainedModel = assistant
 
     @abstractmethod
-    def states(self, question: str, count: int) -> Tensor:
-        """`[sets, count, assistant hidden]`: the assistant's last hidden states at the placeholders."""
+    def states(self, questions: Sequence[str], count: int) -> Tensor:
+        """`[len(questions), sets, count, assistant hidden]`: the assistant's last hidden states at the placeholders."""
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         weight = self.projector.weight
-        states = torch.stack([self.states(question.text, count).to(weight) for question in questions])
+        states = self.states([question.text for question in questions], count).to(weight)
         with torch.autocast(weight.device.type, enabled=False):
             return self.projector(states)
 
@@ -59,13 +59,13 @@ class AssistedMethod(ThoughtMethod):
     @torch.no_grad()
     def calibrate(self) -> None:
         if isinstance(self.projector, ScaledProjector):
-            states = [self.states(question, self.config.num_thoughts) for question in CALIBRATION_QUESTIONS]
-            self.projector.calibrate(torch.cat(states).flatten(0, 1), self.pause(), self.ordinary_embeddings())
+            states = self.states(CALIBRATION_QUESTIONS, self.config.num_thoughts)
+            self.projector.calibrate(states.flatten(0, 2), self.pause(), self.ordinary_embeddings())
 
     @torch.no_grad()
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
         if isinstance(self.projector, FittedProjector) and len(questions) >= len(CALIBRATION_QUESTIONS):
-            states = torch.stack([self.states(text, self.config.num_thoughts)[0].cpu() for text in questions])
+            states = self.states(questions, self.config.num_thoughts)[:, 0].cpu()
             self.projector.standardise(states)
             if thoughts is not None:
                 self.projector.regress(states, thoughts)

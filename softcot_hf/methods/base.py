@@ -74,6 +74,7 @@ class Method:
 
     language_model: PreTrainedModel  # reads the prompt and writes the reply
     reader: QuestionReader
+    quantization: str | None = None  # of the frozen models, where no gradient passes through them
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -127,6 +128,10 @@ class ThoughtMethod(Method, ABC):
     """A method that fills the slots of a prompt."""
 
     needs_slots = True
+    reads_in_batches: ClassVar[bool] = False  # whether `thoughts` is much faster for many questions at once
+
+    def read_ahead(self, questions: Sequence[str], count: int) -> None:
+        """Do now, for questions that will be trained on, whatever stays the same in every epoch."""
 
     @abstractmethod
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:

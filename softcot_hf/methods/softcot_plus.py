@@ -46,7 +46,10 @@ class SoftCoTPlusPlus(AssistedMethod):
         super().attach(reader, backbone, assistant)
         check_embeddings(self.assistant)  # which reads its placeholders as embeddings
 
-    def states(self, question: str, count: int) -> Tensor:
+    def states(self, questions: Sequence[str], count: int) -> Tensor:
+        return torch.stack([self._sets(question, count) for question in questions])
+
+    def _sets(self, question: str, count: int) -> Tensor:
         """Set k adds learned vector k to each placeholder's embedding.
 
         The question is read once, with no gradients, and the K sets go on from it in one batch.

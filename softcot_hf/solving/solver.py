@@ -105,6 +105,8 @@ class Model(Protocol):
 
     def require_whole_backbone(self) -> None: ...
 
+    def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel: ...
+
 
 class Solver:
     """Decoding settings and an engine, which stay the same over many prompts.
@@ -148,6 +150,7 @@ class Solver:
 
         if engine == "transformers":
             model.require_whole_backbone()
+            self.language_model = model.for_decoding(self.language_model)
         elif engine == "vllm" and self.language_model is not model.backbone:
             raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
         if not isinstance(engine, Engine):

@@ -35,7 +35,19 @@ def _option(default: Any, help: str, **argument: Any) -> Any:
 
 @dataclass
 class DataSource:
-    """Where rows come from, and how their columns are read. Its fields are the arguments of `load_task`."""
+    """Where rows come from, and how their columns are read. Any function that takes data takes one.
+
+    Args:
+        data: A task's name, a file, a folder, a Hub data set, or rows in memory.
+        data_dir: Copies of the named tasks, to use in place of the Hub.
+        question_column: The column of questions. Default: it is found by its name.
+        answer_column: The column of answers. Default: it is found by its name.
+        rationale_column: The column of rationales, if there is one.
+        kind: The kind of answer. Default: inferred from the answers.
+        subset: A Hub data set's config, or a workbook's sheet.
+        question_template: Columns to join into the question, as in `{Body} {Question}`.
+        first_position: Whether answers that are positions count from 0 or 1.
+    """
 
     data: Data = field(
         metadata={"help": f"A task's name, a file ({' '.join(SUFFIXES)}, also as .gz), a folder or a Hub data set."}

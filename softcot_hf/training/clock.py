@@ -81,7 +81,7 @@ class Clock(TrainerCallback):
         size, rows = model.backbone.num_parameters(), len(work.examples) / self.processes
         steps, held = count_steps(args, len(work.examples)), validation_rows / self.processes
         self.jobs = {
-            "assistant": Job(read_ahead / self.processes, read_ahead and model.assistant.num_parameters() * prompt),
+            "assistant": Job(read_ahead / self.processes, read_ahead and model.assistant.num_parameters() * prompt, 32),
             "zero-shot": Job(held, size * (prompt + bare), held // 2),
             "sampling": Job(
                 work.stages * rows * bool(work.chains_before_stage),

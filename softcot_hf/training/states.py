@@ -15,7 +15,7 @@ from ..results import write_atomically
 from ..solving.processes import own_share, wait_for_everyone
 from .folder import begun_in
 
-_CHUNK = 16  # questions in a file, and so the most that a kill loses
+_CHUNK = 32  # questions in a file, and so the most that a kill loses
 
 
 def worth_reading(model: SoftCoTForCausalLM, questions: Sequence[str]) -> list[str]:
@@ -45,13 +45,12 @@ def read_ahead(
         desc="Assistant reading the questions", total=left, unit="question", disable=not (progress and own)
     ) as bar:
         for path in own:
-            states = []
-            for question in chunks[path]:
-                states.append(method.states(question, count).cpu())
-                bar.update()
-                one_done(left := left - 1)
+            states = method.states(chunks[path], count).cpu()
             folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, save({"states": torch.stack(states)}))
+            write_atomically(path, save({"states": states}))
+            bar.update(len(states))
+            for _ in states:
+                one_done(left := left - 1)
     wait_for_everyone()
     for path, chunk in chunks.items():
         for question, stored in zip(chunk, load_file(path)["states"], strict=True):
@@ -59,5 +58,5 @@ def read_ahead(
 
 
 def _path(folder: Path, model: SoftCoTForCausalLM, ids: list[list[int]], dtype: torch.dtype) -> Path:
-    key = model.frozen["assistant"].fingerprint, dtype, model.config.num_thoughts, ids
+    key = model.frozen["assistant"].fingerprint, dtype, model.quantization, model.config.num_thoughts, ids
     return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.safetensors"

@@ -28,6 +28,7 @@ from ..results import write_atomically, writing_to
 from ..saving.card import CARD_NAME, add_metadata
 from ..upstream import use_one_gpu
 from .arguments import refuse_sharding
+from .caching import CachePrompts
 from .callbacks import LabelledProgress, RecordSettings, StopIfDiverged
 
 
@@ -65,6 +66,7 @@ class ProjectorTrainer(Trainer):
             self.add_callback(LabelledProgress())
         self.add_callback(RecordSettings())
         self.add_callback(StopIfDiverged())
+        self.add_callback(CachePrompts())
         if self._pushes:
             self.init_hf_repo(self._token)  # a token that may not write fails now, and not after the run
             self.add_callback(_PushCheckpoints(self))

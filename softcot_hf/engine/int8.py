@@ -1,0 +1,118 @@
+"""int8 linear layers for x86 CPUs: weights by output channel, and activations by token.
+
+A few channels of a language model's activations are far larger than the rest, and would take all 8 bits. So both sides
+are first turned by a Hadamard matrix, which leaves their product as it is and spreads each outlier over its block.
+Nothing is calibrated, and a token's result does not depend on its batch.
+"""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from math import gcd
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from ..upstream import copy_modules, int8_product
+
+_BLOCK = 32
+_MIDDLE = torch.tensor(128.5)  # the fast kernels take unsigned activations, and the cast to them rounds down
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # these are multiplied in one call
+_ROUTERS = ("gate", "router")  # small, and a rounding there changes the choice of experts
+
+_copies: WeakKeyDictionary[PreTrainedModel, PreTrainedModel] = WeakKeyDictionary()
+_building = threading.Lock()
+
+
+def check_int8(model: PreTrainedModel) -> None:
+    if not torch.cpu.get_capabilities().get("avx2") or not torch.backends.mkldnn.is_available():
+        raise ValueError('quantization="int8" needs an x86 CPU with AVX2.')
+    if getattr(model, "is_quantized", False) or not all(weight.is_cpu for weight in model.parameters()):
+        raise ValueError(
+            'quantization="int8" is for an unquantized model on a CPU. Give --device-map cpu or, on a GPU, '
+            "--quantization 8bit or 4bit."
+        )
+
+
+def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """The model with its frozen linear layers in int8, for inference. It is made once, and shares all other weights."""
+    with _building, torch.no_grad(), torch.autocast("cpu", enabled=False):
+        if model not in _copies:
+            check_int8(model)
+            copy = copy_modules(model)
+            copy.is_quantized, head = True, copy.get_output_embeddings()
+            for parent in list(copy.modules()):
+                _quantize_children(parent, head)
+            _copies[model] = copy.eval()
+        return _copies[model]
+
+
+def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
+    layers = {
+        name: layer
+        for name, layer in parent.named_children()
+        if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and name not in _ROUTERS
+    }
+    groups = [names for names in _SAME_INPUT if layers.keys() >= set(names)]
+    for names in [*groups, *([name] for name in layers if not any(name in names for names in groups))]:
+        product = _Product([layers[name] for name in names])
+        for index, name in enumerate(names):
+            setattr(parent, name, _Int8Linear(layers[name].weight, product, index, in_fp32=layers[name] is head))
+
+
+class _Product:
+    """Linear layers that read the same input, as one."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
+        self.sizes, self.rotation = list(map(len, weights)), _hadamard(gcd(_BLOCK, weights[0].shape[1]))
+        rotated = self._rotate(torch.cat(weights))
+        # Without VNNI the kernel adds two products in 16 bits, which only weights of 7 bits never overflow.
+        has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
+        steps = rotated.abs().amax(1).clamp_min(1e-20) / (127 if has_vnni else 63)
+        integers = rotated.div_(steps[:, None]).round_()
+        self.multiply = int8_product(integers.to(torch.int8), steps / 127, -128 * integers.sum(1) * steps / 127)
+        biases = (torch.zeros(n) if own.bias is None else own.bias for own, n in zip(layers, self.sizes, strict=True))
+        self.bias = torch.cat([bias.float() for bias in biases]) if any(o.bias is not None for o in layers) else None
+        self.waiting = threading.local()  # the input, and the outputs that the other layers have yet to ask for
+
+    def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        rotated = self._rotate(inputs)
+        largest = rotated.abs().amax(-1, keepdim=True)
+        integers = torch.addcdiv(_MIDDLE, rotated, largest, value=127).to(torch.uint8)
+        outputs = self.multiply(integers).mul_(largest)
+        return (outputs if self.bias is None else outputs.add_(self.bias)).to(dtype)
+
+    def _rotate(self, rows: Tensor) -> Tensor:
+        return (rows.float().reshape(-1, len(self.rotation)) @ self.rotation).view(rows.shape)
+
+
+class _Int8Linear(nn.Module):
+    """One of a product's layers. The logits stay in fp32, because bf16 would make ties of close ones."""
+
+    def __init__(self, weight: nn.Parameter, product: _Product, index: int, in_fp32: bool) -> None:
+        super().__init__()
+        self.weight = weight  # some models read its dtype
+        self.product, self.index, self.in_fp32 = product, index, in_fp32
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        product, dtype = self.product, torch.float32 if self.in_fp32 else inputs.dtype
+        if not inputs.numel():
+            return inputs.new_empty(*inputs.shape[:-1], product.sizes[self.index], dtype=dtype)
+        if len(product.sizes) == 1:
+            return product(inputs, dtype)
+        known, outputs = getattr(product.waiting, "call", (None, {}))
+        if known is not inputs or self.index not in outputs:
+            outputs = dict(enumerate(product(inputs, dtype).split_with_sizes(product.sizes, -1)))
+        own = outputs.pop(self.index)
+        product.waiting.call = (inputs, outputs) if outputs else (None, {})
+        return own
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """Orthogonal and symmetric. `size` is a power of two."""
+    return torch.ones(1, 1) if size == 1 else torch.kron(torch.tensor([[1, 1], [1, -1]]) / 2**0.5, _hadamard(size // 2))

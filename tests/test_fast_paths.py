@@ -1,0 +1,126 @@
+"""Batched attention, drafts, the assistant's batches and cached prompts give the plain results."""
+
+from random import Random
+
+import plain
+import pytest
+import torch
+from plain import QUESTIONS
+from test_attention import batch, loss_and_gradient, plain_loss
+from test_engine import ENDS, PROMPTS, SLOT, decoded, expected, request, settings
+from tiny import stock_model
+from torch.testing import assert_close
+from transformers import DataCollatorForSeq2Seq
+
+from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_projector
+from softcot_hf.attention import batched, loss, packed, packed_loss
+from softcot_hf.attention.states import last_states
+from softcot_hf.engine import Choices, continuous, open_engine
+from softcot_hf.engine.cache import Step
+from softcot_hf.tasks.demo import demo_rows
+
+CLOSE = {"atol": 2e-4, "rtol": 2e-4}
+
+
+@pytest.fixture(params=[False, True], ids=["as on a CPU", "as on a GPU"])
+def together(request, monkeypatch):
+    monkeypatch.setattr(batched, "rows_run_together", lambda _: request.param)
+    return request.param
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])
+def test_rows_attended_together_give_the_plain_tokens_loss_and_gradients(model_type, monkeypatch):
+    monkeypatch.setattr(batched, "rows_run_together", lambda _: True)
+    model, inputs = stock_model(model_type), batch(stock_model(model_type))
+    requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in PROMPTS]
+    assert decoded(open_engine(model, 3), requests) == expected(model, requests)
+    assert_close(*(loss_and_gradient(own, model, inputs) for own in (packed_loss, plain_loss)), **CLOSE)
+
+
+def test_rows_of_any_lengths_give_their_own_last_states(together, monkeypatch):
+    model, draw, calls = stock_model("mistral"), Random(0), []
+    attend = batched.scaled_dot_product_attention
+    monkeypatch.setattr(
+        batched, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a[0])) or attend(*a, **k)
+    )
+    for start, lengths in [(0, [2]), (0, [2, 9]), (5, [2, 2, 7]), (3, [150, *[4] * 12])]:
+        rows = [[7] * start + [draw.randrange(8, 96) for _ in range(length)] for length in lengths]
+        wanted = torch.cat([model.model(torch.tensor([row])).last_hidden_state[:, -2:] for row in rows])
+        calls.clear()
+        assert_close(last_states(model, rows, 2), wanted, **CLOSE)
+    assert calls == [4, 10] * 2 * together  # in each layer, the long row pads only a few of the short ones
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_a_long_shared_prefix_gives_the_plain_tokens(model_type, together):
+    model, start = stock_model(model_type), [Random(i).randrange(96) for i in range(70)]
+    requests = [request(model, [*start, *ids]) for ids in PROMPTS]
+    assert decoded(open_engine(model, 3), requests) == expected(model, requests)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 5}, {"repetition_penalty": 1.5}], ids=str)
+def test_drafts_change_no_token_whether_they_are_right_or_wrong(model_type, options, monkeypatch):
+    model, draw, steps = stock_model(model_type), Random(0), []
+    asked = request(model, PROMPTS[2], settings(eos_token_id=None, **options), steps=30)
+    ((wanted,),) = expected(model, [asked])
+
+    def draft(chain):
+        return [i if draw.random() < 0.8 else 1 for i in wanted[len(chain.tokens) : -1][: draw.randrange(4)]]
+
+    run = Step.run
+    monkeypatch.setattr(continuous, "look_up_draft", draft)
+    monkeypatch.setattr(Step, "run", lambda *args: steps.append(1) or run(*args))
+    assert decoded(open_engine(model), [asked]) == [[wanted]] and len(steps) < 22
+
+
+def test_a_reply_that_repeats_the_prompt_takes_fewer_steps(monkeypatch):
+    model, words, steps, run = stock_model("llama"), [i for i in range(30, 60) if i not in ENDS][:20], [], Step.run
+    monkeypatch.setattr(Step, "run", lambda *args: steps.append(1) or run(*args))
+    asked = request(model, [*words, SLOT, 60], steps=40, choices=Choices(["the prompt"], [words]))
+    assert decoded(open_engine(model), [asked]) == expected(model, [asked]) and len(steps) == 7
+
+
+def test_the_assistant_reads_waiting_questions_in_bounded_batches(model, read):
+    questions = [row["question"] for row in demo_rows("test")[:40]]
+    read.clear()
+    found = model.solve(questions, max_new_tokens=2, batch_size=3)
+    assert read == [32, 8] and not model._thought_queue.waiting
+    for index in (0, 31, 32, 39):
+        wanted = plain.greedy(model, plain.prompt(model, questions[index]), questions[index], 2)
+        assert found[index].chains[0].token_ids == wanted
+
+
+@pytest.mark.parametrize("budget", [0, 2**30])
+def test_cached_prompts_give_the_plain_loss_and_are_not_read_again(pair, monkeypatch, read, budget):
+    model, reads = pair(projector_init="plain"), []
+    examples = [tokenize_example(model.tokenizer, question, "7") for question in QUESTIONS]
+    wanted = plain.loss(model, examples, QUESTIONS)
+    model.cache_prompts(examples[:4], budget)
+    read.clear()
+    original = loss.read_prompts
+    monkeypatch.setattr(loss, "read_prompts", lambda *args: reads.append(len(args[1])) or original(*args))
+    found = model.train()(**DataCollatorForSeq2Seq(model.tokenizer)(examples), skip_logits=True).loss
+    assert reads == [1 if budget else 5] and read == [1]
+    assert_close(*((own, *torch.autograd.grad(own, model.projector.weight)) for own in (found, wanted)), **CLOSE)
+
+
+def test_several_epochs_read_each_prompt_once_and_resume_exactly(pair, data, tmp_path, monkeypatch, kill_after):
+    def train(name):
+        args = ProjectorTrainingArguments(str(tmp_path / name), num_train_epochs=3, save_steps=2, eval_strategy="no")
+        train_projector(model := pair(), data, args, validation_rows=0)
+        return model
+
+    monkeypatch.setattr(loss, "read_prompts", None)  # which a step would call for a prompt that is not cached
+    whole = train("whole")
+    kill_after(5)
+    with pytest.raises(KeyboardInterrupt):
+        train("killed")
+    assert torch.equal(train("killed").projector.weight, whole.projector.weight) and not whole._cached_prompts
+
+
+def test_a_gpu_trains_by_transformers_own_path(model, monkeypatch):
+    monkeypatch.setattr(loss, "input_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(packed.Packing, "run", None)
+    inputs = DataCollatorForSeq2Seq(model.tokenizer)([tokenize_example(model.tokenizer, "Why?", "7")])
+    assert model.train()(**inputs, skip_logits=True).logits is not None
