@@ -444,6 +444,12 @@ def test_a_front_for_vllm_streams_and_one_slow_reply_holds_up_no_other(front, mo
     ]
 
 
+def test_a_stop_string_does_not_change_what_vllm_samples(front):
+    front.vllm.says = lambda body: [(i, [50 + (body["seed"] + i) % 50], "length") for i in range(body["n"])]
+    assert texts(ask(front, n=3, seed=1, stop="never")) == texts(ask(front, n=3, seed=1))
+    assert [body["n"] for body in front.vllm.bodies] == [1, 1, 1, 3]
+
+
 def test_a_front_for_vllm_reports_what_cannot_work_there(front, models):
     front.vllm.says = lambda body: [(0, [50], None)]  # and no end
     with pytest.raises(openai.InternalServerError, match=r"502.*vLLM server"):

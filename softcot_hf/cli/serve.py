@@ -13,6 +13,10 @@ from ..serving.options import ServingOptions
 from .loading import Loading
 from .parser import Parser, build
 
+# On a CPU, oneDNN and torch each keep 1,024 compiled kernels. Each number of rows in a step needs its own, so over a
+# server's first thousands of requests they would grow past 600 MiB. These sizes still hold a decoding batch's.
+_KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY": "192"}
+
 
 def add_arguments(parser: Parser) -> None:
     parser.add_positional("model", nargs="+", help="Model folders or Hub ids, all trained on the same backbone.")
@@ -27,6 +31,8 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     from ..serving.server import Server, listen  # here, so that --help needs no extra
 
+    for variable, size in _KERNEL_CACHES.items():
+        os.environ.setdefault(variable, size)
     if arguments.api_key is None:
         arguments.api_key = os.environ.get("SOFTCOT_API_KEY")
     options = build(ServingOptions, arguments)

@@ -7,6 +7,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ..engine import Engine, Event, Request
+from ..processing.reader import PromptTooLongError
 from ..solving.solver import Job
 from .models import ServedModel
 from .text import TextStream
@@ -130,7 +131,8 @@ class Worker:
                         del requests[event.request_id]
 
     def _fail(self, order: Order, error: Exception) -> None:
-        logger.error("A request to %s failed.", order.model.name, exc_info=error)
+        if not isinstance(error, PromptTooLongError):
+            logger.error("A request to %s failed.", order.model.name, exc_info=error)
         self._drop(order)
         order.deliver(error)
 
@@ -145,7 +147,10 @@ def _requests(order: Order, count: int) -> Iterator[tuple[Request, Sequence[int]
     for part, request in enumerate(order.job.requests):
         numbers = range(part, count, len(order.job.requests))
         if order.stops:  # an engine aborts whole requests, and each chain must be able to stop alone
-            for seed, number in zip(request.seeds, numbers, strict=True):
+            seeds = request.seeds
+            if order.model.options.engine == "vllm":  # which counts on from the first seed of a request
+                seeds = range(seeds[0], seeds[0] + len(seeds))
+            for seed, number in zip(seeds, numbers, strict=True):
                 yield replace(request, seeds=[seed]), [number]
         else:
             yield request, numbers
