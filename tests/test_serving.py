@@ -162,6 +162,15 @@ def test_greedy_replies_equal_solves_whatever_else_is_in_the_batch(server, model
     assert len({texts(reply.result())[0] for reply in replies}) > 12
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="int8 is for x86.")
+def test_int8_models_share_one_int8_engine_and_give_solves_replies(folders):
+    quantized = load([folders["plain"], folders["plus"]], Loading(quantization="int8"), embeddings_only=False)
+    with running(quantized) as server:
+        assert {model.engine for model in server.models.values()} == {server.engine}
+        assert server.engine.decoders[0].model.is_quantized
+        assert texts(ask(server, max_tokens=30)) == [solved(quantized["plain"], max_new_tokens=30)[0].text]
+
+
 def test_the_bare_backbone_has_its_own_prompt(models, tiny):
     tokenizer, backbone = (kind.from_pretrained(tiny("llama")) for kind in (AutoTokenizer, AutoModelForCausalLM))
     inputs = tokenizer.apply_chat_template(chat(QUESTIONS[0]), add_generation_prompt=True, return_tensors="pt")

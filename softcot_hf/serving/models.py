@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from transformers import PreTrainedModel
-
 from ..engine import Engine, open_engine
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import Turns, split_chat
@@ -47,7 +45,7 @@ class BareBackbone:
         self.config, self.slot_id = copy.deepcopy(model.config), model.slot_id
         self.config.labels = None
         self.backbone = self.writer = model.backbone
-        self.require_whole_backbone = model.require_whole_backbone
+        self.require_whole_backbone, self.for_decoding = model.require_whole_backbone, model.for_decoding
         own = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
         self.generation_config = copy.deepcopy(own)
         self.generation_config.eos_token_id = model.config.eos_token_id  # which has the template's end of turn
@@ -120,9 +118,13 @@ def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOpti
             raise ValueError(f"{name} changes the backbone's weights, so it cannot use the vllm engine.")
         if options.engine != "vllm":
             model.require_whole_backbone()
-    engines: dict[PreTrainedModel, Engine] = {
-        writer: open_engine(writer, options.batch_size, options.engine, options.base_url, backbone_name)
-        for writer in dict.fromkeys([first.backbone, *(model.writer for model in models.values())])
-    }
     offered: dict[str, SoftCoTForCausalLM | BareBackbone] = {**models, bare_id: BareBackbone(first)}
-    return {name: ServedModel(name, model, engines[model.writer], options) for name, model in offered.items()}
+    writers = {
+        name: model.writer if options.engine == "vllm" else model.for_decoding(model.writer)
+        for name, model in offered.items()
+    }
+    engines = {
+        writer: open_engine(writer, options.batch_size, options.engine, options.base_url, backbone_name)
+        for writer in dict.fromkeys(writers.values())
+    }
+    return {name: ServedModel(name, model, engines[writers[name]], options) for name, model in offered.items()}
