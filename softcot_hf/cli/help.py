@@ -32,7 +32,9 @@ def _entries(actions: Iterable[Action]) -> list[str]:
     lines = []
     for action in actions:
         name, indent = f"  {_invocation(action)}", " " * _COLUMN
-        text = textwrap.wrap(_help(action), _WIDTH, initial_indent=indent, subsequent_indent=indent)
+        text = textwrap.wrap(
+            _help(action), _WIDTH, break_on_hyphens=False, initial_indent=indent, subsequent_indent=indent
+        )
         lines += [name + text[0][len(name) :], *text[1:]] if text and len(name) < _COLUMN - 1 else [name, *text]
     return lines
 
