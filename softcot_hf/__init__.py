@@ -10,7 +10,7 @@ from . import moved
 if TYPE_CHECKING:
     from .configuration_softcot import SoftCoTConfig
     from .convert import convert_projection
-    from .evaluation import evaluate_model
+    from .evaluation import evaluate_model, export_mean_thoughts
     from .evaluation.metric import AnswerAccuracy
     from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
     from .processing.examples import tokenize_example
@@ -45,6 +45,7 @@ __all__ = [
     "Solution",
     "convert_projection",
     "evaluate_model",
+    "export_mean_thoughts",
     "extract_answer",
     "is_correct",
     "load_task",
@@ -60,7 +61,7 @@ __all__ = [
 _MODULES = {
     ".configuration_softcot": ["SoftCoTConfig"],
     ".convert": ["convert_projection"],
-    ".evaluation": ["evaluate_model"],
+    ".evaluation": ["evaluate_model", "export_mean_thoughts"],
     ".evaluation.metric": ["AnswerAccuracy"],
     ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
     ".processing.examples": ["tokenize_example"],

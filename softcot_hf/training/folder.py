@@ -21,7 +21,7 @@ _RUN_NAME, TIME_NAME = "training_run.json", "_time.json"
 _WORKING_FOLDERS = ("_stage-*", "_samples", "_validation", "_states", TIME_NAME)
 # A run records these only if they have another value.
 _IMPLIED: dict[str, Any] = dict.fromkeys(
-    ("system_prompt", "chat_template_kwargs", "scorer", "validation_data", "train_minutes")
+    ("system_prompt", "chat_template_kwargs", "scorer", "quantization", "validation_data", "train_minutes")
 )
 _IMPLIED["method"] = "softcot"
 

@@ -191,7 +191,7 @@ def _run_settings(
     own = [name for name in model.method.settings if name != "layout"]
     settings = {name: getattr(model.config, name) for name in (*_CONFIG_SETTINGS, *own)}
     settings |= {name: getattr(args, name) for name in _TRAINER_SETTINGS}
-    optional = prompt_settings(model) | {"scorer": marking.settings()["scorer"]}
+    optional = prompt_settings(model) | {"scorer": marking.settings()["scorer"], "quantization": model.quantization}
     optional["validation_data"] = given and rows_fingerprint(given)
     optional |= {f"{role}_fingerprint": part.fingerprint for role, part in model.frozen.items()}
     # The settings also name the run's validation folder, so a run that began without these goes on without them.

@@ -9,6 +9,7 @@ from accelerate.utils.memory import clear_device_cache
 from transformers import TrainingArguments
 
 from ..processing.examples import Example
+from .caching import CachePrompts
 from .folder import last_checkpoint, train_from
 from .recipes import Recipe
 from .time_limit import TimeLimit
@@ -43,6 +44,8 @@ def run_stages(
             eval_dataset=[examples[min(number, len(examples) - 1)] for examples in held] or None,
         )
         config.training = (config.training or {}) | recipe.facts
+        if limit:
+            trainer.remove_callback(CachePrompts)  # it would go by epochs that the time may not allow
         recipe.clock.stage = number
         trainer.add_callback(recipe.clock)
         if number > first:
