@@ -93,15 +93,6 @@ def _starting_the_command() -> bool:
     return as_module or program == _COMMAND
 
 
-def _register() -> None:
-    modeling = import_module(".modeling_softcot", __name__)  # which registers the Auto classes
-    # `transformers serve` skips those, and looks for a model's class in the `transformers` that its loader imported.
-    # That is not the one in sys.modules, which transformers replaces as it loads.
-    if loader := sys.modules.get("transformers.cli.serving.model_manager"):
-        for name in _MODULES[".modeling_softcot"]:
-            setattr(vars(loader).get("transformers", loader), name, getattr(modeling, name))
-
-
 moved.install()
 if not _starting_the_command():
-    _register()
+    import_module(".modeling_softcot", __name__)  # which registers the Auto classes

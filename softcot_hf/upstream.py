@@ -6,6 +6,7 @@ Each function says why no public interface does its job, and tests/test_upstream
 import copy
 import inspect
 import os
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
@@ -21,7 +22,7 @@ from transformers.utils import cached_file
 # What the Auto classes, pipelines and lm-eval pass to every `from_pretrained`, and ours has no use for.
 AUTO_CLASS_ARGUMENTS = (
     *("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision", "name_or_path"),
-    *("trust_remote_code", "gguf_file", "low_cpu_mem_usage", "use_safetensors", "weights_only"),
+    *("trust_remote_code", "gguf_file", "low_cpu_mem_usage", "use_safetensors", "weights_only", "tqdm_class"),
 )
 _CALLS = ("forward", "_compiled_call_impl")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -193,6 +194,10 @@ def declare_causal_lm(key: str, model_class: type) -> None:
     `AutoModelForCausalLM.register` does not add to it.
     """
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[key] = model_class.__name__
+    # `transformers serve` skips the Auto classes, and looks for a model's class in the `transformers` that its loader
+    # imported. That is not the one in sys.modules, which transformers replaces as it loads.
+    if loader := sys.modules.get("transformers.cli.serving.model_manager"):
+        setattr(vars(loader).get("transformers", loader), model_class.__name__, model_class)
 
 
 def chosen_attention(config: PreTrainedConfig) -> str | None:

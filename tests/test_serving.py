@@ -33,7 +33,6 @@ from softcot_hf.serving.completion import Completion
 from softcot_hf.serving.options import ServingOptions
 from softcot_hf.serving.server import Server, warn_if_open
 from softcot_hf.serving.worker import Order
-from softcot_hf.upstream import AUTO_CLASS_ARGUMENTS
 
 KEY, TOKENS, LABELS = "sk-test", 10, ["red", "green"]
 PATH = "/v1/chat/completions"
@@ -494,7 +493,6 @@ def test_the_command_takes_its_key_from_the_environment_and_sigterm_finishes_a_s
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("tqdm_class" not in AUTO_CLASS_ARGUMENTS, reason="from_pretrained refuses tqdm_class.")
 def test_transformers_serve_answers_with_the_thoughts(folders, models, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     flags = ["--trust-remote-code", "--host=127.0.0.1", "--port=0", "--log-level=info"]
