@@ -7,6 +7,7 @@ import copy
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import MethodType
@@ -92,6 +93,11 @@ def keep_4bit_trainable(model: nn.Module) -> None:
             vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than its class's `forward`. accelerate's hooks replace that."""
+    return "forward" in vars(module) or any(vars(module)[name] for name in _FORWARD_HOOKS)
+
+
 def structure(model: PreTrainedModel) -> list[Any]:
     """A value that changes whenever a copy made by `copy_modules` would no longer act like the model."""
     found: list[Any] = []
@@ -133,15 +139,38 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-def int8_product(weights: Tensor, scales: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function from uint8 inputs to the fp32 `scales * (inputs @ weights.T) + bias`, with int8 `weights`.
+Int8Product = Callable[[Tensor, float], Tensor]
 
-    torch has no public int8 product, and `torch._int_mm` is fast only with AVX-512. This is the operator that its
-    compiler calls. With signed inputs it falls to a kernel that is hundreds of times slower.
+
+def int8_product(weights: Tensor, scales: Tensor) -> Int8Product:
+    """A function of fp32 `inputs` and a `step`: `inputs @ (scales * weights).T`, with the inputs rounded to steps.
+
+    `weights` are int8, with a scale for each row. No input may be more than 127 steps from 0. torch has no public int8
+    product that is fast on a CPU. On a few rows FBGEMM's is twice as fast as oneDNN's, but it takes its weights as a
+    quantized tensor, which torch has announced that it will remove.
     """
-    packed, zero_points = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
-    multiply, rest = torch.ops.onednn.qlinear_pointwise.default, (1.0, 0, torch.float32, "none", [], "")
-    return lambda inputs: multiply(inputs, 1.0, 0, packed, scales, zero_points, bias, *rest)
+    has_fbgemm = hasattr(torch, "qint8") and torch.backends.quantized.engine in ("x86", "fbgemm")
+    return (_fbgemm_product if has_fbgemm else _onednn_product)(weights, scales)
+
+
+def _fbgemm_product(weights: Tensor, scales: Tensor) -> Int8Product:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*quantized tensor creation functions")
+        zeros = torch.zeros(len(weights), dtype=torch.long)
+        packed = torch.ops.quantized.linear_prepack(
+            torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
+        )
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+    return lambda inputs, step: multiply(inputs, step, 128, packed)
+
+
+def _onednn_product(weights: Tensor, scales: Tensor) -> Int8Product:
+    """The inputs go in unsigned: with signed ones it falls to a kernel that is hundreds of times slower."""
+    packed, zeros = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
+    multiply, rest = torch.ops.onednn.qlinear_pointwise.default, (None, 1.0, 0, torch.float32, "none", [], "")
+    return lambda inputs, step: multiply(
+        (inputs / step + 128.5).to(torch.uint8), step, 128, packed, scales, zeros, *rest
+    )
 
 
 def generating_view(model: PreTrainedModel, generation_config: GenerationConfig) -> PreTrainedModel:

@@ -8,10 +8,9 @@ from test_engine import PROMPTS, decoded, expected, request
 from tiny import stock_model
 from transformers import AutoModel, BitsAndBytesConfig, DataCollatorForSeq2Seq
 
-from softcot_hf import SoftCoTForCausalLM, tokenize_example
+from softcot_hf import SoftCoTForCausalLM, tokenize_example, upstream
 from softcot_hf.engine import int8, open_engine
 from softcot_hf.engine.int8 import int8_copy
-from softcot_hf.upstream import int8_product
 
 pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="int8 is for x86.")
 IDS = torch.arange(1, 40)[None]
@@ -21,12 +20,12 @@ def error(found, wanted):
     return float((found.float() - wanted).norm() / wanted.norm())
 
 
-def test_the_private_kernel_is_an_exact_integer_product():
+@pytest.mark.parametrize("product", [upstream.int8_product, upstream._onednn_product])
+def test_each_private_kernel_is_an_exact_integer_product(product):
     torch.manual_seed(0)
-    inputs, weights = torch.randint(256, (2, 5, 96)), torch.randint(-63, 64, (7, 96))
-    scales, bias = torch.rand(7), torch.randn(7)
-    found = int8_product(weights.to(torch.int8), scales, bias)(inputs.to(torch.uint8))
-    assert error(found, (inputs @ weights.T) * scales + bias) < 1e-6
+    inputs, weights, scales = 253 * torch.rand(2, 5, 96) - 126.5, torch.randint(-63, 64, (7, 96)), torch.rand(7)
+    found = product(weights.to(torch.int8), scales)(inputs / 4, 0.25)
+    assert error(found, (inputs.round() / 4) @ weights.T.float() * scales) < 1e-6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -121,4 +120,6 @@ inputs = (torch.ones(4, 2, 32) @ int8._hadamard(32)).flatten(1)  # turned, every
 layer.weight[:] = inputs[0]
 print(float((int8._Product([layer])(inputs, torch.float32) / layer(inputs)).min()))
 """
-    assert float(python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2")) == pytest.approx(1, abs=0.01)
+    assert float(python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2", FBGEMM_ENABLE_INSTRUCTIONS="AVX2")) == pytest.approx(
+        1, abs=0.01
+    )

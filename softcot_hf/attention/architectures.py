@@ -49,6 +49,13 @@ def tell_of_slow_path(model: PreTrainedModel, reason: str) -> None:
         warnings.warn(f"The {name} model takes transformers' own, slower path, because {reason}.", stacklevel=3)
 
 
+def sliding_windows(model: PreTrainedModel) -> list[int | None]:
+    """How many tokens each layer sees, by the config. None is all of them."""
+    config = model.config.get_text_config()
+    types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [(name == "sliding_attention" and getattr(config, "sliding_window", None)) or None for name in types]
+
+
 def rope_depends_on_length(model: PreTrainedModel) -> bool:
     parameters = getattr(model.config.get_text_config(), "rope_parameters", None)
     return not _LENGTH_DEPENDENT_ROPE.isdisjoint(_rope_types(parameters))
@@ -96,9 +103,7 @@ def _failed_trial(model: PreTrainedModel, tree: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
     if len(packing.windows) != getattr(config, "num_hidden_layers", None):
         return "not all of its layers use transformers' attention interface"
-    window = getattr(config, "sliding_window", None)
-    types = getattr(config, "layer_types", None) or ["sliding_attention"] * len(packing.windows)
-    if [own or None for own in packing.windows] != [(name == "sliding_attention" and window) or None for name in types]:
+    if [own or None for own in packing.windows] != sliding_windows(model):
         return "it does not tell its attention function of its sliding window"
     exact = embeds.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
     if not (found - expected).norm() <= (_EXACT if exact else _ROUNDED) * expected.norm():

@@ -39,7 +39,7 @@ class Packing:
     """What the attention layers need to know about one packed forward pass."""
 
     segments: list[Segment] = field(default_factory=list)
-    _layouts: dict[Any, Any] = field(default_factory=dict, init=False)  # the masks and indices that layers share
+    shared: dict[Any, Any] = field(default_factory=dict, init=False)  # the masks and indices that layers share
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """[heads, tokens, head size] in, [tokens, heads, head size] out."""
@@ -55,12 +55,12 @@ class Packing:
             if segment.past:
                 keys = torch.cat([*(past[layer][0] for past in segment.past), keys], 1)
                 values = torch.cat([*(past[layer][1] for past in segment.past), values], 1)
-            if (shape := (queries.shape[1], keys.shape[1], window, q.dtype)) not in self._layouts:
+            if (shape := (queries.shape[1], keys.shape[1], window, q.dtype)) not in self.shared:
                 visible = torch.ones(shape[:2], dtype=torch.bool).tril(segment.start)
                 visible = visible.triu(segment.start - window + 1) if window else visible
-                self._layouts[shape] = torch.zeros(shape[:2], dtype=q.dtype).masked_fill_(~visible, -torch.inf)
+                self.shared[shape] = torch.zeros(shape[:2], dtype=q.dtype).masked_fill_(~visible, -torch.inf)
             output = scaled_dot_product_attention(
-                queries[None], keys[None], values[None], self._layouts[shape], scale=scale, enable_gqa=True
+                queries[None], keys[None], values[None], self.shared[shape], scale=scale, enable_gqa=True
             )
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
@@ -68,7 +68,7 @@ class Packing:
     def _attend_together(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """The pool of keys holds the packed tokens' own, then each past once."""
         pasts = {id(past): past[layer] for segment in self.segments for past in segment.past}
-        if (key := ("together", q.device, window)) not in self._layouts:
+        if (key := ("together", q.device, window)) not in self.shared:
             sizes = [
                 *(len(segment.embeds) for segment in self.segments),
                 *(keys.shape[1] for keys, _ in pasts.values()),
@@ -79,10 +79,10 @@ class Packing:
                 batched.Span(run, [*(of_past[id(past)] for past in segment.past), run])
                 for segment, run in zip(self.segments, runs, strict=False)
             ]
-            self._layouts[key] = batched.Batches(spans, q.device, window)
+            self.shared[key] = batched.Batches(spans, q.device, window)
         if pasts:
             k, v = (torch.cat([own, *(pair[i] for pair in pasts.values())], 1) for i, own in enumerate((k, v)))
-        return self._layouts[key].attend(q, k, v, scale)
+        return self.shared[key].attend(q, k, v, scale)
 
     def inputs(self) -> tuple[list[Tensor], list[int]]:
         """The embeddings and the positions of the packed tokens."""

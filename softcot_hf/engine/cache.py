@@ -102,7 +102,7 @@ class Step(Packing):
 
     def _layout(self, q: Tensor, group: int, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
         """The row and column that each token writes, and the mask for its scores: `[rows, 1, queries, keys]`."""
-        if (key := (q.device, q.dtype, group, window)) not in self._layouts:
+        if (key := (q.device, q.dtype, group, window)) not in self.shared:
             shared, lengths = torch.tensor([self.cache.shared, self.cache.lengths])[..., None, None]
             columns, (prefix, own) = lengths + torch.arange(self._width)[:, None], map(torch.arange, self._longest)
             distance = torch.cat([torch.where(prefix < shared, shared + columns - prefix, -1), columns - own], -1)
@@ -110,10 +110,12 @@ class Step(Packing):
             mask = torch.zeros(hidden.shape, dtype=q.dtype).masked_fill_(hidden, -torch.inf)
             mask = mask.repeat(1, group, 1) if self._width > 1 else mask
             rows = torch.arange(len(columns)).repeat_interleave(self._width)
-            self._layouts[key] = tuple(part.to(q.device) for part in (rows, columns.flatten(), mask[:, None]))
-        return self._layouts[key]
+            self.shared[key] = tuple(part.to(q.device) for part in (rows, columns.flatten(), mask[:, None]))
+        return self.shared[key]
 
     def _attend_rows(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        if self.cache.shared == [0] and q.shape[1] == 1 and not window and q.dtype is k.dtype is v.dtype:
+            return self._attend_one(layer, q, k, v, scale)
         (heads, tokens, size), kv_heads, rows = q.shape, len(k), len(self.cache.lengths)
         q, (shared, length) = q.to(v.dtype), self._longest
         numbers, columns, mask = self._layout(q, heads // kv_heads, window)
@@ -126,6 +128,16 @@ class Step(Packing):
                 return self._attend_after_prefix(layer, q.float() * scale, keys, values, mask)
         output = scaled_dot_product_attention(q, keys, values, mask, scale=scale)
         return output.reshape(rows, heads, -1, size).transpose(1, 2).reshape(tokens, heads, size)
+
+    def _attend_one(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """One token of one row needs no mask and no indices."""
+        (length,), size = self.cache.lengths, q.shape[-1]
+        buffer = self.cache.buffer(layer, v, length + 1)[:, :1]
+        buffer[:, 0, :, length : length + 1] = torch.stack([k, v])
+        keys, values = buffer[:, :, :, : length + 1]
+        return scaled_dot_product_attention(q.reshape(1, len(k), -1, size), keys, values, scale=scale).reshape(
+            1, -1, size
+        )
 
     def _attend_after_prefix(self, layer: int, q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         rows, shared = len(q), self._longest[0]

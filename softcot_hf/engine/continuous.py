@@ -15,6 +15,7 @@ from .cache import RowCache, Step
 from .decoder import LocalDecoder
 from .drafts import look_up_draft
 from .kernels import use_fast_linears
+from .lean import use_lean_layers
 from .sampling import next_tokens
 from .settings import Settings
 
@@ -102,7 +103,7 @@ class ContinuousDecoder(LocalDecoder):
 
     def _start(self) -> RowCache:
         """An empty cache, with the common start of the waiting prompts already computed."""
-        self.tree = own_tree(self.model, use_packed_attention, use_fast_linears)
+        self.tree = own_tree(self.model, use_packed_attention, use_fast_linears, use_lean_layers)
         requests = [group[0].request for group in self.waiting]
         ids = requests[0].ids[: shared_length([request.ids[:-1] for request in requests])]
         if not requests[1:] and len(self.waiting[0]) == 1:  # one chain shares nothing, and saves a pass

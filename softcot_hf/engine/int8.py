@@ -2,7 +2,7 @@
 
 A few channels of a language model's activations are far larger than the rest, and would take all 8 bits. So both sides
 are first turned by a Hadamard matrix, which leaves their product as it is and spreads each outlier over its block.
-Nothing is calibrated, and a token's result does not depend on its batch.
+Nothing is calibrated, and each token has a scale of its own.
 """
 
 import threading
@@ -19,7 +19,6 @@ from transformers.pytorch_utils import Conv1D
 from ..upstream import copy_modules, int8_product
 
 _BLOCK = 32
-_MIDDLE = torch.tensor(128.5)  # the fast kernels take unsigned activations, and the cast to them rounds down
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # these are multiplied in one call
 _ROUTERS = ("gate", "router")  # small, and a rounding there changes the choice of experts
 
@@ -50,6 +49,12 @@ def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
         return _copies[model]
 
 
+def shared_product(layers: Sequence[nn.Module]) -> "_Product | None":
+    """The one product that gives these layers' outputs side by side, if they have one."""
+    first = layers[0]
+    return first.product if isinstance(first, _Int8Linear) and len(first.product.sizes) == len(layers) else None
+
+
 def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
     layers = {
         name: layer
@@ -69,22 +74,27 @@ class _Product:
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
         self.sizes, self.rotation = list(map(len, weights)), _hadamard(gcd(_BLOCK, weights[0].shape[1]))
+        self.rotation_array = self.rotation.numpy()
         rotated = self._rotate(torch.cat(weights))
         # Without VNNI the kernel adds two products in 16 bits, which only weights of 7 bits never overflow.
         has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
         steps = rotated.abs().amax(1).clamp_min(1e-20) / (127 if has_vnni else 63)
-        integers = rotated.div_(steps[:, None]).round_()
-        self.multiply = int8_product(integers.to(torch.int8), steps / 127, -128 * integers.sum(1) * steps / 127)
+        self.multiply = int8_product(rotated.div_(steps[:, None]).round_().to(torch.int8), steps)
         biases = (torch.zeros(n) if own.bias is None else own.bias for own, n in zip(layers, self.sizes, strict=True))
         self.bias = torch.cat([bias.float() for bias in biases]) if any(o.bias is not None for o in layers) else None
         self.waiting = threading.local()  # the input, and the outputs that the other layers have yet to ask for
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
-        rotated = self._rotate(inputs)
-        largest = rotated.abs().amax(-1, keepdim=True)
-        integers = torch.addcdiv(_MIDDLE, rotated, largest, value=127).to(torch.uint8)
-        outputs = self.multiply(integers).mul_(largest)
-        return (outputs if self.bias is None else outputs.add_(self.bias)).to(dtype)
+        if inputs.numel() == inputs.shape[-1]:
+            # One token needs one step size, which the kernel takes. On so few numbers numpy is much the faster.
+            token = inputs.detach().float().numpy().reshape(-1, len(self.rotation_array)) @ self.rotation_array
+            outputs = self.multiply(torch.from_numpy(token.reshape(inputs.shape)), float(abs(token).max()) / 127 or 1.0)
+        else:
+            rotated = self._rotate(inputs)
+            largest = rotated.abs().amax(-1, keepdim=True)
+            outputs = self.multiply(rotated.div_(largest), 1 / 127).mul_(largest)
+        outputs = outputs if self.bias is None else outputs.add_(self.bias)
+        return outputs if dtype is torch.float32 else outputs.to(dtype)
 
     def _rotate(self, rows: Tensor) -> Tensor:
         return (rows.float().reshape(-1, len(self.rotation)) @ self.rotation).view(rows.shape)

@@ -14,6 +14,7 @@ from ..attention.states import last_states
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.int8 import int8_copy
 from ..engine.kernels import use_fast_linears
+from ..engine.lean import use_lean_layers
 from ..upstream import input_device
 from .assisted import DESCRIPTION, AssistedMethod
 
@@ -60,7 +61,7 @@ class SoftCoT(AssistedMethod):
 
     def _read(self, rows: Sequence[Sequence[int]], count: int) -> Tensor:
         assistant = int8_copy(self.assistant) if self.quantization else self.assistant
-        return last_states(assistant, rows, count, use_fast_linears)[:, None]
+        return last_states(assistant, rows, count, use_fast_linears, use_lean_layers)[:, None]
 
     def _key(self, question: str, count: int) -> _Key:
         return tuple(self.reader.assistant_ids(question, count)), count, self.assistant.dtype
