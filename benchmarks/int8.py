@@ -26,13 +26,12 @@ def one(models: Models, rows: Rows, args: Namespace) -> None:
     def alone(model: SoftCoTForCausalLM) -> list[list[int]]:
         return [solve(model, [question], max_new_tokens=args.tokens)[0] for question in questions]
 
-    runs = {}
-    for name, model in models.items():
+    runs = {name: measure(partial(alone, model), args.device) for name, model in models.items()}
+    if "float32" in models:
         with patch.object(continuous, "look_up_draft", lambda _: []):
-            plain = runs[f"{name}, no drafts"] = measure(partial(alone, model), args.device)
-        runs[name] = measure(partial(alone, model), args.device)
-        changed = sum(a != b for a, b in zip(plain.result, runs[name].result, strict=True))
-        print(f"  {name}: drafts changed {changed} replies")
+            plain = runs["float32, no drafts"] = measure(partial(alone, models["float32"]), args.device)
+        changed = sum(a != b for a, b in zip(plain.result, runs["float32"].result, strict=True))
+        print(f"  float32: drafts changed {changed} replies")
     speeds = {name: tokens(run.result) / run.seconds for name, run in runs.items()}
     show(speeds | llama_cpp_speeds(models["int8"], questions, runs["int8"].result, 1, args))
 
@@ -104,7 +103,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     unquantized, test_rows = load(arguments, "test")
     loaded = {arguments.dtype: unquantized, "int8": load(arguments, "test", quantization="int8")[0]}
-    if {"agreement", "accuracy"} & set(arguments.work) and "float32" not in loaded:
+    if arguments.work != ["many"] and "float32" not in loaded:
         loaded["float32"] = load(arguments, "test", dtype="float32")[0]
     for warm in loaded.values():
         solve(warm, [row["question"] for row in test_rows[-2:]], max_new_tokens=4)

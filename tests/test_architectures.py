@@ -2,10 +2,11 @@ import pytest
 import torch
 from test_attention import batch, loss_and_gradient, plain_loss
 from test_engine import PROMPTS, SLOT, decoded, expected, request, settings
-from tiny import stock_model
+from tiny import make_tokenizer, stock_model
 from torch.testing import assert_close
 from transformers import GenerationConfig
 
+from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.attention import can_pack, packed_loss
 from softcot_hf.engine import check_embeddings, generate_from_embeds, open_engine
 from softcot_hf.upstream import embed_tokens
@@ -104,3 +105,31 @@ def test_the_check_takes_bf16_and_dropout_and_changes_nothing():
     check_embeddings(model)
     check_embeddings(model.base_model)  # as loaded for a vLLM server
     assert torch.equal(state, torch.get_rng_state()) and all(module.training for module in model.modules())
+
+
+@pytest.fixture
+def folder_of(tmp_path):
+    def save(model_type):
+        stock_model(model_type, vocab_size=400).save_pretrained(tmp_path / model_type)
+        make_tokenizer("llama").save_pretrained(tmp_path / model_type)
+        return tmp_path / model_type
+
+    return save
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "falcon_h1"])
+def test_a_model_whose_generate_refuses_embeddings_trains_and_answers(softcot, train, folder_of, tmp_path, model_type):
+    folder = folder_of(model_type)
+    flags = ["--backbone", folder, "--assistant", folder, "--max-steps=1", "--output-dir", tmp_path / "out"]
+    assert "held-out questions" in softcot(*train, *flags)
+    model = SoftCoTForCausalLM.from_pretrained(tmp_path / "out")
+    ids = model.prompt_for("What is 9 - 2?").ids
+    for _ in range(3):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    assert model.generate(torch.tensor([ids[:-3]]), max_new_tokens=3)[0].tolist() == ids
+    assert model.solve(["What is 9 - 2?"], max_new_tokens=3)[0].chains[0].token_ids == ids[-3:]
+
+
+def test_a_backbone_that_cannot_read_thoughts_is_refused_as_it_loads(refused, train, folder_of, tmp_path):
+    line = refused(*train, "--backbone", folder_of("gemma3n_text"), "--output-dir", tmp_path / "out")
+    assert "gemma3n_text architecture cannot read soft thoughts" in line and not (tmp_path / "out").exists()

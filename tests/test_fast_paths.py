@@ -15,7 +15,8 @@ from transformers import DataCollatorForSeq2Seq
 from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_projector
 from softcot_hf.attention import batched, loss, packed, packed_loss
 from softcot_hf.attention.states import last_states
-from softcot_hf.engine import Choices, continuous, open_engine
+from softcot_hf.attention.tree import own_tree
+from softcot_hf.engine import Choices, continuous, lean, open_engine
 from softcot_hf.engine.cache import Step
 from softcot_hf.tasks.demo import demo_rows
 
@@ -79,6 +80,8 @@ def test_a_reply_that_repeats_the_prompt_takes_fewer_steps(monkeypatch):
     monkeypatch.setattr(Step, "run", lambda *args: steps.append(1) or run(*args))
     asked = request(model, [*words, SLOT, 60], steps=40, choices=Choices(["the prompt"], [words]))
     assert decoded(open_engine(model), [asked]) == expected(model, [asked]) and len(steps) == 7
+    steps.clear()
+    assert decoded(open_engine(model.bfloat16()), [asked])[0][0][:-1] == words and len(steps) == 21  # with no drafts
 
 
 def test_the_assistant_reads_waiting_questions_in_bounded_batches(model, read):
@@ -124,3 +127,12 @@ def test_a_gpu_trains_by_transformers_own_path(model, monkeypatch):
     monkeypatch.setattr(packed.Packing, "run", None)
     inputs = DataCollatorForSeq2Seq(model.tokenizer)([tokenize_example(model.tokenizer, "Why?", "7")])
     assert model.train()(**inputs, skip_logits=True).logits is not None
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "smollm3"])
+def test_lean_layers_give_the_models_own_logits(model_type):
+    model, ids = stock_model(model_type), torch.arange(1, 20)
+    tree = own_tree(model, packed.use_packed_attention, lean.use_lean_layers)
+    assert {type(layer) for layer in tree.model.layers} == {lean._LeanLayer}
+    found = packed.Packing([packed.Segment(model.get_input_embeddings()(ids))]).run(tree, range(19))
+    assert_close(found, model(ids[None]).logits[0], **CLOSE)

@@ -3,13 +3,14 @@
 import base64
 import io
 import json
+import shutil
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
 from plain import QUESTIONS
 from test_evaluation import samples
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.engine import vllm
@@ -83,3 +84,11 @@ def test_another_model_or_an_option_that_the_server_lacks_is_refused(server, mod
     server.name = "other/model"
     with pytest.raises(ValueError, match="serves other/model, not the backbone"):
         model.solve(QUESTIONS, **server.options)
+
+
+def test_training_validates_on_the_server_although_the_backbone_has_a_default_penalty(server, softcot, train, tmp_path):
+    server.name = str(folder := shutil.copytree(server.name, tmp_path / "backbone"))
+    GenerationConfig(repetition_penalty=1.05).save_pretrained(folder)
+    flags = ["--backbone", folder, "--max-steps=1", "--engine=vllm", "--base-url", server.url]
+    assert "held-out questions" in softcot(*train, *flags, "--output-dir", tmp_path / "out")
+    assert {request["repetition_penalty"] for request in server.requests} == {1}

@@ -50,20 +50,21 @@ class Packing:
                 segment.keep[layer] = pair
         if batched.rows_run_together(q.device):
             return self._attend_together(layer, q, k, v, scale, window)
-        outputs = []
-        for segment, queries, (keys, values) in zip(self.segments, q.split(lengths, 1), own, strict=True):
+        # A CPU's backward pass through attention takes less than half the time in fp32 that it takes in bf16.
+        outputs, dtype = [], torch.promote_types(q.dtype, torch.float32) if q.requires_grad else q.dtype
+        for segment, queries, (keys, values) in zip(self.segments, q.to(dtype).split(lengths, 1), own, strict=True):
             if segment.past:
                 keys = torch.cat([*(past[layer][0] for past in segment.past), keys], 1)
                 values = torch.cat([*(past[layer][1] for past in segment.past), values], 1)
-            if (shape := (queries.shape[1], keys.shape[1], window, q.dtype)) not in self.shared:
+            if (shape := (queries.shape[1], keys.shape[1], window, dtype)) not in self.shared:
                 visible = torch.ones(shape[:2], dtype=torch.bool).tril(segment.start)
                 visible = visible.triu(segment.start - window + 1) if window else visible
-                self.shared[shape] = torch.zeros(shape[:2], dtype=q.dtype).masked_fill_(~visible, -torch.inf)
-            output = scaled_dot_product_attention(
-                queries[None], keys[None], values[None], self.shared[shape], scale=scale, enable_gqa=True
+                self.shared[shape] = torch.zeros(shape[:2], dtype=dtype).masked_fill_(~visible, -torch.inf)
+            parts = queries[None], keys[None].to(dtype), values[None].to(dtype), self.shared[shape]
+            outputs.append(
+                scaled_dot_product_attention(*parts, scale=scale, enable_gqa=True).squeeze(0).transpose(0, 1)
             )
-            outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+        return torch.cat(outputs).to(q.dtype)
 
     def _attend_together(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """The pool of keys holds the packed tokens' own, then each past once."""

@@ -13,7 +13,7 @@ from ..attention.tree import own_tree
 from ..upstream import embed_tokens
 from .cache import RowCache, Step
 from .decoder import LocalDecoder
-from .drafts import look_up_draft
+from .drafts import drafts_are_exact, look_up_draft
 from .kernels import use_fast_linears
 from .lean import use_lean_layers
 from .sampling import next_tokens
@@ -49,7 +49,7 @@ class ContinuousDecoder(LocalDecoder):
             wanted = len(self.running) + sum(map(len, self.waiting))
             cache.capacity = max(cache.capacity, min(wanted, self.batch_size))
         alone = len(self.running) == 1 and not cache.shared[0] and not self._has_room()
-        if alone and (draft := look_up_draft(self.running[0])):
+        if alone and drafts_are_exact(self.model) and (draft := look_up_draft(self.running[0])):
             return self._check_draft(cache, draft)
 
         step = Step(cache=cache, last_tokens=self._embed([chain.tokens[-1] for chain in self.running]))

@@ -4,10 +4,18 @@ A step on a few tokens costs little more than a step on one, because it reads th
 alone, its guesses go in with its last token, and those that the model would have chosen anyway are kept.
 """
 
+import torch
+from transformers import PreTrainedModel
+
 from .decoder import Chain
 
 _MOST_TOKENS = 3
 _MATCHES = (3, 2)  # how many of the last tokens must have stood together before
+
+
+def drafts_are_exact(model: PreTrainedModel) -> bool:
+    """With fewer bits, a step on several tokens rounds differently enough to change the reply."""
+    return model.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
 
 
 def look_up_draft(chain: Chain) -> list[int]:
