@@ -26,7 +26,7 @@ def write_q8_0(model: Any, path: Path) -> None:
         gguf.GGMLQuantizationType.Q8_0,
     )
     for name, weight in model.named_parameters():
-        values, name = weight.float().numpy(), names.get_name(name, (".weight",))
+        values, name = weight.float().numpy(), str(names.get_name(name, (".weight",)))
         if values.ndim == 1:
             writer.add_tensor(name, values)
         else:

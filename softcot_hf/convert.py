@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .modeling_softcot import SoftCoTForCausalLM
-from .processing.template import chat_text, fixed_date
+from .processing.template import chat_text, dated_template
 from .prompts import SEPARATOR, Layout
 from .saving.frozen import Source
 
@@ -87,7 +87,8 @@ def _read_as_chat(model: SoftCoTForCausalLM, instruction: str, reply: str) -> No
     if not tokenizer.chat_template:
         raise ValueError("assistant_reply needs an assistant with a chat template.")
     asked = instruction if QUESTION in instruction else f"{instruction}{SEPARATOR * bool(instruction)}{QUESTION}"
-    chat = chat_text(tokenizer, [{"role": "user", "content": asked}], **fixed_date(config.prompt_date))
+    template = dated_template(tokenizer, config.prompt_date)
+    chat = chat_text(tokenizer, [{"role": "user", "content": asked}], chat_template=template)
     config.assistant_instruction, between, rest = _split(chat, "assistant_instruction", "")
     config.layout = (config.layout or {}) | {
         "assistant_before_question": between,

@@ -167,7 +167,8 @@ def _fbgemm_product(weights: Tensor, scales: Tensor) -> Int8Product:
 def _onednn_product(weights: Tensor, scales: Tensor) -> Int8Product:
     """The inputs go in unsigned: with signed ones it falls to a kernel that is hundreds of times slower."""
     packed, zeros = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
-    multiply, rest = torch.ops.onednn.qlinear_pointwise.default, (None, 1.0, 0, torch.float32, "none", [], "")
+    multiply = torch.ops.onednn.qlinear_pointwise
+    rest: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")  # no bias, fp32 out, nothing after
     return lambda inputs, step: multiply(
         (inputs / step + 128.5).to(torch.uint8), step, 128, packed, scales, zeros, *rest
     )

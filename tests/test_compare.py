@@ -101,13 +101,12 @@ def test_a_time_limit_ends_the_schedule_and_survives_a_kill(pair, data, tmp_path
         run("killed", 2)
 
 
-def test_the_assistants_pass_counts_towards_the_time_limit(pair, data, tmp_path, clock, monkeypatch):
-    model, reads = pair(projector_init="fitted"), []
-    model.assistant.base_model.register_forward_hook(lambda *_: reads.append(1))
-    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(clock) + 2 * len(reads))
+def test_the_assistants_pass_counts_towards_the_time_limit(pair, data, tmp_path, clock, read, monkeypatch):
+    model = pair(projector_init="fitted")
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(clock) + 2 * sum(read))
     args = ProjectorTrainingArguments(tmp_path, max_steps=1000, eval_strategy="no")
     train_projector(model, data, args, train_minutes=1, max_rows=15, validation_rows=0)
-    assert (len(reads), len(clock), model.config.training["seconds"]) == (15, 3, 60)
+    assert (sum(read), len(clock), model.config.training["seconds"]) == (15, 3, 60)
 
 
 @pytest.fixture

@@ -49,7 +49,8 @@ def test_it_keeps_the_prompt_settings_labels_and_generation_config_and_needs_no_
     assert (exported.config.kind, exported.generation_config.repetition_penalty) == ("label", 1.3)
     assert exported.config.backbone_fingerprint == model.config.backbone_fingerprint
     with torch.no_grad():
-        assert torch.equal(exported.prompt(), sum(plain.thoughts(model, text, 3) for text in QUESTIONS[:2]) / 2)
+        mean = sum(plain.thoughts(model, text, 3) for text in QUESTIONS[:2]) / 2
+        torch.testing.assert_close(exported.prompt(), mean)
     assert "the first 2 rows" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 

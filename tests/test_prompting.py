@@ -15,6 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from softcot_hf import SoftCoTForCausalLM, evaluate_model, tokenize_example
 from softcot_hf.engine import Engine, Written
+from softcot_hf.processing.template import chat_text, dated_template
 from softcot_hf.results import ResultFolder
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -197,6 +198,13 @@ def test_a_tekken_tokenizer_loads_beside_mistral_common(tiny, tmp_path):
     )
 
 
+def test_an_assistants_own_template_takes_the_prompt_date(tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny("qwen2"))
+    tokenizer.chat_template = "{{ strftime_now('%d %B %Y') }}: {{ messages[0].content }}"
+    template = dated_template(tokenizer, "2025-02-03")
+    assert chat_text(tokenizer, chat("Why?"), chat_template=template) == "03 February 2025: Why?"
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("thinking", [True, False])
 def test_smollm3s_own_template_gives_the_training_example(tiny, thinking):
@@ -209,9 +217,8 @@ def test_smollm3s_own_template_gives_the_training_example(tiny, thinking):
         *chat("Why?"),
         {"role": "assistant", "content": "The answer is 7."},
     ]
-    expected = own.apply_chat_template(
-        turns, tokenize=False, enable_thinking=thinking, strftime_now=datetime(2026, 1, 1).strftime
-    )
+    expected = own.apply_chat_template(turns, tokenize=False, enable_thinking=thinking)
+    expected = expected.replace(datetime.now().strftime("%d %B %Y"), "01 January 2026")
     assert (
         model.tokenizer.decode(tokenize_example(model.tokenizer, "Why?", "7", None, 0)["input_ids"])
         == expected.rstrip()

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from functools import cache
 from math import gcd
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -56,7 +57,7 @@ def shared_product(layers: Sequence[nn.Module]) -> "_Product | None":
 
 
 def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
-    layers = {
+    layers: dict[str, Any] = {
         name: layer
         for name, layer in parent.named_children()
         if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and name not in _ROUTERS
@@ -71,7 +72,7 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
 class _Product:
     """Linear layers that read the same input, as one."""
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, layers: Sequence[nn.Linear | Conv1D]) -> None:
         weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
         self.sizes, self.rotation = list(map(len, weights)), _hadamard(gcd(_BLOCK, weights[0].shape[1]))
         self.rotation_array = self.rotation.numpy()

@@ -20,10 +20,11 @@ _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama",
 
 
 def use_lean_layers(tree: PreTrainedModel) -> None:
-    """A layer that has hooks keeps its own modules, so that they still run."""
-    layers = getattr(tree.base_model, "layers", ())
+    """A layer that has hooks or replaced parts keeps its own modules, so that they still run."""
+    layers: Any = getattr(tree.base_model, "layers", ())
     for index, layer in enumerate(layers):
-        if type(layer).__module__ in _FAMILIES and not any(map(has_hooks, layer.modules())):
+        as_built = all(type(part).__module__ in _FAMILIES for part in (layer, *layer.children()))
+        if as_built and not any(map(has_hooks, layer.modules())):
             layers[index] = _LeanLayer(layer, index, sliding_windows(tree)[index])
 
 

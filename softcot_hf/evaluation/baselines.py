@@ -17,8 +17,8 @@ from ..methods.softcot import STATE_CACHE_BYTES
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import Turns
 from ..processing.reader import PromptTooLongError, check_length
-from ..processing.template import chat_text, decode, encode, fixed_date
-from ..prompts import HINT_INSTRUCTION, PLAIN_CHAT_TEMPLATE, with_hint, with_instruction
+from ..processing.template import chat_text, dated_template, decode, encode
+from ..prompts import HINT_INSTRUCTION, with_hint, with_instruction
 from ..solving import Prompt, Thoughts
 from ..tasks.rows import Row
 from ..tasks.splits import row_key
@@ -153,9 +153,9 @@ class AssistCoT(Contender):
     def _request(self, question: str) -> list[int]:
         tokenizer = self.model.reader.assistant_tokenizer
         chat = [{"role": "user", "content": with_instruction(HINT_INSTRUCTION, self.model.reader.escape(question))}]
-        options = fixed_date(self.model.config.prompt_date) | {"enable_thinking": False}  # a hint has no room for it
-        template = None if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
-        ids = encode(tokenizer, chat_text(tokenizer, chat, chat_template=template, **options))
+        template = dated_template(tokenizer, self.model.config.prompt_date)
+        # A hint has no room for thinking.
+        ids = encode(tokenizer, chat_text(tokenizer, chat, chat_template=template, enable_thinking=False))
         check_length(len(ids) + self.hint_tokens, self.model.assistant.config, "assistant")
         return ids
 

@@ -173,9 +173,10 @@ def writes_date(tokenizer: PreTrainedTokenizerBase) -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
 
 
-def fixed_date(date: str) -> dict[str, Any]:
-    """The argument of `apply_chat_template` that makes any tokenizer take `date` for today."""
-    return {"strftime_now": datetime.fromisoformat(date).strftime}
+def dated_template(tokenizer: PreTrainedTokenizerBase, date: str) -> str:
+    """The chat template of a tokenizer that is not prepared, changed to take `date` for today."""
+    template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
+    return "{%- set softcot = " + json.dumps({"date": _date_parts(date)}) + " -%}\n" + _FIXED_DATE + template
 
 
 def _date_parts(date: str) -> dict[str, str]:

@@ -13,7 +13,6 @@ from .folder import TIME_NAME
 
 _LEAST_SHARE = 0.25  # of the time, which the steps get however long the work before them took
 _CHECKPOINTS = 10
-_CACHE_BEFORE = 0.4  # of the time
 _RECORD_EVERY = 1  # seconds
 
 
@@ -34,7 +33,7 @@ class TimeLimit(TrainerCallback):
     """
 
     def __init__(self, seconds: float, folder: Path) -> None:
-        self.seconds, self.folder, self._cached = seconds, folder, False
+        self.seconds, self.folder = seconds, folder
         self.by_step = _recorded(folder)  # step 0 has the work before the first step
         self._start = now() - self.by_step.get(0, 0.0)
 
@@ -81,16 +80,9 @@ class TimeLimit(TrainerCallback):
         if control.should_save or control.should_training_stop:
             self._record(state.global_step)
 
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **own: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_save:
             self._record(state.global_step)
-        # Only now is it known whether there is time for the epochs that repay the cache.
-        if not self._cached and self._used < _CACHE_BEFORE and state.global_step < state.max_steps / 2:
-            own["model"].cache_prompts(own["train_dataloader"].dataset)
-            self._cached = True
-
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **own: Any) -> None:
-        own["model"].cache_prompts(())
 
     def _share_used(self) -> float:
         return (self.spent - self.by_step[0]) / self._for_steps
