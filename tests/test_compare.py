@@ -103,6 +103,7 @@ def test_a_time_limit_ends_the_schedule_and_survives_a_kill(pair, data, tmp_path
 
 def test_the_assistants_pass_counts_towards_the_time_limit(pair, data, tmp_path, clock, read, monkeypatch):
     model = pair(projector_init="fitted")
+    read.clear()
     monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(clock) + 2 * sum(read))
     args = ProjectorTrainingArguments(tmp_path, max_steps=1000, eval_strategy="no")
     train_projector(model, data, args, train_minutes=1, max_rows=15, validation_rows=0)
