@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .training import (
         ProjectorTrainer,
         ProjectorTrainingArguments,
+        fit_probes,
         recipe_settings,
         train_equations,
         train_gold,
@@ -47,6 +48,7 @@ __all__ = [
     "evaluate_model",
     "export_mean_thoughts",
     "extract_answer",
+    "fit_probes",
     "is_correct",
     "load_task",
     "recipe_settings",
@@ -69,7 +71,11 @@ _MODULES = {
     ".solving": ["Chain", "Solution"],
     ".tasks": ["load_task"],
     ".tasks.source": ["DataSource"],
-    ".training": ["recipe_settings", *(name for name in __all__ if name.startswith(("train_", "Projector")))],
+    ".training": [
+        "fit_probes",
+        "recipe_settings",
+        *(name for name in __all__ if name.startswith(("train_", "Projector"))),
+    ],
 }
 
 

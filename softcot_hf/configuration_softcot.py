@@ -62,6 +62,7 @@ class SoftCoTConfig(PreTrainedConfig):
     kind: str = "number"
     labels: list[str] | None = None
     projector_init: str = "scaled"
+    sketch_fields: list[dict[str, Any]] | None = None  # what the `probes` projector finds: `probing.fields.Field`
     thought_position: str = "question"  # the thoughts end the question, or open the "reply"
     num_sets: int = 1  # softcot++: K, the sets of thoughts for one question
     contrastive_weight: float | int | None = None  # softcot++

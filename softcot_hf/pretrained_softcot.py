@@ -53,7 +53,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         if config.hidden_size is None:
             raise ValueError("Build a model with SoftCoTForCausalLM.from_models(...) or .from_pretrained(...).")
         super().__init__(config)
-        self.method = method_class(config.method)(config)
+        self.method = method_class(config.method).variant(config)(config)
         self.tuned_keys: set[str] = set()
         self.training_questions: set[str] = set()  # fingerprints, so that evaluation can warn of a leak
         self._as_built: tuple[str, set[str]] | None = None  # the first weights, and the settings left at default
@@ -89,8 +89,10 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
 
         Args:
             backbone: The model that writes the reply: a Hub id, a folder or a loaded causal language model.
-            assistant: The model that reads the question, given in the same way. Methods without one ignore it.
-            num_thoughts: The number of thoughts in a prompt. Default: 4, and 6 for Coconut.
+            assistant: The model that reads the question, given in the same way. For `softcot` it may be an encoder.
+                Methods without one ignore it.
+            num_thoughts: The number of thoughts in a prompt. Default: 4, and 6 for Coconut. The `probes` projector
+                sets it from the training rows.
             method: `softcot` (the default), `softcot++`, `prompt-tuning`, `lora` or `coconut`.
             instruction: What the backbone reads before the question. Default: nothing.
             system_prompt: The system message of every chat that has none of its own.
@@ -127,13 +129,17 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
 
         sources = zip(chosen.roles, (backbone, assistant), strict=False)
         frozen = find_frozen({role: (source, {}) for role, source in sources}, kwargs)
-        tokenizer = frozen[0].tokenizer()
-        models = load_models(frozen, embeddings_only and not chosen.tunes_backbone)
+        tokenizer, free = frozen[0].tokenizer(), set(chosen.settings) - given.keys()
+        if frozen[1:] and frozen[1].is_encoder:
+            config.update({name: value for name, value in chosen.encoder_settings.items() if name in free})
+            free -= chosen.encoder_settings.keys()
+        only_embeddings = embeddings_only and not chosen.tunes_backbone
+        models = load_models(frozen, only_embeddings, chosen.variant(config).takes_encoder)
         record_frozen(config, frozen, models)
         model = cls._class_for(chosen.name)(config)
         model._attach(frozen, models, tokenizer, quantization)
         model._adopt_generation_config()
-        model._calibrate(set(chosen.settings) - given.keys())
+        model._calibrate(free)
         config.name_or_path = config.backbone_name_or_path or ""  # the Trainer's own card names it as the base model
         return model
 
@@ -181,7 +187,8 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
 
         overrides = zip(chosen.roles, (backbone, assistant), strict=False)
         frozen = find_frozen({role: stored_source(config, role, override) for role, override in overrides}, kwargs)
-        models = load_models(frozen, embeddings_only and not chosen.tunes_backbone)
+        only_embeddings = embeddings_only and not chosen.tunes_backbone
+        models = load_models(frozen, only_embeddings, chosen.variant(config).takes_encoder)
         check_frozen(config, frozen, models)
         if optional_file(repo, "tokenizer_config.json", **hub):
             tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **hub)
@@ -280,6 +287,11 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         """A short hash of the trained weights."""
         return weights_fingerprint(self.state_dict())
 
+    @property
+    def open_settings(self) -> set[str]:
+        """The settings that `change_defaults` can still change."""
+        return self._as_built[1] if self._as_built and self._as_built[0] == self.weights_fingerprint() else set()
+
     def change_defaults(self, **settings: Any) -> list[str]:
         """Rebuild an untrained model with `settings`, except for those that `from_models` was given.
 
@@ -296,7 +308,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             return [name for name in changes if self._as_built is None or name in self._as_built[1]]
         if changes := {name: value for name, value in changes.items() if name in self._as_built[1]}:
             self.config.update(changes)
-            self.method = type(self.method)(self.config)
+            self.method = method_class(self.config.method).variant(self.config)(self.config)
             self._connect(self.reader.assistant_tokenizer)
             self.eval()._calibrate(self._as_built[1])
         return []

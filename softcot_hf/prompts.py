@@ -25,6 +25,9 @@ PLAIN_CHAT_TEMPLATE = (
     "{%- if add_generation_prompt -%}{{ 'Assistant:\\n' }}{%- endif -%}"
 )
 
+# Untrained, the thoughts around a sketch of the reply are the embeddings of these.
+BEFORE_SKETCH, AFTER_SKETCH = "\n\nReply with only this text:\n", "\n\n"
+
 # An untrained thought is the mean embedding of this text: a pause, which says nothing.
 NEUTRAL_TEXT = " ..."
 # The assistant's states on these give the scaled projector its centre and spread.

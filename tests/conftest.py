@@ -10,7 +10,7 @@ from threading import Thread
 
 import pytest
 import torch
-from tiny import make_model
+from tiny import make_encoder, make_model
 from transformers import TrainerCallback
 
 from softcot_hf import SoftCoTForCausalLM
@@ -29,6 +29,12 @@ def pytest_collection_finish():
 def tiny(tmp_path_factory):
     """A family's name -> the folder of a tiny model."""
     return cache(lambda family, **changes: make_model(family, tmp_path_factory.mktemp(family), **changes))
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """A model type -> the folder of a tiny encoder."""
+    return cache(lambda model_type="bert": make_encoder(model_type, tmp_path_factory.mktemp(model_type)))
 
 
 @pytest.fixture(scope="session")

@@ -26,7 +26,7 @@ LAYERS = [
     ["evaluation", "convert", "inspection"],
     ["modeling_softcot", "pretrained_softcot", "earlier_names", "saving"],
     ["methods"],
-    ["solving"],
+    ["solving", "probing"],
     ["engine"],
     ["attention", "processing", "tasks"],
     ["scoring", "answers"],

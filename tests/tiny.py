@@ -1,10 +1,13 @@
 """Tiny random models, each family with a tokenizer and a chat format of its own."""
 
+import re
+
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.tasks.tickets import ticket_rows
 
 
 def chat_format(start, before_role, after_role, end, reply_role="assistant"):
@@ -107,6 +110,24 @@ def make_model(family, folder, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | ids | others | settings | changes))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def make_encoder(model_type, folder):
+    """With word pieces in lower case, between two special tokens, as BERT has them."""
+    named = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    letters = [*map(chr, range(33, 127))]
+    words = sorted({word for row in ticket_rows("train") for word in re.findall("[a-z]{2,}", row["question"].lower())})
+    pieces = [*named.values(), *letters, *(f"##{letter}" for letter in letters), *words]
+    tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, **named).save_pretrained(folder)
+    shape = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 32}
+    shape |= {"vocab_size": len(pieces), "max_position_embeddings": 96, "pad_token_id": 0, "initializer_range": 0.1}
+    shape |= dict.fromkeys(("bos_token_id", "cls_token_id"), 2) | dict.fromkeys(("eos_token_id", "sep_token_id"), 3)
+    torch.manual_seed(0)
+    AutoModel.from_config(AutoConfig.for_model(model_type, **shape)).save_pretrained(folder)
     return str(folder)
 
 

@@ -39,6 +39,7 @@ from ..tasks.splits import row_key
 from ..training.callbacks import DivergedError
 from ..training.data import commonest_kind
 from ..training.folder import refuse_foreign_work
+from ..training.probes import suits_probes
 from ..training.recipes import RECIPES, recipe_class, recipe_settings
 from ..training.run import pick_recipe
 from . import eval as evaluate
@@ -64,7 +65,7 @@ def add_arguments(parser: Parser) -> None:
     add("--methods", nargs="+", choices=TRAINED, metavar="NAME", help="Those to train. Default: all that can be.")
     add("--recipe", choices=RECIPES, help="What they learn from. Default: chosen from the data.")
     add("--num-train-epochs", type=float, default=10, help="A method stops early after so many passes over its rows.")
-    add("--num-thoughts", type=int, default=4, help="For SoftCoT and prompt tuning.")
+    add("--num-thoughts", type=int, help="For SoftCoT and prompt tuning. Default: as for `softcot train`.")
     add("--num-examples", type=int, default=4, help="Worked examples for few-shot.")
     add("--seed", type=int, default=0, help="The seed for training, and for drawing the worked examples.")
     add("--limit", type=int, help="Test on this many rows, from the start.")
@@ -195,7 +196,7 @@ def _run_cells(arguments: Namespace, folder: Path, stored: dict[str, Any], rows:
         for cell in untrained:  # a whole run shows the pace better than the trial did
             pace.answering |= budget.seconds_per_answer(summarise(ResultFolder(cell.results)))
         sizes = stored["questions"], len(rows), _chains_per_row(arguments.used_recipe)
-        allowance = budget.share_training(seconds, pace, methods, *sizes)
+        allowance = budget.share_training(seconds, pace, methods, *sizes, suits_probes(rows, arguments.used_recipe))
         if allowance.overrun >= 1:
             late = recommendation.duration_text(allowance.overrun)
             warnings.warn(f"--minutes is too short for these models, and will be passed by about {late}.", stacklevel=2)
@@ -209,7 +210,8 @@ def _run_cells(arguments: Namespace, folder: Path, stored: dict[str, Any], rows:
 
 def _find_pace(arguments: Namespace, rows: list[Row]) -> budget.Pace:
     loading, method = build(Loading, arguments), arguments.methods[-1]  # the one that has an assistant, if any has
-    model = loading.new(method=method, **recipe_settings(arguments.used_recipe, method), **prompting(arguments))
+    model = loading.new(method=method, **prompting(arguments))
+    model.change_defaults(**recipe_settings(arguments.used_recipe, method))
     start = time.perf_counter()  # after any download
     with warnings.catch_warnings(action="ignore"):  # the real runs warn, of the real rows
         model.config.kind = commonest_kind(rows)

@@ -1,55 +1,118 @@
-"""`softcot demo`: train, save, load with `AutoModel`, and test against the bare backbone."""
+"""`softcot demo`: train, save, load with `AutoModel`, and test against the bare backbone and the controls."""
 
 import textwrap
 from argparse import Namespace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModel
 
 from ..evaluation import evaluate_model
+from ..methods.assisted import PROBES
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..report.runs import Run
 from ..report.tables import run_text
 from ..results import ResultFolder
+from ..tasks.tickets import ticket_rows
 from ..training import ProjectorTrainingArguments, train_projector
+from ..training.folder import begun_settings
 from .parser import Parser
 
-_CAVEAT = (
-    "What this is: the projector was trained on generated one-step word problems, and tested on other wordings, names "
-    "and things. Any gain comes from teaching a small model one short way to answer such problems. What it is not: "
-    "evidence of better reasoning, or of a gain on your data. Worked examples or a trained static prompt can do as "
-    "well here; the row `mean` uses the same thoughts for every question. To test your own case: softcot train, then "
-    "softcot eval."
-)
+
+@dataclass(frozen=True)
+class Demo:
+    train: Any
+    test: Any
+    defaults: dict[str, Any]  # of the flags
+    batch_size: int
+    caveat: str
+    baselines: tuple[str, ...] = ("zero-shot",)
+    rival: str | None = None
+
+
+TICKETS, WORD_PROBLEMS = "tickets", "word-problems"
+_DEMOS = {
+    TICKETS: Demo(
+        *(ticket_rows("train"), ticket_rows("test")),
+        {"assistant": "sentence-transformers/all-MiniLM-L6-v2", "max_steps": 10, "limit": 36, "max_new_tokens": 32},
+        batch_size=4,
+        caveat=(
+            "What this is: generated messages to a shop, tested on other wordings and things. Probes on the assistant "
+            "find the queue and the order number, and the backbone writes the reply. The row `mean` uses the same "
+            "thoughts for every message, and prompt tuning had the same steps and no assistant. What it is not: "
+            "evidence of better reasoning, or of what rivals reach with longer training."
+        ),
+        baselines=("zero-shot", "few-shot"),  # only worked examples show the bare backbone the keys and the queues
+        rival="prompt-tuning",
+    ),
+    WORD_PROBLEMS: Demo(
+        *("demo", "demo"),
+        {"assistant": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_steps": 40, "limit": 60, "max_new_tokens": 384},
+        batch_size=8,
+        caveat=(
+            "What this is: generated one-step word problems, tested on other wordings, names and things. Any gain "
+            "comes from teaching a small model one short way to answer such problems. What it is not: evidence of "
+            "better reasoning. Worked examples or a trained static prompt can do as well here; the row `mean` uses "
+            "the same thoughts for every question."
+        ),
+    ),
+}
 
 
 def add_arguments(parser: Parser) -> None:
+    def add(name: str, kind: type, text: str) -> None:
+        first, second = (demo.defaults[name] for demo in _DEMOS.values())
+        default = f"Default: {first}, and {second} for {WORD_PROBLEMS}."
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=f"{text} {default}")
+
+    parser.add_argument("--task", choices=list(_DEMOS), help=f"Default: {TICKETS}, or the one begun in --output-dir.")
     parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="A Hub id or folder.")
-    parser.add_argument("--assistant", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hub id or folder.")
+    add("assistant", str, "A Hub id or folder.")
     parser.add_argument("--output-dir", default="softcot-demo", help="The folder for the model and its results.")
-    parser.add_argument("--max-steps", type=int, default=40, help="Training steps, of 8 problems each.")
-    parser.add_argument("--limit", type=int, default=60, help="Test problems, at most 120.")
-    parser.add_argument("--max-new-tokens", type=int, default=384, help="The most tokens in a chain.")
+    add("max_steps", int, "Training steps.")
+    add("limit", int, "Test problems, at most 120.")
+    add("max_new_tokens", int, "The most tokens in a reply.")
 
 
 def run(arguments: Namespace) -> None:
     folder = Path(arguments.output_dir)
     saved, results = folder / "model", ResultFolder(folder / "results")
+    is_tickets = begun_settings(saved).get("projector_init", PROBES) == PROBES
+    demo = _DEMOS[arguments.task or (TICKETS if is_tickets else WORD_PROBLEMS)]
+    vars(arguments).update({name: value for name, value in demo.defaults.items() if getattr(arguments, name) is None})
+
     print(f"1/3 Training a projector from {arguments.assistant} to {arguments.backbone}", flush=True)
-    args = ProjectorTrainingArguments(
-        str(saved), max_steps=arguments.max_steps, eval_strategy="no", logging_steps=0.25, save_steps=0.25
-    )
-    train_projector(SoftCoTForCausalLM.from_models(arguments.backbone, arguments.assistant), "demo", args)
+    model = SoftCoTForCausalLM.from_models(arguments.backbone, arguments.assistant)
+    device, rivals = _train(model, demo, saved, arguments.max_steps), []
+    if demo.rival:
+        print(f"\nTraining {demo.rival} alike, for comparison", flush=True)
+        rivals.append(
+            SoftCoTForCausalLM.from_models(model.backbone, None, model.config.num_thoughts, method=demo.rival)
+        )
+        _train(rivals[0], demo, folder / demo.rival, arguments.max_steps)
 
     print(f"\n2/3 Loading {saved} with AutoModel", flush=True)
-    model = AutoModel.from_pretrained(saved).to(args.device)
+    model = AutoModel.from_pretrained(saved, backbone=model.backbone).to(device)
 
-    print("\n3/3 Answering held-out problems, with the thoughts and without (zero-shot)", flush=True)
-    options = {"limit": arguments.limit, "max_new_tokens": arguments.max_new_tokens}
-    summary = evaluate_model(model, "demo", results.path, methods=["zero-shot", "softcot", "mean"], **options)
+    print("\n3/3 Answering held-out problems, with the thoughts and without", flush=True)
+    options = {"limit": arguments.limit, "max_new_tokens": arguments.max_new_tokens, "rivals": rivals}
+    options |= {"train_data": demo.train, "num_examples": 12} if demo.rival else {}
+    summary = evaluate_model(model, demo.test, results.path, methods=[*demo.baselines, "softcot", "mean"], **options)
     first = {sample["method"]: sample for sample in results.samples() if sample["id"] == "1"}
     print(f"\nThe first test problem: {first['softcot']['question']} (answer: {first['softcot']['gold']})")
-    for name in ("zero-shot", "softcot"):
+    for name in (demo.baselines[-1], "softcot"):
         text = "".join(chain["text"] for chain in first[name]["chains"]).strip()
         print(f"  {name} ({'right' if first[name]['correct'] else 'wrong'}):\n{textwrap.indent(text, '    ')}")
-    print(f"\n{run_text(Run(results, summary, 'demo'))}\n\n{textwrap.fill(_CAVEAT, 100)}")
+    caveat = textwrap.fill(f"{demo.caveat} To test your own case: softcot train, then softcot eval.", 100)
+    print(f"\n{run_text(Run(results, summary, 'demo'))}\n\n{caveat}")
+
+
+def _train(model: SoftCoTForCausalLM, demo: Demo, folder: Path, steps: int) -> Any:
+    """Gives the device."""
+    options: dict[str, Any] = {"eval_strategy": "no", "logging_steps": 0.25, "save_steps": 0.25}
+    args = ProjectorTrainingArguments(
+        str(folder), max_steps=steps, per_device_train_batch_size=demo.batch_size, **options
+    )
+    train_projector(model, demo.train, args)
+    return args.device

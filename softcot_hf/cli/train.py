@@ -18,7 +18,7 @@ from ..training import ProjectorTrainer, ProjectorTrainingArguments, RecipeOptio
 from ..training.arguments import refuse_sharding
 from ..training.data import commonest_kind, read_validation_rows
 from ..training.folder import begun_settings, refuse_foreign_work
-from ..training.recipes import RECIPE_CLASSES, RECIPES, recipe_settings
+from ..training.recipes import RECIPE_CLASSES, RECIPES
 from ..training.run import pick_recipe
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
@@ -47,7 +47,6 @@ _REWORDED = {
     "backbone": ("The frozen model that writes the replies: a Hub id or a folder.", "MODEL"),
     "assistant": ("The frozen model that reads the question. Only softcot and softcot++ need one.", "MODEL"),
     "output_dir": ("The folder for the model. After a kill, the same command goes on from there.", "DIR"),
-    "num_train_epochs": ("Passes over the training rows.", None),
     "max_steps": ("Train for this many steps, in place of --num-train-epochs. Default: no limit.", None),
     "per_device_train_batch_size": ("Rows in a batch, for each process.", None),
     "gradient_accumulation_steps": ("Batches in a step.", None),
@@ -103,11 +102,10 @@ def train(arguments: Namespace) -> ProjectorTrainer:
     refuse_sharding(args)
     with args.main_process_first():
         refuse_foreign_work(folder := Path(args.output_dir))
-        recipe, _ = pick_recipe(check(arguments), method.name, arguments.recipe, begun_settings(folder))
+        pick_recipe(check(arguments), method.name, arguments.recipe, begun_settings(folder))
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     set_seed(args.seed)
-    settings = recipe_settings(recipe, method.name) | given | prompting(arguments)
-    model = build(Loading, arguments).new(method=method.name, **settings)
+    model = build(Loading, arguments).new(method=method.name, **given, **prompting(arguments))
     options |= {name: getattr(arguments, name) for name in ("recipe", "validation_data", "validation_rows", "scorer")}
     return train_projector(model, build(DataSource, arguments), args, **options)
 

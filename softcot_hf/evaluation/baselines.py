@@ -135,6 +135,10 @@ class AssistCoT(Contender):
     needs_assistant = True
     _hints: dict[str, str] = field(default_factory=dict, init=False)
 
+    def check(self) -> None:
+        if not self.model.assistant.can_generate():
+            raise ValueError("assist-cot needs an assistant that can write, and this one is an encoder.")
+
     def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
         assistant, tokenizer = self.model.assistant, self.model.reader.assistant_tokenizer
         pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id

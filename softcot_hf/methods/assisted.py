@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -18,20 +19,28 @@ DESCRIPTION = (
     "A frozen assistant reads the question, this projector turns its hidden states into soft thoughts, and a "
     "frozen backbone reasons from them ([Xu et al., 2025](https://arxiv.org/abs/2502.12134))."
 )
+PROBES = "probes"
+_AFFINE = ("scaled", "fitted", "plain")
+_PROJECTOR = Setting(
+    "scaled", str, "The projector. plain is the paper's, and probes sketch the reply.", choices=_AFFINE
+)
+_SETTINGS = {
+    "num_thoughts": NUM_THOUGHTS,
+    "assistant_instruction": Setting(ASSISTANT_INSTRUCTION, str, "What the assistant reads before the question."),
+    "placeholder": Setting(PLACEHOLDER, str, "The text whose tokens the assistant reads, one for each thought."),
+    "projector_init": _PROJECTOR,
+    "thought_position": THOUGHT_POSITION,
+    "layout": Setting(None, dict),
+}
+SOFTCOT_SETTINGS = _SETTINGS | {
+    "projector_init": replace(_PROJECTOR, choices=(*_AFFINE, PROBES)),
+    "sketch_fields": Setting(None, list),
+}
 
 
 class AssistedMethod(ThoughtMethod):
     roles = ("backbone", "assistant")
-    settings: ClassVar = {
-        "num_thoughts": NUM_THOUGHTS,
-        "assistant_instruction": Setting(ASSISTANT_INSTRUCTION, str, "What the assistant reads before the question."),
-        "placeholder": Setting(PLACEHOLDER, str, "The text whose tokens the assistant reads, one for each thought."),
-        "projector_init": Setting(
-            "scaled", str, "How the projector starts. plain is the paper's.", choices=("scaled", "fitted", "plain")
-        ),
-        "thought_position": THOUGHT_POSITION,
-        "layout": Setting(None, dict),
-    }
+    settings: ClassVar = _SETTINGS
 
     def __init__(self, config: SoftCoTConfig) -> None:
         super().__init__(config)

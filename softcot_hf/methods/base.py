@@ -69,6 +69,8 @@ class Method:
     tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
     needs_slots: ClassVar[bool] = False  # whether a prompt without any is a mistake
     has_curriculum: ClassVar[bool] = False
+    takes_encoder: ClassVar[bool] = False  # as its assistant
+    encoder_settings: ClassVar[dict[str, Any]] = {}  # the defaults that change with such an assistant
     num_markers: ClassVar[int] = 0  # slots that hold no thought
     auto_class: ClassVar[str] = "AutoModel"  # for the model card's example
 
@@ -76,13 +78,18 @@ class Method:
     reader: QuestionReader
     quantization: str | None = None  # of the frozen models, where no gradient passes through them
 
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        if registered and "name" in vars(cls):
             REGISTERED[cls.name] = cls
 
     def __init__(self, config: SoftCoTConfig) -> None:
         """Build the parts that need no frozen model."""
         self.config = config
+
+    @classmethod
+    def variant(cls, config: SoftCoTConfig) -> type["Method"]:
+        """The class that does the work for this config."""
+        return cls
 
     @classmethod
     def check_config(cls, config: SoftCoTConfig) -> None:

@@ -5,6 +5,7 @@ thoughts       = projector(its last hidden states at the placeholders)   `Assist
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -16,7 +17,9 @@ from ..engine.int8 import int8_copy
 from ..engine.kernels import use_fast_linears
 from ..engine.lean import use_lean_layers
 from ..upstream import input_device
-from .assisted import DESCRIPTION, AssistedMethod
+from .assisted import DESCRIPTION, PROBES, SOFTCOT_SETTINGS, AssistedMethod
+from .base import Method
+from .probed import ProbedSoftCoT
 
 STATE_CACHE_BYTES = 2**30
 _AT_A_TIME = 32
@@ -31,10 +34,16 @@ class SoftCoT(AssistedMethod):
     description = f"# SoftCoT projector\n\n{DESCRIPTION}"
     parts = ("projector",)
     reads_in_batches = True
+    settings: ClassVar = SOFTCOT_SETTINGS
+    encoder_settings: ClassVar = {"projector_init": PROBES, "assistant_instruction": ""}
 
     def __init__(self, config: SoftCoTConfig) -> None:
         super().__init__(config)
         self.cached_states: dict[_Key, Tensor] = {}
+
+    @classmethod
+    def variant(cls, config: SoftCoTConfig) -> type[Method]:
+        return ProbedSoftCoT if config.projector_init == PROBES else cls
 
     def states(self, questions: Sequence[str], count: int) -> Tensor:
         keys = [self._key(question, count) for question in questions]

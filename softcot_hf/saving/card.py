@@ -105,14 +105,14 @@ def hub_models(config: SoftCoTConfig) -> list[str]:
 
 
 def _about(config: SoftCoTConfig, name: str) -> str:
-    method = method_class(config.method)
+    method = method_class(config.method).variant(config)
     settings: dict[str, Any] = {}
     for role in method.roles:
         revision = getattr(config, f"{role}_revision")
         settings[role] = f"{getattr(config, f'{role}_name_or_path')}{f' at {revision[:8]}' if revision else ''}"
     settings |= {"instruction": config.instruction or "(none)", "answer kind": config.kind}
-    optional = ("system_prompt", "chat_template_kwargs", *method.settings)
-    settings |= {key: value for key in optional if (value := getattr(config, key)) is not None and key != "layout"}
+    optional = ("system_prompt", "chat_template_kwargs", *(key for key, own in method.settings.items() if own.help))
+    settings |= {key: value for key in optional if (value := getattr(config, key)) is not None}
     if config.labels:
         settings["labels"] = f"{len(config.labels)}, listed in config.json"
     training = dict(config.training or {})

@@ -14,6 +14,8 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
@@ -50,6 +52,7 @@ class Frozen:
     name: str | None = field(init=False)
     revision: str | None = field(init=False)
     config: PreTrainedConfig = field(init=False)
+    as_encoder: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         """Read the config alone, so that a mistake in either model shows before any weights are fetched."""
@@ -83,6 +86,21 @@ class Frozen:
         loaded = isinstance(self.source, PreTrainedModel)
         return memory_fingerprint(self.source) if loaded else folder_fingerprint(self._folder)
 
+    @property
+    def is_encoder(self) -> bool:
+        if isinstance(self.source, PreTrainedModel):
+            return not self.source.can_generate()
+        return type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
+
+    def use_for(self, takes_encoder: bool) -> None:
+        """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
+        self.as_encoder = takes_encoder and self.is_encoder
+        if self.is_encoder and not takes_encoder and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(
+                f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot "
+                "with the projector `probes`. Choose a causal language model."
+            )
+
     def tokenizer(self) -> Any:
         """A tokenizer that is ours to change."""
         if self._tokenizer is not None:
@@ -105,7 +123,7 @@ class Frozen:
         with explained(self.role, self.name):
             if embeddings_only:
                 return _embeddings_only(self.name, self.config, options)
-            return AutoModelForCausalLM.from_pretrained(self.name, **options)
+            return (AutoModel if self.as_encoder else AutoModelForCausalLM).from_pretrained(self.name, **options)
 
     def generation_config(self) -> GenerationConfig:
         try:
@@ -171,8 +189,10 @@ def find_frozen(sources: dict[str, tuple[Source, dict[str, Any]]], kwargs: dict[
     return parts
 
 
-def load_models(parts: list[Frozen], embeddings_only: bool) -> list[PreTrainedModel]:
+def load_models(parts: list[Frozen], embeddings_only: bool, takes_encoder: bool = False) -> list[PreTrainedModel]:
     backbone, *others = parts
+    for part in parts:
+        part.use_for(takes_encoder and part is not backbone)
     if any(map(backbone.is_same, others)):
         return [backbone.model()] * 2
     return [backbone.model(embeddings_only), *(other.model() for other in others)]

@@ -124,6 +124,10 @@ class Scorer:
         """The gold reply, to train on or to show as a worked example."""
         return format_reply(answer, rationale)
 
+    def value(self, answer: str) -> Any:
+        """A gold answer as the JSON value whose fields the `probes` projector learns."""
+        return answer
+
     def instruction(self) -> str:
         """What an untrained baseline must be told about the form of the answer."""
         return ""

@@ -47,14 +47,14 @@ def _canonical(text: str) -> str | None:
     return written.encode(errors="backslashreplace").decode()  # a lone surrogate stays an escape
 
 
-def _fields(value: Any, path: tuple[str | None, ...] = ()) -> Iterator[tuple[tuple[str | None, ...], str]]:
+def json_fields(value: Any, path: tuple[str | None, ...] = ()) -> Iterator[tuple[tuple[str | None, ...], str]]:
     """Each plain value, with the keys that lead to it. A list's items share a path, so their order does not count."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _fields(item, (*path, key))
+            yield from json_fields(item, (*path, key))
     elif isinstance(value, list):
         for item in value:
-            yield from _fields(item, (*path, None))
+            yield from json_fields(item, (*path, None))
     else:
         yield path, json.dumps(value)
 
@@ -97,6 +97,10 @@ class JsonScorer(Scorer):
     def reply(self, answer: str, rationale: str | None) -> str:
         return f"{rationale.strip()}\nAnswer: {answer}" if rationale and rationale.strip() else answer
 
+    def value(self, answer: str) -> Any:
+        fence = FENCE.fullmatch(answer.strip())
+        return json.loads(fence[1] if fence else answer)
+
     def instruction(self) -> str:
         return "Answer in JSON."
 
@@ -106,7 +110,8 @@ class JsonScorer(Scorer):
         shared = total = 0
         for pair in pairs:
             found, expected = (
-                Counter(_fields(json.loads(value)) if text and (value := self.normalise(text)) else ()) for text in pair
+                Counter(json_fields(json.loads(value)) if text and (value := self.normalise(text)) else ())
+                for text in pair
             )
             shared += (found & expected).total()
             total += found.total() + expected.total()

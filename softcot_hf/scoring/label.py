@@ -154,6 +154,9 @@ class LabelScorer(StatementScorer):
         label = self._spellings.get(_key(answer), answer)
         return super().reply(label, rationale) if (rationale or "").strip() else label
 
+    def value(self, answer: str) -> str:
+        return self.reply(answer, None)
+
     def instruction(self) -> str:
         labels = self._spellings.values()
         separator = "; " if any("," in label for label in labels) else ", "

@@ -93,7 +93,13 @@ def questions_in_time(budget: float, pace: Pace, methods: Sequence[str], availab
 
 
 def share_training(
-    budget: float, pace: Pace, methods: Sequence[str], questions: int, rows: int, chains_per_row: int
+    budget: float,
+    pace: Pace,
+    methods: Sequence[str],
+    questions: int,
+    rows: int,
+    chains_per_row: int,
+    probes: bool = False,
 ) -> Allowance:
     """What loading and answering leave, in equal parts. `chains_per_row` are sampled once, for all to learn from."""
     trained = [name for name in methods if name in METHODS]
@@ -104,8 +110,9 @@ def share_training(
     rows = min(rows, _count(_SAMPLING_SHARE * planned, sampling))
     seconds = max(planned - rows * sampling, (1 - _SAMPLING_SHARE) * planned) / len(trained)
 
-    # The assistant reads no more rows than there is time to learn from, and takes at most half of the time.
-    assisted = _count(seconds, pace.reading + max(pace.reading, pace.learning))
+    # The assistant takes at most half of the time. Unless probes are fitted to them, it reads no more rows than there
+    # is time to learn from.
+    assisted = _count(seconds, pace.reading + max(pace.reading, 0 if probes else pace.learning))
     alone = _count(_SPARE_ROWS * seconds, pace.learning)
     counts = {name: min(rows, assisted if _is_assisted(name) else alone) for name in trained}
     if chains_per_row:

@@ -14,12 +14,17 @@ from ..evaluation.options import option, require_positive
 from ..solving.processes import LONG_WAIT
 from ..upstream import use_one_gpu
 
+SKETCH_STEPS = 24
+_EPOCHS = 3
+
 
 @dataclass
 class ProjectorTrainingArguments(TrainingArguments):
     """`TrainingArguments` whose defaults validate, log and save as the run goes, with one GPU for each process.
 
     Args:
+        num_train_epochs: Default: 3. Where the `probes` projector sketches the whole reply, `train_projector` stops
+            after 24 steps.
         eval_strategy: Default: `steps`.
         eval_steps: Default: after each quarter of the run.
         logging_steps: Default: after each twentieth.
@@ -28,6 +33,10 @@ class ProjectorTrainingArguments(TrainingArguments):
         ddp_timeout: Default: a week, because one process may sample for hours longer than another.
     """
 
+    num_train_epochs: float = option(
+        None,
+        f"Passes over the rows. Default: {_EPOCHS}, or {SKETCH_STEPS} steps if probes sketch the whole reply.",
+    )
     eval_strategy: str = option("steps", "When to validate: steps, epoch or no.")
     eval_steps: float = option(0.25, "Steps between validations. Below 1, a share of the run.")
     eval_on_start: bool | None = option(None, "Measure the held-out loss before training. Default: if validating.")
@@ -38,6 +47,9 @@ class ProjectorTrainingArguments(TrainingArguments):
     ddp_timeout: int = option(int(LONG_WAIT.total_seconds()), "Seconds that a process waits for the others.")
 
     def __post_init__(self) -> None:
+        self.has_default_length = self.num_train_epochs is None and self.max_steps <= 0
+        if self.num_train_epochs is None:
+            self.num_train_epochs = float(_EPOCHS)
         if self.eval_on_start is None:
             self.eval_on_start = self.eval_strategy != "no"
         if self.save_steps is None:

@@ -23,11 +23,12 @@ from ..tasks.rows import Row
 from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
 from ..tasks.splits import row_key
 from ..upstream import use_one_gpu
-from .arguments import RunOptions, refuse_sharding
+from .arguments import SKETCH_STEPS, RunOptions, refuse_sharding
 from .callbacks import DivergedError
 from .clock import Clock, count_steps
 from .data import Rows, commonest_kind, hold_some_out, read_validation_rows, tokenize_rows, without_validation_questions
 from .folder import begun_settings, claim, refuse_foreign_work
+from .probes import choose_projector, sketches_whole_reply, start_probes
 from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split_options
 from .sampling import Sampler
 from .stages import run_stages, stage_folders
@@ -105,9 +106,11 @@ def train_projector(
         given = read_validation_rows(validation_data, source, kind, scorer is not None)[:validation_rows]
     marking = Marking([*rows, *given], model.config.labels or (), scorer)
     model.config.kind, model.config.labels = kind, marking.labels
+    rows = sample_rows(rows, chosen[RunOptions].max_rows)
+    projector = choose_projector(model, rows, name, begun)
     minutes = chosen[RunOptions].train_minutes
     limit = TimeLimit(60 * minutes, folder) if minutes else None
-    fitting = tokenize_rows(model, sample_rows(rows, chosen[RunOptions].max_rows), progress)
+    fitting = tokenize_rows(model, rows, progress)
     if given:
         held = tokenize_rows(model, given, progress)
         trained = without_validation_questions(fitting, held)
@@ -117,6 +120,9 @@ def train_projector(
         if args.load_best_model_at_end:
             raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")
         args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
+
+    if not limit and getattr(args, "has_default_length", False) and sketches_whole_reply(model, trained.rows):
+        args.max_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
 
     sampler, cls = Sampler(model, source.name, marking, chosen[RunOptions], progress), recipe_class(name)
     plan = cls(sampler, trained.rows, trained.examples, args, chosen[cls.Options], Clock(progress and not limit))
@@ -136,10 +142,10 @@ def train_projector(
         with args.main_process_first():
             checkpoint = claim(folder, stages, settings, args)
         if args.should_log:
-            print(f"Training by the recipe {name}, because {reason}.", flush=True)
+            print(f"Training by the recipe {name}, because {reason}.", *filter(None, [projector]), sep="\n", flush=True)
         if progress:
             _show_first_row(plan)
-        _prepare(plan, validation, limit, untrained=not (model.config.training or checkpoint))
+        _prepare(plan, validation, limit, resuming=bool(checkpoint))
         model.training_questions |= set(map(row_key, trained.rows))
         facts = {"data": source.name, "recipe": name, "rows": len(trained.rows), "held_out_rows": len(held.rows), **own}
         extra = {"stages": len(stages) > 1 and len(stages), "scorer": marking.settings()["scorer"]}
@@ -188,7 +194,7 @@ def _fit_model_to_recipe(
 def _run_settings(
     model: SoftCoTForCausalLM, args: TrainingArguments, marking: Marking, given: list[Row], begun: dict[str, Any]
 ) -> dict[str, Any]:
-    own = [name for name in model.method.settings if name != "layout"]
+    own = [name for name, setting in model.method.settings.items() if setting.help]
     settings = {name: getattr(model.config, name) for name in (*_CONFIG_SETTINGS, *own)}
     settings |= {name: getattr(args, name) for name in _TRAINER_SETTINGS}
     optional = prompt_settings(model) | {"scorer": marking.settings()["scorer"], "quantization": model.quantization}
@@ -207,7 +213,7 @@ def _show_first_row(plan: Recipe) -> None:
     show_first_row(plan.model, plan.rows[0], None, reply)
 
 
-def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | None, untrained: bool) -> None:
+def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | None, resuming: bool) -> None:
     """Before the first step: set the clock, have the assistant read the questions, and choose the first weights."""
     model, args, options = plan.model, plan.args, plan.sampler.options
     if not hasattr(model, "hf_device_map"):
@@ -223,8 +229,10 @@ def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | Non
     with plan.clock.part("assistant", len(ahead)) as one_done:
         each = limit.recording(one_done) if limit else one_done
         read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.sampler.progress, each)
-    if untrained:
-        plan.start()
+    if not model.config.training:
+        start_probes(model, plan.rows)
+        if not resuming:
+            plan.start()
 
 
 def _train_and_save(

@@ -1,0 +1,201 @@
+"""SoftCoT with the `probes` projector, and with an encoder as its assistant."""
+
+import json
+import re
+from pathlib import Path
+
+import plain
+import pytest
+import torch
+from plain import prompt, prompts
+from safetensors.torch import load_file
+from test_vllm import server  # noqa: F401
+from transformers import AutoModel, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+from softcot_hf import (
+    ProjectorTrainingArguments,
+    SoftCoTForCausalLM,
+    evaluate_model,
+    export_mean_thoughts,
+    fit_probes,
+    train_projector,
+)
+from softcot_hf.processing.reader import PromptTooLongError
+from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.tasks.tickets import ticket_rows
+
+TICKETS = ticket_rows("train")[:60]
+LABELS = [row | {"answer": json.loads(row["answer"])["queue"]} for row in TICKETS]
+ASKED = [row["question"] for row in ticket_rows("test")[:4]]
+
+
+@pytest.fixture(scope="module")
+def probed(tiny, encoder):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
+    fit_probes(model, TICKETS)
+    noise = torch.Generator().manual_seed(0)
+    for weight in model.projector.parameters():
+        weight.data += 1e-3 * torch.randn(weight.shape, generator=noise)
+    return model
+
+
+def plain_thoughts(model, question, count, sketch=None):
+    """From the stored weights, as docs/formats.md gives them."""
+    stored = {name.removeprefix("projector."): value for name, value in model.state_dict(keep_vars=True).items()}
+    ids = AutoTokenizer.from_pretrained(model.assistant.name_or_path).encode(question)
+    last = model.assistant.base_model(torch.tensor([ids])).last_hidden_state[0]
+    mean = (last / last.norm(dim=1, keepdim=True)).mean(0)
+    shift = stored["weight"] @ ((mean - stored["centre"]) / stored["spread"]) / len(mean)
+    learned = list(stored["vectors.gain"] * (stored["vectors.weight"] + shift))
+    sketch = model.method.sketches([question])[0] if sketch is None else sketch
+    words = model.backbone.get_input_embeddings().weight[model.tokenizer.encode(sketch, add_special_tokens=False)]
+    whole = [*[learned[0]] * count, *learned[:-2], *words[: count - 2], *learned[-2:]]
+    return torch.stack(whole[-count:])
+
+
+def short_run(folder, **changes):
+    return ProjectorTrainingArguments(str(folder), **{"max_steps": 4, "eval_strategy": "no"} | changes)
+
+
+@pytest.mark.parametrize("count", [None, 9, 150])
+def test_generate_and_solve_give_the_plain_tokens(probed, count):
+    options = {"num_thoughts": count or probed.config.num_thoughts}
+    given = [plain_thoughts(probed, question, options["num_thoughts"]) for question in ASKED]
+    expected = [plain.greedy(probed, prompt(probed, q, **options), q, 5, t) for q, t in zip(ASKED, given, strict=True)]
+    torch.testing.assert_close(probed.soft_thoughts(**prompts(probed, ASKED, **options)), torch.stack(given))
+    assert probed.generate(**prompts(probed, ASKED, **options), max_new_tokens=5)[:, -5:].tolist() == expected
+    assert [s.chains[0].token_ids for s in probed.solve(ASKED, max_new_tokens=5, **options)] == expected
+
+
+def test_training_reads_the_sketches_of_probes_that_did_not_see_the_row(probed):
+    unseen = {question: sketch for question, (_, sketch) in probed.method.for_training.items()}
+    row = next(row for row in TICKETS if unseen[row["question"]] != row["answer"])
+    assert probed.method.sketches([row["question"]]) == [row["answer"]]
+    example = probed.training_examples(row["question"], row["answer"])[0]
+    ours = probed.train()(**DataCollatorForSeq2Seq(probed.tokenizer)([example]), skip_logits=True).loss
+    probed.eval().config.training = None
+    given = plain_thoughts(probed, row["question"], probed.config.num_thoughts, unseen[row["question"]])
+    embeds = plain.embeds(probed, example["input_ids"], row["question"], given)
+    theirs = probed.backbone(inputs_embeds=embeds[None], labels=torch.tensor([example["labels"]])).loss
+    weights = list(probed.projector.parameters())
+    found, expected = ([loss, *torch.autograd.grad(loss, weights)] for loss in (ours, theirs))
+    assert all((a - b).norm() < 1e-3 * b.norm() for a, b in zip(found, expected, strict=True))
+
+
+def test_it_is_saved_loaded_served_and_exported(probed, server, tmp_path):  # noqa: F811
+    probed.save_pretrained(tmp_path / "model")
+    expected = probed.solve(ASKED, max_new_tokens=6)
+    assert AutoModel.from_pretrained(tmp_path / "model").solve(ASKED, max_new_tokens=6) == expected
+    light = SoftCoTForCausalLM.from_pretrained(tmp_path / "model", embeddings_only=True)
+    assert light.solve(ASKED, **server.options) == expected
+    fewer = AutoModel.from_pretrained(tmp_path / "model", num_thoughts=9).solve(ASKED, max_new_tokens=6)
+    assert fewer == probed.solve(ASKED, max_new_tokens=6, num_thoughts=9)
+    assert "not the one of" in (tmp_path / "model/README.md").read_text()
+    assert export_mean_thoughts(probed, TICKETS[:4], tmp_path / "mean").config.sketch_fields is None
+    with pytest.raises(ValueError, match="assist-cot needs an assistant that can write"):
+        evaluate_model(probed, TICKETS[:4], tmp_path / "results", methods=["assist-cot"])
+
+
+def test_the_stock_trainer_trains_the_vectors_and_leaves_the_probes(tiny, encoder, tmp_path):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
+    fit_probes(model, LABELS)
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    examples = [model.training_examples(row["question"], row["answer"])[0] for row in LABELS]
+    args, collator = TrainingArguments(tmp_path, max_steps=2, use_cpu=True), DataCollatorForSeq2Seq(model.tokenizer)
+    Trainer(model, args, train_dataset=examples, data_collator=collator).train()
+    changed = {name for name, weight in model.state_dict().items() if not torch.equal(weight, before[name])}
+    assert changed == {"projector.weight", "projector.vectors.weight"} and len(model.config.labels) == 6
+    with pytest.raises(ValueError, match="needs an untrained softcot model"):
+        fit_probes(model, LABELS)
+    with pytest.raises(ValueError, match="nothing to find"):
+        fit_probes(SoftCoTForCausalLM.from_models(tiny("llama"), encoder()), "demo")
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "mpnet", "distilbert", "deberta-v2", "modernbert", "gpt2"])
+def test_any_encoder_or_decoder_is_read_alike_in_a_batch_and_up_to_its_limit(tiny, encoder, family):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny(family) if family == "gpt2" else encoder(family))
+    fit_probes(model, LABELS)
+    model.projector.weight.data.fill_(1e-3)
+    assert model.method.sketches([row["question"] for row in LABELS]) == [row["answer"] for row in LABELS]
+    expected = torch.stack([plain_thoughts(model, question, model.config.num_thoughts) for question in ASKED])
+    torch.testing.assert_close(model.soft_thoughts(**prompts(model, ASKED)), expected, atol=1e-4, rtol=1e-4)
+    if family != "gpt2":
+        words = {"roberta": 93, "mpnet": 92}.get(family, 94)  # their positions start after the padding's
+        assert len(model.method.sketches(["a " * words])) == 1
+        with pytest.raises(PromptTooLongError, match="too long for the assistant"):
+            model.solve(["a " * (words + 1)])
+
+
+def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
+    specials = set(probed.tokenizer.added_tokens_decoder)
+    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
+    assert probed.method._tokens("a [SEP] b").ids.count(3) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "assistant", "settings", "said"),
+    [
+        (LABELS, "qwen2", {}, "probes, with .* because the answers have values that recur"),
+        (LABELS, "qwen2", {"projector_init": "scaled"}, "scaled, with 4 thoughts, because it was asked for"),
+        (LABELS, "qwen2", {"placeholder": "So"}, "scaled, with 4 thoughts"),
+        (LABELS, "qwen2", {"method": "softcot++"}, "scaled, with 4 thoughts"),
+        ([row | {"answer": row["question"].split()[-2] + "."} for row in LABELS], "qwen2", {}, "scaled"),
+        (demo_rows("train")[:24], "qwen2", {}, "scaled, with 4 thoughts, because it suits the recipe"),
+        (demo_rows("train")[:24], "bert", {}, "probes, with 4 thoughts, because the assistant is an encoder"),
+        ([row | {"rationale": None} for row in demo_rows("train")[:24]], "bert", {}, "equations.*\n.* probes, with 4"),
+    ],
+)
+def test_training_picks_the_projector_and_says_why(tiny, encoder, tmp_path, capsys, rows, assistant, settings, said):
+    model = SoftCoTForCausalLM.from_models(
+        tiny("llama"), encoder() if assistant == "bert" else tiny(assistant), **settings
+    )
+    train_projector(model, rows, short_run(tmp_path, max_steps=1), max_new_tokens=4)
+    assert re.search(said, capsys.readouterr().out)
+    assert AutoModel.from_pretrained(tmp_path).solve(ASKED, max_new_tokens=3) == model.solve(ASKED, max_new_tokens=3)
+
+
+def test_a_whole_sketch_takes_few_steps_unless_a_length_is_given(tiny, encoder, tmp_path):
+    def steps(name, rows, **changes):
+        model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
+        args = short_run(tmp_path / name, max_steps=-1, save_strategy="no", per_device_train_batch_size=6, **changes)
+        return train_projector(model, rows, args, validation_rows=0).state.global_step
+
+    noted = [row | {"answer": {"queue": row["answer"], "note": f"No {i}"}} for i, row in enumerate(LABELS)]
+    assert [steps("a", LABELS), steps("b", LABELS, num_train_epochs=3), steps("c", noted)] == [24, 30, 30]
+
+
+def test_too_few_thoughts_for_the_sketch_are_named(tiny, encoder):
+    with pytest.warns(UserWarning, match=r"6 thoughts cut off the sketches of 100% .* --num-thoughts \d\d"):
+        fit_probes(SoftCoTForCausalLM.from_models(tiny("llama"), encoder(), 6), TICKETS)
+
+
+def test_a_killed_run_ends_with_the_same_weights(softcot, kill_after, tiny, encoder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in TICKETS))
+    command = ["train", "--backbone", tiny("llama"), "--assistant", encoder(), "--data=rows.jsonl", "--max-steps=4"]
+    command += ["--max-new-tokens=4", "--save-steps=2", "--eval-steps=2", "--output-dir"]
+    softcot(*command, "whole")
+    begun = kill_after(2)
+    with pytest.raises(SystemExit):
+        softcot(*command, "killed")
+    softcot(*command, "killed")
+    whole, killed = (load_file(f"{name}/model.safetensors") for name in ("whole", "killed"))
+    assert len(begun) == 5 and all(torch.equal(whole[name], killed[name]) for name in whole)
+
+
+def test_an_encoder_is_refused_where_it_cannot_work(tiny, encoder):
+    for models, options in [
+        ((tiny("llama"), encoder("distilbert")), {"method": "softcot++"}),
+        ([encoder("mpnet")] * 2, {}),
+    ]:
+        with pytest.raises(ValueError, match="is an encoder, which can only be the assistant of"):
+            SoftCoTForCausalLM.from_models(*models, **options)
+
+
+@pytest.mark.real
+def test_the_real_encoder_routes_other_wordings():
+    models = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+    model, rows = SoftCoTForCausalLM.from_models(*models), ticket_rows("test")
+    fit_probes(model, ticket_rows("train")[:240])
+    sketches = model.method.sketches([row["question"] for row in rows])
+    assert sum(sketch == row["answer"] for sketch, row in zip(sketches, rows, strict=True)) > len(rows) / 2
