@@ -25,7 +25,7 @@ from softcot_hf.scoring.json import json_fields
 
 METHODS = ("softcot", "probes", "pasted", "lora", "prompt-tuning", "few-shot", "zero-shot", "mean", "lora-long")
 RATES = {"lora": 5e-4}
-DRAWS = 2000
+PROMPT_VECTORS, DRAWS = 16, 2000
 
 
 class Bench:
@@ -69,8 +69,8 @@ class Bench:
             settings: dict[str, Any] = {}
             options: dict[str, Any] = {}
             if name != "softcot":
-                ours, costs = self._trained("softcot")
-                settings = {"num_thoughts": ours.config.num_thoughts} if method == "prompt-tuning" else {}
+                _, costs = self._trained("softcot")
+                settings = {"num_thoughts": PROMPT_VECTORS} if method == "prompt-tuning" else {}
                 options = {"train_minutes": self.args.long_minutes if name != method else costs["training"] / 60}
             model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant, method=method, **settings)
             rate = RATES.get(method, model.method.learning_rate)

@@ -57,7 +57,7 @@ def short_run(folder, **changes):
     return ProjectorTrainingArguments(str(folder), **{"max_steps": 4, "eval_strategy": "no"} | changes)
 
 
-@pytest.mark.parametrize("count", [None, 9, 150])
+@pytest.mark.parametrize("count", [None, 150])
 def test_generate_and_solve_give_the_plain_tokens(probed, count):
     options = {"num_thoughts": count or probed.config.num_thoughts}
     given = [plain_thoughts(probed, question, options["num_thoughts"]) for question in ASKED]
@@ -65,6 +65,15 @@ def test_generate_and_solve_give_the_plain_tokens(probed, count):
     torch.testing.assert_close(probed.soft_thoughts(**prompts(probed, ASKED, **options)), torch.stack(given))
     assert probed.generate(**prompts(probed, ASKED, **options), max_new_tokens=5)[:, -5:].tolist() == expected
     assert [s.chains[0].token_ids for s in probed.solve(ASKED, max_new_tokens=5, **options)] == expected
+
+
+def test_a_sketch_with_too_little_room_loses_whole_values(probed):
+    def ids(text):
+        return probed.tokenizer.encode(text, add_special_tokens=False)
+
+    forms = ['{"a": [1, 2], "b": {"c": 3}}', '{"a": [1, 2], "b": {}}', '{"a": [1, 2]}', '{"a": [1]}', '{"a": []}']
+    assert [probed.method.sketch_ids(forms[0], len(ids(form)) + 2) for form in forms] == list(map(ids, forms))
+    assert probed.soft_thoughts(**prompts(probed, ASKED, num_thoughts=1)).shape[1] == 1
 
 
 def test_training_reads_the_sketches_of_probes_that_did_not_see_the_row(probed):
@@ -128,7 +137,7 @@ def test_any_encoder_or_decoder_is_read_alike_in_a_batch_and_up_to_its_limit(tin
 
 def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
     specials = set(probed.tokenizer.added_tokens_decoder)
-    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
+    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}', 99))
     assert probed.method._tokens("a [SEP] b").ids.count(3) == 1
 
 

@@ -14,7 +14,7 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..report.runs import Run
 from ..report.tables import run_text
 from ..results import ResultFolder
-from ..tasks.tickets import ticket_rows
+from ..tasks.tickets import SYSTEM_PROMPT, ticket_rows
 from ..training import ProjectorTrainingArguments, train_projector
 from ..training.folder import begun_settings
 from .parser import Parser
@@ -29,13 +29,14 @@ class Demo:
     caveat: str
     baselines: tuple[str, ...] = ("zero-shot",)
     rival: str | None = None
+    system_prompt: str | None = None  # for every method, so that none wins on the reply's form alone
 
 
 TICKETS, WORD_PROBLEMS = "tickets", "word-problems"
 _DEMOS = {
     TICKETS: Demo(
         *(ticket_rows("train"), ticket_rows("test")),
-        {"assistant": "sentence-transformers/all-MiniLM-L6-v2", "max_steps": 10, "limit": 36, "max_new_tokens": 32},
+        {"assistant": "sentence-transformers/all-MiniLM-L6-v2", "max_steps": 14, "limit": 36, "max_new_tokens": 32},
         batch_size=4,
         caveat=(
             "What this is: generated messages to a shop, tested on other wordings and things. Probes on the assistant "
@@ -43,8 +44,9 @@ _DEMOS = {
             "thoughts for every message, and prompt tuning had the same steps and no assistant. What it is not: "
             "evidence of better reasoning, or of what rivals reach with longer training."
         ),
-        baselines=("zero-shot", "few-shot"),  # only worked examples show the bare backbone the keys and the queues
+        baselines=("zero-shot", "few-shot"),
         rival="prompt-tuning",
+        system_prompt=SYSTEM_PROMPT,
     ),
     WORD_PROBLEMS: Demo(
         *("demo", "demo"),
@@ -83,12 +85,14 @@ def run(arguments: Namespace) -> None:
     vars(arguments).update({name: value for name, value in demo.defaults.items() if getattr(arguments, name) is None})
 
     print(f"1/3 Training a projector from {arguments.assistant} to {arguments.backbone}", flush=True)
-    model = SoftCoTForCausalLM.from_models(arguments.backbone, arguments.assistant)
+    model = SoftCoTForCausalLM.from_models(arguments.backbone, arguments.assistant, system_prompt=demo.system_prompt)
     device, rivals = _train(model, demo, saved, arguments.max_steps), []
     if demo.rival:
         print(f"\nTraining {demo.rival} alike, for comparison", flush=True)
         rivals.append(
-            SoftCoTForCausalLM.from_models(model.backbone, None, model.config.num_thoughts, method=demo.rival)
+            SoftCoTForCausalLM.from_models(
+                model.backbone, None, model.config.num_thoughts, method=demo.rival, system_prompt=demo.system_prompt
+            )
         )
         _train(rivals[0], demo, folder / demo.rival, arguments.max_steps)
 

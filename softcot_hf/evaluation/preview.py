@@ -9,11 +9,13 @@ from ..processing.examples import prompt_text
 from ..prompts import SLOT_TOKEN
 from ..tasks.rows import Row
 
-_MOST_CHARACTERS = 1200
+_MOST_CHARACTERS, _MOST_THOUGHTS = 1200, 8
 
 
 def show_first_row(model: SoftCoTForCausalLM, row: Row, num_thoughts: int | None, reply: str | None = None) -> None:
     prompt = prompt_text(model.tokenizer, row["question"], num_thoughts, row.get("earlier_turns") or ())
+    if (count := prompt.count(SLOT_TOKEN)) > _MOST_THOUGHTS:
+        prompt = prompt.replace(SLOT_TOKEN * count, f"[{count} thoughts]")
     parts = {"The first row, as the backbone reads it": prompt.replace(SLOT_TOKEN, "[thought]")}
     if reply:
         parts["The reply that it learns"] = reply

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.int8 import int8_copy
-from ..probing.fields import Field, values_of
+from ..probing.fields import Field, shorter, values_of
 from ..probing.reading import DEPTHS, Reading, Tokens, read, tokenize
 from ..probing.sketcher import Sketcher
 from ..processing.reader import QuestionReader
@@ -98,8 +98,13 @@ class ProbedSoftCoT(ThoughtMethod, registered=False):
         """What the probes alone would reply."""
         return [self.projector.sketcher(reading) for reading in self._read(map(self.reader.as_in_prompt, questions))]
 
-    def sketch_ids(self, sketch: str) -> list[int]:
-        return encode(self.reader.tokenizer, self.reader.as_in_prompt(sketch))
+    def sketch_ids(self, sketch: str, count: int) -> list[int]:
+        """For `count` slots. The backbone would copy JSON that is cut off, so that loses whole values instead."""
+        while len(ids := encode(self.reader.tokenizer, self.reader.as_in_prompt(sketch))) > count - CLOSING:
+            if not (less := shorter(sketch)):
+                break
+            sketch = less
+        return ids
 
     @torch.no_grad()
     def calibrate(self) -> None:
@@ -145,7 +150,7 @@ class ProbedSoftCoT(ThoughtMethod, registered=False):
     def _project(self, summaries: Iterable[tuple[Tensor, str]], count: int) -> Tensor:
         thoughts = []
         for mean, sketch in summaries:
-            embeds = self.embed(torch.tensor([self.sketch_ids(sketch)], dtype=torch.long))[0]
+            embeds = self.embed(torch.tensor([self.sketch_ids(sketch, count)], dtype=torch.long))[0]
             with torch.autocast(self.projector.weight.device.type, enabled=False):
                 thoughts.append(self.projector(mean, embeds, count))
         return torch.stack(thoughts)

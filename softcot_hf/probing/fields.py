@@ -108,6 +108,22 @@ def sketch(fields: Sequence[Field], chosen: Sequence[Sequence[str]]) -> str:
     return top[0] if isinstance(top[0], str) else json.dumps(top[0], ensure_ascii=False)
 
 
+def shorter(text: str) -> str | None:
+    """A JSON sketch without its last value, and still whole. None if it has none to lose."""
+    try:
+        whole = inner = json.loads(text)
+    except ValueError:
+        return None
+    parent, key = None, None
+    while isinstance(inner, dict | list) and inner:
+        parent, key = inner, next(reversed(inner)) if isinstance(inner, dict) else -1
+        inner = parent[key]
+    if parent is None:
+        return None
+    del parent[key]
+    return json.dumps(whole, ensure_ascii=False)
+
+
 def _put(parent: Any, key: Any, path: Path, value: Any, number: int) -> None:
     """A field's value of that `number` goes in the list's item of that number. What is there already stays."""
     first = value if not path else [] if path[0] is None else {}

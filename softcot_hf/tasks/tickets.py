@@ -78,6 +78,10 @@ _WORDINGS = {
         "the house number that I gave for the {thing} has a typo.",
     ],
 }
+SYSTEM_PROMPT = (
+    'Reply to each message with one JSON object, with the keys "queue" and "order". The queue is one of '
+    f"{', '.join(_WORDINGS)}. The order is the message's order number, or null if it has none."
+)
 # The wordings, things, frames and number of rows of each split.
 _SPLITS = {
     "train": (
