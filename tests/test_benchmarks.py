@@ -1,11 +1,15 @@
 """The benchmarks' peers do the same work as the library. No time is checked."""
 
+import json
 import re
+import runpy
 
 import pytest
 from conftest import ROOT
 
 from softcot_hf.results import ResultFolder
+from softcot_hf.scoring import make_scorer
+from softcot_hf.tasks.tickets import ticket_rows
 
 pytestmark = pytest.mark.slow
 
@@ -48,3 +52,21 @@ def test_the_int8_benchmark_compares_with_fp32(python, saved):
     flags = ["--model", saved, "--data=demo", "--questions=8", "--singles=1", "--scored=4", "--tokens=4"]
     printed = python(ROOT / "benchmarks/int8.py", *flags)
     assert "float32: drafts changed 0 replies" in printed and re.search(r"int8: [\d.]+% of \d+ tokens", printed)
+
+
+def test_the_sketch_benchmark_scores_each_rival_on_the_same_questions(python, tiny, encoder, tmp_path):
+    (folder := tmp_path / "nlupp/hotels").mkdir(parents=True)
+    for fold in range(20):
+        rows = [(ticket["question"], json.loads(ticket["answer"])) for ticket in ticket_rows("train")[3 * fold :][:3]]
+        slots = [{"order": {"text": answer["order"]}} if answer["order"] else {} for _, answer in rows]
+        rows = [
+            {"text": text, "intents": [own["queue"]], "slots": s} for (text, own), s in zip(rows, slots, strict=True)
+        ]
+        (folder / f"fold{fold}.json").write_text(json.dumps(rows))
+    flags = ["--backbone", tiny("llama", max_position_embeddings=2048), "--assistant", encoder(), "--data-dir=."]
+    flags += ["--output-dir=out", "--tasks=nlupp-hotels", "--tokens=2", "--examples=2", "--long-minutes=0.01"]
+    printed = python(ROOT / "benchmarks/sketches.py", *flags)
+    sketches = json.loads((tmp_path / "out/nlupp-hotels/test-12/probes.json").read_text())["answers"]
+    test = runpy.run_path(str(ROOT / "benchmarks/sketch_data.py"))["splits"](tmp_path, "nlupp-hotels")["test"]
+    expected = make_scorer("json").figures([(own, row["answer"]) for own, row in zip(sketches, test, strict=True)])
+    assert f"| probes | {100 * expected['field_f1']:.1f} (" in printed and len(re.findall(r"\n\| [a-z]", printed)) == 9

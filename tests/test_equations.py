@@ -147,7 +147,7 @@ def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
         softcot(*command, tmp_path / "two")
     before = len(read)
     softcot(*command, tmp_path / "two")
-    assert read[before:] == [12]  # the built-in questions of any new projector
+    assert read[before:] == [12, 12]  # the built-in questions, for a new projector and for the recipe's
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     assert all(torch.equal(one[name], two[name]) for name in one)
 

@@ -26,6 +26,7 @@ from softcot_hf.tasks.tickets import ticket_rows
 
 TICKETS = ticket_rows("train")[:60]
 LABELS = [row | {"answer": json.loads(row["answer"])["queue"]} for row in TICKETS]
+COPIES = [{"question": f"Hello, ref A{number} is late.", "answer": f"A{number}"} for number in range(100, 140)]
 ASKED = [row["question"] for row in ticket_rows("test")[:4]]
 
 
@@ -148,7 +149,13 @@ def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
         (LABELS, "qwen2", {"projector_init": "scaled"}, "scaled, with 4 thoughts, because it was asked for"),
         (LABELS, "qwen2", {"placeholder": "So"}, "scaled, with 4 thoughts"),
         (LABELS, "qwen2", {"method": "softcot++"}, "scaled, with 4 thoughts"),
-        ([row | {"answer": row["question"].split()[-2] + "."} for row in LABELS], "qwen2", {}, "scaled"),
+        (COPIES, "qwen2", {}, "scaled"),
+        (
+            COPIES,
+            "bert",
+            {},
+            r"probes, with \d\d thoughts.*\nOn rows that they were not fitted to, .* sketch (9\d|100).\d%",
+        ),
         (demo_rows("train")[:24], "qwen2", {}, "scaled, with 4 thoughts, because it suits the recipe"),
         (demo_rows("train")[:24], "bert", {}, "probes, with 4 thoughts, because the assistant is an encoder"),
         ([row | {"rationale": None} for row in demo_rows("train")[:24]], "bert", {}, "equations.*\n.* probes, with 4"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from plain import QUESTIONS, prompt, prompts
-from released.write import MODELS, STOPPED, STOPPED_RESULTS, behaviour, frozen_models_by_name
+from released.write import MODELS, STOPPED, STOPPED_RESULTS, TICKETS, behaviour, frozen_models_by_name
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
@@ -36,6 +36,15 @@ def test_each_form_of_model_gives_its_recorded_tokens_and_loss(released, name):
     AutoModel.from_pretrained(name).save_pretrained("again")
     assert behaviour("again") == recorded(name)
     assert load_file("again/model.safetensors").keys() == load_file(f"{name}/model.safetensors").keys()
+
+
+def test_a_probes_projector_gives_its_recorded_sketches_tokens_and_loss(released):
+    folder = RELEASED.parent / "probes"
+    expected = json.loads((folder / "recorded.json").read_text())
+    found = behaviour(folder / "model") | {
+        "sketches": AutoModel.from_pretrained(folder / "model").method.sketches(TICKETS)
+    }
+    assert found == expected | {"loss": pytest.approx(expected["loss"], rel=1e-4)}
 
 
 @pytest.mark.parametrize("name", STOPPED)

@@ -59,7 +59,9 @@ _REWORDED = {
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--method", choices=list(METHODS), default="softcot", help="What is trained.")
-    parser.add_argument("--recipe", choices=RECIPES, help="What it learns from. Default: chosen from the data.")
+    parser.add_argument(
+        "--recipe", choices=RECIPES, help="What it learns from. grpo is unmeasured. Default: from the data."
+    )
     parser.add_argument("--validation-data", help="Rows to validate on. Default: some of --data are held out.")
     parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, at most 200.")
     parser.add_options(Loading, DataSource, RecipeOptions, ProjectorTrainingArguments)

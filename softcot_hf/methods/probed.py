@@ -121,8 +121,8 @@ class ProbedSoftCoT(ThoughtMethod, registered=False):
             readings = self._read(map(self.reader.as_in_prompt, questions))
             self.projector.standardise(torch.stack(list(map(_mean, readings))))
 
-    def fit_probes(self, questions: Sequence[str], answers: Sequence[Any]) -> list[str]:
-        """Fit to rows in a random order. Gives, for the first of them, the sketches of probes that did not see them."""
+    def fit_probes(self, questions: Sequence[str], answers: Sequence[Any]) -> dict[str, str]:
+        """Fit to rows in a random order. Gives, by question, the sketches of probes that did not see that question."""
         means: dict[str, Tensor] = {}
 
         def readings() -> Iterator[Reading]:
@@ -134,7 +134,7 @@ class ProbedSoftCoT(ThoughtMethod, registered=False):
         if len(means) >= len(CALIBRATION_QUESTIONS):
             self.projector.standardise(torch.stack(list(means.values())))
         self.for_training = {question: (means[question], sketch) for question, sketch in unseen.items()}
-        return list(unseen.values())
+        return unseen
 
     def _for_training(self, question: str) -> tuple[Tensor, str]:
         if question in self.for_training:

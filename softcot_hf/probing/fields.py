@@ -114,7 +114,7 @@ def shorter(text: str) -> str | None:
         whole = inner = json.loads(text)
     except ValueError:
         return None
-    parent, key = None, None
+    parent: Any = None
     while isinstance(inner, dict | list) and inner:
         parent, key = inner, next(reversed(inner)) if isinstance(inner, dict) else -1
         inner = parent[key]

@@ -29,7 +29,8 @@ _NEVER_REASONED = ("label", "json")
 def fit_probes(model: SoftCoTForCausalLM, data: Data | DataSource) -> None:
     """Give an untrained model the `probes` projector and fit it, for training with a stock `Trainer`.
 
-    `train_projector` does this itself. Call it before you tokenize, because it sets the number of thoughts.
+    `train_projector` does this itself, on the rows that it does not hold out. Call it before you tokenize, because it
+    sets the number of thoughts.
 
     Args:
         model: A SoftCoT model from `from_models`. It takes the rows' kind and labels too.
@@ -65,7 +66,7 @@ def sketch_fields(rows: Sequence[Row], labels: Sequence[str] | None = None) -> l
 
 def suits_probes(rows: Sequence[Row], recipe: str) -> bool:
     """Whether a causal assistant gets the probes by default. An encoder always does."""
-    return recipe == "gold" and commonest_kind(rows) in (*_NEVER_REASONED, "text") and bool(sketch_fields(rows))
+    return recipe == "gold" and commonest_kind(rows) in _NEVER_REASONED and bool(sketch_fields(rows))
 
 
 def choose_projector(model: SoftCoTForCausalLM, rows: Sequence[Row], recipe: str, begun: dict[str, Any]) -> str | None:
@@ -98,10 +99,18 @@ def sketches_whole_reply(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> bool
     return bool(fields) and not any(field.is_open for field in fields) and not any(row["rationale"] for row in rows)
 
 
-def start_probes(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> None:
-    """A resumed run does this again, because the sketches that it trains on are not stored."""
-    if isinstance(model.method, ProbedSoftCoT) and model.method.fields and not model.method.for_training:
-        model.method.fit_probes(*_sample(rows, model.config.kind, model.config.labels))
+def start_probes(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> float | None:
+    """Fit any probes. Gives the share of the rows that they sketch rightly when fitted without them.
+
+    A resumed run does this again, because the sketches that it trains on are not stored.
+    """
+    if not isinstance(method := model.method, ProbedSoftCoT) or not method.fields:
+        return None
+    questions, answers = _sample(rows, model.config.kind, model.config.labels)
+    unseen = method.fit_probes(questions, answers)
+    gold = zip(map(model.reader.as_in_prompt, questions), _gold_sketches(method.fields, answers), strict=True)
+    right = [unseen[question] == own for question, own in gold if question in unseen]
+    return sum(right) / max(len(right), 1)
 
 
 def _may_probe(model: SoftCoTForCausalLM) -> bool:
@@ -115,8 +124,7 @@ def _take_probes(model: SoftCoTForCausalLM, rows: Sequence[Row], fields: list[Fi
         model.change_defaults(**settings)
         return
     _, answers = _sample(rows, model.config.kind, model.config.labels)
-    sketches = (sketch(fields, [field.held_by(own) for field in fields]) for own in map(values_of, answers))
-    lengths = sorted(len(encode(model.tokenizer, text)) for text in sketches)
+    lengths = sorted(len(encode(model.tokenizer, text)) for text in _gold_sketches(fields, answers))
     usual = lengths[-1 if model.config.kind == "label" else ceil(_WHOLE_SHARE * len(lengths)) - 1]
     wanted = usual + len(encode(model.tokenizer, BEFORE_SKETCH)) + CLOSING
     stored = [field.stored() for field in fields]
@@ -127,6 +135,10 @@ def _take_probes(model: SoftCoTForCausalLM, rows: Sequence[Row], fields: list[Fi
             f"{count} thoughts cut off the sketches of {cut:.0%} of the replies. Give --num-thoughts {wanted}.",
             stacklevel=4,
         )
+
+
+def _gold_sketches(fields: Sequence[Field], answers: Sequence[Any]) -> list[str]:
+    return [sketch(fields, [field.held_by(own) for field in fields]) for own in map(values_of, answers)]
 
 
 def _sample(rows: Sequence[Row], kind: str, labels: Sequence[str] | None) -> tuple[list[str], list[Any]]:

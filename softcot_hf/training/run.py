@@ -230,7 +230,8 @@ def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | Non
         each = limit.recording(one_done) if limit else one_done
         read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.sampler.progress, each)
     if not model.config.training:
-        start_probes(model, plan.rows)
+        if (right := start_probes(model, plan.rows)) is not None and args.should_log:
+            print(f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly.")
         if not resuming:
             plan.start()
 

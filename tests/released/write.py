@@ -17,11 +17,13 @@ import torch
 from huggingface_hub import constants
 from transformers import TrainerCallback
 
-from softcot_hf import SoftCoTForCausalLM, convert_projection
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, convert_projection, train_projector
 from softcot_hf.cli import main
+from softcot_hf.tasks.tickets import ticket_rows
 
 FROZEN = Path(__file__).resolve().parent / "frozen"
 QUESTIONS = ["Ava has 3 cards and buys 4 more. How many cards does Ava have now?", "What is 9 - 2?"]
+TICKETS = ["Order K55: the rug is broken.", "Hello, please cancel the fan. Ref B9021", "Hi, where is my desk?"]
 TRAIN = "train --backbone tiny/llama --assistant tiny/qwen2 --max-new-tokens 4 --validation-rows 4 --dtype float32"
 MODELS = {
     "fitted": "--recipe equations",
@@ -61,6 +63,17 @@ def behaviour(folder):
     return tokens | {"loss": model(**{name: torch.tensor([ids]) for name, ids in example.items()}).loss.item()}
 
 
+def write_probes(folder):
+    """A probes projector with each sort of probe, whose learned weights are not their first ones."""
+    model = SoftCoTForCausalLM.from_models("tiny/llama", "tiny/qwen2", dtype=torch.float32)
+    rows = [row | {"answer": json.loads(row["answer"])} for row in ticket_rows("train")[:60]]
+    for row in rows:
+        row["answer"]["tags"] = [word.upper()[::-1] for word in ("hello", "order") if word in row["question"].lower()]
+    args = ProjectorTrainingArguments(folder, max_steps=3, eval_strategy="no", save_strategy="no")
+    train_projector(model, rows, args)
+    return behaviour(folder) | {"sketches": model.method.sketches(TICKETS)}
+
+
 def stop_at_third_step(self, args, state, control, **_):
     if state.global_step == 2:
         raise KeyboardInterrupt
@@ -89,7 +102,7 @@ def write():
     )
     converted.save_pretrained("converted")
     Path("projection.bin").unlink()
-    recorded = {name: behaviour(name) for name in (*MODELS, "converted")}
+    recorded = {name: behaviour(name) for name in (*MODELS, "converted")} | {"probes": write_probes("probes")}
 
     for name, command in STOPPED.items():
         with patch.object(TrainerCallback, "on_step_begin", stop_at_third_step), suppress(SystemExit):
