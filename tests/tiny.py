@@ -56,7 +56,7 @@ CONTEXT = 384
 # What a bare model of `stock_model` needs besides the common shape. These have no tokenizer.
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
-PER_LAYER_INPUTS = WINDOWS | {"vocab_size_per_layer_input": 96, "hidden_size_per_layer_input": 8}
+PER_LAYER_INPUTS = WINDOWS | {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 8}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "falcon_h1": MAMBA | {"mamba_d_ssm": 64, "embedding_multiplier": 5.66},
