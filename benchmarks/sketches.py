@@ -22,9 +22,9 @@ from softcot_hf.prompts import BEFORE_SKETCH
 from softcot_hf.results import ResultFolder, read_json, write_json
 from softcot_hf.saving.frozen import fast_dtype
 from softcot_hf.scoring.json import json_fields
+from softcot_hf.sweep.comparison import LEARNING_RATES
 
 METHODS = ("softcot", "probes", "pasted", "lora", "prompt-tuning", "few-shot", "zero-shot", "mean", "lora-long")
-RATES = {"lora": 5e-4}
 PROMPT_VECTORS, DRAWS = 16, 2000
 
 
@@ -73,7 +73,7 @@ class Bench:
                 settings = {"num_thoughts": PROMPT_VECTORS} if method == "prompt-tuning" else {}
                 options = {"train_minutes": self.args.long_minutes if name != method else costs["training"] / 60}
             model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant, method=method, **settings)
-            rate = RATES.get(method, model.method.learning_rate)
+            rate = LEARNING_RATES.get(method, model.method.learning_rate)
             epochs: Any = 100 if options else None
             args = ProjectorTrainingArguments(
                 str(folder), eval_strategy="no", learning_rate=rate, num_train_epochs=epochs

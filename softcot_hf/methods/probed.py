@@ -22,7 +22,7 @@ from ..processing.template import encode
 from ..prompts import AFTER_SKETCH, BEFORE_SKETCH, CALIBRATION_QUESTIONS
 from .assisted import SOFTCOT_SETTINGS
 from .base import Question, ThoughtMethod
-from .projector import Vectors
+from .projector import Vectors, spread_of
 
 CLOSING = 2  # learned vectors after the sketch
 _VECTORS = 64  # learned in all. They fill the slots from the end, and more slots repeat the first
@@ -46,9 +46,8 @@ class ProbingProjector(nn.Module):
 
     @torch.no_grad()
     def standardise(self, means: Tensor) -> None:
-        variance = means.var(0, correction=0)
         self.centre.copy_(means.mean(0))
-        self.spread.copy_(((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6))
+        self.spread.copy_(spread_of(means))
 
     def forward(self, mean: Tensor, sketch: Tensor, count: int) -> Tensor:
         """`[count, hidden]`. The sketch pushes the first vectors out, and then loses its own end."""

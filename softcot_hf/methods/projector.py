@@ -9,6 +9,12 @@ _GAIN = 5000.0
 _RIDGE = 0.3  # for each state, in units of its variance; the best of 0.1 to 10 on validation rows of ASDiv
 
 
+def spread_of(states: Tensor) -> Tensor:
+    """Of `[samples, width]`. Half the variance is pooled, so that a dimension that is still here is not blown up."""
+    variance = states.float().var(0, correction=0)
+    return ((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6)
+
+
 class ScaledProjector(nn.Linear):
     """`gain * (weight @ standardised state / width + bias)`: affine, in units that one learning rate suits.
 
@@ -33,10 +39,8 @@ class ScaledProjector(nn.Linear):
     @torch.no_grad()
     def calibrate(self, states: Tensor, neutral: Tensor, embeddings: Tensor) -> None:
         """Fit the units to sample `states` and token `embeddings`, and start every thought at `neutral`."""
-        variance = states.float().var(0, correction=0)
         self.centre.copy_(states.float().mean(0))
-        # Half the variance is pooled, so that a dimension that happens to be still in the sample is not blown up.
-        self.spread.copy_(((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6))
+        self.spread.copy_(spread_of(states))
         self.gain.copy_(_GAIN * embeddings.float().square().mean().sqrt())
         self.bias.copy_(neutral.to(self.bias) / self.gain)
 

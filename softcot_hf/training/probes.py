@@ -119,7 +119,7 @@ def _may_probe(model: SoftCoTForCausalLM) -> bool:
 
 
 def _take_probes(model: SoftCoTForCausalLM, rows: Sequence[Row], fields: list[Field]) -> None:
-    settings: dict[str, Any] = {"projector_init": PROBES, "assistant_instruction": ""}
+    settings = SoftCoT.encoder_settings  # the probes read a causal assistant as they read an encoder
     if not fields:
         model.change_defaults(**settings)
         return
