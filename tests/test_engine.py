@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from random import Random
 from threading import Barrier, active_count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,6 +243,22 @@ def test_running_out_of_memory_halves_the_batch_and_keeps_what_is_written(model,
     with pytest.warns(UserWarning, match="batch_size=2"):
         events = drain(engine)
     assert [[tokens_of(events, request_id)] for request_id in ids] == wanted
+
+
+def test_the_last_long_chain_makes_room_for_itself_alone(model, monkeypatch):
+    endless, shapes, buffer = settings(eos_token_id=None), set(), RowCache.buffer
+    requests = [request(model, ids, endless, steps=90 if ids is PROMPTS[3] else 3) for ids in PROMPTS]
+    monkeypatch.setattr(RowCache, "buffer", lambda *given: shapes.add((own := buffer(*given)).shape) or own)
+    assert decoded(open_engine(model), requests) == expected(model, requests)
+    assert [shape[1] for shape in sorted(shapes, key=lambda shape: shape[3])] == [5, 1]
+
+
+def test_a_cache_that_the_machine_cannot_hold_halves_the_batch(model, monkeypatch):
+    requests, config = [request(model, ids) for ids in PROMPTS], model.config
+    row = 2 * config.num_key_value_heads * (len(PROMPTS[-1]) + 64) * config.head_dim * 4
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2 * 3 * row))
+    with pytest.warns(UserWarning, match="batch_size=2"):
+        assert decoded(open_engine(model), requests) == expected(model, requests)
 
 
 @both

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 
+import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -10,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..attention.packed import KeyValues, Packing, Segment
 
 _GROWTH = 64  # positions added at a time, so that the cache is seldom copied
+_SPARE = 2  # times a new buffer's size must be free, which leaves room for a step's activations
 _KEYS_AT_A_TIME = 2**19  # numbers that a CPU converts to fp32 at a time, so that they stay in its cache
 
 
@@ -23,7 +26,7 @@ class RowCache:
     def __init__(self, prefix_embeds: Tensor, prefix: KeyValues, apart: bool = True) -> None:
         self.prefix_embeds, self.apart = prefix_embeds, apart
         self.prefix = {layer: (keys.contiguous(), values.contiguous()) for layer, (keys, values) in prefix.items()}
-        self.capacity = 0  # rows
+        self.capacity = 0  # rows, which a buffer takes on when it next has to grow
         self.shared: list[int] = []  # for each row in use, how much of the prefix it reads
         self.lengths: list[int] = []  # and how many positions of its own follow
         self.buffers: dict[int, Tensor] = {}  # layer -> [keys and values, rows, kv heads, positions, head size]
@@ -40,10 +43,13 @@ class RowCache:
         old = self.buffers.get(layer)
         if old is None or old.shape[3] < length or old.shape[1] < self.capacity:
             positions = length + _GROWTH if old is None or old.shape[3] < length else old.shape[3]
-            # Zeros, because a masked NaN would still spread.
-            self.buffers[layer] = like.new_zeros(2, self.capacity, like.shape[0], positions, like.shape[2])
+            shape = 2, self.capacity, like.shape[0], positions, like.shape[2]
+            # Linux grants memory that it does not have, and kills the process when it is used.
+            if like.is_cpu and _SPARE * prod(shape) * like.itemsize > psutil.virtual_memory().available:
+                raise torch.OutOfMemoryError("This machine is out of memory. The chains' keys and values do not fit.")
+            self.buffers[layer] = like.new_zeros(shape)  # zeros, because a masked NaN would still spread
             if old is not None:
-                self.buffers[layer][:, : old.shape[1], :, : old.shape[3]] = old
+                self.buffers[layer][:, : old.shape[1], :, : old.shape[3]] = old[:, : self.capacity]
         return self.buffers[layer]
 
     def add(self, prompt: Segment, copies: int) -> None:

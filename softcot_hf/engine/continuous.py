@@ -1,6 +1,7 @@
 """Continuous batching: a finished chain leaves the batch at once, and a waiting one takes its place."""
 
 from functools import cached_property
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -45,9 +46,8 @@ class ContinuousDecoder(LocalDecoder):
     def advance(self) -> None:
         cache = self.cache = self.cache or self._start()
         self._drop_stopped(cache)
-        if cache.capacity < self.batch_size:
-            wanted = len(self.running) + sum(map(len, self.waiting))
-            cache.capacity = max(cache.capacity, min(wanted, self.batch_size))
+        # The last few chains are often the longest, and must not make room for a whole batch of their length.
+        cache.capacity = min(len(self.running) + sum(map(len, islice(self.waiting, self.batch_size))), self.batch_size)
         alone = len(self.running) == 1 and not cache.shared[0] and not self._has_room()
         if alone and drafts_are_exact(self.model) and (draft := look_up_draft(self.running[0])):
             return self._check_draft(cache, draft)
