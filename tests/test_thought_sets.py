@@ -1,6 +1,7 @@
 """SoftCoT++."""
 
 import math
+from itertools import combinations
 
 import plain
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.functional import cosine_similarity
 from transformers import AutoModel, AutoTokenizer, DataCollatorForSeq2Seq
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
+from softcot_hf.methods import Question
 
 K = 3
 
@@ -67,6 +69,17 @@ def test_the_loss_adds_the_plain_contrastive_term(pair, skip_logits):
     trained = [model.projector.weight, model.placeholders.weight]
     for ours, theirs in zip(torch.autograd.grad(loss, trained), torch.autograd.grad(expected, trained), strict=True):
         assert (ours - theirs).norm() < 0.002 * theirs.norm()
+
+
+@pytest.mark.parametrize("recipe", ["gold", "equations"])
+def test_the_sets_are_apart_before_the_first_step(tiny, tmp_path, recipe):
+    torch.manual_seed(0)
+    model = SoftCoTForCausalLM.from_models(tiny("qwen2"), tiny("llama"), method="softcot++")
+    rows = [{"question": f"Add {n} and 3.", "answer": n + 3} for n in range(4, 24)]
+    args = ProjectorTrainingArguments(str(tmp_path), max_steps=1, learning_rate=0, eval_strategy="no")
+    train_projector(model, rows, args, recipe=recipe, validation_rows=0)
+    sets = model.method.thoughts([Question("Add 50 and 3.")], 4)[0].flatten(1)
+    assert max(cosine_similarity(a, b, 0) for a, b in combinations(sets, 2)) < 0.95
 
 
 def test_the_contrastive_term_pushes_the_sets_apart(tiny, data, tmp_path):

@@ -70,11 +70,17 @@ class AssistedMethod(ThoughtMethod):
         if isinstance(self.projector, ScaledProjector):
             states = self.states(CALIBRATION_QUESTIONS, self.config.num_thoughts)
             self.projector.calibrate(states.flatten(0, 2), self.pause(), self.ordinary_embeddings())
+            self.start_at(states, None)
 
     @torch.no_grad()
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
         if isinstance(self.projector, FittedProjector) and len(questions) >= len(CALIBRATION_QUESTIONS):
-            states = self.states(questions, self.config.num_thoughts)[:, 0].cpu()
-            self.projector.standardise(states)
-            if thoughts is not None:
-                self.projector.regress(states, thoughts)
+            states = self.states(questions, self.config.num_thoughts).cpu()
+            self.projector.standardise(states.flatten(0, 1))
+            self.start_at(states, thoughts)
+
+    def start_at(self, states: Tensor, thoughts: Tensor | None) -> None:
+        """Fit a projector in scaled units to `thoughts`, `[questions, count, hidden]`. With none it stays a pause."""
+        if thoughts is not None:
+            assert isinstance(self.projector, ScaledProjector)
+            self.projector.regress(states, thoughts)

@@ -44,6 +44,16 @@ class ScaledProjector(nn.Linear):
         self.gain.copy_(_GAIN * embeddings.float().square().mean().sqrt())
         self.bias.copy_(neutral.to(self.bias) / self.gain)
 
+    @torch.no_grad()
+    def regress(self, states: Tensor, thoughts: Tensor) -> None:
+        """Become the ridge regression from `states` to `thoughts`, both `[..., slots, width]`."""
+        inputs, targets = (states.to(self.centre) - self.centre) / self.spread, thoughts.to(self.gain) / self.gain
+        inputs, targets = (part.cpu().reshape(-1, *self.bias.shape[:-1], part.shape[-1]) for part in (inputs, targets))
+        x, y = ((part - part.mean(0)).flatten(0, -2) for part in (inputs, targets))
+        weight = torch.linalg.solve(x.T @ x + _RIDGE * len(x) * torch.eye(self.in_features), x.T @ y)
+        self.weight.copy_(weight.T * self.in_features)
+        self.bias.copy_(targets.mean(0) - inputs.mean(0) @ weight)
+
     def forward(self, states: Tensor) -> Tensor:
         return self.gain * super().forward((states - self.centre) / (self.spread * self.in_features))
 
@@ -70,16 +80,6 @@ class FittedProjector(ScaledProjector):
         variance = states.float().var(0, correction=0)
         self.centre.copy_(states.float().mean(0))
         self.spread.copy_(((variance + variance.mean(1, keepdim=True)) / 2).sqrt().clamp_min(1e-6))
-
-    @torch.no_grad()
-    def regress(self, states: Tensor, thoughts: Tensor) -> None:
-        """Become the ridge regression from `states` to `thoughts`, both `[questions, slots, width]`."""
-        inputs = ((states.to(self.centre) - self.centre) / self.spread).cpu()
-        targets = (thoughts.to(self.gain) / self.gain).cpu()
-        x, y = ((part - part.mean(0)).flatten(0, 1) for part in (inputs, targets))
-        weight = torch.linalg.solve(x.T @ x + _RIDGE * len(x) * torch.eye(self.in_features), x.T @ y)
-        self.weight.copy_(weight.T * self.in_features)
-        self.bias.copy_(targets.mean(0) - inputs.mean(0) @ weight)
 
     def forward(self, states: Tensor) -> Tensor:
         slots = torch.arange(states.shape[-2], device=states.device) % len(self.bias)

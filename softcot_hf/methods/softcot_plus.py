@@ -74,6 +74,14 @@ class SoftCoTPlusPlus(AssistedMethod):
         self.placeholders.calibrate(torch.randn(self.placeholders.weight.shape) * words.square().mean().sqrt(), words)
         super().calibrate()
 
+    def start_at(self, states: Tensor, thoughts: Tensor | None) -> None:
+        """Each set starts in a random direction from `thoughts`. Between equal sets, the loss would have no slope."""
+        pause, (questions, sets, count, _) = self.pause().float().cpu(), states.shape
+        size = self.ordinary_embeddings().float().square().mean().sqrt().cpu()
+        directions = size * torch.randn(sets, 1, pause.shape[-1], generator=torch.Generator().manual_seed(0))
+        shared = pause.expand(questions, count, -1) if thoughts is None else thoughts.cpu()
+        super().start_at(states, shared[:, None] + directions)
+
     def training_thoughts(
         self, questions: Sequence[Question], count: int, labels: Tensor | None, num_items_in_batch: Tensor | int | None
     ) -> tuple[Tensor, Tensor | None]:
