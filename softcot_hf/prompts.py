@@ -12,6 +12,20 @@ PLACEHOLDER = "To answer it we have to find"
 # For the equations recipe. About to state the answer, the assistant has had to work out which operation is needed.
 ANSWER_PLACEHOLDER = "The answer is "
 HINT_INSTRUCTION = "Give one short hint for solving this problem. Do not solve it."
+# For the equations recipe. After these the backbone writes short chains, which name a quantity and then work it out.
+TERSE_EXAMPLES = (
+    (
+        "A baker fills 6 trays with 8 rolls each and 2 baskets with 15 each. He sells 49 rolls. How many are left?",
+        "On trays: 6 * 8 = 48\nIn baskets: 2 * 15 = 30\nBaked: 48 + 30 = 78\nLeft: 78 - 49 = 29",
+        "29",
+    ),
+    ("Three more than twice a number is 17. What is the number?", "Equation: 2x + 3 = 17\n2x = 14\nx = 7", "7"),
+    (
+        "Nadia cycles for 2 hours. Her brother cycles for 35 minutes less. For how many minutes do they cycle in all?",
+        "Nadia's minutes: 2 * 60 = 120\nHer brother's: 120 - 35 = 85\nIn all: 120 + 85 = 205",
+        "205",
+    ),
+)
 
 SLOT_TOKEN = "<|softcot_thought|>"
 SEPARATOR = "\n\n"

@@ -4,6 +4,7 @@ import json
 import random
 import re
 from fractions import Fraction
+from itertools import cycle, islice
 
 import plain
 import pytest
@@ -19,6 +20,8 @@ from softcot_hf import (
     tokenize_example,
     train_equations,
 )
+from softcot_hf.prompts import TERSE_EXAMPLES
+from softcot_hf.solving import Chain, Solver
 from softcot_hf.training.equations import find_equations
 from softcot_hf.training.general import QUESTIONS, general_examples
 
@@ -76,13 +79,18 @@ def test_every_line_is_true_and_uses_only_the_questions_numbers():
     assert found > 100
 
 
-@pytest.mark.parametrize("method", ["softcot", "prompt-tuning"])
-def test_the_thoughts_start_as_the_regression_on_each_rows_operations(tiny, sums, tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "backbone", "assistant"),
+    [("softcot", "llama", "qwen2"), ("softcot", "qwen2", "llama"), ("prompt-tuning", "llama", "qwen2")],
+)
+def test_the_thoughts_start_as_the_regression_on_each_rows_operations_unless_the_assistant_is_smaller(
+    tiny, sums, tmp_path, method, backbone, assistant
+):
     settings = recipe_settings("equations", method)
-    model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), method=method, **settings)
+    model = SoftCoTForCausalLM.from_models(tiny(backbone), tiny(assistant), method=method, **settings)
     args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, learning_rate=0)
     with pytest.warns(UserWarning, match="Only 30 of 31 questions had equations"):
-        run = train_equations(model, sums, args, validation_rows=0)
+        run = train_equations(model, sums, args, validation_rows=0, max_new_tokens=4)
     tokenizer = model.tokenizer
     assert len(run.train_dataset) == 32 and run.train_dataset[:30] == [
         tokenize_example(tokenizer, question, str(own[-1]), "{} {} {} = {}".format(*own))
@@ -94,21 +102,93 @@ def test_the_thoughts_start_as_the_regression_on_each_rows_operations(tiny, sums
 
     names = [{"+": "add", "-": "subtract"}[own[1]] for own in SUMS.values()]
     ids = torch.tensor([[word("only")] * 2 + [word(name)] * 2 for name in names])
-    embed, questions = model.backbone.get_input_embeddings(), [*SUMS, *QUESTIONS[:2]]
+    ids = torch.cat([ids, torch.tensor([[word("several")] * 2 + [word("steps")] * 2])])
+    embed, questions = model.backbone.get_input_embeddings(), [*SUMS, "How many legs?", *QUESTIONS[:2]]
     pause = embed(torch.tensor(tokenizer.encode(" ...", add_special_tokens=False))).mean(0)
     targets = torch.cat([embed(ids), pause.expand(2, 4, -1)]).double()
     expected = targets.mean(0).expand_as(targets)
-    if method == "softcot":
+    if (method, assistant) == ("softcot", "qwen2"):
+        assert model.assistant.num_parameters() > model.backbone.num_parameters()
         states = torch.stack([plain.states(model, question, 4) for question in questions]).double()
         variance = states.var(0, correction=0)
         x = ((states - states.mean(0)) / ((variance + variance.mean(1, keepdim=True)) / 2).sqrt()).flatten(0, 1)
-        hat = x @ x.T @ torch.linalg.inv(x @ x.T + 0.3 * 128 * torch.eye(128))  # the dual form
+        hat = x @ x.T @ torch.linalg.inv(x @ x.T + 0.3 * 132 * torch.eye(132))  # the dual form
         expected = expected + (hat @ (targets - expected).flatten(0, 1)).view_as(targets)
         assert (expected - targets).norm() < 0.8 * (targets.mean(0) - targets).norm()
     assert_close(model.thoughts_for(questions, 4).double(), expected, atol=1e-4, rtol=1e-3)
     if method == "softcot":
         six = model.thoughts_for(list(SUMS)[:1], 6)
         assert six.shape[1] == 6 and torch.allclose(six[:, :4], expected[:1].float(), atol=1e-4)
+
+
+ROOMY = {"max_position_embeddings": 1024}  # for the terse examples
+THREE_STEPS = "Of 50 eggs 7 crack, 11 are sold and 13 are eaten. How many stay?"
+CHANCE = "Take 20, 31, 43 and 59."
+WRITTEN = {
+    "How many legs?": [
+        "The answer is 4.",
+        "Two pairs of two: 2 * 2 = 4\nThe answer is 4.",
+        "2 * 2 = 4\nThe answer is 4.",
+        "5\nThe answer is 5.",
+    ],
+    THREE_STEPS: ["Gone: 7 + 11 + 13 = 31\nLeft: 50 - 31 = 19\nThe answer is 19."],
+    CHANCE: ["20 + 31 = 51\nThe answer is 51."],
+}
+
+
+@pytest.fixture
+def scripted(sums, monkeypatch):
+    """Adds rows of three steps. After the terse examples, the backbone writes `WRITTEN`. Gives what it was asked."""
+    more = [{"question": THREE_STEPS, "answer": 19}, {"question": CHANCE, "answer": 153}]
+    sums.write_text(sums.read_text() + "".join(json.dumps(row) + "\n" for row in more))
+    asked, write = [], Solver.write
+
+    def stand_in(solver, jobs):
+        for index, chains in write(solver, jobs):
+            prompt = solver.model.tokenizer.decode(jobs[index].ids)
+            if all(question in prompt and steps in prompt for question, steps, _ in TERSE_EXAMPLES):
+                asked.append(next(question for question in WRITTEN if question in prompt))
+                texts = islice(cycle(WRITTEN[asked[-1]]), len(chains))
+                chains = [Chain(text, list(text), None, False) for text in texts]
+            yield index, chains
+
+    monkeypatch.setattr(Solver, "write", stand_in)
+    return asked
+
+
+def test_harder_rows_teach_the_backbones_shortest_right_chain_that_shows_its_working(tiny, sums, tmp_path, scripted):
+    def train(name, method, **options):
+        model = SoftCoTForCausalLM.from_models(tiny("llama", **ROOMY), tiny("qwen2"), method=method)
+        args = ProjectorTrainingArguments(str(tmp_path / name), max_steps=1)
+        options |= {"validation_rows": 0, "general_share": 0, "max_new_tokens": 2, "samples_dir": tmp_path / "shared"}
+        taught = [own["labels"] for own in train_equations(model, sums, args, **options).train_dataset[30:]]
+        replies = [model.tokenizer.decode([i for i in labels if i >= 0], True).strip() for labels in taught]
+        return replies, model.config.training.get("own_chain_rows")
+
+    found = [
+        f"{find_equations(q, answer)}\nThe answer is {answer}." for q, answer in [(THREE_STEPS, "19"), (CHANCE, "153")]
+    ]
+    assert train("none", "softcot", own_chains=0) == (found, None) and not scripted
+    expected = [WRITTEN[THREE_STEPS][0], found[1], "2 * 2 = 4\nThe answer is 4."]
+    assert train("one", "softcot") == train("two", "prompt-tuning") == (expected, 2)
+    assert sorted(scripted) == sorted(WRITTEN)  # once, for both runs
+    with pytest.raises(ValueError, match="own_chains must be at least 0"):
+        train("three", "softcot", own_chains=-1)
+
+
+def test_a_run_that_began_with_equations_alone_goes_on_so(softcot, tiny, sums, tmp_path, kill_after, scripted):
+    command = ["train", "--backbone", tiny("llama", **ROOMY), "--assistant", tiny("qwen2"), "--data", sums]
+    command += ["--max-steps=4", "--save-steps=2", "--max-new-tokens=2", "--validation-rows=0", "--output-dir"]
+    softcot(*command, tmp_path / "one", "--own-chains=0")
+    kill_after(3)
+    with pytest.raises(SystemExit):
+        softcot(*command, tmp_path / "two", "--own-chains=0")
+    stored = json.loads((path := tmp_path / "two/training_run.json").read_text())
+    del stored["settings"]["own_chains"]
+    path.write_text(json.dumps(stored))
+    softcot(*command, tmp_path / "two")
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    assert not scripted and all(torch.equal(one[name], two[name]) for name in one)
 
 
 def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_there(model, tmp_path):

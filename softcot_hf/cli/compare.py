@@ -159,23 +159,18 @@ def _plan(arguments: Namespace, folder: Path, stored: dict[str, Any]) -> Plan:
     shared = given(*(name for name in flags if name not in ("data", "backbone", "assistant")), *_DECODING)
     training = shared | given(*PROMPTING, "scorer", "recipe", "seed", "num_train_epochs", "per_device_train_batch_size")
     training |= {"eval_strategy": "no", "validation_rows": 0}
-    training |= {"samples_dir": str(folder / "samples")} if _chains_per_row(arguments.used_recipe) else {}
+    counts = stored.get("training", {}).get("rows", {})
+    training |= {"samples_dir": str(folder / "samples")} if len(set(counts.values())) == 1 else {}
     testing = shared | given("limit", "num_examples") | {"train_data": arguments.data, "seeds": [arguments.seed]}
 
     methods: Arguments = dict.fromkeys([*UNTRAINED, *arguments.methods])
-    for name, rows in stored.get("training", {}).get("rows", {}).items():
+    for name, rows in counts.items():
         own = {"train_minutes": stored["training"]["seconds"] / 60, "max_rows": rows}
         methods[name] = {"train": own | {"learning_rate": LEARNING_RATES.get(name)}}
     values = given("backbone", "assistant", "num_thoughts") | {"methods": methods, "train": training}
     values |= {"data": {"train": arguments.data, "test": arguments.test_data}}
     values |= {"eval": testing | {"sample": stored.get("questions")}}
     return make_plan(values, folder / _PLAN, folder, {"train": {}, "eval": {}}, named_by_method=True)
-
-
-def _chains_per_row(recipe: str) -> int:
-    """That the bare backbone writes before training, and that the methods can share."""
-    options = recipe_class(recipe).Options()
-    return options.num_samples if hasattr(options, "samples_dir") else 0
 
 
 def _run_cells(arguments: Namespace, folder: Path, stored: dict[str, Any], rows: list[Row], available: int) -> Plan:
@@ -195,7 +190,7 @@ def _run_cells(arguments: Namespace, folder: Path, stored: dict[str, Any], rows:
         pace = budget.Pace(**stored["pace"] | {"answering": {}})
         for cell in untrained:  # a whole run shows the pace better than the trial did
             pace.answering |= budget.seconds_per_answer(summarise(ResultFolder(cell.results)))
-        sizes = stored["questions"], len(rows), _chains_per_row(arguments.used_recipe)
+        sizes = stored["questions"], len(rows), recipe_class(arguments.used_recipe).shared_chains(rows)
         allowance = budget.share_training(seconds, pace, methods, *sizes, suits_probes(rows, arguments.used_recipe))
         if allowance.overrun >= 1:
             late = recommendation.duration_text(allowance.overrun)

@@ -98,7 +98,7 @@ def share_training(
     methods: Sequence[str],
     questions: int,
     rows: int,
-    chains_per_row: int,
+    chains_per_row: float,
     probes: bool = False,
 ) -> Allowance:
     """What loading and answering leave, in equal parts. `chains_per_row` are sampled once, for all to learn from."""

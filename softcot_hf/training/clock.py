@@ -28,6 +28,7 @@ class Workload:
     stages: int = 1
     chains_before_stage: int = 0  # sampled for each example
     chains_in_step: int = 0
+    sampled_rows: int | None = None  # if only some are sampled before a stage, and their chains are a few examples
 
 
 @dataclass
@@ -74,11 +75,12 @@ class Clock(TrainerCallback):
         self.stages, self.processes, self.validation_rows = work.stages, args.world_size, validation_rows
         prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
         bare = min(_BARE_REPLY_TOKENS, max_new_tokens)
-        sampled = work.chains_before_stage or work.chains_in_step
+        sampled = (work.chains_before_stage and work.sampled_rows is None) or work.chains_in_step
         reply = bare if sampled else fmean(len(example["labels"]) for example in work.examples) - prompt
         # A backward pass costs as much as a forward one, and so does writing the chain.
         row = work.chains_in_step * (prompt + 3 * reply) or prompt + 2 * reply
-        size, rows = model.backbone.num_parameters(), len(work.examples) / self.processes
+        size = model.backbone.num_parameters()
+        rows = (len(work.examples) if work.sampled_rows is None else work.sampled_rows) / self.processes
         steps, held = count_steps(args, len(work.examples)), validation_rows / self.processes
         self.jobs = {
             "assistant": Job(read_ahead / self.processes, read_ahead and model.assistant.num_parameters() * prompt, 32),

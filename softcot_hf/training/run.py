@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,9 +79,9 @@ def train_projector(
         scorer: Your own function with trl's reward signature, or `file.py:name`. Rows then need no answer. Default:
             the scorer of the answers' kind.
         **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine`,
-            `base_url`, `train_minutes` and `max_rows`. For `equations`, `general_share`. For `self-distill`,
-            `num_samples`, `temperature`, `keep`, `rounds` and `samples_dir`. For `grpo`, `num_samples` and
-            `length_penalty`.
+            `base_url`, `train_minutes` and `max_rows`. For `equations`, `general_share`, `own_chains` and
+            `samples_dir`. For `self-distill`, `num_samples`, `temperature`, `keep`, `rounds` and `samples_dir`. For
+            `grpo`, `num_samples` and `length_penalty`.
 
     Returns:
         The last stage's Trainer, which has its logs.
@@ -125,8 +125,10 @@ def train_projector(
         args.max_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
 
     sampler, cls = Sampler(model, source.name, marking, chosen[RunOptions], progress), recipe_class(name)
-    plan = cls(sampler, trained.rows, trained.examples, args, chosen[cls.Options], Clock(progress and not limit))
-    own = {key: (asdict(sampler.options) | asdict(plan.options))[key] for key in plan.settings}
+    earlier = {key: value for key, value in cls.earlier_options.items() if begun and key not in begun}
+    clock = Clock(progress and not limit)
+    plan = cls(sampler, trained.rows, trained.examples, args, replace(chosen[cls.Options], **earlier), clock)
+    own = {key: (asdict(sampler.options) | asdict(plan.options))[key] for key in plan.settings if key not in earlier}
     settings = {"data": rows_fingerprint(fitting.rows), "recipe": name, "rows": len(trained.rows), **own}
     settings |= _run_settings(model, args, marking, given, begun)
     if limit:

@@ -10,10 +10,10 @@ from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.marking import Marking
 from ..evaluation.settings import IMPLIED_SETTINGS, result_settings
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..results import ResultFolder, sole_run
+from ..results import ResultFolder, Sample, sole_run
 from ..solving import Solver
 from ..solving.processes import process_state, wait_for_everyone
-from ..solving.samples import store_samples
+from ..solving.samples import chain_scores, store_samples
 from ..tasks.rows import Row
 from .arguments import RunOptions
 
@@ -37,12 +37,13 @@ class Sampler:
         on_answer: Callable[[int], None],
         seed: int = 0,
         num_thoughts: int | None = None,
+        worked_examples: Sequence[Row] = (),
         **decoding: Any,
     ) -> ResultFolder:
-        """Give the result folder at `path` a sample for each row, by `zero-shot` or by the model's own method."""
+        """Give the result folder at `path` a sample for each row, by a baseline or by the model's own method."""
         model, folder, count = self.model.eval(), ResultFolder(path), num_thoughts or self.model.config.num_thoughts
-        contender = ALL_METHODS[method](model, rows, self.marking, count)
-        solver = Solver(model, bare=not contender.needs_projector, **self.options.decoding(), **decoding)
+        contender = ALL_METHODS[method](model, rows, self.marking, count, worked_examples, len(worked_examples))
+        solver = Solver(model, bare=not contender.needs_projector, **self.options.decoding() | decoding)
         settings = result_settings(self.task, split, [seed], model, count, {method: contender}, solver)
         is_main = process_state().is_main_process
         with sole_run(folder.path) if is_main else nullcontext():
@@ -53,3 +54,12 @@ class Sampler:
             store_samples(folder, method, contender, solver, self.marking, rows, [seed], bar, on_answer)
             wait_for_everyone()
         return folder
+
+    def right_chains(self, row: Row, sample: Sample) -> list[str]:
+        """The different ones that finished, shortest first. Where scores are fractions, the best, if above 0."""
+        scored = zip(sample["chains"], chain_scores(sample, self.marking(row), row), strict=True)
+        finished = [
+            (chain, score) for chain, score in scored if score and chain["text"].strip() and not chain["truncated"]
+        ]
+        best = [chain for chain, score in finished if score == max(score for _, score in finished)]
+        return list(dict.fromkeys(chain["text"] for chain in sorted(best, key=lambda chain: chain["tokens"])))

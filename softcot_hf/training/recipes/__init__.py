@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import fields, make_dataclass
+from dataclasses import Field, fields, make_dataclass
 from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
@@ -58,10 +58,18 @@ def split_options(given: Mapping[str, Any]) -> dict[type, Any]:
     return {cls: cls(**{name: given[name] for name in given.keys() & own}) for cls, own in names.items()}
 
 
+def _all_fields() -> list[tuple[str, Any, Field[Any]]]:
+    """Each name once. Keyword-only fields come last, so they never move another."""
+    found: dict[str, Field[Any]] = {}
+    for field in sorted((own for cls in OPTION_CLASSES for own in fields(cls)), key=lambda own: bool(own.kw_only)):
+        found.setdefault(field.name, copy(field))
+    return [(name, field.type, field) for name, field in found.items()]
+
+
 # Every recipe's options side by side, from which `softcot train` makes its flags.
 RecipeOptions: Any = make_dataclass(
     "RecipeOptions",
-    {f.name: (f.name, f.type, f) for cls in OPTION_CLASSES for f in map(copy, fields(cls))}.values(),
+    _all_fields(),
     namespace={"__post_init__": lambda self: split_options(vars(self)), "decoding": RunOptions.decoding},
 )
 RecipeOptions.__module__ = __name__

@@ -10,7 +10,7 @@ from transformers import TrainingArguments
 
 from ...evaluation.options import option, require_positive
 from ...methods import Method
-from ...processing.examples import Example
+from ...processing.examples import Example, tokenize_example
 from ...processing.reader import context_length
 from ...tasks.rows import Row
 from ..clock import Clock, Workload
@@ -18,6 +18,7 @@ from ..sampling import Sampler
 from ..trainer import ProjectorTrainer
 
 REGISTERED: dict[str, type["Recipe"]] = {}
+SAMPLES_DIR_HELP = "A folder in which runs share the bare backbone's samples (equations, self-distill)."
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
 _FIT_STATES = 16384  # which bounds the memory of the fit
@@ -44,6 +45,7 @@ class Recipe(ABC):
     order: ClassVar[int] = 100  # in which recipes are asked whether they suit the data
     model_settings: ClassVar[dict[str, Any]] = {}  # for `from_models`
     settings: ClassVar[tuple[str, ...]] = ()  # its own and the run's options that decide what is learned
+    earlier_options: ClassVar[dict[str, Any]] = {}  # what a run goes on with, if it began before they were settings
     usable: ClassVar[str] = ""  # what a row needs, if some are left out
     imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
     follows_curriculum: ClassVar[bool] = False
@@ -74,6 +76,11 @@ class Recipe(ABC):
     def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
         """Why this recipe should be the default for these rows, or None if it should not."""
         return None
+
+    @classmethod
+    def shared_chains(cls, rows: Sequence[Row]) -> float:
+        """For each row, the chains that the bare backbone writes by default before training, which runs can share."""
+        return 0
 
     def prepare(self) -> None:  # noqa: B027 (it is optional)
         """Look at the rows, and refuse what the recipe cannot train."""
@@ -107,6 +114,12 @@ class Recipe(ABC):
     def fits(self, example: Example) -> bool:
         limit = context_length(self.model.backbone.config)
         return not limit or len(example["input_ids"]) <= limit
+
+    def imitating(self, row: Row, chains: Sequence[str]) -> list[Example]:
+        """An example for each of the chains that fits. One that was written without slots may not fit with them."""
+        tokenizer, turns = self.model.tokenizer, row.get("earlier_turns") or ()
+        examples = (tokenize_example(tokenizer, row["question"], None, chain, earlier_turns=turns) for chain in chains)
+        return list(filter(self.fits, examples))
 
     def count_usable(self, usable: int, remedy: str) -> None:
         said = f"{usable} of {len(self.rows)} questions {self.usable}"

@@ -1,7 +1,10 @@
-"""Imitate equations that lead from the question's numbers to its answer. The thoughts start as their operations."""
+"""Imitate equations that lead from the question's numbers to its answer. The thoughts start as their operations.
+
+Equations alone would teach the backbone to stop after a step or two. So harder rows teach its own short right chains.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,30 +15,43 @@ from ...evaluation.options import option
 from ...methods import Method
 from ...processing.examples import Example, tokenize_example
 from ...processing.template import encode
-from ...prompts import ANSWER_PLACEHOLDER
+from ...prompts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
+from ...results import ResultFolder
 from ...tasks.rows import Row
 from ..clock import Workload
 from ..equations import MAX_NUMBERS, find_equations, operations
 from ..general import general_examples, general_questions
-from .base import Recipe
+from .base import SAMPLES_DIR_HELP, Recipe
 
 _MOST = 2 / 3  # where equations fit fewer rows, the problems need more steps than they teach
+_TRUSTED_LINES = 2  # more are often right only by chance
+_CHAIN_TOKENS, _TEMPERATURE = 128, 0.7
+_TERSE: list[Row] = [
+    {"id": f"terse-{number}", "question": question, "rationale": rationale, "answer": answer, "kind": "number"}
+    for number, (question, rationale, answer) in enumerate(TERSE_EXAMPLES)
+]
 
 
 @dataclass
 class EquationsOptions:
     general_share: float = option(0.06, "Built-in general questions for each row, against forgetting (equations).")
+    _: KW_ONLY
+    own_chains: int = option(4, "Chains sampled for each row that two equations do not solve, or 0 (equations).")
+    samples_dir: str | None = option(None, SAMPLES_DIR_HELP)
 
     def __post_init__(self) -> None:
         if not 0 <= self.general_share < 1:
             raise ValueError(f"general_share must be at least 0 and below 1, not {self.general_share}.")
+        if self.own_chains < 0:
+            raise ValueError(f"own_chains must be at least 0, not {self.own_chains}.")
 
 
 class Equations(Recipe):
     name, order, Options = "equations", 1, EquationsOptions
     usable = "had equations that lead to the answer"
     imitates_gold = True
-    settings = ("general_share",)
+    settings = ("general_share", "own_chains")
+    earlier_options: ClassVar = {"own_chains": 0}
     model_settings: ClassVar = {
         "assistant_instruction": "",
         "placeholder": ANSWER_PLACEHOLDER,
@@ -50,6 +66,10 @@ class Equations(Recipe):
             return None
         return f"few rows have a rationale, and short equations lead to the answers of {found} of {len(rows)}"
 
+    @classmethod
+    def shared_chains(cls, rows: Sequence[Row]) -> float:
+        return EquationsOptions.own_chains * sum(_is_hard(_equations(row)) for row in rows) / len(rows)
+
     def prepare(self) -> None:
         self.found: dict[int, str] = {}  # row -> its equations
         for index, row in enumerate(self.rows):
@@ -57,27 +77,62 @@ class Equations(Recipe):
                 self.found[index], self.examples[index] = worked
         remedy = f"Give more word problems in English with 2 to {MAX_NUMBERS} numbers, or try --recipe self-distill."
         self.count_usable(len(self.found), remedy)
+        hard = (index for index in range(len(self.rows)) if _is_hard(self.found.get(index)))
+        self.hard = list(hard) if self.options.own_chains else []
 
     def workload(self) -> Workload:
         examples = [self.examples[index][0] for index in self.found]
-        return Workload(examples + examples[: len(self._general(len(examples)))])
+        examples += examples[: len(self._general(len(examples)))]
+        return Workload(examples, chains_before_stage=self.options.own_chains, sampled_rows=len(self.hard))
 
     def questions(self) -> list[str]:
-        return [self.rows[index]["question"] for index in self.found] + self._general(len(self.found))
+        return [self.rows[index]["question"] for index in self._taught()] + self._general(len(self.found))
 
     def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
         return [worked[1] for row in rows if (worked := self._worked(row))] or examples
 
     def start(self) -> None:
-        rows, method = list(self.found)[: self.fit_size], self.model.method
-        general, thoughts = self._general(len(rows)), self._first_thoughts(rows)
-        pauses = method.pause().to(thoughts).expand(len(general), *thoughts.shape[1:])
-        method.fit_start([self.rows[index]["question"] for index in rows] + general, torch.cat([thoughts, pauses]))
+        rows, method = self._taught()[: self.fit_size], self.model.method
+        general, thoughts = self._general(len(self.found.keys() & rows)), self._first_thoughts(rows)
+        thoughts = torch.cat([thoughts, method.pause().to(thoughts).expand(len(general), *thoughts.shape[1:])])
+        if "assistant" in method.roles and self.model.assistant.num_parameters() < self.model.backbone.num_parameters():
+            # Its guess at the operation is good only on the rows it was fitted to, where the backbone learns to obey.
+            thoughts = thoughts.mean(0).expand_as(thoughts)
+        method.fit_start([self.rows[index]["question"] for index in rows] + general, thoughts)
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         count, folder = len(self._general(len(self.found))), Path(self.args.output_dir, "_samples", "general")
         general = general_examples(self.model, count, folder, resuming, **self.sampler.options.decoding())
-        return [self.examples[index][0] for index in self.found] + general
+        chains = self._own_chains(resuming)
+        if self.hard:
+            self.facts["own_chain_rows"] = len(chains)
+        return [*({index: self.examples[index][0] for index in self.found} | chains).values(), *general]
+
+    def _taught(self) -> list[int]:
+        return sorted({*self.found, *self.hard})
+
+    def _own_chains(self, resuming: bool) -> dict[int, Example]:
+        """Each hard row's shortest right chain. One of a single line shows no working, and may be a lucky guess."""
+        if not self.hard:
+            return {}
+        samples, chosen = {sample["id"]: sample for sample in self._samples(resuming).samples()}, {}
+        for index in self.hard:
+            row = self.rows[index]
+            worked = [chain for chain in self.sampler.right_chains(row, samples[row["id"]]) if "\n" in chain.strip()]
+            if examples := self.imitating(row, worked):
+                chosen[index] = examples[0]
+        return chosen
+
+    def _samples(self, resuming: bool) -> ResultFolder:
+        shared, rows = self.options.samples_dir, [self.rows[index] for index in self.hard]
+        folder = Path(shared or Path(self.args.output_dir, "_samples"), "own-chains").expanduser()
+        options = {"num_chains": self.options.own_chains, "do_sample": True, "temperature": _TEMPERATURE}
+        options |= {"max_new_tokens": min(_CHAIN_TOKENS, self.sampler.options.max_new_tokens), "seed": self.args.seed}
+        options |= {"description": "Sampling chains for the harder rows", "worked_examples": _TERSE, "num_thoughts": 1}
+        with self.clock.part("sampling", len(rows)) as one_done:
+            if resuming and folder.is_dir():
+                return ResultFolder(folder)
+            return self.sampler.answer("few-shot", rows, "train", folder, on_answer=one_done, **options)
 
     def _worked(self, row: Row) -> tuple[str, list[Example]] | None:
         """The row's equations, and its example."""
@@ -91,10 +146,11 @@ class Equations(Recipe):
         return general_questions(round(self.options.general_share * rows))
 
     def _first_thoughts(self, rows: list[int]) -> Tensor:
-        """The later half of the slots name the first operation, and the others the second."""
-        count, ids = self.model.config.num_thoughts, []
+        """The later half of the slots name the first operation, and the others the second. A hard row's say so."""
+        count, hard, ids = self.model.config.num_thoughts, set(self.hard), []
         for index in rows:
-            first, second = (self._first_token(word) for word in [*operations(self.found[index]), "only"][:2])
+            words = ["steps", "several"] if index in hard else [*operations(self.found[index]), "only"]
+            first, second = map(self._first_token, words[:2])
             ids.append([second] * (count // 2) + [first] * (count - count // 2))
         return self.model.embed(torch.tensor(ids, dtype=torch.long), None)
 
@@ -106,3 +162,7 @@ class Equations(Recipe):
 
 def _equations(row: Row) -> str | None:
     return find_equations(row["question"], row["answer"]) if row["kind"] == "number" else None
+
+
+def _is_hard(equations: str | None) -> bool:
+    return not equations or len(operations(equations)) > _TRUSTED_LINES

@@ -8,12 +8,11 @@ from typing import Any, Literal
 from ...evaluation.options import option, require_positive
 from ...evaluation.verdict import BASELINE
 from ...methods import Method
-from ...processing.examples import Example, tokenize_example
+from ...processing.examples import Example
 from ...results import ResultFolder, Sample
-from ...solving.samples import chain_scores
 from ...tasks.rows import Row
 from ..clock import Workload
-from .base import Recipe, SamplingOptions
+from .base import SAMPLES_DIR_HELP, Recipe, SamplingOptions
 
 
 @dataclass
@@ -21,7 +20,7 @@ class SelfDistillOptions(SamplingOptions):
     temperature: float = option(0.7, "Sampling temperature (self-distill).")
     keep: Literal["shortest", "all"] = option("shortest", "Which of a question's right chains to learn (self-distill).")
     rounds: int = option(1, "Rounds of sampling and training. Later ones sample from the trained model (self-distill).")
-    samples_dir: str | None = option(None, "A folder in which runs share the first round's samples (self-distill).")
+    samples_dir: str | None = option(None, SAMPLES_DIR_HELP)
 
     def __post_init__(self) -> None:
         require_positive(self, "num_samples", "rounds")
@@ -41,6 +40,10 @@ class SelfDistill(Recipe):
     @classmethod
     def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
         return "the rows have no replies to imitate, so the backbone's own right chains have to serve"
+
+    @classmethod
+    def shared_chains(cls, rows: Sequence[Row]) -> float:
+        return SelfDistillOptions.num_samples
 
     def workload(self) -> Workload:
         return replace(super().workload(), stages=self.options.rounds, chains_before_stage=self.options.num_samples)
@@ -68,15 +71,5 @@ class SelfDistill(Recipe):
         return self.sampler.answer(BASELINE, self.rows, "train", shared, num_thoughts=1, **options)
 
     def _examples(self, row: Row, sample: Sample) -> list[Example]:
-        scored = zip(sample["chains"], chain_scores(sample, self.sampler.marking(row), row), strict=True)
-        finished = [
-            (chain, score) for chain, score in scored if score and chain["text"].strip() and not chain["truncated"]
-        ]
-        best = [chain for chain, score in finished if score == max(score for _, score in finished)]
-        texts = dict.fromkeys(chain["text"] for chain in sorted(best, key=lambda chain: chain["tokens"]))
-        turns = row.get("earlier_turns") or ()
-        examples = (
-            tokenize_example(self.model.tokenizer, row["question"], None, t, earlier_turns=turns) for t in texts
-        )
-        fitting = list(filter(self.fits, examples))  # a chain that was written without slots may not fit with them
+        fitting = self.imitating(row, self.sampler.right_chains(row, sample))
         return fitting[:1] if self.options.keep == "shortest" else fitting
