@@ -176,6 +176,25 @@ def test_harder_rows_teach_the_backbones_shortest_right_chain_that_shows_its_wor
         train("three", "softcot", own_chains=-1)
 
 
+@pytest.mark.parametrize(("solved", "taught"), [(4, (31, 6)), (5, (0, 8))])
+def test_a_backbone_that_solves_half_of_the_harder_rows_learns_only_its_own_chains(
+    tiny, sums, tmp_path, scripted, monkeypatch, solved, taught
+):
+    harder = [f"How many sides has the shape {letter}?" for letter in "abcdefghijk"]
+    sums.write_text(sums.read_text() + "".join(json.dumps({"question": q, "answer": 6}) + "\n" for q in harder))
+    for number, question in enumerate([*harder, *SUMS]):
+        right = number < solved or number == len(harder)
+        answer = (SUMS[question][-1] if question in SUMS else 6) if right else 0
+        monkeypatch.setitem(WRITTEN, question, [f"Count: {answer}\nThe answer is {answer}."])
+    model = SoftCoTForCausalLM.from_models(tiny("llama", **ROOMY), method="prompt-tuning")
+    args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1)
+    run = train_equations(model, sums, args, validation_rows=0, general_share=0, max_new_tokens=2)
+    replies = [model.tokenizer.decode([i for i in own["labels"] if i >= 0], True) for own in run.train_dataset]
+    own = sum(reply.strip() in [text for texts in WRITTEN.values() for text in texts] for reply in replies)
+    assert (len(replies) - own, own) == taught
+    assert (model.config.training["equation_rows"], model.config.training["own_chain_rows"]) == taught
+
+
 def test_a_run_that_began_with_equations_alone_goes_on_so(softcot, tiny, sums, tmp_path, kill_after, scripted):
     command = ["train", "--backbone", tiny("llama", **ROOMY), "--assistant", tiny("qwen2"), "--data", sums]
     command += ["--max-steps=4", "--save-steps=2", "--max-new-tokens=2", "--validation-rows=0", "--output-dir"]

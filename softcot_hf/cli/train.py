@@ -145,7 +145,9 @@ def _report(trainer: ProjectorTrainer, facts: dict[str, Any], scorer: str | None
     if "usable_rows" in facts:
         print(f"{facts['usable_rows']} of them {RECIPE_CLASSES[facts['recipe']].usable}.")
     if "own_chain_rows" in facts:
-        print(f"{facts['own_chain_rows']} harder ones taught a short right chain of the backbone's own.")
+        print(
+            f"{facts['equation_rows']} taught their equations, and {facts['own_chain_rows']} the backbone's own chain."
+        )
     if "held_out_loss" in facts:
         steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in held_out_losses(trainer).items())
         print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")

@@ -117,7 +117,7 @@ class Clock(TrainerCallback):
     @contextmanager
     def part(self, name: str, size: float) -> Iterator[Callable[[int], None]]:
         """`size` of a job, over all processes, some maybe stored already. After each, say how many are left here."""
-        after = self.jobs[name].left - size / self.processes
+        after = max(self.jobs[name].left - size / self.processes, 0)
 
         def one_done(left: int) -> None:
             self.jobs[name].left = after + left + 1

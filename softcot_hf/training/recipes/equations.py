@@ -1,6 +1,7 @@
 """Imitate equations that lead from the question's numbers to its answer. The thoughts start as their operations.
 
 Equations alone would teach the backbone to stop after a step or two. So harder rows teach its own short right chains.
+A backbone that solves half of those loses by equations, and learns its own chains on every row.
 """
 
 from collections.abc import Sequence
@@ -25,6 +26,9 @@ from .base import SAMPLES_DIR_HELP, Recipe
 
 _MOST = 2 / 3  # where equations fit fewer rows, the problems need more steps than they teach
 _TRUSTED_LINES = 2  # more are often right only by chance
+# A rule of thumb: SmolLM2-360M finds chains for a third of ASDiv's hard rows and SmolLM2-1.7B for three fifths, and
+# only the second loses detectably by equations (docs/results.md).
+_ABLE_SHARE, _ENOUGH_TO_TELL = 0.5, 10
 _CHAIN_TOKENS, _TEMPERATURE = 128, 0.7
 _TERSE: list[Row] = [
     {"id": f"terse-{number}", "question": question, "rationale": rationale, "answer": answer, "kind": "number"}
@@ -103,32 +107,34 @@ class Equations(Recipe):
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         count, folder = len(self._general(len(self.found))), Path(self.args.output_dir, "_samples", "general")
         general = general_examples(self.model, count, folder, resuming, **self.sampler.options.decoding())
-        chains = self._own_chains(resuming)
+        equations = {index: self.examples[index][0] for index in self.found}
+        sampled = {"num_chains": self.options.own_chains, "do_sample": True, "temperature": _TEMPERATURE}
+        chains = self._own_chains(self.hard, "own-chains", resuming, description="Sampling the harder rows", **sampled)
+        if len(self.hard) >= _ENOUGH_TO_TELL and len(chains) >= _ABLE_SHARE * len(self.hard):
+            easy, equations = sorted(self.found.keys() - set(self.hard)), {}
+            chains |= self._own_chains(easy, "easy-chains", resuming, description="Answering the easier rows")
         if self.hard:
-            self.facts["own_chain_rows"] = len(chains)
-        return [*({index: self.examples[index][0] for index in self.found} | chains).values(), *general]
+            self.facts |= {"equation_rows": len(equations.keys() - chains.keys()), "own_chain_rows": len(chains)}
+        return [*(equations | chains).values(), *general]
 
     def _taught(self) -> list[int]:
         return sorted({*self.found, *self.hard})
 
-    def _own_chains(self, resuming: bool) -> dict[int, Example]:
-        """Each hard row's shortest right chain. One of a single line shows no working, and may be a lucky guess."""
-        if not self.hard:
+    def _own_chains(self, indices: list[int], name: str, resuming: bool, **decoding: Any) -> dict[int, Example]:
+        """Each row's shortest right chain. One of a single line shows no working, and may be a lucky guess."""
+        if not (rows := [self.rows[index] for index in indices]):
             return {}
-        samples, chosen = {sample["id"]: sample for sample in self._samples(resuming).samples()}, {}
-        for index in self.hard:
-            row = self.rows[index]
+        samples, chosen = {own["id"]: own for own in self._samples(rows, name, resuming, decoding).samples()}, {}
+        for index, row in zip(indices, rows, strict=True):
             worked = [chain for chain in self.sampler.right_chains(row, samples[row["id"]]) if "\n" in chain.strip()]
             if examples := self.imitating(row, worked):
                 chosen[index] = examples[0]
         return chosen
 
-    def _samples(self, resuming: bool) -> ResultFolder:
-        shared, rows = self.options.samples_dir, [self.rows[index] for index in self.hard]
-        folder = Path(shared or Path(self.args.output_dir, "_samples"), "own-chains").expanduser()
-        options = {"num_chains": self.options.own_chains, "do_sample": True, "temperature": _TEMPERATURE}
-        options |= {"max_new_tokens": min(_CHAIN_TOKENS, self.sampler.options.max_new_tokens), "seed": self.args.seed}
-        options |= {"description": "Sampling chains for the harder rows", "worked_examples": _TERSE, "num_thoughts": 1}
+    def _samples(self, rows: list[Row], name: str, resuming: bool, decoding: dict[str, Any]) -> ResultFolder:
+        folder = Path(self.options.samples_dir or Path(self.args.output_dir, "_samples"), name).expanduser()
+        options = {"max_new_tokens": min(_CHAIN_TOKENS, self.sampler.options.max_new_tokens), "seed": self.args.seed}
+        options |= decoding | {"worked_examples": _TERSE, "num_thoughts": 1}  # so that runs with any number can share
         with self.clock.part("sampling", len(rows)) as one_done:
             if resuming and folder.is_dir():
                 return ResultFolder(folder)
