@@ -10,9 +10,9 @@ _RIDGE = 0.3  # for each state, in units of its variance; the best of 0.1 to 10 
 
 
 def spread_of(states: Tensor) -> Tensor:
-    """Of `[samples, width]`. Half the variance is pooled, so that a dimension that is still here is not blown up."""
+    """Of `[samples, ..., width]`. Half the variance is pooled over the width, so no still dimension is blown up."""
     variance = states.float().var(0, correction=0)
-    return ((variance + variance.mean()) / 2).sqrt().clamp_min(1e-6)
+    return ((variance + variance.mean(-1, keepdim=True)) / 2).sqrt().clamp_min(1e-6)
 
 
 class ScaledProjector(nn.Linear):
@@ -77,9 +77,8 @@ class FittedProjector(ScaledProjector):
     @torch.no_grad()
     def standardise(self, states: Tensor) -> None:
         """From `[questions, slots, width]`."""
-        variance = states.float().var(0, correction=0)
         self.centre.copy_(states.float().mean(0))
-        self.spread.copy_(((variance + variance.mean(1, keepdim=True)) / 2).sqrt().clamp_min(1e-6))
+        self.spread.copy_(spread_of(states))
 
     def forward(self, states: Tensor) -> Tensor:
         slots = torch.arange(states.shape[-2], device=states.device) % len(self.bias)
