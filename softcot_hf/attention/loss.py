@@ -8,8 +8,8 @@ from transformers import PreTrainedModel
 from ..processing.examples import IGNORED
 from ..upstream import input_device
 from .architectures import can_pack
-from .checkpointing import use_checkpointing
-from .packed import Packing, Segment, use_packed_attention
+from .checkpointing import checkpointed_layers, use_checkpointing
+from .packed import KeyValues, Packing, Segment, shared_length, use_packed_attention
 from .prompts import Prompts, read_prompts
 from .tree import own_tree
 
@@ -43,7 +43,8 @@ def packed_loss(
         input_ids: `[batch, length]`.
         mask: `[batch, length]`, 0 for padding.
         labels: `[batch, length]`, not shifted.
-        slot_id: The slots' id, or None if the backbone's own weights are trained and all of it needs gradients.
+        slot_id: The slots' id, or None if the backbone's own weights are trained and all of it needs gradients. The
+            gradient for `embeds` in the rows' common start is then summed in the first row.
         num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
         row_weights: `[batch]`, a factor for each row's share of the loss.
         cached: The keys and values of prompts that have been read already.
@@ -57,16 +58,21 @@ def packed_loss(
     ids = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
     targets = [row[keep][1:].tolist() for row, keep in zip(labels.cpu(), real, strict=True)]
     labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
-    starts = [
-        0 if slot_id is None else min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)
-    ]
+    if slot_id is not None:
+        starts = [min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)]
+    else:  # keys that are kept for other rows would hold on to the activations that checkpointing frees
+        starts = [0 if checkpointed_layers(backbone) else _common_start(rows, ids, labelled)] * len(rows)
 
     before = [tuple(row[:start]) for row, start in zip(ids, starts, strict=True)]
+    packing, logits_at, expected, offset = Packing(), [], [], starts[0] if slot_id is None else 0
     known = {prompt: cached[prompt] for prompt in before if cached and prompt in cached}
+    if offset:  # the common start joins the pass, so that gradients flow through it
+        common: KeyValues = {}
+        packing.segments.append(Segment(rows[0][:offset], keep=common))
+        known = {before[0]: [common]}
     if missing := {prompt: row[: len(prompt)] for prompt, row in zip(before, rows, strict=True) if prompt not in known}:
         known |= zip(missing, read_prompts(tree, list(missing.values()), list(missing)), strict=True)
 
-    packing, logits_at, expected, offset = Packing(), [], [], 0
     for row, start, prompt, at, target in zip(rows, starts, before, labelled, targets, strict=True):
         end = max([start, *at]) + 1
         packing.segments.append(Segment(row[start:end], start, known[prompt]))
@@ -78,6 +84,13 @@ def packed_loss(
     if row_weights is not None:
         losses = losses * row_weights.cpu().repeat_interleave(torch.tensor(list(map(len, labelled)))).to(losses)
     return _mean(losses.sum(), len(expected), num_items_in_batch)
+
+
+def _common_start(rows: list[Tensor], ids: list[list[int]], labelled: list[list[int]]) -> int:
+    """How many first tokens are the same in all rows, and predict no label. Every row keeps a token of its own."""
+    length = shared_length([row[: at[0] if at else -1] for row, at in zip(ids, labelled, strict=True)])
+    starts = torch.stack([row[:length].detach() for row in rows])  # slots have the same id, but different thoughts
+    return int((starts == starts[0]).all(2).all(0).cumprod(0).sum())
 
 
 def weighted_loss(
