@@ -1,6 +1,7 @@
 """The `probes` projector against its rivals, on labels and on JSON replies. After a kill, it goes on where it stopped.
 
-Every trained rival gets the time that SoftCoT's default training took, with the fit of its probes.
+Every trained rival gets the time that SoftCoT's default training took, with the fit of its probes. Choose their
+learning rates with `--split validation`: each rate has a folder of its own.
 """
 
 import json
@@ -25,6 +26,8 @@ from softcot_hf.scoring.json import json_fields
 from softcot_hf.sweep.comparison import LEARNING_RATES
 
 METHODS = ("softcot", "probes", "pasted", "lora", "prompt-tuning", "few-shot", "zero-shot", "mean", "lora-long")
+RIVALS = ("lora", "lora-long", "prompt-tuning")
+SORTING = "You sort the messages of a bank's customers. Reply with the one label that fits the message best."
 PROMPT_VECTORS, DRAWS = 16, 2000
 
 
@@ -37,17 +40,24 @@ class Bench:
 
     def result(self, name: str) -> dict[str, Any]:
         """The method's answers, in the order of the questions, and its costs."""
-        path = self.folder / f"{self.args.split}-{len(self.test)}" / f"{name}.json"
+        path = self.folder / f"{self.args.split}-{len(self.test)}" / f"{self._with_rate(name)}.json"
         if not path.exists():
             result = self._answer(name, path.with_suffix(""))
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, result)
         return read_json(path)
 
+    def _rate(self, name: str) -> float | None:
+        return vars(self.args).get(f"{name.replace('-', '_')}_rate")
+
+    def _with_rate(self, name: str) -> str:
+        rate = self._rate(name)
+        return name if rate is None else f"{name}-{rate:g}".replace(".", "_")
+
     def _answer(self, name: str, folder: Path) -> dict[str, Any]:
         if name in ("zero-shot", "few-shot"):
-            return self._evaluate(self._bare(self._form()), name, self.test, self.train, folder)
-        trained = name if name in ("lora", "lora-long", "prompt-tuning") else "softcot"
+            return self._evaluate(self._bare(self._form(name)), name, self.test, self.train, folder)
+        trained = name if name in RIVALS else "softcot"
         model, costs = self._trained(trained)
         if name not in ("probes", "pasted"):
             method = "lora" if name == "lora-long" else name
@@ -64,7 +74,7 @@ class Bench:
         return costs | result | {"seconds": result["seconds"] + seconds}
 
     def _trained(self, name: str) -> tuple[SoftCoTForCausalLM, dict[str, Any]]:
-        folder, method = self.folder / "models" / name, name.removesuffix("-long")
+        folder, method = self.folder / "models" / self._with_rate(name), name.removesuffix("-long")
         if not (record := folder.with_suffix(".json")).exists():
             settings: dict[str, Any] = {}
             options: dict[str, Any] = {}
@@ -73,14 +83,18 @@ class Bench:
                 settings = {"num_thoughts": PROMPT_VECTORS} if method == "prompt-tuning" else {}
                 options = {"train_minutes": self.args.long_minutes if name != method else costs["training"] / 60}
             model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant, method=method, **settings)
-            rate = LEARNING_RATES.get(method, model.method.learning_rate)
+            rate = self._rate(name) or LEARNING_RATES.get(method, model.method.learning_rate)
             epochs: Any = 100 if options else None
             args = ProjectorTrainingArguments(
                 str(folder), eval_strategy="no", learning_rate=rate, num_train_epochs=epochs
             )
             start = time.perf_counter()
             trainer = train_projector(model, self.train, args, validation_rows=0, **options)
-            write_json(record, {"training": time.perf_counter() - start, "steps": trainer.state.global_step})
+            seconds, state = time.perf_counter() - start, trainer.state
+            losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
+            write_json(
+                record, {"training": seconds, "steps": state.global_step, "epochs": state.epoch, "losses": losses}
+            )
         model = SoftCoTForCausalLM.from_pretrained(folder, backbone=self.backbone)
         return model, read_json(record) | {"bytes": (folder / SAFE_WEIGHTS_NAME).stat().st_size}
 
@@ -89,10 +103,10 @@ class Bench:
         options: dict[str, Any] = {"method": "prompt-tuning", "system_prompt": system_prompt, "labels": labels}
         return SoftCoTForCausalLM.from_models(self.backbone, **options)
 
-    def _form(self) -> str | None:
+    def _form(self, method: str) -> str | None:
         """What an untrained model must be told. The library lists labels itself."""
         if not self.is_json:
-            return None
+            return SORTING if method == "zero-shot" else None
         answers = [json.loads(row["answer"]) for row in self.train]
         intents, slots = (", ".join(sorted({n for own in answers for n in own[key]})) for key in ("intents", "slots"))
         return (
@@ -104,8 +118,8 @@ class Bench:
         self, model: SoftCoTForCausalLM, method: str, test: Rows, train: Rows, folder: Path
     ) -> dict[str, Any]:
         options: dict[str, Any] = {"max_new_tokens": self.args.tokens, "num_examples": self.args.examples}
-        if method.endswith("-shot") and not self.is_json:
-            options["constrain_labels"] = True  # which can only help them
+        if method == "few-shot" and not self.is_json:  # held to the labels, zero-shot gives one for every question
+            options["constrain_labels"] = True
         evaluate_model(model, test, folder, methods=[method], train_data=train, **options)
         samples = sorted(ResultFolder(folder).samples(), key=lambda sample: int(sample["id"]))
         seconds = sum(sample["seconds"] for sample in samples) / len(samples)
@@ -145,6 +159,15 @@ def _with_interval(counts: np.ndarray, less: np.ndarray | None = None) -> str:
     return f"{values[0]:{sign}.1f} ({low:{sign}.1f} to {high:{sign}.1f})"
 
 
+def _training(result: dict[str, Any]) -> str:
+    if "steps" not in result:
+        return ""
+    cost = f"{result['training'] / 60:.1f} min, {result['steps']} steps"
+    if not result.get("losses"):
+        return cost
+    return f"{cost}, {result['epochs']:.1f} epochs, last loss {result['losses'][-1]:.3f}"
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -160,6 +183,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96, help="The most in a reply.")
     parser.add_argument("--examples", type=int, default=16, help="Worked examples, for few-shot and pasted.")
     parser.add_argument("--long-minutes", type=float, default=20, help="Of training, for lora-long.")
+    for name in RIVALS:
+        parser.add_argument(f"--{name}-rate", type=float, help="Its learning rate. Default: that of softcot compare.")
     args = parser.parse_args()
     backbone = AutoModelForCausalLM.from_pretrained(args.backbone, dtype=fast_dtype(torch.bfloat16))
     for task in args.tasks:
@@ -173,10 +198,7 @@ def main() -> None:
             counts = bench.counts(own["answers"])
             cells = [name, _with_interval(counts), "" if name == "softcot" else _with_interval(ours, counts)]
             cells += [_with_interval(bench.counts(own["answers"], part)) for part in parts]
-            cells += [
-                f"{own['seconds']:.3f}",
-                f"{own['training'] / 60:.1f} min, {own['steps']} steps" if "steps" in own else "",
-            ]
+            cells += [f"{own['seconds']:.3f}", _training(own)]
             print(f"| {' | '.join(cells)} | {own.get('bytes', 0) / 1e6:.1f} |", flush=True)
 
 
