@@ -66,6 +66,13 @@ def test_baselines_are_told_the_labels_and_every_method_can_be_held_to_them(rout
     assert model.solve(["New."], max_new_tokens=3)[0].answer is None
 
 
+@pytest.mark.parametrize(("method", "told"), [("zero-shot", True), ("softcot", False)])
+def test_the_first_row_is_shown_with_the_labels_if_it_is_asked_with_them(router, capsys, tmp_path, method, told):
+    rows = [{"text": "New.", "category": "refund"}]
+    evaluate_model(AutoModel.from_pretrained(router), rows, tmp_path, methods=[method], max_new_tokens=1)
+    assert (", ".join(LABELS) in capsys.readouterr().err) is told
+
+
 def test_holding_to_labels_needs_labels(model):
     with pytest.raises(ValueError, match="needs answers of the kind label"):
         model.solve(["Why?"], constrain_labels=True)

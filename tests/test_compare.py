@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from softcot_hf import ProjectorTrainingArguments, train_projector
 from softcot_hf.cli import compare as command_module
 from softcot_hf.evaluation import choice
-from softcot_hf.results import ResultFolder
+from softcot_hf.results import ResultFolder, write_json
 from softcot_hf.solving import Chain, Solver
 from softcot_hf.sweep.budget import Pace, questions_in_time, share_training
 from softcot_hf.training import time_limit
@@ -182,6 +182,17 @@ def test_the_methods_share_their_sampled_chains_and_a_users_scorer(softcot, comm
     assert len(re.findall(r"^\S+ +50\.0 \(", printed, re.MULTILINE)) == 4 and re.match("method +score", printed)
     assert len(list(ResultFolder(tmp_path / "out/samples").samples())) == 16
     assert not list((tmp_path / "out/models").glob("*/_samples"))
+
+
+def test_lora_takes_the_given_rate_and_a_plan_that_names_none_means_the_default(softcot, refused, command, tmp_path):
+    command += ["--methods=lora", "--sample=2"]
+    softcot(*command, "--lora-learning-rate=2e-3")
+    assert json.loads((tmp_path / "out/compare.json").read_text())["methods"][2]["training"]["learning_rate"] == 2e-3
+    plan = json.loads((path := tmp_path / "out/plan.json").read_text())
+    del plan["settings"]["lora_learning_rate"]
+    write_json(path, plan)
+    assert "lora_learning_rate was 0.0005, now 0.002" in refused(*command, "--lora-learning-rate=2e-3")
+    assert "lora_learning_rate must be a number above 0" in refused(*command, "--lora-learning-rate=0")
 
 
 def test_mistakes_show_before_anything_runs(refused, command, tmp_path, monkeypatch):

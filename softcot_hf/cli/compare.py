@@ -55,6 +55,7 @@ _URL = "http://127.0.0.1:8000/v1/chat/completions"
 _DECODING = ("max_new_tokens", "batch_size", "constrain_labels")
 # These may change when a run is resumed. The data is known by its rows.
 _FREE = ("output_dir", "config", "data", "test_data", "data_dir", "device_map", "help", "help_all")
+_IMPLIED = {"lora_learning_rate": 5e-4}  # by a stored plan that does not name it
 
 
 def add_arguments(parser: Parser) -> None:
@@ -65,6 +66,7 @@ def add_arguments(parser: Parser) -> None:
     add("--methods", nargs="+", choices=TRAINED, metavar="NAME", help="Those to train. Default: all that can be.")
     add("--recipe", choices=RECIPES, help="What they learn from. Default: chosen from the data.")
     add("--num-train-epochs", type=float, default=10, help="A method stops early after so many passes over its rows.")
+    add("--lora-learning-rate", type=float, default=LEARNING_RATES["lora"], help="A short run may gain from more.")
     add("--num-thoughts", type=int, help="For SoftCoT and prompt tuning. Default: as for `softcot train`.")
     add("--num-examples", type=int, default=4, help="Worked examples for few-shot.")
     add("--seed", type=int, default=0, help="The seed for training, and for drawing the worked examples.")
@@ -83,7 +85,8 @@ def add_arguments(parser: Parser) -> None:
     parser.groups = {
         "Main": ["backbone", "assistant", "data", "test_data", "output_dir", "minutes"],
         "Data": [*DATA_FLAGS[1:], "rationale_column", "sample"],
-        "What is compared": ["methods", "recipe", "num_train_epochs", "num_examples", "num_thoughts", *PROMPTING[:-1]],
+        "What is compared": ["methods", "recipe", "num_examples", "num_thoughts", *PROMPTING[:-1]],
+        "Training": ["num_train_epochs", "lora_learning_rate"],
         "Decoding": ["max_new_tokens", "constrain_labels", "batch_size"],
         "Running": ["dtype", "device_map", "quantization", "config"],
     }
@@ -107,7 +110,7 @@ def run(arguments: Namespace) -> None:
 def _check_arguments(arguments: Namespace) -> None:
     if not arguments.backbone:
         raise ValueError("Give --backbone.")
-    for name in ("minutes", "num_train_epochs"):
+    for name in ("minutes", "num_train_epochs", "lora_learning_rate"):
         if not 0 < getattr(arguments, name) < inf:
             raise ValueError(f"{name} must be a number above 0, not {getattr(arguments, name)}.")
     counts = ("num_thoughts", "num_examples", "limit", "sample", "per_device_train_batch_size", *_DECODING[:2])
@@ -140,7 +143,8 @@ def _stored_plan(arguments: Namespace, folder: Path, settings: dict[str, Any]) -
     """That of the run which was begun here, or a new one. Raises if the run would destroy anything."""
     check_outputs(folder, _OUTPUTS, COMPARISON_FORMS)
     begun = read_json(folder / _PLAN) if (folder / _PLAN).exists() else {}
-    refuse_other_settings(folder, begun.get("settings", {}), settings, "Choose another --output-dir.")
+    before = _IMPLIED | begun["settings"] if "settings" in begun else {}
+    refuse_other_settings(folder, before, settings, "Choose another --output-dir.")
     for cell in _plan(arguments, folder, {}).cells:
         if model := cell.train and Path(cell.train["output_dir"]):
             refuse_foreign_work(model)
@@ -166,7 +170,7 @@ def _plan(arguments: Namespace, folder: Path, stored: dict[str, Any]) -> Plan:
     methods: Arguments = dict.fromkeys([*UNTRAINED, *arguments.methods])
     for name, rows in counts.items():
         own = {"train_minutes": stored["training"]["seconds"] / 60, "max_rows": rows}
-        methods[name] = {"train": own | {"learning_rate": LEARNING_RATES.get(name)}}
+        methods[name] = {"train": own | {"learning_rate": arguments.lora_learning_rate if name == "lora" else None}}
     values = given("backbone", "assistant", "num_thoughts") | {"methods": methods, "train": training}
     values |= {"data": {"train": arguments.data, "test": arguments.test_data}}
     values |= {"eval": testing | {"sample": stored.get("questions")}}

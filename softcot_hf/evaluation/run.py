@@ -9,6 +9,7 @@ from typing import Any
 
 from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..prompts import with_instruction
 from ..results import SUMMARY_NAME, ResultFolder, sole_run, write_json
 from ..solving import Solver
 from ..solving.processes import process_state, wait_for_everyone
@@ -119,7 +120,7 @@ def evaluate_model(
             about = {"model": model.name_or_path or None, "leaked": leaked, "chats": chats}
             folder.claim(settings, about, IMPLIED_SETTINGS)
             if progress:
-                show_first_row(model, rows[0], count if "projector" in settings else 0)
+                _show_first_row(model, rows[0], marking, count if "projector" in settings else None)
         wait_for_everyone()
         for name, contender in contenders.items():
             bar = name if progress else None
@@ -179,3 +180,10 @@ def _borrowed_examples(source: DataSource, test_rows: list[Row]) -> list[Row]:
         return DataSource(lender, source.data_dir).rows("train")
     warnings.warn("With no --train-data, few-shot takes its worked examples from the other test rows.", stacklevel=3)
     return test_rows
+
+
+def _show_first_row(model: SoftCoTForCausalLM, row: Row, marking: Marking, num_thoughts: int | None) -> None:
+    """As the trained method reads it or, if that is not run, as zero-shot does."""
+    if num_thoughts is None:
+        row = row | {"question": with_instruction(marking.instruction(row), row["question"])}
+    show_first_row(model, row, num_thoughts or 0)
