@@ -168,9 +168,10 @@ def _plan(arguments: Namespace, folder: Path, stored: dict[str, Any]) -> Plan:
     testing = shared | given("limit", "num_examples") | {"train_data": arguments.data, "seeds": [arguments.seed]}
 
     methods: Arguments = dict.fromkeys([*UNTRAINED, *arguments.methods])
+    rates = LEARNING_RATES | {"lora": arguments.lora_learning_rate}
     for name, rows in counts.items():
         own = {"train_minutes": stored["training"]["seconds"] / 60, "max_rows": rows}
-        methods[name] = {"train": own | {"learning_rate": arguments.lora_learning_rate if name == "lora" else None}}
+        methods[name] = {"train": own | {"learning_rate": rates.get(name)}}
     values = given("backbone", "assistant", "num_thoughts") | {"methods": methods, "train": training}
     values |= {"data": {"train": arguments.data, "test": arguments.test_data}}
     values |= {"eval": testing | {"sample": stored.get("questions")}}
