@@ -58,24 +58,24 @@ def packed_loss(
     ids = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
     targets = [row[keep][1:].tolist() for row, keep in zip(labels.cpu(), real, strict=True)]
     labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
-    if slot_id is not None:
-        starts = [min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)]
-    else:  # keys that are kept for other rows would hold on to the activations that checkpointing frees
-        starts = [0 if checkpointed_layers(backbone) else _common_start(rows, ids, labelled)] * len(rows)
 
-    before = [tuple(row[:start]) for row, start in zip(ids, starts, strict=True)]
-    packing, logits_at, expected, offset = Packing(), [], [], starts[0] if slot_id is None else 0
-    known = {prompt: cached[prompt] for prompt in before if cached and prompt in cached}
-    if offset:  # the common start joins the pass, so that gradients flow through it
+    packing = Packing()
+    if slot_id is None:
+        # Keys that are kept for other rows would hold on to the activations that checkpointing frees.
+        length = 0 if checkpointed_layers(backbone) else _common_start(rows, ids, labelled)
         common: KeyValues = {}
-        packing.segments.append(Segment(rows[0][:offset], keep=common))
-        known = {before[0]: [common]}
-    if missing := {prompt: row[: len(prompt)] for prompt, row in zip(before, rows, strict=True) if prompt not in known}:
-        known |= zip(missing, read_prompts(tree, list(missing.values()), list(missing)), strict=True)
+        if length:  # the common start joins the pass, so that gradients flow through it
+            packing.segments.append(Segment(rows[0][:length], keep=common))
+        starts, pasts = [length] * len(rows), [[common] if length else []] * len(rows)
+    else:
+        starts = [min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)]
+        before = [tuple(row[:start]) for row, start in zip(ids, starts, strict=True)]
+        pasts = _frozen_pasts(tree, rows, before, cached)
 
-    for row, start, prompt, at, target in zip(rows, starts, before, labelled, targets, strict=True):
+    logits_at, expected, offset = [], [], sum(len(segment.embeds) for segment in packing.segments)
+    for row, start, past, at, target in zip(rows, starts, pasts, labelled, targets, strict=True):
         end = max([start, *at]) + 1
-        packing.segments.append(Segment(row[start:end], start, known[prompt]))
+        packing.segments.append(Segment(row[start:end], start, past))
         logits_at += [offset + i - start for i in at]
         expected += [target[i] for i in at]
         offset += end - start
@@ -84,6 +84,17 @@ def packed_loss(
     if row_weights is not None:
         losses = losses * row_weights.cpu().repeat_interleave(torch.tensor(list(map(len, labelled)))).to(losses)
     return _mean(losses.sum(), len(expected), num_items_in_batch)
+
+
+def _frozen_pasts(
+    tree: PreTrainedModel, rows: list[Tensor], prompts: list[tuple[int, ...]], cached: Prompts | None
+) -> list[list[KeyValues]]:
+    """The keys and values of the prompt that each row starts with, from the cache or read without gradients."""
+    known = {prompt: cached[prompt] for prompt in prompts if cached and prompt in cached}
+    missing = {prompt: row[: len(prompt)] for prompt, row in zip(prompts, rows, strict=True) if prompt not in known}
+    if missing:
+        known |= zip(missing, read_prompts(tree, list(missing.values()), list(missing)), strict=True)
+    return [known[prompt] for prompt in prompts]
 
 
 def _common_start(rows: list[Tensor], ids: list[list[int]], labelled: list[list[int]]) -> int:
