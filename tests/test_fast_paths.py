@@ -16,7 +16,7 @@ from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_proje
 from softcot_hf.attention import batched, loss, packed, packed_loss
 from softcot_hf.attention.states import last_states
 from softcot_hf.attention.tree import own_tree
-from softcot_hf.engine import Choices, continuous, lean, open_engine
+from softcot_hf.engine import Choices, cache, continuous, lean, open_engine
 from softcot_hf.engine.cache import Step
 from softcot_hf.tasks.demo import demo_rows
 
@@ -50,6 +50,17 @@ def test_rows_of_any_lengths_give_their_own_last_states(together, monkeypatch):
         calls.clear()
         assert_close(last_states(model, rows, 2), wanted, **CLOSE)
     assert calls == [4, 10] * 2 * together  # in each layer, the long row pads only a few of the short ones
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])
+def test_chains_of_uneven_lengths_give_the_plain_tokens_row_by_row(model_type, together, monkeypatch):
+    model, calls, attend = stock_model(model_type), [], Step._attend_row_by_row
+    monkeypatch.setattr(Step, "_attend_row_by_row", lambda *args: calls.append(1) or attend(*args))
+    requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in [[30, 31], *PROMPTS]]
+    wanted = expected(model, requests)
+    assert decoded(open_engine(model, 3), requests) == wanted and not calls  # so little padding is not worth it
+    monkeypatch.setattr(cache, "_KEYS_IN_A_CALL", 0)
+    assert decoded(open_engine(model, 3), requests) == wanted and bool(calls) != together
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])

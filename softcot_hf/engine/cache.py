@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..attention import batched
 from ..attention.packed import KeyValues, Packing, Segment
 
 _GROWTH = 64  # positions added at a time, so that the cache is seldom copied
 _SPARE = 2  # times a new buffer's size must be free, which leaves room for a step's activations
 _KEYS_AT_A_TIME = 2**19  # numbers that a CPU converts to fp32 at a time, so that they stay in its cache
+_KEYS_IN_A_CALL = 2**15  # numbers that a CPU's attention reads in the time that one more call to it takes
 
 
 class RowCache:
@@ -77,7 +79,7 @@ class RowCache:
 class Step(Packing):
     """One forward pass: the last token of every row in the cache, then the prompts that join.
 
-    With no prefix held apart, each row may have the same number of drafted tokens after its last.
+    A row that is alone, with no prefix held apart, may have drafted tokens after its last.
     """
 
     cache: RowCache
@@ -106,6 +108,11 @@ class Step(Packing):
         """The most positions that a row reads in the prefix held apart, and in its buffer."""
         return max(self.cache.shared), max(self.cache.lengths) + self._width
 
+    @cached_property
+    def _padding(self) -> int:
+        """The positions that the rows lack, in all, to be as long as the longest."""
+        return max(self.cache.lengths) * len(self.cache.lengths) - sum(self.cache.lengths)
+
     def _layout(self, q: Tensor, group: int, window: int | None) -> tuple[Tensor, Tensor, Tensor]:
         """The row and column that each token writes, and the mask for its scores: `[rows, 1, queries, keys]`."""
         if (key := (q.device, q.dtype, group, window)) not in self.shared:
@@ -132,8 +139,20 @@ class Step(Packing):
         if shared:
             with torch.autocast(q.device.type, enabled=False):
                 return self._attend_after_prefix(layer, q.float() * scale, keys, values, mask)
-        output = scaled_dot_product_attention(q, keys, values, mask, scale=scale)
+        if self._padding * kv_heads * size > rows * _KEYS_IN_A_CALL and not batched.rows_run_together(q.device):
+            output = self._attend_row_by_row(q, keys, values, scale, window)
+        else:
+            output = scaled_dot_product_attention(q, keys, values, mask, scale=scale)
         return output.reshape(rows, heads, -1, size).transpose(1, 2).reshape(tokens, heads, size)
+
+    def _attend_row_by_row(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
+        """Each row's one token reads only that row's positions, so that a long chain does not slow the others."""
+        outputs = []
+        for length, query, *own in zip(self.cache.lengths, q.split(1), keys.split(1), values.split(1), strict=True):
+            start = max(0, length + 1 - window) if window else 0
+            own_keys, own_values = (part.narrow(2, start, length + 1 - start) for part in own)
+            outputs.append(scaled_dot_product_attention(query, own_keys, own_values, scale=scale))
+        return torch.cat(outputs)
 
     def _attend_one(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """One token of one row needs no mask and no indices."""
