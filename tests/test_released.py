@@ -15,19 +15,19 @@ from softcot_hf.evaluation.summary import summarise
 from softcot_hf.results import ResultFolder
 
 RELEASED = Path(__file__).parent / "released" / "1"
-RECORDED = json.loads((RELEASED / "recorded.json").read_text())
 
 
-@pytest.fixture
-def released(tmp_path, monkeypatch):
-    """Work in a copy of the released folders, with their frozen models at hand."""
-    monkeypatch.chdir(shutil.copytree(RELEASED, tmp_path / "released"))
+@pytest.fixture(params=["1", "19e75b3"])
+def released(request, tmp_path, monkeypatch):
+    """Work in a copy of one release's folders, with their frozen models at hand."""
+    monkeypatch.chdir(shutil.copytree(RELEASED.parent / request.param, tmp_path / "released"))
     with frozen_models_by_name(tmp_path / "cache"):
         yield
 
 
 def recorded(name):
-    return RECORDED[name] | {"loss": pytest.approx(RECORDED[name]["loss"], rel=1e-4)}
+    found = json.loads(Path("recorded.json").read_text())[name]
+    return found | ({"loss": pytest.approx(found["loss"], rel=1e-4)} if "loss" in found else {})
 
 
 @pytest.mark.parametrize("name", [*MODELS, "converted"])
@@ -49,11 +49,11 @@ def test_a_probes_projector_gives_its_recorded_sketches_tokens_and_loss(released
 
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, softcot, kill_after, name):
-    begun = kill_after(99)
+    begun, kind = kill_after(99), json.loads(Path(name, "checkpoint-2/config.json").read_text())["kind"]
     softcot(*STOPPED[name].split(), "--output-dir", name)
     assert len(begun) == 2 and behaviour(name) == recorded(name)
     kinds = {json.loads(path.read_text())["kind"] for path in Path(name).glob("**/config.json")}
-    assert kinds == {"text" if name == "stopped-text" else "number"}
+    assert kinds == {kind}
 
 
 def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
@@ -61,8 +61,8 @@ def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
     softcot(*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir=stopped-results")
     samples = list(ResultFolder("stopped-results").samples())
     assert Path("stopped-results/samples.jsonl").read_text().startswith(before)
-    assert {f"{s['method']} {s['id']}": s["chains"][0]["text"] for s in samples} == RECORDED["stopped-results"]
-    assert len(samples) == 24 and {sample["kind"] for sample in samples} == {"text"}
+    assert {f"{s['method']} {s['id']}": s["chains"][0]["text"] for s in samples} == recorded("stopped-results")
+    assert len(samples) == 24 and {sample["kind"] for sample in samples} == {json.loads(before.splitlines()[0])["kind"]}
 
 
 def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(tiny):

@@ -37,6 +37,15 @@ STOPPED = {
     "stopped": f"{TRAIN} --data sums.jsonl --max-steps 4 --save-steps 2 --eval-steps 2",
     "stopped-text": f"{TRAIN} --data colours.jsonl --max-steps 4 --save-steps 2 --eval-steps 2",
 }
+# Runs that fit probes, or that have replies with no rationale.
+STOPPED_PLAIN = {
+    f"stopped-{name}": f"{TRAIN} --data {name}.jsonl --max-steps 4 --save-steps 2 --eval-steps 2"
+    for name in ("labels", "orders", "queries")
+}
+ORDERS = ["Table 4 wants a small tea and a large soup, bill p2@inn.example", "Table 9 wants a large pie", "Hello"]
+SCORED_RESULTS = (
+    "eval plain --data colours.jsonl --limit 4 --max-new-tokens 4 --methods zero-shot --scorer rules.py:odd"
+)
 STOPPED_RESULTS = "eval plain --data colours.jsonl --limit 12 --max-new-tokens 4 --methods zero-shot softcot"
 
 
@@ -74,6 +83,15 @@ def write_probes(folder):
     return behaviour(folder) | {"sketches": model.method.sketches(TICKETS)}
 
 
+def order(number):
+    """A row whose reply has a list of objects, a multi-hot vector, and a value that identifies someone."""
+    dishes = [("tea", "soup", "pie")[(number + place) % 3] for place in range(1 + number % 2)]
+    items = [{"dish": dish, "size": ("small", "large")[(number // 3 + n) % 2]} for n, dish in enumerate(dishes)]
+    email, wants = f"p{number % 5}@inn.example", " and ".join(f"a {item['size']} {item['dish']}" for item in items)
+    answer = {"items": items, "flags": [number % 2, 1], "email": email}
+    return {"question": f"Table {number} wants {wants}" + f", bill {email}" * bool(number % 4), "answer": answer}
+
+
 def stop_at_third_step(self, args, state, control, **_):
     if state.global_step == 2:
         raise KeyboardInterrupt
@@ -87,6 +105,9 @@ def write():
             {"question": f"What colour is box {i}?", "answer": ("red", "dark_blue")[i % 2], "rationale": "Look."}
             for i in range(24)
         ],
+        "labels": [{"text": f"Box {i} is {word}", "label": word} for i, word in enumerate(["red", "wet", "red"] * 10)],
+        "orders": [order(number) for number in range(40)],
+        "queries": [{"question": f"Ids above {i}?", "answer": f"SELECT id FROM t WHERE id > {i};"} for i in range(24)],
     }
     for name, rows in tables.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -104,12 +125,23 @@ def write():
     Path("projection.bin").unlink()
     recorded = {name: behaviour(name) for name in (*MODELS, "converted")} | {"probes": write_probes("probes")}
 
-    for name, command in STOPPED.items():
+    for name, command in (STOPPED | STOPPED_PLAIN).items():
         with patch.object(TrainerCallback, "on_step_begin", stop_at_third_step), suppress(SystemExit):
             main([*command.split(), "--output-dir", name])
         main([*command.split(), "--output-dir", str(shutil.copytree(name, "finished"))])
         recorded[name] = behaviour("finished")
+        if name in ("stopped-labels", "stopped-orders"):
+            model = SoftCoTForCausalLM.from_pretrained("finished", dtype=torch.float32)
+            model.save_pretrained(finished := name.removeprefix("stopped-"))
+            recorded[finished] = recorded[name] | {"sketches": model.method.sketches(ORDERS)}
         shutil.rmtree("finished")
+    penalised = SoftCoTForCausalLM.from_pretrained("plain", dtype=torch.float32)
+    penalised.generation_config.repetition_penalty = 1.5
+    penalised.save_pretrained("penalised")
+    recorded["penalised"] = behaviour("penalised")
+    Path("rules.py").write_text("def odd(completions):\n    return [len(text) % 2 for text in completions]\n")
+    main([*SCORED_RESULTS.split(), "--dtype=float32", "--output-dir", "scored-results"])
+    shutil.rmtree("__pycache__", ignore_errors=True)
     main([*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir", "stopped-results"])
     lines = (samples := Path("stopped-results/samples.jsonl")).read_text().splitlines(keepends=True)
     recorded["stopped-results"] = {f"{s['method']} {s['id']}": s["chains"][0]["text"] for s in map(json.loads, lines)}
