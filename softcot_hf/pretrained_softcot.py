@@ -288,9 +288,14 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         return weights_fingerprint(self.state_dict())
 
     @property
+    def is_as_built(self) -> bool:
+        """Whether the model still has the weights that `from_models` gave it."""
+        return self._as_built is not None and self._as_built[0] == self.weights_fingerprint()
+
+    @property
     def open_settings(self) -> set[str]:
         """The settings that `change_defaults` can still change."""
-        return self._as_built[1] if self._as_built and self._as_built[0] == self.weights_fingerprint() else set()
+        return self._as_built[1] if self._as_built and self.is_as_built else set()
 
     def change_defaults(self, **settings: Any) -> list[str]:
         """Rebuild an untrained model with `settings`, except for those that `from_models` was given.

@@ -218,6 +218,7 @@ def _show_first_row(plan: Recipe) -> None:
 def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | None, resuming: bool) -> None:
     """Before the first step: set the clock, have the assistant read the questions, and choose the first weights."""
     model, args, options = plan.model, plan.args, plan.sampler.options
+    is_untrained = model.is_as_built or not model.config.training
     if not hasattr(model, "hf_device_map"):
         model.to(args.device)  # as the Trainer will, too late for the assistant's pass and the sampling
     held, taught = [row["question"] for row in validation.rows] if validation else [], plan.questions()
@@ -231,11 +232,10 @@ def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | Non
     with plan.clock.part("assistant", len(ahead)) as one_done:
         each = limit.recording(one_done) if limit else one_done
         read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.sampler.progress, each)
-    if not model.config.training:
-        if (right := start_probes(model, plan.rows)) is not None and args.should_log:
-            print(f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly.")
-        if not resuming:
-            plan.start()
+    if (right := start_probes(model, plan.rows)) is not None and args.should_log:
+        print(f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly.")
+    if is_untrained and not resuming:
+        plan.start()
 
 
 def _train_and_save(
