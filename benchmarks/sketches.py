@@ -17,7 +17,7 @@ from sketch_data import TASKS, Rows, splits
 from transformers import AutoModelForCausalLM
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, train_projector
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, fit_probes, train_projector
 from softcot_hf.methods.probed import ProbedSoftCoT
 from softcot_hf.prompts import BEFORE_SKETCH
 from softcot_hf.results import ResultFolder, read_json, write_json
@@ -57,11 +57,12 @@ class Bench:
     def _answer(self, name: str, folder: Path) -> dict[str, Any]:
         if name in ("zero-shot", "few-shot"):
             return self._evaluate(self._bare(self._form(name)), name, self.test, self.train, folder)
-        trained = name if name in RIVALS else "softcot"
-        model, costs = self._trained(trained)
         if name not in ("probes", "pasted"):
+            model, costs = self._trained(name if name in RIVALS else "softcot")
             method = "lora" if name == "lora-long" else name
             return costs | self._evaluate(model, method, self.test, self.train, folder)
+        model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant)
+        fit_probes(model, self.train)
         assert isinstance(model.method, ProbedSoftCoT)
         start = time.perf_counter()
         sketches = model.method.sketches([row["question"] for row in self.test])
@@ -175,7 +176,9 @@ def main() -> None:
     )
     parser.add_argument("--output-dir", required=True)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS, default=METHODS, help="The first is compared with the rest."
+    )
     parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--assistant", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--split", choices=["validation", "test"], default="test")
@@ -189,14 +192,23 @@ def main() -> None:
     backbone = AutoModelForCausalLM.from_pretrained(args.backbone, dtype=fast_dtype(torch.bfloat16))
     for task in args.tasks:
         bench = Bench(args, task, backbone)
-        results = {name: bench.result(name) for name in dict.fromkeys(["softcot", *args.methods])}
-        ours, parts = bench.counts(results["softcot"]["answers"]), ["slots"] * bench.is_json
-        head = ["Method", "F1" if bench.is_json else "Accuracy", "SoftCoT's lead", *parts, "s/answer", "Training", "MB"]
+        results = {name: bench.result(name) for name in args.methods}
+        first = args.methods[0]
+        ours, parts = bench.counts(results[first]["answers"]), ["slots"] * bench.is_json
+        head = [
+            "Method",
+            "F1" if bench.is_json else "Accuracy",
+            f"Lead of {first}",
+            *parts,
+            "s/answer",
+            "Training",
+            "MB",
+        ]
         print(f"\n{task}: {len(bench.train)} training rows, {len(bench.test)} {args.split} questions")
         print(f"| {' | '.join(head)} |\n{'|---' * len(head)}|")
         for name, own in results.items():
             counts = bench.counts(own["answers"])
-            cells = [name, _with_interval(counts), "" if name == "softcot" else _with_interval(ours, counts)]
+            cells = [name, _with_interval(counts), "" if name == first else _with_interval(ours, counts)]
             cells += [_with_interval(bench.counts(own["answers"], part)) for part in parts]
             cells += [f"{own['seconds']:.3f}", _training(own)]
             print(f"| {' | '.join(cells)} | {own.get('bytes', 0) / 1e6:.1f} |", flush=True)

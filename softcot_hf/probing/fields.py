@@ -10,6 +10,8 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any, Literal, TypeVar
 
+from ..configuration_softcot import SoftCoTConfig
+
 Path = tuple[str | None, ...]  # the keys that lead to a value. None is a list's item
 Item = TypeVar("Item", bound=Hashable)
 
@@ -18,6 +20,8 @@ MAX_VALUES = 2048  # in all the fields, which bounds the probes' size
 _LEAST_USES = 2
 _CLOSED = 0.1  # the most share of a field's values that occur once, which estimates how often a new value comes
 _ALWAYS_COPIED, _OFTEN_COPIED = 0.9, 0.5
+_NO_DATA = {"{}", "[]", "null", "true", "false", json.dumps(OPEN)}
+_SCHEMA_KEY = re.compile(r"[a-z_][A-Za-z_-]*\d?|\.\.\.")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,23 @@ class Field:
         if self.is_open:
             return list(self.values) * bool(own)
         return [value for value in own if (is_plain(value) if self.probe == "span" else value in self.values)]
+
+
+def stored_value_fields(config: SoftCoTConfig) -> list[str]:
+    """The JSON fields of which the config holds values, or keys that are data, from the training rows.
+
+    Args:
+        config: A model's config.
+
+    Returns:
+        Their names, such as `email` or `order[].size`. `*` stands for a key that is data. A label is no JSON field.
+    """
+    names = []
+    for field in map(Field.from_stored, config.sketch_fields or ()):
+        keys = ["*" if isinstance(key, str) and not _SCHEMA_KEY.fullmatch(key) else key for key in field.path]
+        if keys and ("*" in keys or not _NO_DATA.issuperset(field.values)):
+            names.append("".join(f".{key}" if isinstance(key, str) else "[]" for key in keys).removeprefix("."))
+    return list(dict.fromkeys(names))
 
 
 def values_of(answer: Any) -> dict[Path, list[str]]:
