@@ -253,6 +253,13 @@ def test_the_last_long_chain_makes_room_for_itself_alone(model, monkeypatch):
     assert [shape[1] for shape in sorted(shapes, key=lambda shape: shape[3])] == [5, 1]
 
 
+def test_an_option_whose_value_is_the_token_zero_is_applied(model):
+    with pytest.warns(UserWarning, match="forced_eos_token_id"):
+        options = settings(forced_eos_token_id=0, eos_token_id=None)
+        ((_, (chain,)),) = open_engine(model).decode([request(model, PROMPTS[0], options, steps=3)])
+    assert chain.token_ids[2:] == [0]
+
+
 def test_a_cache_that_the_machine_cannot_hold_halves_the_batch(model, monkeypatch):
     requests, config = [request(model, ids) for ids in PROMPTS], model.config
     row = 2 * config.num_key_value_heads * (len(PROMPTS[-1]) + 64) * config.head_dim * 4
@@ -346,7 +353,7 @@ def test_bf16_attention_is_exact_with_large_keys(shared, autocast):
         (lambda model: open_engine(model, 1, "vllm"), "base_url"),
         (lambda model: settings(do_sample=True, temperature=0), "temperature"),
         (lambda model: settings(repetition_penalty=-1), "repetition_penalty"),
-        (lambda model: open_engine(model).fit(settings(prompt_lookup_num_tokens=2)), "prompt_lookup_num_tokens"),
+        (lambda model: open_engine(model).check(settings(prompt_lookup_num_tokens=2)), "prompt_lookup_num_tokens"),
         (lambda model: open_engine(model).add(request(model, [])), "at least one token"),
         (lambda model: open_engine(model).add(request(model, [3], steps=0)), "max_new_tokens"),
         (lambda model: open_engine(model).add(request(model, [3], choices=Choices(["x"], [ENDS]))), "'x' contains"),

@@ -3,18 +3,17 @@
 import base64
 import io
 import json
-import warnings
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
 from threading import Event
 
 import pytest
 import torch
-from test_engine import PROMPTS, SLOT, drain, request, settings, tokens_of
+from test_engine import ENDS, PROMPTS, SLOT, drain, request, settings, tokens_of
 from tiny import stock_model
 from transformers import GenerationConfig
 
-from softcot_hf.engine import Choices, Settings, Written, open_engine
+from softcot_hf.engine import Choices, Settings, UnconstrainedReplyError, Written, open_engine, portable_defaults
 
 
 class StandIn(BaseHTTPRequestHandler):
@@ -56,8 +55,8 @@ def server(serve, model):
 
 
 def test_the_finish_reason_says_whether_a_chain_was_cut_short(server, model):
-    server.says = lambda body: [(1, [5, 6], "length"), (0, [7] * 8, "stop")]
-    chains = [Written([7] * 8, truncated=False), Written([5, 6], truncated=True)]
+    server.says = lambda body: [(1, [5] * 8, "length"), (0, [7] * 8, "stop")]
+    chains = [Written([7] * 8, truncated=False), Written([5] * 8, truncated=True)]
     assert list(server.engine.decode([request(model, PROMPTS[0], seeds=[3, 4])])) == [(0, chains)]
 
 
@@ -99,6 +98,44 @@ def test_choices_go_as_structured_output(server, model):
     assert server.bodies[0]["structured_outputs"] == {"choice": ["yes", "no"]}
 
 
+def spelled(model, **options):
+    def decode(ids):
+        return "".join({5: "yes", 6: "no", 20: "y", 21: "es", 22: "Well"}[token] for token in ids)
+
+    return request(model, PROMPTS[0], choices=Choices(["yes", "no"], [[5], [6]], decode), **options)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens, reason", [([22, 1], "stop"), ([20, 1], "stop"), ([1], "stop"), ([5] * 5, "length")])
+def test_a_reply_outside_the_choices_is_an_error_and_none_of_it_is_passed_on(server, model, stream, tokens, reason):
+    server.says = lambda body: [(0, tokens, reason)]
+    server.engine.add(spelled(model), stream)
+    (event,) = drain(server.engine)
+    assert isinstance(event.error, UnconstrainedReplyError) and "--reasoning-parser" in str(event.error)
+    assert not event.token_ids and not server.bodies[0]["stream"]
+
+
+@pytest.mark.parametrize("tokens, reason", [([6, 1], "stop"), ([20, 21, 1], "stop"), ([20], "length")])
+def test_a_choice_may_be_spelled_with_other_tokens_or_cut_short_by_the_caller(server, model, tokens, reason):
+    server.says = lambda body: [(0, tokens, reason)]
+    found = list(server.engine.decode([spelled(model, steps=len(tokens))]))
+    assert found == [(0, [Written(tokens, truncated=reason == "length")])]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_the_servers_own_limit_cut_is_an_error(server, model, stream):
+    server.says = lambda body: [(0, [5, 6], "length")]
+    server.engine.add(request(model, PROMPTS[0], steps=8), stream)
+    assert "cut a reply at 2 of 8 tokens" in str(drain(server.engine)[-1].error)
+
+
+def test_nothing_is_left_to_the_servers_defaults(server, model):
+    list(server.engine.decode([request(model, PROMPTS[0], settings(do_sample=True, top_p=0.0))]))
+    stated = {"temperature": 1, "top_p": 1, "top_k": 1, "min_p": 0, "ignore_eos": True, "stop_token_ids": ENDS}
+    stated |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    assert stated.items() <= server.bodies[0].items()
+
+
 def test_embeddings_go_without_the_scale_that_the_server_applies(server):
     model = stock_model("falcon_h1")
     list(open_engine(model, 1, "vllm", server.url, "tiny").decode([request(model, [5, 6])]))
@@ -106,13 +143,28 @@ def test_embeddings_go_without_the_scale_that_the_server_applies(server):
     torch.testing.assert_close(sent, model.get_input_embeddings().weight[5:7])
 
 
-def test_a_default_penalty_is_turned_off_with_one_warning_and_one_asked_for_is_refused(server, model):
-    default = Settings(GenerationConfig(repetition_penalty=1.1), SLOT)
-    with pytest.warns(UserWarning, match="repetition_penalty=1.1"):
-        assert (server.engine.fit(default).repetition_penalty, default.repetition_penalty) == (1, 1.1)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        list(server.engine.decode([request(model, PROMPTS[0], default)]))
-    assert server.bodies[0]["repetition_penalty"] == 1
-    for asked in ({"repetition_penalty": 1.1}, {"generation_config": GenerationConfig(repetition_penalty=1.1)}):
-        with pytest.raises(ValueError, match="cannot apply repetition_penalty"):
-            server.engine.fit(settings(**asked))
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"repetition_penalty": 1.1},
+        {"min_p": 0.1},
+        {"no_repeat_ngram_size": 3},
+        {"suppress_tokens": [5]},
+        {"min_new_tokens": 2},
+        {"forced_eos_token_id": 0},
+    ],
+    ids=str,
+)
+def test_an_option_that_only_a_local_engine_applies_is_refused_wherever_it_is_set(server, option):
+    stored, (name,) = GenerationConfig(do_sample=True, top_k=7, **option), option
+    for one in (Settings(stored, SLOT), settings(do_sample=True, **option), settings(generation_config=stored)):
+        with pytest.raises(ValueError, match=f"cannot apply {name}"):
+            server.engine.check(one)
+    server.engine.check(portable := Settings(portable_defaults(stored), SLOT))
+    assert (portable.do_sample, portable.top_k, getattr(stored, name)) == (True, 7, option[name])
+
+
+def test_options_that_change_no_token_are_not_refused(server, model):
+    idle = {"min_p": 0.1, "num_beams": 1, "length_penalty": 1.0, "no_repeat_ngram_size": 0, "output_scores": True}
+    found = list(server.engine.decode([request(model, PROMPTS[0], settings(**idle))]))
+    assert found == [(0, [Written([5, 1], truncated=False)])]

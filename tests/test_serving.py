@@ -438,7 +438,7 @@ def test_a_front_for_vllm_streams_and_one_slow_reply_holds_up_no_other(front, mo
     def says(body):
         yield 0, first, None
         if body["max_tokens"] != TOKENS or allowed.wait(60):
-            yield 0, rest, "length"
+            yield 0, [*rest, *body["stop_token_ids"][:1]], "stop"
 
     front.vllm.says = says
     chunks = ask(front, stream=True, stop=".")
@@ -453,7 +453,7 @@ def test_a_front_for_vllm_streams_and_one_slow_reply_holds_up_no_other(front, mo
 
 
 def test_a_stop_string_does_not_change_what_vllm_samples(front):
-    front.vllm.says = lambda body: [(i, [50 + (body["seed"] + i) % 50], "length") for i in range(body["n"])]
+    front.vllm.says = lambda body: [(i, [50 + (body["seed"] + i) % 50] * TOKENS, "length") for i in range(body["n"])]
     assert texts(ask(front, n=3, seed=1, stop="never")) == texts(ask(front, n=3, seed=1))
     assert [body["n"] for body in front.vllm.bodies] == [1, 1, 1, 3]
 
@@ -470,6 +470,44 @@ def test_a_front_for_vllm_reports_what_cannot_work_there(front, models):
         ask(front, "~" * 120)
     with pytest.raises(ValueError, match="lora changes the backbone's weights"):
         Server(models, ServingOptions(port=0, engine="vllm", base_url=front.vllm.url))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_front_for_vllm_names_the_reasoning_parser_when_a_reply_is_no_label(front, models, stream):
+    tokenizer = models["plain"].tokenizer
+    options = {"model": "prompt-tuning", "stream": stream, "extra_body": {"constrain_labels": True}}
+
+    def spelling(text):
+        ids = [tokenizer.encode(letter, add_special_tokens=False)[0] for letter in text]
+        return lambda body: [(0, [*ids, tokenizer.eos_token_id], "stop")]
+
+    front.vllm.says = spelling("green")
+    reply = ask(front, **options)
+    assert "".join([own.choices[0].delta.content or "" for own in reply] if stream else texts(reply)) == "green"
+    front.vllm.says = spelling("blue")
+    with pytest.raises(openai.InternalServerError, match=r"502.*--reasoning-parser") as failure:
+        ask(front, **options)
+    assert front.vllm.url not in str(failure.value)
+
+
+def test_the_servers_penalty_replaces_the_models_and_the_bare_backbone_has_none(front, folders):
+    penalised = load([folders["plain"]], Loading(dtype="float32"), embeddings_only=False)
+    model = penalised["plain"]
+    model.generation_config.repetition_penalty = model.backbone.generation_config.repetition_penalty = 3.0
+    expected = [[solved(model, repetition_penalty=penalty)[0].text] for penalty in (1.0, 3.0)]
+    with running(penalised, repetition_penalty=1.0) as local:
+        assert [texts(ask(local)), texts(ask(local, extra_body={"repetition_penalty": 3}))] == expected
+    assert expected[0] != expected[1]
+
+    remote = {"engine": "vllm", "base_url": front.vllm.url}
+    front.vllm.says = lambda body: [(0, [50] * TOKENS, "length")]
+    with pytest.raises(ValueError, match=r"plain cannot be served.*--repetition-penalty 1"):
+        Server(penalised, ServingOptions(port=0, **remote))
+    with running(penalised, repetition_penalty=1.0, **remote) as turned_off:
+        assert ask(turned_off).usage.completion_tokens == TOKENS
+    model.generation_config.repetition_penalty = None
+    with running(penalised, **remote) as unpenalised:
+        assert ask(unpenalised, model=unpenalised.bare).usage.completion_tokens == TOKENS
 
 
 @pytest.mark.slow

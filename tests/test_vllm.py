@@ -3,14 +3,13 @@
 import base64
 import io
 import json
-import shutil
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
 from plain import QUESTIONS
 from test_evaluation import samples
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.engine import vllm
@@ -86,9 +85,31 @@ def test_another_model_or_an_option_that_the_server_lacks_is_refused(server, mod
         model.solve(QUESTIONS, **server.options)
 
 
-def test_training_validates_on_the_server_although_the_backbone_has_a_default_penalty(server, softcot, train, tmp_path):
-    server.name = str(folder := shutil.copytree(server.name, tmp_path / "backbone"))
-    GenerationConfig(repetition_penalty=1.05).save_pretrained(folder)
-    flags = ["--backbone", folder, "--max-steps=1", "--engine=vllm", "--base-url", server.url]
+def test_a_model_with_a_penalty_is_refused_until_it_is_turned_off(server, softcot, refused, model, tmp_path):
+    expected = model.solve(QUESTIONS, max_new_tokens=6)
+    model.generation_config.repetition_penalty = 1.5
+    model.save_pretrained(folder := tmp_path / "model")
+    flags = ["--max-new-tokens=4", "--engine=vllm", "--base-url", server.url]
+    ask = ["ask", folder, QUESTIONS[0], *flags]
+    evaluate = ["eval", folder, "--data=demo", "--limit=2", "--output-dir", tmp_path / "results", *flags]
+    with pytest.raises(ValueError, match=r"repetition_penalty=1\.5.*repetition_penalty=1\.0"):
+        model.solve(QUESTIONS, **server.options)
+    for command in (ask, evaluate, ["serve", folder, "--port=0", *flags]):
+        assert "--repetition-penalty 1" in refused(*command)
+    assert not server.requests
+    assert model.solve(QUESTIONS, repetition_penalty=1.0, **server.options) == expected
+    assert softcot(*ask, "--repetition-penalty=1") == softcot(*ask[:4], "--repetition-penalty=1")
+    softcot(*evaluate, "--repetition-penalty=1")
+    assert len(samples(tmp_path / "results")) == 8
+
+
+def test_a_server_that_ignores_the_labels_gives_an_error(server, tiny):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), method="prompt-tuning", labels=["red", "green"])
+    with pytest.raises(ConnectionError, match=r"none of the labels.*--reasoning-parser"):
+        model.solve(QUESTIONS, constrain_labels=True, **server.options)
+
+
+def test_training_validates_on_the_server(server, softcot, train, tmp_path):
+    flags = ["--max-steps=1", "--engine=vllm", "--base-url", server.url]
     assert "held-out questions" in softcot(*train, *flags, "--output-dir", tmp_path / "out")
-    assert {request["repetition_penalty"] for request in server.requests} == {1}
+    assert server.requests

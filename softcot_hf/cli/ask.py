@@ -19,7 +19,7 @@ def add_arguments(parser: Parser) -> None:
     parser.groups = {
         "Decoding": ["num_chains", "max_new_tokens", "temperature", "seed", "kind", "constrain_labels"],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
-        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],
+        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "repetition_penalty", "config"],
     }
 
 

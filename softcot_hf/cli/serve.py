@@ -24,7 +24,7 @@ def add_arguments(parser: Parser) -> None:
     parser.groups = {
         "Listening": ["host", "port", "api_key"],
         "Limits": ["batch_size", "max_queue", "max_body_bytes", "max_prompt_tokens", "max_new_tokens"],
-        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],
+        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "repetition_penalty", "config"],
     }
 
 

@@ -4,8 +4,16 @@ from .base import Engine
 from .checks import check_embeddings
 from .generation import generate_from_embeds, refuse_unsupported
 from .opening import ENGINES, open_engine
-from .request import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Event, Request, Written
-from .settings import Settings
+from .request import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_MAX_NEW_TOKENS,
+    Choices,
+    Event,
+    Request,
+    UnconstrainedReplyError,
+    Written,
+)
+from .settings import Settings, portable_defaults
 
 __all__ = [
     "DEFAULT_BATCH_SIZE",
@@ -16,9 +24,11 @@ __all__ = [
     "Event",
     "Request",
     "Settings",
+    "UnconstrainedReplyError",
     "Written",
     "check_embeddings",
     "generate_from_embeds",
     "open_engine",
+    "portable_defaults",
     "refuse_unsupported",
 ]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import count
 
 import torch
@@ -29,17 +28,13 @@ class Engine:
         """Whether any request is unfinished, so that `step` has work to do."""
         return bool(self._unfinished)
 
-    def fit(self, settings: Settings) -> Settings:
-        """Check settings before any work is done.
+    def check(self, settings: Settings) -> None:
+        """Raise a ValueError, before any work is done, for an option that this engine cannot apply.
 
         Args:
             settings: The settings that requests will have.
-
-        Returns:
-            The settings that will really be used. Options that this engine cannot apply raise a ValueError, except
-            that vLLM turns off, with a warning, a repetition penalty that comes only from the model's defaults.
         """
-        return self._decoder_for(settings).fit(settings)
+        self._decoder_for(settings).check(settings)
 
     def add(self, request: Request, stream: bool = True) -> int:
         """Queue a request. It starts in a later `step`, as soon as there is room.
@@ -53,7 +48,7 @@ class Engine:
         """
         request.check()
         decoder = self._decoder_for(request.settings)
-        request = replace(request, settings=decoder.fit(request.settings))
+        decoder.check(request.settings)
         request_id = next(self._ids)
         chains = [Chain(request_id, number, request, stream) for number in range(len(request.seeds))]
         decoder.waiting.append(chains)

@@ -56,9 +56,8 @@ class Decoder(ABC):
         self.batch_size = batch_size
         self.waiting: deque[list[Chain]] = deque()  # the chains of a group have the same prompt and tokens
 
-    def fit(self, settings: Settings) -> Settings:
-        """The settings as this decoder applies them. Those that it cannot apply raise a ValueError."""
-        return settings
+    def check(self, settings: Settings) -> None:  # noqa: B027
+        """Raise a ValueError for settings that this decoder cannot apply."""
 
     def accepts(self, settings: Settings) -> bool:
         """False leaves the request to the engine's next decoder."""

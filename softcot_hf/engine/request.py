@@ -14,6 +14,10 @@ DEFAULT_MAX_NEW_TOKENS = 512
 DEFAULT_BATCH_SIZE = 64
 
 
+class UnconstrainedReplyError(ConnectionError):
+    """A vLLM server wrote a reply that is none of the choices. The message names no address and quotes no reply."""
+
+
 @dataclass(frozen=True)
 class Choices:
     """The only replies allowed: exactly one of these, then an end token. One may be the start of another.
@@ -21,10 +25,12 @@ class Choices:
     Args:
         texts: The replies as text, which a vLLM server takes.
         token_ids: The same replies as tokens, without the end token.
+        decode: Turns tokens into text. A vLLM server may spell a reply with other tokens, and this recognizes it.
     """
 
     texts: Sequence[str]
     token_ids: Sequence[Sequence[int]]
+    decode: Callable[[list[int]], str] | None = None
 
     def __post_init__(self) -> None:
         if not self.texts or len(self.texts) != len(self.token_ids) or not all(self.token_ids):
@@ -34,6 +40,17 @@ class Choices:
         """The tokens that may follow `reply`. A reply that is over can only end."""
         following = self._trie.get(tuple(reply), {None})
         return [token for token in following if token is not None] + (list(end_ids) if None in following else [])
+
+    def include(self, reply: list[int], whole: bool) -> bool:
+        """Whether `reply`, without its end token, spells a choice. Unless it must be `whole`, the start of one does."""
+        following = self._trie.get(tuple(reply), set())
+        if None in following or (following and not whole):
+            return True
+        if self.decode is None:
+            return False
+        # Some tokenizers put a space before the first word, and a reply that is cut short may end inside a character.
+        text, texts = self.decode(reply).lstrip(" "), [own.lstrip(" ") for own in self.texts]
+        return text in texts if whole else any(own.startswith(text.rstrip("\ufffd")) for own in texts)
 
     @cached_property
     def _trie(self) -> dict[tuple[int, ...], set[int | None]]:

@@ -19,7 +19,6 @@ from .decoder import Chain
 from .request import Request
 from .settings import Settings
 
-FILTERS = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _LOWEST = -1e30  # an allowed token stays possible, whatever other options have done to its score
 
 

@@ -5,9 +5,28 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-_SAMPLING = {"do_sample", "temperature", "top_k", "top_p", "repetition_penalty"}
-_NO_EFFECT_ON_TOKENS = {"transformers_version", "use_cache", "cache_implementation", "bos_token_id", "pad_token_id"}
-_LENGTHS = {"max_new_tokens", "max_length", "eos_token_id"}
+FILTERS = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")  # they act only when sampling
+
+_IN_EVERY_ENGINE = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "eos_token_id"}
+_NO_EFFECT_ON_TOKENS = {
+    *("transformers_version", "use_cache", "cache_implementation", "bos_token_id", "pad_token_id"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
+}
+_OFF_AT_ONE = {"num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "typical_p"}
+_ON_AT_ZERO = {"forced_bos_token_id", "forced_eos_token_id", "guidance_scale"}
+
+
+def portable_defaults(config: GenerationConfig) -> GenerationConfig:
+    """Keep only those of a backbone's generation defaults that every engine applies alike.
+
+    Args:
+        config: The backbone's generation config. It is not changed.
+
+    Returns:
+        A new config with its special tokens, lengths, temperature, top-k and top-p, and no repetition penalty.
+    """
+    kept = _IN_EVERY_ENGINE | _NO_EFFECT_ON_TOKENS
+    return GenerationConfig(**{name: value for name, value in config.to_dict().items() if name in kept})
 
 
 class Settings:
@@ -24,8 +43,6 @@ class Settings:
     def __init__(self, defaults: GenerationConfig, slot_id: int, penalize_prompt: bool = True, **options: Any) -> None:
         self.slot_id, self.penalize_prompt = slot_id, penalize_prompt
         given = options.pop("generation_config", None)
-        asked = options.get("repetition_penalty", getattr(given, "repetition_penalty", None))
-        self.penalty_is_default = asked is None
         self.config = config = copy.deepcopy(given or defaults)
         config.update(**defaults.to_dict(), defaults_only=True, allow_custom_entries=True)
         self.extras: dict[str, Any] = config.update(**options)  # arguments of `generate` outside the config
@@ -50,18 +67,13 @@ class Settings:
 
     def beyond_sampling(self) -> list[str]:
         """The options in force that only `generate` implements."""
-        known = _SAMPLING | _NO_EFFECT_ON_TOKENS | _LENGTHS
-        neutral = {"num_beams": 1, "num_return_sequences": 1}
-        chosen = {
-            name: value
-            for name, value in self.config.to_diff_dict().items()
-            if value and value != neutral.get(name) and name not in known and not name.startswith("_")
-        }
+        covered = {"repetition_penalty", *_IN_EVERY_ENGINE, *_NO_EFFECT_ON_TOKENS, *(() if self.do_sample else FILTERS)}
+        options = self.config.to_diff_dict().items()
+        chosen = [name for name, value in options if name not in covered and name[0] != "_" and _is_on(name, value)]
         return [*chosen, *self.extras]
 
-    def without_penalty(self) -> "Settings":
-        """A copy with the repetition penalty turned off."""
-        changed = copy.copy(self)
-        changed.config = copy.deepcopy(self.config)
-        changed.repetition_penalty = changed.config.repetition_penalty = 1.0
-        return changed
+
+def _is_on(name: str, value: Any) -> bool:
+    if name in _ON_AT_ZERO:
+        return value is not None
+    return bool(value) and not (name in _OFF_AT_ONE and value == 1)

@@ -25,8 +25,8 @@ from ..upstream import reads_padding
 from .decoder import Chain, LocalDecoder
 from .generation import generate_from_embeds, refuse_unsupported
 from .request import Event, Request
-from .sampling import FILTERS, apply_rules, next_tokens
-from .settings import Settings
+from .sampling import apply_rules, next_tokens
+from .settings import FILTERS, Settings
 
 Report = Callable[[list[Event]], None]
 
@@ -38,13 +38,12 @@ class StockDecoder(LocalDecoder):
 
     steps: Generator[list[Event], None, None] | None = None
 
-    def fit(self, settings: Settings) -> Settings:
+    def check(self, settings: Settings) -> None:
         refuse_unsupported(settings.config, settings.extras)
         if (settings.config.num_return_sequences or 1) != 1:
             raise ValueError("A request has one chain for each seed, so `num_return_sequences` must be 1.")
         if settings.config.stop_strings and "tokenizer" not in settings.extras:
             raise ValueError("`stop_strings` needs the `tokenizer` among the options.")
-        return settings
 
     def release(self) -> None:
         if self.steps:

@@ -3,7 +3,6 @@
 import base64
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from queue import SimpleQueue
 from threading import Thread
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel
 from ..processing.reader import PromptTooLongError
 from ..upstream import embedding_scale
 from .decoder import Chain, Decoder
-from .request import Event
+from .request import Event, Request, UnconstrainedReplyError
 from .settings import Settings
 
 try:
@@ -27,6 +26,11 @@ TIMEOUT_SECONDS = 1800
 RETRIES = 3
 
 _TRUNCATED = {"stop": False, "length": True, "repetition": True}  # any other finish_reason is a failure
+_OUTSIDE_THE_LABELS = (
+    "The vLLM server wrote a reply that is none of the labels. A server that runs with --reasoning-parser applies "
+    "constrain_labels only after the thinking has ended, which it cannot see in a prompt of embeddings. Start it "
+    "without --reasoning-parser, or with --structured-outputs-config.enable_in_reasoning=True."
+)
 
 
 class VllmDecoder(Decoder):
@@ -48,27 +52,23 @@ class VllmDecoder(Decoder):
                 f"The server at {self.base_url} serves {', '.join(entry.id for entry in served)}, not the backbone "
                 f"{served_name}. If that is a copy of it, start the server with --served-model-name {served_name}."
             )
-        self.served_name, self.warned = matching[0].id, False
+        self.served_name = matching[0].id
         self.context: int | None = getattr(matching[0], "max_model_len", None)  # which may be less than the model's
         self.rest()
 
-    def fit(self, settings: Settings) -> Settings:
+    def check(self, settings: Settings) -> None:
         # A penalty with prompt_embeds can crash the server, which has no prompt ids to penalise.
-        penalised, refused = settings.repetition_penalty != 1, settings.beyond_sampling()
-        if penalised and not settings.penalty_is_default:
-            refused.append("repetition_penalty")
-        if refused:
+        if settings.repetition_penalty != 1:
             raise ValueError(
-                f"The vllm engine cannot apply {', '.join(refused)}. Leave it out, or use the transformers engine."
+                f"The vllm engine cannot apply repetition_penalty={settings.repetition_penalty}, and replies would "
+                "differ without it. Use the transformers engine, or turn the penalty off with --repetition-penalty 1 "
+                "(in Python, repetition_penalty=1.0)."
             )
-        if penalised and not self.warned:
-            self.warned = True
-            warnings.warn(
-                f"The backbone's generation config sets repetition_penalty={settings.repetition_penalty}, which the "
-                "vllm engine cannot apply. Decoding without it.",
-                stacklevel=3,
+        if refused := settings.beyond_sampling():
+            raise ValueError(
+                f"The vllm engine cannot apply {', '.join(refused)}. Use the transformers engine, or leave it out of "
+                "the call and of the model's generation_config.json."
             )
-        return settings.without_penalty() if penalised else settings
 
     def rest(self) -> None:
         self.running: list[Chain] = []
@@ -98,11 +98,18 @@ class VllmDecoder(Decoder):
                 events.append(self._event(chain, news))
         return events
 
+    def _room(self, request: Request) -> int:
+        """The most tokens to ask for."""
+        room = request.max_new_tokens
+        if self.context:  # the server refuses a reply that might not fit, where a local engine cuts it short
+            room = min(room, self.context - len(request.ids))
+        if request.choices:  # at worst a token for each byte, one for a leading space, and the end token
+            room = min(room, max(len(text.encode()) for text in request.choices.texts) + 2)
+        return room
+
     def _body(self, chain: Chain) -> dict[str, Any]:
         request, settings, embeds = chain.request, chain.request.settings, io.BytesIO()
-        room = request.max_new_tokens
-        # The server refuses a request whose reply might not fit, where a local engine cuts the reply short.
-        if self.context and (room := min(room, self.context - len(request.ids))) < 1:
+        if (room := self._room(request)) < 1:
             raise PromptTooLongError(
                 f"The prompt is too long for the vLLM server: it needs {len(request.ids) + 1} tokens and the limit is "
                 f"{self.context}. Shorten it, or start the server with a larger --max-model-len."
@@ -117,13 +124,16 @@ class VllmDecoder(Decoder):
             "max_tokens": room,
             # Everything is stated, or the server would fill it in from its own generation config.
             "temperature": settings.temperature if settings.do_sample else 0,
-            "top_p": settings.top_p,
-            "top_k": settings.top_k,
+            "top_p": settings.top_p or 1,  # vLLM refuses 0, which keeps only the likeliest token
+            "top_k": settings.top_k if settings.top_p else 1,
             "min_p": 0,
             "repetition_penalty": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "ignore_eos": not request.choices,  # the server's own end tokens, which only its grammar of choices needs
             "stop_token_ids": sorted(settings.end_ids),
             "return_token_ids": True,
-            "stream": chain.stream,
+            "stream": chain.stream and not request.choices,  # a choice is checked before any of it is passed on
         }
         if request.choices:
             body["structured_outputs"] = {"choice": list(request.choices.texts)}
@@ -166,9 +176,20 @@ class VllmDecoder(Decoder):
             return chain.fail(self._failure(f"It gave up on a request (finish_reason: {reason})."))
         if tokens is None and choice.get("text"):
             return chain.fail(self._failure("Its reply has no token_ids, so it may be too old."))
+        request, truncated = chain.request, _TRUNCATED.get(reason or "", False)
+        chain.tokens += (tokens := tokens or [])
+        if reason == "length" and len(chain.tokens) < (room := self._room(request)):
+            return chain.fail(
+                ConnectionError(
+                    f"The vLLM server at {self.base_url} cut a reply at {len(chain.tokens)} of {room} tokens, as it "
+                    "does when its generation config has max_new_tokens. Start it without that limit."
+                )
+            )
+        if request.choices and not request.choices.include(tokens if truncated else tokens[:-1], whole=not truncated):
+            return chain.fail(UnconstrainedReplyError(_OUTSIDE_THE_LABELS))
         chain.stopped = bool(reason)
-        tokens = [token for token in tokens or () if token != chain.request.settings.slot_id]
-        return Event(chain.request_id, chain.number, tokens, chain.stopped, _TRUNCATED.get(reason or "", False))
+        tokens = [token for token in tokens if token != request.settings.slot_id]
+        return Event(chain.request_id, chain.number, tokens, chain.stopped, truncated)
 
     def _failure(self, cause: Exception | str) -> ConnectionError:
         return ConnectionError(

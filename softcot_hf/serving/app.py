@@ -4,11 +4,11 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -39,6 +39,8 @@ class Routes:
         self.models, self.worker, self.options = models, worker, options
         self.created, self.chains, self.metrics = int(time.time()), 0, Metrics()
         self.metrics.chains.set_function(lambda: self.chains)
+        # Long prompts are tokenized one at a time, so that their memory does not add up and no short one waits.
+        self._long_prompts = ThreadPoolExecutor(1, "softcot-long-prompts")
 
     def app(self) -> FastAPI:
         app, keyed = FastAPI(openapi_url=None), [Depends(self.check_key)]
@@ -62,11 +64,12 @@ class Routes:
 
     async def complete(self, request: Request, after: Annotated[ExitStack, Depends(_after_response)]) -> Response:
         arrival = time.perf_counter()
-        asked = ChatRequest.read(await self._body(request))
+        asked = ChatRequest.read(await self._body(request), self.options.max_prompt_tokens)
         model = self._model(asked.model)
         request.state.model = model.name
         self._reserve(asked.n, after)
-        job = await run_in_threadpool(model.job, asked)
+        threads = self._long_prompts if asked.is_long() else None
+        job = await asyncio.get_running_loop().run_in_executor(threads, model.job, asked)
 
         completion = Completion(asked, self.metrics, arrival)
         order = Order(model, job, asked.n, asked.stop, completion.deliver)

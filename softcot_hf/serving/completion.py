@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
+from ..engine import UnconstrainedReplyError
 from ..processing.reader import PromptTooLongError
 from .metrics import Metrics
 from .models import too_long
@@ -23,6 +24,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, PromptTooLongError):
         return too_long(error)
+    if isinstance(error, UnconstrainedReplyError):
+        return ApiError(502, str(error), "constrain_labels")
     if isinstance(error, ConnectionError):
         return ApiError(502, "The vLLM server behind this one failed. This server's log has the cause.")
     return ApiError(500, "The server failed to answer this request. Its log has the cause.")

@@ -8,14 +8,15 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ..engine import Engine, open_engine
+from ..engine import Engine, open_engine, portable_defaults
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import Turns, split_chat
+from ..processing.examples import Turns, prompt_text, split_chat
 from ..processing.reader import PromptTooLongError
 from ..processing.template import chat_text, encode, escape, prepare_tokenizer
 from ..processing.thinking import ReplyDecoder, opened_thinking
 from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
 from ..solving.solver import Job, Prompt, Solver
+from .length import refuse_long_text
 from .options import ServingOptions
 from .protocol import ApiError, ChatRequest
 
@@ -47,16 +48,19 @@ class BareBackbone:
         self.backbone = self.writer = model.backbone
         self.require_whole_backbone, self.for_decoding = model.require_whole_backbone, model.for_decoding
         own = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
-        self.generation_config = copy.deepcopy(own)
+        self.generation_config = portable_defaults(own)
         self.generation_config.eos_token_id = model.config.eos_token_id  # which has the template's end of turn
         self.tokenizer = tokenizer = frozen.tokenizer()
         self._template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
         self._escaped = [text for text in prepare_tokenizer(tokenizer, "", 0) if text != MINIMAL_INSTRUCTION]
 
-    def prompt_for(self, question: str, earlier_turns: Turns) -> Prompt:
+    def prompt_text(self, question: str, earlier_turns: Turns) -> str:
         chat = [*earlier_turns, {"role": "user", "content": question}]
         chat = [turn | {"content": escape(turn["content"], self._escaped)} for turn in chat]
-        text = chat_text(self.tokenizer, chat, chat_template=self._template)
+        return chat_text(self.tokenizer, chat, chat_template=self._template)
+
+    def prompt_for(self, question: str, earlier_turns: Turns) -> Prompt:
+        text = self.prompt_text(question, earlier_turns)
         return Prompt(encode(self.tokenizer, text), None, opened_thinking(text))
 
 
@@ -70,7 +74,10 @@ class ServedModel:
         self.decode = ReplyDecoder(model.tokenizer)
         # Requests with the same options share their settings, so that the engine samples for them together.
         self._solver = lru_cache(_SOLVERS_KEPT)(self._new_solver)
-        self.end_ids = self._new_solver(1, False, None).settings.end_ids
+        try:
+            self.end_ids = self._new_solver(1, False, None).settings.end_ids
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be served. {error}") from error
 
     def job(self, request: ChatRequest) -> Job:
         """Tokenize and check a request. This touches no engine's state, so any thread may call it."""
@@ -78,9 +85,10 @@ class ServedModel:
         try:
             length = request.max_completion_tokens or request.max_tokens
             solver = self._solver(request.n, request.constrain_labels, length, **request.generation())
-            if len(request.messages) > limit:  # which would be slow even to render
-                raise PromptTooLongError(f"The prompt has more messages than the limit of {limit} tokens.")
-            prompt = self.model.prompt_for(*split_chat(request.chat()))
+            question, earlier_turns = split_chat(request.chat())
+            if request.is_long():
+                refuse_long_text(self.model.tokenizer, self._prompt_text(question, earlier_turns), limit)
+            prompt = self.model.prompt_for(question, earlier_turns)
             if len(prompt.ids) > limit:
                 raise PromptTooLongError(f"The prompt has {len(prompt.ids)} tokens, and the limit is {limit}.")
             seed = secrets.randbits(62) if request.seed is None else request.seed
@@ -93,10 +101,17 @@ class ServedModel:
         job.requests = [replace(own, max_new_tokens=min(own.max_new_tokens, most)) for own in job.requests]
         return job
 
+    def _prompt_text(self, question: str, earlier_turns: Turns) -> str:
+        if isinstance(self.model, BareBackbone):
+            return self.model.prompt_text(question, earlier_turns)
+        return prompt_text(self.model.tokenizer, question, earlier_turns=earlier_turns)
+
     def _new_solver(self, num_chains: int, constrain_labels: bool, length: int | None, **generation: Any) -> Solver:
         labels = self.model.config.labels if constrain_labels else None
         if constrain_labels and not labels:
             raise ApiError(400, f"constrain_labels needs labels, and {self.name} has none.", "constrain_labels")
+        if self.options.repetition_penalty is not None:
+            generation.setdefault("repetition_penalty", self.options.repetition_penalty)
         return Solver(self.model, num_chains, engine=self.engine, labels=labels, max_new_tokens=length, **generation)
 
 

@@ -20,6 +20,9 @@ class ServingOptions:
     shutdown_seconds: int = option(300, "How long the requests in flight may take to finish after SIGTERM.")
     engine: str = option("transformers", "What writes the replies: transformers, or vllm with --base-url.")
     base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
+    repetition_penalty: float | None = option(
+        None, "For requests that give none. 1 turns it off. Default: the model's generation config's."
+    )
 
     def __post_init__(self) -> None:
         require_positive(
@@ -29,5 +32,7 @@ class ServingOptions:
             raise ValueError(f"max_queue must be at least 0, not {self.max_queue}.")
         if not 0 <= self.port <= 65535:
             raise ValueError(f"port must be from 0 to 65535, not {self.port}.")
+        if self.repetition_penalty is not None and not 0.1 <= self.repetition_penalty <= 10:  # as in a request
+            raise ValueError(f"repetition_penalty must be from 0.1 to 10, not {self.repetition_penalty}.")
         if self.api_key is not None and not self.api_key.strip():  # often a shell variable that was never set
             raise ValueError("The API key is empty. To serve without one, leave out --api-key and SOFTCOT_API_KEY.")

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+
+from .length import LONG_CHARACTERS
 
 # Options that are refused unless they have one of these values, which ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -48,6 +50,14 @@ def _listed(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
+def _counted(messages: Any, info: ValidationInfo) -> Any:
+    """Each message takes a token at least, and too many would be slow even to check."""
+    if isinstance(messages, list) and info.context and len(messages) > (limit := info.context["max_prompt_tokens"]):
+        message = f"The prompt has more messages than the limit of {limit} tokens."
+        raise ApiError(400, message, "messages", "context_length_exceeded")
+    return messages
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -80,7 +90,7 @@ class ChatRequest(_Strict):
     model_config = ConfigDict(extra="allow")
 
     model: str
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(_counted)]
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
@@ -100,21 +110,27 @@ class ChatRequest(_Strict):
     constrain_labels: bool = False
 
     @classmethod
-    def read(cls, body: bytes | bytearray) -> Self:
+    def read(cls, body: bytes | bytearray, max_prompt_tokens: int) -> Self:
         """Parse a body, or raise an `ApiError` that names the first field that cannot work."""
         try:
-            request = cls.model_validate_json(body)
+            request = cls.model_validate_json(body, context={"max_prompt_tokens": max_prompt_tokens})
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             field = ".".join(map(str, first["loc"])) or None
             raise ApiError(
                 400, f"{field or 'The body'}: {first['msg'].removeprefix('Value error, ')}.", field
             ) from None
-        for name, value in (request.model_extra or {}).items():
+        extra = request.model_extra or {}
+        for name, value in extra.items():
             if name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
                 message = f"This server does not support {name:.80}. Leave it out."
                 raise ApiError(400, message, name[:80], "unsupported_parameter")
+        extra.clear()  # parsed, `metadata` can be many times the size of the body, and a request may wait for long
         return request
+
+    def is_long(self) -> bool:
+        """Whether tokenizing the messages could take much memory."""
+        return sum(len(message.content) for message in self.messages) > LONG_CHARACTERS
 
     def chat(self) -> list[dict[str, str]]:
         """The messages as chat templates take them. Few templates know the developer role."""

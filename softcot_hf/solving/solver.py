@@ -155,8 +155,8 @@ class Solver:
             raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
         if not isinstance(engine, Engine):
             engine = open_engine(self.language_model, batch_size, engine, base_url, model.config.backbone_name_or_path)
-        self.engine = engine
-        self.settings = self.engine.fit(settings)
+        engine.check(settings)
+        self.engine, self.settings = engine, settings
         self._text = ReplyDecoder(model.tokenizer)
         self._sets = lru_cache(1)(call)  # a question's requests come in a row, and share the assistant's work
         self._choices: dict[str, Choices] = {}
@@ -221,7 +221,7 @@ class Solver:
             tokenizer, chat = self.model.tokenizer, [*system_turns, {"role": "user", "content": "?"}]
             prompt, end = prompt_text(tokenizer, "?", 0, system_turns), end_of_turn_id(tokenizer)
             ids = [reply_ids(tokenizer, prompt, chat, label, end)[1] for label in self.labels or ()]
-            choices = Choices([decode(tokenizer, own) for own in ids], ids)
+            choices = Choices([decode(tokenizer, own) for own in ids], ids, partial(decode, tokenizer))
             if len(self._choices) >= _CHOICES_KEPT:  # a server's clients bring any number of system prompts
                 self._choices.clear()
             self._choices[key] = choices
