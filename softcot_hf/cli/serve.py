@@ -1,5 +1,6 @@
 """`softcot serve`"""
 
+import gc
 import logging
 import os
 from argparse import Namespace
@@ -43,6 +44,7 @@ def run(arguments: Namespace) -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logging.getLogger(name).handlers = [handler]
     logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+    gc.freeze()  # or a body of many small values would have the collector walk all of torch, again and again
     print(f"Serving {', '.join(server.models)} at {server.url}/v1", flush=True)
     server.run()
 
