@@ -151,23 +151,14 @@ def test_a_completion_is_its_own_answer_unless_all_state_one():
 
 def test_named_columns_are_obeyed():
     record = {"prompt": "Unused", "completion": "7", "question": "Unused too", "answer": "8", "body": ASKED}
-    with pytest.warns(UserWarning, match="'prompt', 'question'"):
-        rows = DataSource([record], question_column="Body", answer_column="completion").rows("test")
+    rows = DataSource([record], question_column="Body", answer_column="completion").rows("test")
     assert rows == [expect(ASKED, "7", "number")]
     with pytest.raises(ValueError, match="no column 'reply'"):
         load_task([record], answer_column="reply")
 
 
-def test_unused_text_is_named_in_one_warning():
-    record = {"question": ASKED, "answer": 7, "Hint": STORY, "notes": ["Easy"], "year": 2020, "user_id": "ab"}
-    with pytest.warns(UserWarning, match="text in 'Hint', 'notes'\\. ") as caught:
-        assert DataSource([record] * 2).rows("test")[0] == expect(ASKED, "7", "number")
-    assert len(caught) == 1
-
-
 def test_a_column_with_the_whole_prompt_and_its_answer_is_no_context():
-    with pytest.warns(UserWarning, match="text in 'text'"):
-        assert load_task([{"instruction": ASKED, "output": "7", "text": f"{ASKED} Response: 7"}])["question"] == [ASKED]
+    assert load_task([{"instruction": ASKED, "output": "7", "text": f"{ASKED} Response: 7"}])["question"] == [ASKED]
 
 
 def test_an_alias_that_is_no_number_makes_the_kind_text():
@@ -212,6 +203,7 @@ def test_options_run_to_z():
     ("records", "message"),
     [
         (choosing("A", "B", "D"), "row 3: the answer 'D' is not one of the 3 options"),
+        (choosing("iron", "zinc"), "row 1: most answers, such as 'iron', are not an option's.*--kind text"),
         (choosing(0, 1, 3), "row 3: the answer '3' is not one of the 3 options"),
         (choosing("A", options=list(range(27))), "row 1: there are 27 options"),
         ([{"messages": [USER, REPLY]}, {"messages": [USER]}], "row 2: there is no finished reply"),
@@ -225,17 +217,17 @@ def test_a_row_that_cannot_be_read_is_named(records, message):
         load_task(records)
 
 
-def test_a_list_of_different_numbers_is_aliases_with_a_warning_or_json_when_asked(tmp_path):
+def test_a_list_of_different_numbers_is_aliases_or_json_as_asked(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"question": "Roots?", "answer": [1, 2]}')
-    with pytest.warns(UserWarning, match="row 1.*--kind json"):
-        assert load_task(path)[0]["aliases"] == ["2"]
+    with pytest.raises(ValueError, match=r"row 1.*--kind json.*--kind number"):
+        load_task(path)
+    assert load_task(path, kind="number")[0]["aliases"] == ["2"]
     assert load_task(path, kind="json")["answer"] == ["[1,2]"]
 
 
 def test_two_columns_with_no_header_keep_their_first_row(tmp_path):
     (path := tmp_path / "a.tsv").write_text(f"{ASKED}\t7\nAnd cats?\t3\n")
-    with pytest.warns(UserWarning, match="has no header"):
-        assert load_task(path)["answer"] == ["7", "3"]
+    assert load_task(path)["answer"] == ["7", "3"]
 
 
 def test_rows_for_a_users_scorer_keep_their_columns_and_need_no_answer(tmp_path):

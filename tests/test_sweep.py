@@ -199,6 +199,7 @@ def stand_in_data(tmp_path_factory):
     files = {
         **{f"{task}/{split}.jsonl": sums[at] for task in ("gsm8k", "asdiv-aug") for split, at in SPLITS.items()},
         "gsm8k/train_socratic.jsonl": sums[SPLITS["train"]],
+        "aqua/train.json": [choice | {"question": "Which one?"}],
         "aqua/test.json": [choice],
         "strategyqa/strategyqa_train.json": [
             {"question": f"Is {i} odd?", "answer": bool(i % 2), "facts": ["So."]} for i in range(6)
@@ -208,7 +209,6 @@ def stand_in_data(tmp_path_factory):
     for name, records in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("".join(json.dumps(record) + "\n" for record in records))
-    (folder / "aqua/flan_train.tsv").write_text("Which one?\\n(A) 1\\n(B) 2\t(A)\tSo.\n")
     return folder
 
 

@@ -127,7 +127,7 @@ def test_a_stray_quote_that_joins_rows_is_named_and_a_cell_of_two_lines_is_not(t
     (path := tmp_path / "a.csv").write_text('question,answer\n"Well, then.\nHow many?",1\n')
     assert len(load_task(path)) == 1 and not recwarn
     path.write_text('question,answer\na,1\n"How many?,2\nb,3\nA nail of 5",4\n')
-    with pytest.warns(UserWarning, match="row 2.*joins lines 3 to 5"):
+    with pytest.raises(ValueError, match=r"row 2.*joins lines 3 to 5"):
         load_task(path)
 
 
@@ -142,8 +142,8 @@ def test_excel_cells_are_read_as_they_are_shown(tmp_path):
 
 def test_a_second_sheet_is_named_and_can_be_chosen(tmp_path):
     workbook(path := tmp_path / "a.xlsx", one=[["question", "answer"], ["a", 1]], two=[["text", "label"], ["b", 2]])
-    with pytest.warns(UserWarning, match="only the sheet 'one'.*'two'"):
-        assert load_task(path)["question"] == ["a"]
+    with pytest.raises(ValueError, match=r"'one', 'two'.*--subset"):
+        load_task(path)
     assert load_task(path, subset="two")["question"] == ["b"]
 
 
@@ -242,13 +242,6 @@ def test_the_same_words_after_another_chat_are_another_question():
     assert list(map(len, hold_out_rows([row("assistant", f"Cake {i}?") for i in range(20)]))) == [18, 2]
 
 
-@pytest.mark.parametrize(("answer", "message"), [("1.200", r"read as 1\.2\. .* write 1200"), ("3:45", "give --kind")])
-def test_a_doubtful_number_is_named(tmp_path, answer, message):
-    (path := tmp_path / "a.csv").write_text(f"question;answer\na;1\nb;{answer}\nc;3\n")
-    with pytest.warns(UserWarning, match=f"row 2.*{message}"):
-        assert load_task(path)["answer"][1] == answer
-
-
 def test_validation_rows_come_from_the_training_split():
     train, validation, test = (set(load_task("demo", split)["question"]) for split in ("train", "validation", "test"))
     assert len(validation) == 48 and validation < train and not train & test
@@ -304,7 +297,8 @@ def test_a_task_reads_the_hubs_own_columns(monkeypatch, task):
     [
         ("gsm8k", {"train": 7473, "test": 1319}),
         ("asdiv-aug", {"test": 1038}),
-        ("aqua", {"train": 2728, "test": 254}),
+        ("aqua", {"test": 254}),
+        ("aqua-flan", {"train": 2728, "test": 254}),
         ("strategyqa", {"train": 1832, "test": 458}),
         ("date-understanding", {"test": 250}),
     ],

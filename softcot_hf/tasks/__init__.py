@@ -24,6 +24,9 @@ def load_task(
     subset: str | None = None,
     question_template: str | None = None,
     first_position: int | None = None,
+    ignore_columns: list[str] | None = None,
+    label_separator: str | None = None,
+    decimal_mark: str | None = None,
 ) -> "Dataset":
     """Read questions and answers, as the model will see them.
 
@@ -34,11 +37,14 @@ def load_task(
         data_dir: A folder with copies of the named tasks. Default: download them from the Hub.
         question_column: The column of questions. Default: find it by its name.
         answer_column: The column of answers. Default: find it by its name.
-        rationale_column: The column of worked solutions. Default: `rationale`, if there is one.
+        rationale_column: The column of worked solutions. Default: find it by its name, if there is one.
         kind: How answers are compared. Default: infer it from them.
         subset: A Hub data set's config, or an Excel file's sheet.
         question_template: Columns to join into the question, as in `"{Body} {Question}"`.
         first_position: Whether answers that are an option's position count from 0 or 1. Default: infer it.
+        ignore_columns: Columns to leave out, as if the data did not have them.
+        label_separator: The mark between several labels in one cell, such as `#`. Default: infer it.
+        decimal_mark: Whether `.` or `,` comes before the decimals of an answer. Default: infer it.
 
     Returns:
         A data set with the strings `id`, `question`, `answer`, `rationale` (None where there is none) and `kind`. It
@@ -48,7 +54,18 @@ def load_task(
 
     folder = None if data_dir is None else os.fspath(data_dir)
     columns = question_column, answer_column, rationale_column
-    rows = DataSource(source, folder, *columns, kind, subset, question_template, first_position).rows(split)
+    rows = DataSource(
+        source,
+        folder,
+        *columns,
+        kind,
+        subset,
+        question_template,
+        first_position,
+        ignore_columns,
+        label_separator,
+        decimal_mark,
+    ).rows(split)
     text = Value("string")
     optional = {"aliases": [text], "earlier_turns": [{"role": text, "content": text}], "completion": text}
     features = dict.fromkeys(FIELDS, text) | {key: optional[key] for key in optional if any(key in row for row in rows)}

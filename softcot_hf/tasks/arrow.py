@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow
 
-from .values import ClassName, Record, Records, numbered
+from .values import ClassName, Record, Records, Struct, numbered
 
 _SHORT_FLOATS = {pyarrow.float32(): np.float32, pyarrow.float16(): np.float16}
 
@@ -29,8 +29,12 @@ def _decoded(value: Any, data_type: pyarrow.DataType, feature: Any) -> Any:
         name = ClassName(feature["names"][value])
         name.number = value
         return name
+    if isinstance(value, list) and pyarrow.types.is_map(data_type):
+        return {key: _decoded(item, data_type.item_type, None) for key, item in value}
     if isinstance(value, list) and hasattr(data_type, "value_type"):
         return [_decoded(item, data_type.value_type, feature.get("feature")) for item in value]
     if isinstance(value, dict) and pyarrow.types.is_struct(data_type):
-        return {field.name: _decoded(value[field.name], field.type, feature.get(field.name)) for field in data_type}
+        return Struct(
+            {field.name: _decoded(value[field.name], field.type, feature.get(field.name)) for field in data_type}
+        )
     return value

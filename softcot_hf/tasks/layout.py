@@ -10,7 +10,7 @@ from .chats import is_chat
 from .names import bare_name, column_key, find, find_all
 from .options import option_columns
 from .tables import NO_HEADER
-from .values import Record, is_list, unpacked
+from .values import Record, is_list, is_nested, unpacked
 
 FIELDS = ("id", "question", "answer", "rationale", "kind")
 # Only a name in braces is replaced, so a template can run no code and a value is never read as a template.
@@ -26,6 +26,9 @@ class Columns:
     rationale: str | None = None
     template: str | None = None
     first_position: int | None = None
+    label_separator: str | None = None
+    ignored: tuple[str, ...] = ()
+    sort_labels: bool = True
     only_named: bool = False  # read these columns and a list in `options`, and look for nothing else
 
     @property
@@ -101,7 +104,7 @@ def find_layout(records: list[Record], spelled: dict[str, str], columns: Columns
     was_named = layout.question, layout.answer
     if columns.template is None:
         layout.question = layout.question or find(names.QUESTIONS, free())
-    layout.answer = layout.answer or find(names.ANSWERS, free())
+    layout.answer = layout.answer or next(iter(answer_columns(records, free())), None)
     chat = next((key for key in find_all(names.CHATS, free()) if is_chat(_first(records, key))), None)
     if chat and not (columns.template or was_named[0] or (layout.question and layout.answer)):
         layout.question = chat
@@ -115,14 +118,16 @@ def find_layout(records: list[Record], spelled: dict[str, str], columns: Columns
         if needs_answer and not layout.answer:
             raise ValueError(no_column("answer", "answer", list(spelled.values())))
 
-    if layout.answer == "completion" and not was_named[1]:
-        layout.answer, layout.completion = None, "completion"
-        layout.answer = find(names.ANSWERS, free())
-    elif "completion" in spelled and set(FIELDS) <= set(spelled):  # as `load_task` writes it
+    is_rated = not was_named[1] and bare_name(layout.answer) in names.RATINGS
+    if layout.answer and (
+        is_chat(_first(records, layout.answer)) or (layout.answer == "completion" and not was_named[1])
+    ):
+        layout.answer, layout.completion = None, layout.answer
+        layout.answer = None if was_named[1] else next(iter(answer_columns(records, free())), None)
+    elif "completion" in free() and (is_rated or set(FIELDS) <= set(spelled)):  # `load_task` writes the fields
         layout.completion = "completion"
-    # Data whose columns are as named has a rationale only if that is named too, since it decides the recipe.
-    if (layout.question, layout.answer) != (was_named[0] or "question", was_named[1] or "answer"):
-        layout.rationale = layout.rationale or find(names.RATIONALES, free())
+    rationales = (key for key in find_all(names.RATIONALES, free()) if not names.is_number(str(_first(records, key))))
+    layout.rationale = layout.rationale or next(rationales, None)
     layout.aliases = find(names.ALIASES, free())
     layout.system_prompt = find(names.SYSTEM_PROMPTS, free())
     layout.earlier_turns = next(
@@ -133,6 +138,12 @@ def find_layout(records: list[Record], spelled: dict[str, str], columns: Columns
         layout.before = _adding(find_all(("instruction", *headings, *names.CONTEXTS), free()), layout.question, records)
         layout.after = _adding(find_all(names.INPUTS, free()), layout.question, records)
     return layout
+
+
+def answer_columns(records: list[Record], keys: list[str]) -> list[str]:
+    """The columns that are named like an answer, best first. Beside a query, `sql` may be only its parse tree."""
+    found = find_all(names.ANSWERS, keys)
+    return [key for key in found if not (key == "sql" and "query" in records[0] and is_nested(_first(records, key)))]
 
 
 def no_column(role: str, name: str, found: list[str]) -> str:

@@ -31,10 +31,12 @@ INPUTS = _names("input inputs")
 OPTIONS = _names("options choices answer_choices answer_options endings candidates alternatives")
 # A list in one of these is a single answer with several parts. Elsewhere it is several right answers.
 COLLECTIONS = _names("labels intents entities tags categories keywords slots json")
+# No other column is taken for the answer beside one of these.
+SURE_ANSWERS = _names("answer answer_key final_answer correct_answer gold_answer expected_answer ground_truth answers")
 ANSWERS = (
-    _names(
-        "answer answer_key final_answer correct_answer gold_answer expected_answer ground_truth answers correct "
-        "correct_option cop answer_index answer_idx best_answer golden_answers target targets target_text gold "
+    SURE_ANSWERS
+    + _names(
+        "correct correct_option cop answer_index answer_idx best_answer golden_answers target targets target_text gold "
         "label_text label_name gold_label label output outputs output_text expected_output expected response "
         "completion solution solutions l_solutions final_ans reference references sql query result"
     )
@@ -43,8 +45,13 @@ ANSWERS = (
 )
 # Beside a question these more often describe it than answer it.
 CLASSES = _names("category intent class sentiment topic emotion queue department tag summary")
+LABEL_SETS = _names("intents tags categories classes topics emotions keywords")
+# Beside a reply these judge it, unless the reply states them.
+RATINGS = _names("label correct is_correct accepted approved thumbs thumbs_up rating score reward feedback")
+REPLIES = _names("answer completion response reply output")
+TOOLS = _names("tools functions")
 ALIASES = _names("aliases answer_aliases possible_answers accepted_answers alternative_answers correct_answers")
-RATIONALES = _names("solution explanation reasoning chain_of_thought cot exp steps")
+RATIONALES = _names("solution explanation reasoning reasoning_content thinking chain_of_thought cot exp steps")
 SYSTEM_PROMPTS = _names("system system_prompt system_message")
 EARLIER_TURNS = _names("earlier_turns history")
 GROUPS = _names("paragraphs qas questions")  # lists of records that share the columns around them
@@ -71,6 +78,12 @@ def find_all(names: Iterable[str], columns: Iterable[str]) -> list[str]:
 
 def find(names: Iterable[str], columns: Iterable[str]) -> str | None:
     return next(iter(find_all(names, columns)), None)
+
+
+def is_class_column(name: object) -> bool:
+    """Whether a column's name says that it holds one class or several."""
+    bare = bare_name(name)
+    return bare != "summary" and (bare in CLASSES + LABEL_SETS or "label" in bare)
 
 
 def looks_like_data(cell: str) -> bool:

@@ -15,7 +15,7 @@ from .values import Records, numbered
 @dataclass(frozen=True)
 class Task:
     kind: str
-    hub: tuple[str, str | None]  # id and config
+    hub: tuple[str, str | None] | None  # id and config
     files: dict[str, str]  # each split's file, under `data_dir`
     columns: Columns = Columns()
     cuts: dict[str, slice] | None = None  # where the splits are parts of the Hub's one `train` split
@@ -43,6 +43,13 @@ TASKS = {
     "aqua": Task(
         "choice",
         ("deepmind/aqua_rat", "raw"),
+        {"train": "aqua/train.json", "test": "aqua/test.json"},
+        Columns(answer="correct"),
+        tidy=_bare_letter,
+    ),
+    "aqua-flan": Task(
+        "choice",
+        None,
         {"train": "aqua/flan_train.tsv", "test": "aqua/test.json"},
         Columns(answer="correct"),
         tidy=_bare_letter,
@@ -70,12 +77,18 @@ def task_records(name: str, split: str, data_dir: Path | None) -> Records:
     if split not in task.files:
         raise MissingSplitError(f"{name} has no {split} split. It has: {', '.join(task.files)}.")
     if data_dir is None:
+        if task.hub is None:
+            raise ValueError(f"{name} is not on the Hub. Give --data-dir, a folder that holds {task.files[split]}.")
         failure = f"Cannot fetch {name} from the Hub's {task.hub[0]}. Go online, or give a copy with --data-dir."
         records = memory_records(load_from_hub(*task.hub, failure), "train" if task.cuts else split, name)
     elif not data_dir.is_dir():
         raise MissingSplitError(f"There is no folder {data_dir}. Correct --data-dir, or leave it out to use the Hub.")
     elif not (path := data_dir / task.files[split]).is_file():
-        raise MissingSplitError(f"The {split} split of {name} should be at {path}. Without --data-dir, the Hub has it.")
+        advice = " Without --data-dir, the Hub has it." if task.hub else ""
+        for other, its in TASKS.items():
+            if its.files.get("test") == task.files["test"] and (data_dir / its.files.get(split, "")).is_file():
+                advice += f" The rows in {its.files[split]} are the task {other}."
+        raise MissingSplitError(f"The {split} split of {name} should be at {path}.{advice}")
     else:
         records = _flan_records(path) if path.suffix == ".tsv" else read_records(path)
     kept = list(records)[task.cuts[split] if task.cuts else slice(None)]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from ..scoring import KINDS
 from .demo import demo_rows
 from .files import SUFFIXES, file_format, read_records
-from .kinds import check_answers, settle_kinds
+from .kinds import check_answers, settle_decimal_mark, settle_kinds
 from .layout import Columns
 from .public import TASKS, hub_records, task_records
 from .rows import Table
@@ -47,6 +47,9 @@ class DataSource:
         subset: A Hub data set's config, or a workbook's sheet.
         question_template: Columns to join into the question, as in `{Body} {Question}`.
         first_position: Whether answers that are positions count from 0 or 1.
+        ignore_columns: Columns to leave out, as if the data did not have them.
+        label_separator: The mark between several labels in one cell, such as `#`.
+        decimal_mark: Whether `.` or `,` comes before the decimals of an answer.
     """
 
     data: Data = field(
@@ -55,7 +58,7 @@ class DataSource:
     data_dir: str | None = _option(None, "A folder with copies of the named tasks. Default: download from the Hub.")
     question_column: str = _option("question", "The column of questions. Default: find it by its name.")
     answer_column: str = _option("answer", "The column of answers. Default: find it by its name.")
-    rationale_column: str | None = _option(None, "The column of worked solutions. Default: rationale, if there is one.")
+    rationale_column: str | None = _option(None, "The column of worked solutions. Default: find it by its name.")
     kind: str | None = _option(None, f"How answers are compared: {', '.join(KINDS)}. Default: infer it from them.")
     subset: str | None = _option(None, "A Hub data set's config, or an Excel file's sheet. Default: the usual one.")
     question_template: str | None = _option(
@@ -63,6 +66,13 @@ class DataSource:
     )
     first_position: int | None = _option(
         None, "Whether answers that are an option's position count from 0 or 1. Default: infer it.", choices=(0, 1)
+    )
+    ignore_columns: list[str] | None = _option(None, "Columns to leave out, as if the data did not have them.")
+    label_separator: str | None = _option(
+        None, "The mark between several labels in one cell, such as '#'. Default: infer it."
+    )
+    decimal_mark: str | None = _option(
+        None, "Whether . or , comes before the decimals of an answer. Default: infer it.", choices=(".", ",")
     )
 
     def __post_init__(self) -> None:
@@ -72,6 +82,12 @@ class DataSource:
             self.data_dir = os.fspath(self.data_dir)
         if self.first_position not in (None, 0, 1):
             raise ValueError(f"first_position must be 0 or 1, not {self.first_position!r}.")
+        if self.decimal_mark not in (None, ".", ","):
+            raise ValueError(f"decimal_mark must be '.' or ',', not {self.decimal_mark!r}.")
+        if self.label_separator == "":
+            raise ValueError("label_separator is empty. Give the mark between labels, such as '#'.")
+        if isinstance(self.ignore_columns, str):
+            self.ignore_columns = [self.ignore_columns]
 
     @property
     def name(self) -> str:
@@ -105,7 +121,9 @@ class DataSource:
         task = TASKS.get(self.data) if isinstance(self.data, str) else None
         kind = self.kind or (task.kind if task else None)
         table = self._table(split, kind, keep_columns)
-        settle_kinds(table.rows, table.places, kind, table.has_labels)
+        settle_kinds(table.rows, table.places, kind, table.classes, is_marked=not keep_columns)
+        if self.decimal_mark or not keep_columns:
+            settle_decimal_mark(table.rows, table.places, self.decimal_mark or ("." if task else None))
         if not keep_columns:
             check_answers(table.rows, table.places)
         return self._part(table.rows, split)
@@ -131,33 +149,42 @@ class DataSource:
             return rows
         if begun := self._matching(rows, fingerprint, limit):
             return begun
-        try:
-            named = self._part(self._table(split, self.kind, only_named=True).rows, split)
-        except ValueError:
-            return rows
-        if begun := self._matching(named, fingerprint, limit):
-            warn(
-                f"This folder was begun with only the named columns of {self.name}, as they stand, and goes on so. "
-                "Use a new folder to read the data in full."
-            )
-        return begun or rows
+        for reading in ({"sort_labels": False}, {"only_named": True}):
+            try:
+                earlier = self._part(self._table(split, self.kind, **reading).rows, split)
+            except ValueError:
+                continue
+            if begun := self._matching(earlier, fingerprint, limit):
+                how = "only the named columns" if "only_named" in reading else "the labels"
+                warn(
+                    f"This folder was begun with {how} of {self.name}, as they stand, and goes on so. "
+                    "Use a new folder to read the data as it is read today."
+                )
+                return begun
+        return rows
 
     def _matching(self, rows: list[Row], fingerprint: str, limit: int | None) -> list[Row] | None:
-        for kind in [self.kind] if self.kind else ("text", "number", "choice", "yes_no"):
+        for kind in [self.kind] if self.kind else KINDS:
             candidates = [row | {"kind": kind} for row in rows]
             if rows_fingerprint(candidates[:limit]) == fingerprint:
                 return candidates
         return None
 
-    def _table(self, split: str, kind: str | None, keep_columns: bool = False, only_named: bool = False) -> Table:
+    def _table(self, split: str, kind: str | None, keep_columns: bool = False, **reading: Any) -> Table:
         if split not in SPLITS:
             raise ValueError(f"Unknown split {split!r}. Choose from {', '.join(SPLITS)}.")
         data, split = self.data, "train" if split == "validation" else split
         label = data if isinstance(data, str) else "The data"
-        columns = Columns(self.question_column, self.answer_column, self.rationale_column, only_named=only_named)
+        columns = Columns(self.question_column, self.answer_column, self.rationale_column, **reading)
         if isinstance(data, str) and data in (*TASKS, "demo"):
             columns = replace(TASKS[data].columns if data in TASKS else Columns(), only_named=True)
-        columns = replace(columns, template=self.question_template, first_position=self.first_position)
+        columns = replace(
+            columns,
+            template=self.question_template,
+            first_position=self.first_position,
+            label_separator=self.label_separator,
+            ignored=tuple(self.ignore_columns or ()),
+        )
         return Table(self._records(split, label, columns.named), label, columns, kind, keep_columns)
 
     def _records(self, split: str, label: str, named: list[str]) -> Records:

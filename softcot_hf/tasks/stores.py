@@ -14,6 +14,7 @@ _SPLIT_WORDS = {
     "test": "test|testing|eval|evaluation",
     "validation": "validation|valid|val|dev",
 }
+_PART_NUMBER = re.compile(r"(?<=-of-\d{5})-[0-9a-f]+|(?<![v\d])\d+")  # the Hub may add a hash; v2 is a version
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json")
 
 
@@ -70,8 +71,12 @@ def folder_records(folder: Path, split: str, subset: str | None, columns: Sequen
         files = splits[_stored_split(split, splits, str(folder))]
     if len({file_format(file) for file in files}) > 1:
         raise ValueError(f"{folder} holds {split} files of several formats, such as {files[0].name}. Name one file.")
-    if len(files) > 1 and len({re.sub(r"\d", "", file.name) for file in files}) > 1:
-        warn(f"{folder}: these files are read as one split: {', '.join(file.name for file in files[:10])}.")
+    names = {_PART_NUMBER.sub("", file.name) for file in files if file.parent.name not in _SPLIT_WORDS}
+    if len(names) > 1:
+        raise ValueError(
+            f"{folder} holds files that may not belong together: {', '.join(file.name for file in files[:10])}. "
+            f"Name one file, or move those that are one split into {folder / split}."
+        )
     return (
         (f"{file.relative_to(folder)}, {where}", record)
         for file in files

@@ -12,7 +12,7 @@ from typing import Any
 
 from . import names
 from .names import bare_name, column_key
-from .values import Records, quoted, warn
+from .values import Records, quoted
 
 MAX_UNPACKED_BYTES = 2**30
 NO_HEADER = "The table seems to have no header. Add a first line that names its columns, such as question and answer."
@@ -43,7 +43,7 @@ def _split_lines(lines: list[str], skipped: int, delimiter: str, source: str) ->
     reader = csv.reader(
         io.StringIO("\n".join(lines[skipped:])), delimiter=delimiter, skipinitialspace=True, strict=True
     )
-    number, warned = 0, False  # the header is row 0
+    number = 0  # the header is row 0
     while True:
         start = skipped + reader.line_num
         where = f"{source}, row {number or 1} (line {start + 1})"
@@ -56,10 +56,10 @@ def _split_lines(lines: list[str], skipped: int, delimiter: str, source: str) ->
         if cells is None:
             return
         end = skipped + reader.line_num
-        if not warned and (warned := _each_is_a_row(lines[start:end], lines[skipped], delimiter, len(cells))):
-            warn(
+        if _each_is_a_row(lines[start:end], lines[skipped], delimiter, len(cells)):
+            raise ValueError(
                 f"{where}: a quote joins lines {start + 1} to {end} into one row, though each looks like a row. "
-                "If it is a stray quote, remove it or double it."
+                "Remove a stray quote. If they are one row, save the table as .xlsx or .jsonl."
             )
         number += _has_text(cells)
         yield start + 1, cells
@@ -73,7 +73,7 @@ def _each_is_a_row(lines: list[str], header: str, delimiter: str, width: int) ->
 
 
 def workbook_records(data: bytes, sheet: str | None, source: str, columns: Sequence[str]) -> Records:
-    """The rows of the named sheet, or else of the first that has a header."""
+    """The rows of the named sheet, or else of the only one that has a header."""
     sheets = _read_sheets(data, source)
     if sheet is not None and sheet not in sheets:
         raise ValueError(f"{source} has no sheet {sheet!r}. It has: {', '.join(sheets)}.")
@@ -82,7 +82,9 @@ def workbook_records(data: bytes, sheet: str | None, source: str, columns: Seque
     if not tables:
         return iter(())
     if sheet is None and len(tables) > 1:
-        warn(f"{source}: only the sheet {tables[0]!r} is read. For {tables[1]!r}, give its name as --subset.")
+        raise ValueError(
+            f"{source} has several sheets of rows: {', '.join(map(repr, tables))}. Name one with --subset."
+        )
     sheet = sheet or tables[0]
     return _records(islice(enumerate(sheets[sheet], 1), headers[sheet], None), source)
 
@@ -138,7 +140,6 @@ def _records(lines: Lines, source: str) -> Records:
         return
     header = [str(cell).strip() for cell in first[1]]
     if len(header) == 2 and names.is_number(header[1]) and names.looks_like_data(header[0]):
-        warn(f"{source} has no header, so its two columns are read as the question and the answer.")
         header, lines = ["question", "answer"], chain([first], lines)
     keys = list(map(column_key, header))
     if twice := [key for key, count in Counter(keys).items() if key and count > 1]:

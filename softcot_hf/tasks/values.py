@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,6 +29,13 @@ class ClassName(str):
 
     number: int
 
+
+class Struct(dict[str, Any]):
+    """An object from Parquet or `datasets`, which fill in the keys that only other rows have with None."""
+
+
+# NumPy prints a list with no commas, which Python would read as one long string: ['a' 'b'].
+_LISTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++)(\s++(?=['"\w-]))?""")
 
 JSON_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
 
@@ -103,17 +111,20 @@ def as_lines(value: Any, role: str) -> str:
 
 def as_json(value: Any) -> str:
     """Compact JSON with sorted keys, so that every file format gives the same text."""
-    return json.dumps(as_python(value), ensure_ascii=False, separators=(",", ":"), sort_keys=True, default=str)
+    plain = as_python(value, keep_padding=False)
+    return json.dumps(plain, ensure_ascii=False, separators=(",", ":"), sort_keys=True, default=str)
 
 
-def as_python(value: Any, depth: int = 0) -> Any:
-    """The value in Python's own types, with numbers as numbers."""
+def as_python(value: Any, keep_padding: bool = True, depth: int = 0) -> Any:
+    """The value in Python's own types, with numbers as numbers. The padding is the None in a `Struct`."""
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
     if isinstance(value, Mapping):
-        return {str(key): as_python(item, depth + 1) for key, item in value.items()}
+        is_padded = isinstance(value, Struct) and not keep_padding
+        keys = [key for key in value if not (is_padded and value[key] is None)]
+        return {str(key): as_python(value[key], keep_padding, depth + 1) for key in keys}
     if is_list(value):
-        return [as_python(item, depth + 1) for item in value]
+        return [as_python(item, keep_padding, depth + 1) for item in value]
     if isinstance(value, Number):
         return json.loads(value)
     if isinstance(value, ClassName):
@@ -126,9 +137,14 @@ def as_python(value: Any, depth: int = 0) -> Any:
 def unpacked(value: Any) -> Any:
     """The list or object that a table's cell spells in JSON or as pandas writes it. Any other value is returned."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and len(value) <= MAX_TEXT_CHARACTERS:
-        for parse in (JSON_DECODER.decode, ast.literal_eval):
+        for parse in (JSON_DECODER.decode, _python_value):
             try:
                 return parse(value.strip())
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 continue
     return value
+
+
+def _python_value(text: str) -> Any:
+    value = ast.literal_eval(_LISTED_ITEM.sub(lambda item: item[1] + ", " * bool(item[2]), text))
+    return sorted(value) if isinstance(value, set) else value
