@@ -48,9 +48,13 @@ class SoftCoTConfig(PreTrainedConfig):
     # Where in its repo a model is: `subfolder` and `variant`.
     backbone_location: dict[str, str] | None = None
     assistant_location: dict[str, str] | None = None
-    # Of a local model's weights. A folder has no revision, and may be replaced in place.
+    # Of a local model's weight files. A folder has no revision, and may be replaced in place.
     backbone_fingerprint: str | None = None
     assistant_fingerprint: str | None = None
+    # The `fingerprint` of the weights as they were loaded, and whether the user handed them over (`in_memory`).
+    backbone_weights: dict[str, Any] | None = None
+    assistant_weights: dict[str, Any] | None = None
+    stores_assistant_tokenizer: bool = False  # because it is not the assistant's own
 
     num_thoughts: int = 4
     instruction: str | None = None

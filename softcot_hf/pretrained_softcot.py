@@ -12,17 +12,19 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from . import prompts
 from .configuration_softcot import SoftCoTConfig
-from .engine import check_embeddings
+from .engine import check_embeddings, portable_defaults
 from .engine.int8 import check_int8
 from .methods import METHODS, method_class
+from .methods.projector import FittedProjector
 from .processing.examples import end_of_turn_id
 from .processing.reader import QuestionReader, context_length
 from .processing.template import configure_tokenizer
-from .saving.card import CARD_NAME, TAGS, hub_models, updated_card, write_card
+from .saving.card import CARD_NAME, updated_card, write_card
 from .saving.config import check_frozen, read_config, record_frozen, stored_source
-from .saving.folder import QUESTIONS_NAME, saving_to
+from .saving.folder import ASSISTANT_TOKENIZER_FOLDER, QUESTIONS_NAME, finish_saving, saving_to
 from .saving.frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
-from .saving.hub import push_model
+from .saving.hub import prepare_repo, push_model
+from .saving.trainer_hub import TRAINER_METHODS
 from .saving.weights import all_finite, keep_frozen_out, read_weights, weights_fingerprint
 from .scoring import check_kind
 from .upstream import AUTO_CLASS_ARGUMENTS, ModelHooks, input_device, keep_4bit_trainable, optional_file
@@ -35,6 +37,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
 
     default_method: ClassVar[str] = "softcot"
     supports_gradient_checkpointing = True
+    trainer_methods: ClassVar = TRAINER_METHODS
 
     config: SoftCoTConfig
     backbone: PreTrainedModel
@@ -140,7 +143,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         model._attach(frozen, models, tokenizer, quantization)
         model._adopt_generation_config()
         model._calibrate(free)
-        config.name_or_path = config.backbone_name_or_path or ""  # the Trainer's own card names it as the base model
+        config.name_or_path = config.backbone_name_or_path or ""
         return model
 
     @classmethod
@@ -155,6 +158,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         quantization: str | None = None,
         embeddings_only: bool = False,
         generation_config: GenerationConfig | None = None,
+        allow_other_weights: bool = False,
         **kwargs: Any,
     ) -> Self:
         """Load a trained model and the frozen models that it names.
@@ -168,6 +172,8 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             quantization: `int8` runs the frozen models in int8 on a CPU, wherever they need no gradients.
             embeddings_only: Leave out the backbone's layers, for decoding on a vLLM server.
             generation_config: To use in place of the stored one.
+            allow_other_weights: Take a backbone or an assistant whose weights are not those that were trained with,
+                such as a fine-tuned copy. Measure the result before you rely on it.
             **kwargs: Loading options as for `from_models`, and changes to how the model is prompted, such as
                 `instruction`, `system_prompt`, `chat_template_kwargs` or `num_thoughts`.
 
@@ -180,6 +186,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             kwargs.pop(name, None)
         hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
         hub |= {"revision": revision, "subfolder": subfolder or ""}
+        finish_saving(Path(repo, subfolder or ""))
         config = read_config(repo, hub, kwargs)
         chosen = method_class(config.method)
         chosen.check_config(config)
@@ -189,13 +196,18 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         frozen = find_frozen({role: stored_source(config, role, override) for role, override in overrides}, kwargs)
         only_embeddings = embeddings_only and not chosen.tunes_backbone
         models = load_models(frozen, only_embeddings, chosen.variant(config).takes_encoder)
-        check_frozen(config, frozen, models)
+        check_frozen(config, frozen, models, allow_other_weights)
+        if config.stores_assistant_tokenizer and frozen[1].given_tokenizer is None:
+            place = hub | {"subfolder": Path(subfolder or "", ASSISTANT_TOKENIZER_FOLDER).as_posix()}
+            frozen[1].given_tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **place)
         if optional_file(repo, "tokenizer_config.json", **hub):
             tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **hub)
-        else:  # a stock Trainer pushes none in mid-run
+        else:  # it was pushed without one
             tokenizer = frozen[0].tokenizer()
         model = cls._class_for(config.method)(config)
         model._attach(frozen, models, tokenizer, quantization)
+        if isinstance(projector := getattr(model, "projector", None), FittedProjector) and "projector.bias" in weights:
+            projector.resize(len(weights["projector.bias"]))  # it keeps its slots, whatever the number of thoughts
         model.load_state_dict(weights)
         model.generation_config = generation_config or GenerationConfig.from_pretrained(
             repo, GENERATION_CONFIG_NAME, **hub
@@ -226,7 +238,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         repo_id = kwargs.pop("repo_id", folder.name)
         kwargs.pop("max_shard_size", None)  # the format has one weights file
         if is_main_process:
-            self._save(folder, str(folder), **kwargs)
+            self._save(folder, **kwargs)
             if push_to_hub:
                 self.push_to_hub(repo_id, **hub)
 
@@ -244,27 +256,27 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         tags: list[str] | None = None,
         card: str | os.PathLike[str] | None = None,
     ) -> Any:
-        """Upload the files that `save_pretrained` writes, and no others.
+        """Upload the model's files, without local paths or the hashes of the training questions.
 
         Args:
             repo_id: The repo, which is created if need be.
             commit_message: The commit's subject.
             commit_description: The commit's body.
-            private: Whether a new repo is private.
+            private: Whether the repo must be private. Default: only if the model stores JSON values from its rows.
             token: A token that may write. Default: the one from `hf auth login`.
             revision: The branch to push to.
             create_pr: Open a pull request in place of committing.
             max_shard_size: Ignored, because the format has one weights file.
             tags: More tags for the model card.
-            card: A `README.md` whose own text the pushed card keeps. Default: the repo's.
+            card: A `README.md` whose own text the pushed card keeps, beside that of the repo's.
 
         Returns:
             The commit's `CommitInfo`.
         """
         return push_model(
-            lambda folder, name: self._save(folder, name, tags or ()),
-            repo_id,
-            private=private,
+            lambda folder: self._save(folder, tags or ()),
+            self.weights_fingerprint(),
+            prepare_repo(self.config, repo_id, private, token, create_pr),
             token=token,
             revision=revision,
             card=Path(card) if card else None,
@@ -381,8 +393,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             check_embeddings(self.backbone)
         self.config.max_position_embeddings = context_length(self.backbone.config)
         self._connect(frozen[1].tokenizer() if frozen[1:] else None)
-        # The stock Trainer replaces our card with its own when it pushes, but lists these tags in it.
-        self.add_model_tags([*TAGS, self.method.name, *(f"base_model:adapter:{n}" for n in hub_models(self.config))])
+        self.config.stores_assistant_tokenizer = any(part.given_tokenizer is not None for part in frozen[1:])
         self.eval()
 
     def _connect(self, assistant_tokenizer: PreTrainedTokenizerBase | None) -> None:
@@ -405,9 +416,9 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         self._as_built = self.weights_fingerprint(), left_at_default
 
     def _adopt_generation_config(self) -> None:
-        """The backbone's, with the chat template's end of turn as an end token."""
+        """The backbone's, as far as every engine applies it, with the chat template's end of turn as an end token."""
         own = getattr(self.backbone, "generation_config", None) or self.frozen["backbone"].generation_config()
-        generation = GenerationConfig(**{key: value for key, value in own.to_dict().items() if key[0] != "_"})
+        generation = portable_defaults(own)
         ends = generation.eos_token_id
         ends = list(dict.fromkeys([*([ends] if isinstance(ends, int) else ends or ()), end_of_turn_id(self.tokenizer)]))
         self.config.eos_token_id = generation.eos_token_id = ends if len(ends) > 1 else ends[0]
@@ -415,19 +426,20 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         self.config.bos_token_id = generation.bos_token_id
         self.generation_config = generation
 
-    def _save(self, folder: Path, name: str, tags: Any = (), **kwargs: Any) -> None:
-        """`name` is what the card's example loads."""
+    def _save(self, folder: Path, tags: Any = (), **kwargs: Any) -> None:
         if not all_finite(self.state_dict().values()):
             raise ValueError(
                 "The trained weights hold NaN or infinity, so they were not saved. Training has diverged: go back to "
                 "an earlier checkpoint, and lower the learning rate."
             )
         with saving_to(folder) as staging:
-            card = updated_card(folder, self.config, self.weights_fingerprint(), name, tags=tags)
+            card = updated_card(folder, self.config, self.weights_fingerprint(), str(folder), tags=tags)
             (staging / CARD_NAME).write_text(card, encoding="utf-8")
             super().save_pretrained(staging, **kwargs)
             configure_tokenizer(self.tokenizer, self.config, self.method.num_markers)
             self.tokenizer.save_pretrained(staging)
+            if self.config.stores_assistant_tokenizer:
+                self.reader.assistant_tokenizer.save_pretrained(staging / ASSISTANT_TOKENIZER_FOLDER)
             if self.training_questions:
                 (staging / QUESTIONS_NAME).write_text("\n".join(sorted(self.training_questions)), encoding="utf-8")
             self.method.save_extra_files(staging)

@@ -9,9 +9,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial, wraps
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -202,6 +202,14 @@ class ModelHooks:
 
     _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
 
+    trainer_methods: ClassVar[dict[str, Callable[..., Any]]]  # by name, what a Trainer calls in place of its own
+
+    @property
+    def accepts_loss_kwargs(self) -> bool:
+        """A Trainer reads this as it is built, before it makes a repo. A model has no other way to learn of one."""
+        _guard_trainer()
+        return True
+
     def _init_weights(self, module: nn.Module) -> None:
         """`post_init` would draw random weights for parts that initialise themselves."""
 
@@ -211,6 +219,41 @@ class ModelHooks:
             "This model cannot run under DataParallel, which would copy both frozen models at every step. Train with "
             "ProjectorTrainingArguments, which uses one GPU for each process, and launch with torchrun to use several."
         )
+
+
+@cache
+def _guard_trainer() -> None:
+    """Keep the stock `Trainer` from publishing or storing what is private. With any other model it acts as before.
+
+    A model cannot add a callback, and no callback decides what is uploaded. This waits for a Trainer to be built,
+    because importing one takes seconds.
+    """
+    from transformers import Trainer
+
+    def for_our_models(name: str) -> Callable[..., Any]:
+        stock = getattr(Trainer, name)
+
+        @wraps(stock)
+        def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            own = trainer.model.trainer_methods[name] if isinstance(trainer.model, ModelHooks) else stock
+            return own(trainer, *args, **kwargs)
+
+        return method
+
+    stock_save = Trainer._save
+
+    def save_without_token(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        token = trainer.args.hub_token
+        if isinstance(trainer.model, ModelHooks):
+            trainer.args.hub_token = None  # the arguments are pickled into the folder
+        try:
+            stock_save(trainer, *args, **kwargs)
+        finally:
+            trainer.args.hub_token = token
+
+    Trainer._save = save_without_token
+    for name in ("init_hf_repo", "create_model_card", "push_to_hub", "_push_from_checkpoint"):
+        setattr(Trainer, name, for_our_models(name))
 
 
 def use_one_gpu(args: Any) -> None:

@@ -22,6 +22,7 @@ def replies(folder, method):
 
 
 @pytest.mark.filterwarnings("ignore:A tuned prompt has one set")
+@pytest.mark.parametrize("released", ["1"], indirect=True)
 @pytest.mark.parametrize("name", ["model", "fitted", "plain", "converted", "softcot++"])
 def test_each_form_of_projector_exports_the_mean_controls_replies(released, name):  # noqa: F811
     frozen = {"backbone": "tiny/llama", "assistant": "tiny/qwen2"} if name == "model" else {}

@@ -59,17 +59,18 @@ def test_a_run_pushes_only_the_models_files_and_no_token_and_every_push_loads(hu
     assert card.data.base_model == ["maker/big", "maker/small"] and "name = 'user/trained'" in card.text
     assert "| learning rate | 5e-05 |" in card.text and "## Against zero-shot" in card.text
     own = {name for name in files if not name.startswith("last-checkpoint/")}
-    assert own == set(early) and "last-checkpoint/optimizer.pt" in files
+    assert all(name.startswith("last-checkpoint/") for name in early) and "last-checkpoint/optimizer.pt" in files
     assert own == {
         *("README.md", "config.json", "generation_config.json", "model.safetensors", "softcot_remote.py"),
-        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "training_questions.txt"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
     stored = [*files.values(), *(path.read_bytes() for path in out.rglob("*") if path.is_file())]
     assert not any(b"hf_SECRET" in content for content in stored)
 
     script = f"""
 import softcot_hf, transformers as t
-t.AutoModel.from_pretrained("user/trained", revision="{first}").solve(["Why?"], max_new_tokens=1)
+checkpoint = t.AutoModel.from_pretrained("user/trained", revision="{first}", subfolder="last-checkpoint")
+checkpoint.solve(["Why?"], max_new_tokens=1)
 print(type(t.AutoConfig.from_pretrained("user/trained")).__name__)
 print(type(t.AutoModelForCausalLM.from_pretrained("user/trained")).__name__)
 for name in ("maker/gated", "maker/bgi"):
@@ -96,4 +97,4 @@ trainer.push_to_hub()
 """
     python("-c", script, **hub.environment("author"))
     card = ModelCard(hub.files("user/bare")["README.md"].decode())
-    assert card.data.base_model == "maker/big" and {"softcot", "base_model:adapter:maker/small"} <= set(card.data.tags)
+    assert card.data.base_model == ["maker/big", "maker/small"] and "softcot" in card.data.tags

@@ -194,9 +194,7 @@ def test_a_local_model_replaced_in_place_does_not_reuse_results(refused, softcot
     weights["model.norm.weight"][0] += 1
     save_file(weights, folders[role] / "model.safetensors")
     for command in commands:
-        assert f"{role}_fingerprint was" in refused(*command)
-    with pytest.warns(UserWarning, match=f"The {role} in .* has other weights"):
-        AutoModel.from_pretrained(tmp_path / "m")
+        assert f"{role}_fingerprint was" in refused(*command, "--allow-other-weights")
 
 
 def test_a_backbone_changed_in_memory_does_not_reuse_results(model, data, tmp_path):

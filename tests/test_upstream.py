@@ -1,5 +1,6 @@
 """Each test pins an assumption of softcot_hf/upstream.py about another library."""
 
+import ast
 import inspect
 
 import pytest
@@ -166,3 +167,10 @@ def test_the_trainer_still_shifts_labels_for_a_declared_class(model, tmp_path):
 def test_loading_options_still_come_through_the_auto_classes(saved):
     assert AutoModel.from_pretrained(saved, attn_implementation="eager").backbone.config._attn_implementation == "eager"
     assert upstream.optional_file(saved, "none.txt") is None and upstream.optional_file(saved, "config.json")
+
+
+def test_the_trainer_uploads_and_pickles_only_in_the_methods_that_are_guarded():
+    methods = [node for node in ast.parse(inspect.getsource(Trainer)).body[0].body if isinstance(node, ast.FunctionDef)]
+    risky = ("upload_folder(", "create_repo(", "torch.save(self.args")
+    found = {method.name for method in methods if any(call in ast.unparse(method) for call in risky)}
+    assert found - {"_save_tpu"} == {"init_hf_repo", "push_to_hub", "_push_from_checkpoint", "_save"}

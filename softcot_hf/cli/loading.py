@@ -34,9 +34,11 @@ class Loading:
         "none", "int8 is faster on a CPU. 4bit and 8bit, by bitsandbytes, make the backbone smaller."
     )
     attn_implementation: str | None = option(None, "The attention implementation, as in from_pretrained.")
+    allow_other_weights: bool = option(False, "Load MODEL on frozen weights other than those it was trained with.")
 
     def saved(self, name: str, **options: Any) -> SoftCoTForCausalLM:
-        return SoftCoTForCausalLM.from_pretrained(name, self.backbone, self.assistant, **self._options(), **options)
+        options |= self._options() | {"allow_other_weights": self.allow_other_weights}
+        return SoftCoTForCausalLM.from_pretrained(name, self.backbone, self.assistant, **options)
 
     def beside(self, model: SoftCoTForCausalLM, name: str) -> SoftCoTForCausalLM:
         """A saved model that shares `model`'s backbone, and its assistant if that is the same too."""
@@ -44,11 +46,12 @@ class Loading:
         parts = {
             role: getattr(model, role)
             for role in model.method.roles
-            if getattr(config, f"{role}_name_or_path") == getattr(model.config, f"{role}_name_or_path")
+            if getattr(config, f"{role}_name_or_path") in (None, getattr(model.config, f"{role}_name_or_path"))
         }
         if "backbone" not in parts:
             raise ValueError(f"A rival needs the model's own backbone, and {name} has {config.backbone_name_or_path}.")
-        return SoftCoTForCausalLM.from_pretrained(name, **parts, **self._options())
+        options: dict[str, Any] = self._options() | {"allow_other_weights": self.allow_other_weights}
+        return SoftCoTForCausalLM.from_pretrained(name, **parts, **options)
 
     def new(self, **options: Any) -> SoftCoTForCausalLM:
         assert self.backbone

@@ -76,6 +76,11 @@ def check_export(config: SoftCoTConfig, folder: Path) -> None:
     """Raise if this model has no mean thoughts, or if storing them in `folder` would destroy anything."""
     if not config.assistant_hidden_size:
         raise ValueError(f"This model was trained as {config.method}, which has no assistant to do without.")
+    if config.sketch_fields:
+        raise ValueError(
+            "This model's thoughts hold a sketch of each reply, which their mean would lose, so it cannot do without "
+            "its assistant. Serve it as it is, or take `model.method.sketches(questions)` from the probes alone."
+        )
     refuse_foreign_files(folder)
     if holds_our_model(folder) and _SOURCE not in (read_config(folder, {}, {}).training or {}):
         raise FileExistsError(f"{folder} holds a model that is no earlier export. Choose another --output-dir.")
@@ -89,7 +94,7 @@ def _as_tuned_prompt(model: SoftCoTForCausalLM, thoughts: torch.Tensor) -> SoftC
         backbone_kwargs={"tokenizer": model.tokenizer},
     )
     dropped = {"method", *model.method.settings} - {"layout", *PromptTuning.settings}
-    kept = (name for name in SoftCoTConfig.__annotations__ if name not in dropped and not name.startswith("assistant_"))
+    kept = (name for name in SoftCoTConfig.__annotations__ if name not in dropped and "assistant_" not in name)
     exported.config.update({name: copy.deepcopy(getattr(model.config, name)) for name in kept})
     exported.generation_config = copy.deepcopy(model.generation_config)
     exported.training_questions = set(model.training_questions)

@@ -66,8 +66,13 @@ class FittedProjector(ScaledProjector):
 
     def __init__(self, in_features: int, out_features: int, slots: int) -> None:
         super().__init__(in_features, out_features)
-        self.centre, self.spread = self.centre.repeat(slots, 1), self.spread.repeat(slots, 1)
-        self.bias = nn.Parameter(self.bias.detach().repeat(slots, 1))
+        self.resize(slots)
+
+    def resize(self, slots: int) -> None:
+        """Keep the first so many slots, repeated if there are too few."""
+        own = [torch.atleast_2d(tensor.detach()) for tensor in (self.centre, self.spread, self.bias)]
+        self.centre, self.spread, bias = (tensor[torch.arange(slots) % len(tensor)] for tensor in own)
+        self.bias = nn.Parameter(bias)
 
     @torch.no_grad()
     def calibrate(self, states: Tensor, neutral: Tensor, embeddings: Tensor) -> None:
@@ -77,6 +82,8 @@ class FittedProjector(ScaledProjector):
     @torch.no_grad()
     def standardise(self, states: Tensor) -> None:
         """From `[questions, slots, width]`."""
+        if states.shape[1] != len(self.bias):
+            self.resize(states.shape[1])
         self.centre.copy_(states.float().mean(0))
         self.spread.copy_(spread_of(states))
 

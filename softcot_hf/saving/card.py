@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 
 from ..configuration_softcot import SoftCoTConfig
 from ..methods import method_class
+from ..probing.fields import stored_value_fields
 from ..results import write_atomically
 
 CARD_NAME = "README.md"
@@ -31,10 +32,10 @@ _EXAMPLE_QUESTIONS = {
     "json": "YOUR TEXT TO TURN INTO JSON",
 }
 _SNIPPET = """\
-from transformers import {loader}, AutoTokenizer
+{imports}
 
 name = {name!r}
-model = {loader}.from_pretrained(name, trust_remote_code=True)
+model = {loader}.from_pretrained(name, {copies}trust_remote_code=True)
 tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=True)
 
 chat = [{{"role": "user", "content": {question!r}}}]
@@ -50,9 +51,9 @@ def markdown_text(value: Any) -> str:
     return " ".join(text.split())
 
 
-def read_card(folder: Path) -> ModelCard:
+def read_card(folder: Path, name: str = CARD_NAME) -> ModelCard:
     """The folder's card, or an empty one."""
-    path = folder / CARD_NAME
+    path = folder / name
     if not path.exists():
         return ModelCard("---\n{}\n---\n")
     try:
@@ -83,6 +84,22 @@ def write_card(folder: Path, config: SoftCoTConfig, fingerprint: str, repo_id: s
     write_atomically(folder / CARD_NAME, updated_card(folder, config, fingerprint, repo_id or str(folder), keep_text))
 
 
+def join_cards(folder: Path, other: Path) -> None:
+    """Put the card `other` in the folder. It gains the metadata and own paragraphs that only the folder's has."""
+    if not other.is_file():
+        raise FileNotFoundError(f"There is no card at {other}.")
+    old, card = read_card(folder), read_card(other.parent, other.name)
+    tags = list(dict.fromkeys([*(old.data.get("tags") or ()), *(card.data.get("tags") or ())]))
+    for name, value in (old.data.to_dict() | card.data.to_dict() | {"tags": tags}).items():
+        card.data[name] = value
+    own_text = _section("about").sub("", old.text)
+    if _section("results").search(card.text):
+        own_text = _section("results").sub("", own_text)
+    present = {paragraph.strip() for paragraph in card.text.split("\n\n")}
+    kept = [paragraph for paragraph in own_text.split("\n\n") if paragraph.strip() not in {"", *present}]
+    write_atomically(folder / CARD_NAME, _content(card, "\n\n".join([card.text.strip(), *kept])))
+
+
 def write_results(folder: Path, fingerprint: str, markdown: str) -> None:
     card = read_card(folder)
     text = _put(card.text, "results", f"<!-- projector {fingerprint} -->\n## Results\n\n{markdown}")
@@ -108,16 +125,17 @@ def _about(config: SoftCoTConfig, name: str) -> str:
     method = method_class(config.method).variant(config)
     settings: dict[str, Any] = {}
     for role in method.roles:
-        revision = getattr(config, f"{role}_revision")
-        settings[role] = f"{getattr(config, f'{role}_name_or_path')}{f' at {revision[:8]}' if revision else ''}"
+        source, revision = getattr(config, f"{role}_name_or_path"), getattr(config, f"{role}_revision")
+        settings[role] = f"{source or 'not on the Hub'}{f' at {revision[:8]}' if revision else ''}"
     settings |= {"instruction": config.instruction or "(none)", "answer kind": config.kind}
     optional = ("system_prompt", "chat_template_kwargs", *(key for key, own in method.settings.items() if own.help))
     settings |= {key: value for key in optional if (value := getattr(config, key)) is not None}
     if config.labels:
         settings["labels"] = f"{len(config.labels)}, listed in config.json"
+    if fields := stored_value_fields(config):
+        settings["values from the training rows"] = f"of {', '.join(fields)}, listed in config.json"
     training = dict(config.training or {})
     verdict = "\n".join(f"- {markdown_text(line)}" for line in training.pop("validation", ()))
-    question = _EXAMPLE_QUESTIONS.get(config.kind, "YOUR QUESTION")
     return "\n\n".join(
         [
             f"{method.description} {_LIMITS}",
@@ -125,11 +143,22 @@ def _about(config: SoftCoTConfig, name: str) -> str:
             *(["## Against zero-shot", verdict] if verdict else []),
             "## Use",
             "With the `softcot_hf` package installed:",
-            f"```python\n{_SNIPPET.format(name=name, loader=method.auto_class, question=question)}```",
+            f"```python\n{_snippet(config, name)}```",
             "## Training",
             _table(training) if training else "No training is recorded.",
         ]
     )
+
+
+def _snippet(config: SoftCoTConfig, name: str) -> str:
+    method, question = method_class(config.method), _EXAMPLE_QUESTIONS.get(config.kind, "YOUR QUESTION")
+    unnamed = [role for role in method.roles if not getattr(config, f"{role}_name_or_path")]
+    copies = "".join(f'{role}="YOUR COPY OF THE {role.upper()}", ' for role in unnamed)
+    loader, imports = method.auto_class, f"from transformers import {method.auto_class}, AutoTokenizer"
+    if unnamed:  # an Auto class would hand an adapter to peft, which takes no `backbone`
+        loader = "SoftCoTForCausalLM"
+        imports = f"from softcot_hf import {loader}\nfrom transformers import AutoTokenizer"
+    return _SNIPPET.format(imports=imports, name=name, loader=loader, copies=copies, question=question)
 
 
 def _table(rows: dict[str, Any]) -> str:

@@ -2,13 +2,13 @@
 
 import copy
 import os
-import warnings
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import chosen_attention
+from .fingerprints import portable_fingerprint
 from .frozen import Frozen, Source, explained
 
 # What `from_pretrained` may change.
@@ -43,7 +43,10 @@ def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> 
     if override is not None and override != name:
         return override, {}
     if name is None:
-        raise ValueError(f"This model does not name its {role}, which was built in memory. Pass `{role}=...`.")
+        raise ValueError(
+            f"This model does not name its {role}, which was a local folder or was built in memory. Pass your copy of "
+            f"it as `{role}=...` (--{role})."
+        )
     location = getattr(config, f"{role}_location") or {}
     pinned = {key: location[key] for key in Frozen.LOCATION if key in location}
     return name, pinned | {"revision": getattr(config, f"{role}_revision")}
@@ -51,29 +54,58 @@ def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> 
 
 def record_frozen(config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel]) -> None:
     for part, model in zip(parts, models, strict=True):
-        facts = {"name_or_path": part.name, "revision": part.revision, "location": part.location or None}
-        facts["fingerprint"] = part.fingerprint if part.is_folder else None
-        config.update({f"{part.role}_{key}": value for key, value in facts.items()})
+        _record(config, part, model)
         setattr(config, _WIDTHS[part.role], _width(model))
     config.vocab_size = models[0].config.get_text_config().vocab_size
 
 
-def check_frozen(config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel]) -> None:
+def check_frozen(
+    config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel], allow_other_weights: bool
+) -> None:
+    """Raise unless these are the models that the config describes. It comes to name any that it may take anew."""
     for part, model in zip(parts, models, strict=True):
         sizes = {"width": (_width(model), getattr(config, _WIDTHS[part.role]))}
         if part is parts[0]:
             sizes["vocabulary size"] = model.config.get_text_config().vocab_size, config.vocab_size
+        name = getattr(config, f"{part.role}_name_or_path")
         for what, (found, expected) in sizes.items():
             if found != expected:
                 raise ValueError(
                     f"The {part.role} {part.name!r} has {what} {found}, and the projector was trained for {expected}. "
-                    f"Use {getattr(config, f'{part.role}_name_or_path')!r} or a copy of it, or train a new projector."
+                    f"Use {repr(name) if name else 'that one'} or a copy of it, or train a new projector."
                 )
-        if part.is_folder and getattr(config, f"{part.role}_fingerprint") not in (None, part.fingerprint):
-            warnings.warn(
-                f"The {part.role} in {part.name} has other weights than the one that this model was trained with.",
-                stacklevel=3,
+        is_same = _has_same_weights(config, part, model)
+        if not is_same and not allow_other_weights:
+            raise ValueError(
+                f"The {part.role} {part.name!r} has other weights than the one that this model was trained with, so "
+                f"its answers would be wrong. Pass that one as `{part.role}=...` (--{part.role}), or train again. To "
+                "use this one all the same, pass `allow_other_weights=True` (--allow-other-weights)."
             )
+        if not is_same or not name:
+            _record(config, part, model)
+
+
+def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None:
+    weights = portable_fingerprint(model, with_head=part.role == "backbone")
+    facts = {"name_or_path": part.name, "revision": part.revision, "location": part.location or None}
+    facts["fingerprint"] = None if part.in_memory and weights else part.files_fingerprint
+    facts["weights"] = {"fingerprint": weights, "in_memory": part.in_memory}
+    config.update({f"{part.role}_{key}": value for key, value in facts.items()})
+
+
+def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> bool:
+    """By the best evidence that there is. A model in memory may differ from the files that it came from."""
+    revision, files = getattr(config, f"{part.role}_revision"), getattr(config, f"{part.role}_fingerprint")
+    stored = getattr(config, f"{part.role}_weights") or {}
+    if not part.in_memory and not stored.get("in_memory"):
+        location = getattr(config, f"{part.role}_location") or {}
+        if (revision and (part.revision, part.location) == (revision, location)) or (
+            files and files == part.files_fingerprint
+        ):
+            return True
+    if stored.get("fingerprint") and (weights := portable_fingerprint(model, with_head=part.role == "backbone")):
+        return weights == stored["fingerprint"]
+    return not files or part.files_fingerprint in (None, files)
 
 
 def _width(model: PreTrainedModel) -> int:

@@ -4,7 +4,7 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from transformers.utils import CONFIG_NAME
@@ -13,12 +13,23 @@ from ..configuration_softcot import SoftCoTConfig
 from ..results import writing_to
 
 QUESTIONS_NAME = "training_questions.txt"
-_OPTIONAL_FILES = (QUESTIONS_NAME, "adapter_config.json", "adapter_model.safetensors")
+ASSISTANT_TOKENIZER_FOLDER = "assistant_tokenizer"
+STAGING_PREFIX = "_saving-"
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
+# The files that one model has and the next may not.
+_OPTIONAL_FILES = (
+    *(QUESTIONS_NAME, "adapter_config.json", "adapter_model.safetensors", *_TOKENIZER_FILES),
+    *(f"{ASSISTANT_TOKENIZER_FOLDER}/{name}" for name in _TOKENIZER_FILES),
+)
 # All that a save may replace, but for README.md, which keeps the text that it has.
 MODEL_FILES = (
     *(CONFIG_NAME, "model.safetensors", "generation_config.json", "softcot_remote.py", "training_args.bin"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", *_OPTIONAL_FILES),
+    *_OPTIONAL_FILES,
 )
+_STALE_LIST = "_stale.json"  # in a staging folder that is whole: the earlier model's files that the new one lacks
 
 
 def stored_model_type(folder: Path) -> str | None:
@@ -33,6 +44,17 @@ def holds_our_model(folder: Path) -> bool:
     return stored_model_type(folder) == SoftCoTConfig.model_type
 
 
+def stored_questions(folder: str | Path) -> set[str]:
+    """The hashes of the questions that the folder's model was trained on."""
+    path = Path(folder, QUESTIONS_NAME)
+    return set(path.read_text(encoding="utf-8").split()) if path.exists() else set()
+
+
+def files_in(folder: Path) -> list[str]:
+    """The relative paths of all the files below a folder."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
 def refuse_foreign_files(folder: Path) -> None:
     """Raise if saving a model in `folder` would replace a file that softcot_hf did not write."""
     if not holds_our_model(folder) and (found := [name for name in MODEL_FILES if (folder / name).exists()]):
@@ -44,21 +66,41 @@ def refuse_foreign_files(folder: Path) -> None:
 
 @contextmanager
 def saving_to(folder: Path) -> Iterator[Path]:
-    """Give an empty folder to write in. Its files move to `folder` only once all of them are whole."""
+    """Give an empty folder to write in. Its files move to `folder` only once all of them are whole.
+
+    Moving `config.json` decides the save. A kill before that leaves the old model, and after it, `finish_saving`
+    completes the new one.
+    """
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
     if (model_type := stored_model_type(folder)) not in (None, SoftCoTConfig.model_type):
         raise FileExistsError(f"{folder} holds a {model_type} model, which saving would destroy. Give another folder.")
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix="_saving-", dir=folder))
+        finish_saving(folder)
+        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
         try:
             yield staging
             stale = [name for name in _OPTIONAL_FILES if model_type and not (staging / name).exists()]
-            # The config goes first, because it marks the other files as ours.
-            for path in sorted(staging.iterdir(), key=lambda path: path.name != CONFIG_NAME):
-                path.replace(folder / path.name)
-            for name in stale:
-                (folder / name).unlink(missing_ok=True)
+            (staging / _STALE_LIST).write_text(json.dumps(stale), encoding="utf-8")
+            (staging / CONFIG_NAME).replace(folder / CONFIG_NAME)
         finally:
+            finish_saving(folder)
+            (staging / _STALE_LIST).unlink(missing_ok=True)  # first, or a half-deleted folder would look decided
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def finish_saving(folder: Path) -> None:
+    """Move the remaining files of a save that has been decided. Several processes may do so at once."""
+    for stale_list in folder.glob(f"{STAGING_PREFIX}*/{_STALE_LIST}"):
+        staging = stale_list.parent
+        if (staging / CONFIG_NAME).exists():
+            continue
+        with suppress(FileNotFoundError):  # another process has finished it
+            for name in set(json.loads(stale_list.read_bytes())) & set(_OPTIONAL_FILES):
+                (folder / name).unlink(missing_ok=True)
+            for name in set(files_in(staging)) - {_STALE_LIST}:
+                (folder / name).parent.mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):
+                    (staging / name).replace(folder / name)
+        shutil.rmtree(staging, ignore_errors=True)

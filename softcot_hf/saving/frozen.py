@@ -56,13 +56,14 @@ class Frozen:
 
     def __post_init__(self) -> None:
         """Read the config alone, so that a mistake in either model shows before any weights are fetched."""
-        self._tokenizer = self.options.pop("tokenizer", None)
+        self.given_tokenizer = self.options.pop("tokenizer", None)
         self.revision = self.options.pop("revision", None)
         # Trust in a projector's repo does not extend to the repos that it names.
         self.options.setdefault("trust_remote_code", False)
         name = self.source.name_or_path if isinstance(self.source, PreTrainedModel) else os.path.expanduser(self.source)
         local = os.path.isdir(name)
-        self.is_folder = local and not isinstance(self.source, PreTrainedModel)
+        self.in_memory = isinstance(self.source, PreTrainedModel)
+        self._folder = Path(name).absolute() if local else None
         self.location = {key: self.options[key] for key in self.LOCATION if self.options.get(key)}
         self.name = os.path.abspath(name) if local else name or None
         if isinstance(self.source, PreTrainedModel):
@@ -74,7 +75,7 @@ class Frozen:
                 path = cached_file(name, CONFIG_NAME, **self._file_options())
                 if path is None:
                     raise OSError(f"It has no {CONFIG_NAME}.")
-                self._folder = Path(path).parent
+                self._folder = Path(path).absolute().parent
                 self.revision = None if local else _commit(path) or self.revision
                 self.config = AutoConfig.from_pretrained(name, **self._hub_options())
         if self.config.model_type == SoftCoTConfig.model_type or self.config.is_encoder_decoder:
@@ -83,8 +84,15 @@ class Frozen:
     @cached_property
     def fingerprint(self) -> str:
         """Of the weights, once they have been loaded."""
-        loaded = isinstance(self.source, PreTrainedModel)
-        return memory_fingerprint(self.source) if loaded else folder_fingerprint(self._folder)
+        if isinstance(self.source, PreTrainedModel):
+            return memory_fingerprint(self.source)
+        assert self._folder
+        return self.files_fingerprint or folder_fingerprint(self._folder)
+
+    @cached_property
+    def files_fingerprint(self) -> str | None:
+        """Of the weight files, if they are in a local folder."""
+        return folder_fingerprint(self._folder) if self._folder and os.path.isabs(self.name or "") else None
 
     @property
     def is_encoder(self) -> bool:
@@ -103,8 +111,8 @@ class Frozen:
 
     def tokenizer(self) -> Any:
         """A tokenizer that is ours to change."""
-        if self._tokenizer is not None:
-            return copy.deepcopy(self._tokenizer)
+        if self.given_tokenizer is not None:
+            return copy.deepcopy(self.given_tokenizer)
         if self.name is None:
             raise ValueError(
                 f"The {self.role} was not loaded from a folder or the Hub, so its tokenizer is unknown. "
