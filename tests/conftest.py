@@ -179,3 +179,15 @@ def serve():
     for server in servers:
         server.shutdown()
         server.server_close()
+
+
+@pytest.fixture
+def harmful(train, model, data, tmp_path):
+    """A training command whose scorer likes only what the bare backbone writes. Its last argument is the folder."""
+    questions = [json.loads(line)["question"] for line in Path(data).read_text().splitlines()]
+    solutions = model.solve(questions, num_thoughts=0, max_new_tokens=4)
+    bare = {question: own.chains[0].text.strip() for question, own in zip(questions, solutions, strict=True)}
+    rule = f"[float(text.strip() == {bare}[question]) for text, question in zip(completions, prompts)]"
+    (tmp_path / "rules.py").write_text(f"def as_bare(completions, prompts):\n    return {rule}\n")
+    flags = [f"--scorer={tmp_path / 'rules.py'}:as_bare", "--max-steps=2", "--validation-rows=12"]
+    return [*train, *flags, "--output-dir", str(tmp_path / "out")]

@@ -54,5 +54,5 @@ def test_a_run_counts_down_to_nothing(tiny, data, tmp_path, monkeypatch, capsys,
     train_projector(model, data, args, recipe=recipe, validation_rows=4, max_new_tokens=3)
     done = {name: job.timed for name, job in clocks[0].jobs.items()}
     read = 24 + (recipe == "equations")  # one general question
-    assert done == {"assistant": read, "zero-shot": 4, "sampling": 0, "steps": 8, "validation": 16}
+    assert done == {"assistant": read, "zero-shot": 4, "sampling": 0, "steps": 8, "validation": 20}
     assert clocks[0].seconds_left() == 0 and "min left in the whole run" in capsys.readouterr().err

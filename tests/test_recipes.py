@@ -142,7 +142,7 @@ def test_a_grpo_step_follows_the_plain_policy_gradient(fresh, answers, tmp_path,
     assert len(seen) == 24 and (step - gradient).norm() < 0.002 * gradient.norm()
 
 
-def test_the_most_accurate_weights_are_kept_and_a_loss_is_admitted(fresh, answers, tmp_path):
+def test_the_most_accurate_weights_are_kept_and_the_card_says_which(fresh, answers, tmp_path):
     # The rationales teach 2, which lowers the loss. The answers are 1, so the accuracy falls.
     answers.write_text("".join(json.dumps({"question": q, "answer": 1}) + "\n" for q in QUESTIONS))
     model = fresh()
@@ -164,12 +164,12 @@ def test_the_most_accurate_weights_are_kept_and_a_loss_is_admitted(fresh, answer
 
     steps |= {"eval_steps": 10, "learning_rate": 5e-5}
     train_gold(model, answers, ProjectorTrainingArguments(str(tmp_path / "worse"), **steps), **options)
-    assert "softcot is worse than zero-shot" in (tmp_path / "worse/README.md").read_text()
+    assert "from before any training" in (tmp_path / "worse/README.md").read_text()
     data = [tokenize_example(model.tokenizer, QUESTIONS[0], "1")]
     Trainer(
         model, ProjectorTrainingArguments(str(tmp_path / "on"), max_steps=1, eval_strategy="no"), train_dataset=data
     ).train()
-    assert "worse than" not in (tmp_path / "on/checkpoint-1/README.md").read_text()
+    assert "Against zero-shot" not in (tmp_path / "on/checkpoint-1/README.md").read_text()
 
 
 @pytest.mark.parametrize(("recipe", "steps"), [("--recipe=grpo", 3), ("--rounds=2", 4), ("--rounds=2", 7)])

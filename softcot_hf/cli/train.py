@@ -39,9 +39,10 @@ _GROUPS = {
         "select_by",
         "max_new_tokens",
         "constrain_labels",
+        "keep_worse",
     ],
     "Hardware": ["dtype", "device_map", "quantization", "engine", "base_url"],
-    "Sharing and logging": ["push_to_hub", "hub_model_id", "report_to", "config"],
+    "Sharing and logging": ["push_to_hub", "hub_model_id", "hub_private_repo", "report_to", "config"],
 }
 _REWORDED = {
     "backbone": ("The frozen model that writes the replies: a Hub id or a folder.", "MODEL"),
@@ -51,8 +52,9 @@ _REWORDED = {
     "per_device_train_batch_size": ("Rows in a batch, for each process.", None),
     "gradient_accumulation_steps": ("Batches in a step.", None),
     "seed": ("The seed for the order of the rows, and for sampling.", None),
-    "push_to_hub": ("Push the model's files to the Hub, at each checkpoint and at the end.", None),
+    "push_to_hub": ("Push the model's files to the Hub, once it has passed validation.", None),
     "hub_model_id": ("The repo to push to. Default: the output folder's name.", None),
+    "hub_private_repo": ("Whether the repo is private. Default: if the model stores JSON values from its rows.", None),
     "report_to": ("Loggers, such as tensorboard or trackio. They get each validation's accuracy too.", None),
 }
 

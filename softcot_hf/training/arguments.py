@@ -74,11 +74,15 @@ class RunOptions:
     constrain_labels: bool = option(False, "In validation, allow no reply but a label.")
     train_minutes: float | None = option(None, "Stop training after this long, with the learning rate brought to 0.")
     max_rows: int | None = option(None, "Use only a fixed random sample of this many rows. Default: all.")
+    repetition_penalty: float | None = option(None, "Validate and store the model with this penalty. Default: none.")
+    keep_worse: bool = option(False, "Save and push the model even if validation finds it worse than zero-shot.")
 
     def __post_init__(self) -> None:
         require_positive(self, "max_new_tokens", "batch_size", "max_rows")
         if self.train_minutes is not None and not 0 < self.train_minutes < inf:
             raise ValueError(f"train_minutes must be a number above 0, not {self.train_minutes}.")
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < inf:
+            raise ValueError(f"repetition_penalty must be a number above 0, not {self.repetition_penalty}.")
         if self.select_by not in ("accuracy", "last"):
             raise ValueError(f"select_by must be accuracy or last, not {self.select_by!r}.")
 

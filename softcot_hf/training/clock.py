@@ -93,7 +93,7 @@ class Clock(TrainerCallback):
             "steps": Job(work.stages * steps, size * args.train_batch_size * args.gradient_accumulation_steps * row),
             # A validation writes answers, and measures the loss too.
             "validation": Job(
-                held and work.stages * _validations(args, steps) * held, size * 2 * (prompt + reply), held
+                held and (1 + work.stages * _validations(args, steps)) * held, size * 2 * (prompt + reply), held
             ),
         }
 
@@ -132,6 +132,7 @@ class Clock(TrainerCallback):
         if self.validation_rows:
             each = _validations(args, state.max_steps)
             left = each * stages_left - each * state.global_step // state.max_steps
+            left += not (self.stage or state.global_step)  # of the starting weights
             self.jobs["validation"].left = left * self.validation_rows / self.processes
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

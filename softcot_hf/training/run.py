@@ -3,13 +3,13 @@
 import copy
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainingArguments
+from transformers import GenerationConfig, TrainingArguments
 
 from ..evaluation.marking import Marking, UserScorer, as_labels
 from ..evaluation.options import sample_rows
@@ -19,6 +19,11 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..processing.examples import IGNORED
 from ..processing.template import decode
 from ..results import sole_run
+from ..saving.folder import holds_our_model, stored_questions
+from ..saving.hub import prepare_repo
+from ..saving.trainer_hub import repo_name
+from ..solving import Solver
+from ..solving.processes import wait_for_everyone
 from ..tasks.rows import Row
 from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
 from ..tasks.splits import row_key
@@ -27,15 +32,24 @@ from .arguments import SKETCH_STEPS, RunOptions, refuse_sharding
 from .callbacks import DivergedError
 from .clock import Clock, count_steps
 from .data import Rows, commonest_kind, hold_some_out, read_validation_rows, tokenize_rows, without_validation_questions
-from .folder import begun_settings, claim, refuse_foreign_work
+from .folder import (
+    begun_settings,
+    find_checkpoint,
+    has_other_rows,
+    keep_as_checkpoint,
+    refuse_foreign_work,
+    running_in,
+    trains_again,
+)
 from .probes import choose_projector, sketches_whole_reply, start_probes
 from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split_options
+from .recipes.gold import Gold
 from .sampling import Sampler
 from .stages import run_stages, stage_folders
 from .states import read_ahead, worth_reading
 from .time_limit import TimeLimit, training_seconds
 from .trainer import ProjectorTrainer, held_out_losses
-from .validation import Validation
+from .validation import Validation, WorseThanZeroShotError
 
 _FIRST_KINDS = ("number", "choice", "yes_no", "text")  # all that a run which records no fingerprint can have begun with
 # A run is the same run if these agree. The others, such as logging, may change when it is resumed.
@@ -65,8 +79,9 @@ def train_projector(
     """Train a model of any method as `softcot train` does, and save it in `args.output_dir`.
 
     Wherever `args` evaluates, the held-out questions are answered. The most accurate weights are kept, and the verdict
-    against zero-shot goes in `model.config.training["validation"]`. After a kill, the same call goes on from the last
-    checkpoint.
+    against zero-shot goes in `model.config.training["validation"]`. If they are detectably worse than zero-shot, a
+    `ValueError` is raised, and they are neither saved as the model nor pushed. After a kill, the same call goes on from
+    the last checkpoint. After rows were added or corrected, it trains again, and then replaces the folder's model.
 
     Args:
         model: The model to train. An untrained one takes the recipe's settings, apart from those it was given.
@@ -79,9 +94,9 @@ def train_projector(
         scorer: Your own function with trl's reward signature, or `file.py:name`. Rows then need no answer. Default:
             the scorer of the answers' kind.
         **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine`,
-            `base_url`, `train_minutes` and `max_rows`. For `equations`, `general_share`, `own_chains` and
-            `samples_dir`. For `self-distill`, `num_samples`, `temperature`, `keep`, `rounds` and `samples_dir`. For
-            `grpo`, `num_samples` and `length_penalty`.
+            `base_url`, `train_minutes`, `max_rows`, `repetition_penalty` and `keep_worse`. For `equations`,
+            `general_share`, `own_chains` and `samples_dir`. For `self-distill`, `num_samples`, `temperature`, `keep`,
+            `rounds` and `samples_dir`. For `grpo`, `num_samples` and `length_penalty`.
 
     Returns:
         The last stage's Trainer, which has its logs.
@@ -93,12 +108,11 @@ def train_projector(
         refuse_foreign_work(folder)
         begun = begun_settings(folder)
     chosen, progress = split_options(options), not args.disable_tqdm and args.should_log
-    rows = source.rows_as_begun("train", begun.get("data"), keep_columns=scorer is not None)
-    if source.kind is None and begun and "backbone_fingerprint" not in begun:
-        rows = [row if row["kind"] in _FIRST_KINDS else row | {"kind": "text"} for row in rows]
-    elif source.kind is None:
-        rows = as_labels(rows, model.config.labels or ())
-    name, reason = pick_recipe(rows, model.config.method, recipe, begun)
+    rows, most_rows = _read_rows(source, model, begun, scorer is not None), chosen[RunOptions].max_rows
+    if is_again := trains_again(folder, sample_rows(rows, most_rows), model.config, args):
+        begun, rows = {}, _read_rows(source, model, {}, scorer is not None)
+    has_encoder = model.assistant is not None and not model.assistant.can_generate()
+    name, reason = pick_recipe(rows, model.config.method, recipe, begun, has_encoder)
     _fit_model_to_recipe(model, name, begun, args)
 
     kind, given = commonest_kind(rows), []
@@ -106,10 +120,9 @@ def train_projector(
         given = read_validation_rows(validation_data, source, kind, scorer is not None)[:validation_rows]
     marking = Marking([*rows, *given], model.config.labels or (), scorer)
     model.config.kind, model.config.labels = kind, marking.labels
-    rows = sample_rows(rows, chosen[RunOptions].max_rows)
+    rows = sample_rows(rows, most_rows)
     projector = choose_projector(model, rows, name, begun)
     minutes = chosen[RunOptions].train_minutes
-    limit = TimeLimit(60 * minutes, folder) if minutes else None
     fitting = tokenize_rows(model, rows, progress)
     if given:
         held = tokenize_rows(model, given, progress)
@@ -121,17 +134,19 @@ def train_projector(
             raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")
         args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
 
-    if not limit and getattr(args, "has_default_length", False) and sketches_whole_reply(model, trained.rows):
+    if not minutes and getattr(args, "has_default_length", False) and sketches_whole_reply(model, trained.rows):
         args.max_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
 
     sampler, cls = Sampler(model, source.name, marking, chosen[RunOptions], progress), recipe_class(name)
     earlier = {key: value for key, value in cls.earlier_options.items() if begun and key not in begun}
-    clock = Clock(progress and not limit)
+    clock = Clock(progress and not minutes)
     plan = cls(sampler, trained.rows, trained.examples, args, replace(chosen[cls.Options], **earlier), clock)
     own = {key: (asdict(sampler.options) | asdict(plan.options))[key] for key in plan.settings if key not in earlier}
     settings = {"data": rows_fingerprint(fitting.rows), "recipe": name, "rows": len(trained.rows), **own}
     settings |= _run_settings(model, args, marking, given, begun)
-    if limit:
+    if (penalty := sampler.options.repetition_penalty) is not None:
+        settings["repetition_penalty"] = penalty
+    if minutes:
         settings["train_minutes"] = minutes
         if args.world_size > 1 or plan.workload().stages > 1:
             raise ValueError("train_minutes needs one process and one stage or round. Use max_steps in its place.")
@@ -139,10 +154,30 @@ def train_projector(
     if sampler.options.select_by == "accuracy" and args.eval_strategy != "no":
         validation = Validation(sampler, held.rows, folder, settings, plan.clock)
 
-    with sole_run(folder) if args.should_save else nullcontext():
-        stages = stage_folders(folder, plan.workload().stages)
-        with args.main_process_first():
-            checkpoint = claim(folder, stages, settings, args)
+    stages = stage_folders(folder, plan.workload().stages)
+    checkpoint = None if is_again else find_checkpoint(folder, stages, settings, args)
+    if checkpoint and stages[1:] and has_other_rows(folder, rows):
+        raise ValueError("A run of several stages or rounds cannot go on with other rows. Choose another --output-dir.")
+    if checkpoint:
+        model.training_questions |= stored_questions(checkpoint)
+        model.generation_config = GenerationConfig.from_pretrained(checkpoint)
+    if penalty:
+        model.generation_config.repetition_penalty = penalty
+    # What the engine or the Hub would refuse shows now, and not after hours of training.
+    if sampler.options.base_url:
+        Solver(model, **sampler.options.decoding())
+    if args.push_to_hub and args.process_index == 0:
+        prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token)
+
+    wait_for_everyone()  # each process has read the folder as it was
+    with ExitStack() as stack:
+        if args.should_save:
+            stack.enter_context(sole_run(folder))
+            stack.enter_context(running_in(folder, settings, rows, checkpoint))
+        wait_for_everyone()
+        limit = TimeLimit(60 * minutes, folder) if minutes else None
+        if is_again and args.should_log:
+            print(f"The rows have changed, so this trains again. {folder} keeps its model until the new one is whole.")
         if args.should_log:
             print(f"Training by the recipe {name}, because {reason}.", *filter(None, [projector]), sep="\n", flush=True)
         if progress:
@@ -167,11 +202,26 @@ train_self_distill = _with_recipe("self-distill")
 train_grpo = _with_recipe("grpo")
 
 
-def pick_recipe(rows: Sequence[Row], method: str, asked: str | None, begun: dict[str, Any]) -> tuple[str, str]:
+def pick_recipe(
+    rows: Sequence[Row], method: str, asked: str | None, begun: dict[str, Any], has_encoder: bool = False
+) -> tuple[str, str]:
     """The recipe's name, and the reason for it."""
     if asked:
         return recipe_class(asked).name, "it was asked for"
-    return (begun["recipe"], "the run in this folder began with it") if begun else choose_recipe(rows, method)
+    if begun:
+        return begun["recipe"], "the run in this folder began with it"
+    if has_encoder and all(row["answer"] for row in rows) and commonest_kind(rows) in ("yes_no", "choice"):
+        return Gold.name, "the assistant is an encoder, whose probes choose among the answers"
+    return choose_recipe(rows, method)
+
+
+def _read_rows(source: DataSource, model: SoftCoTForCausalLM, begun: dict[str, Any], keep_columns: bool) -> list[Row]:
+    rows = source.rows_as_begun("train", begun.get("data"), keep_columns=keep_columns)
+    if source.kind is not None:
+        return rows
+    if begun and "backbone_fingerprint" not in begun:
+        return [row if row["kind"] in _FIRST_KINDS else row | {"kind": "text"} for row in rows]
+    return as_labels(rows, model.config.labels or ())
 
 
 def _fit_model_to_recipe(
@@ -251,8 +301,10 @@ def _train_and_save(
         trainer, kept = run_stages(plan, stages, checkpoint, plan.held_out(held.rows, held.examples), validation, limit)
     except DivergedError as error:
         model.config.training = facts | {"stopped": str(error)}
-        model.eval().save_pretrained(plan.args.output_dir, is_main_process=plan.args.should_save)
-        raise DivergedError(f"{error} They are in {plan.args.output_dir}.") from None
+        folder = Path(plan.args.output_dir)
+        folder = folder / "_diverged" if holds_our_model(folder) else folder  # an earlier run's model stays
+        model.eval().save_pretrained(folder, is_main_process=plan.args.should_save)
+        raise DivergedError(f"{error} They are in {folder}.") from None
     assert model.config.training is not None
     if plan.imitates_gold and (losses := held_out_losses(trainer)):
         loss = losses[kept] if kept in losses else trainer.evaluate()["eval_loss"]
@@ -260,7 +312,15 @@ def _train_and_save(
     if limit:
         model.config.training["seconds"] = round(training_seconds(Path(plan.args.output_dir)), 1)
     if validation:
-        model.config.training["validation"] = validation.verdict()
+        lines, is_worse = validation.verdict()
+        model.config.training["validation"] = lines
+        if is_worse and not plan.sampler.options.keep_worse:
+            model.eval()
+            raise WorseThanZeroShotError(
+                f"{' '.join(lines[:2])} So no model was saved or pushed. The run is in {keep_as_checkpoint(trainer)}. "
+                "Try a lower --learning-rate, more rows or another --recipe, in another --output-dir. To save it all "
+                "the same, run the same command with --keep-worse."
+            )
     trainer.save_model()  # with push_to_hub, this pushes too
     model.eval()
     return trainer

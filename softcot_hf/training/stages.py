@@ -43,6 +43,7 @@ def run_stages(
             callbacks=[limit] if limit else None,  # ahead of those that ask whether this step is the last
             eval_dataset=[examples[min(number, len(examples) - 1)] for examples in held] or None,
         )
+        trainer.awaits_verdict = validation is not None
         config.training = (config.training or {}) | recipe.facts
         if limit:
             trainer.remove_callback(CachePrompts)  # it would go by epochs that the time may not allow
@@ -59,7 +60,8 @@ def run_stages(
         kept = (args.load_best_model_at_end and trainer.state.best_global_step) or trainer.state.global_step
         if selecting:
             trainer.remove_callback(selecting)
-            kept = kept if args.load_best_model_at_end else selecting.load_best() or kept
+            if not args.load_best_model_at_end and (best := selecting.load_best()) is not None:
+                kept = best
         if number and args.save_total_limit and args.should_save and last_checkpoint(stages[number : number + 1]):
             shutil.rmtree(stages[number - 1], ignore_errors=True)  # its checkpoints are now older than the limit
     return trainer, kept

@@ -19,14 +19,19 @@ from ..evaluation.verdict import BASELINE
 from ..results import ResultFolder, write_atomically
 from ..solving.processes import wait_for_everyone
 from ..tasks.rows import Row
+from ..tasks.splits import row_key
 from .clock import Clock
 from .folder import begun_in
 from .sampling import Sampler
 
 
+class WorseThanZeroShotError(ValueError):
+    """The best weights of a run answer the held-out questions detectably worse than the bare backbone."""
+
+
 @dataclass(eq=False)
 class Validation(TrainerCallback):
-    """At each of the Trainer's evaluations, answers the rows greedily, and stores the stage's best weights."""
+    """Answers the rows greedily before the first step and at each evaluation, and stores the stage's best weights."""
 
     sampler: Sampler
     rows: Sequence[Row]
@@ -42,13 +47,19 @@ class Validation(TrainerCallback):
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_step = state.global_step
+        is_first = not any(self._best(stage).exists() for stage in range(self.stage + 1))
+        wait_for_everyone()  # or one process could store the weights before another has looked
+        if is_first and not args.load_best_model_at_end:
+            self._validate(args, state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         control.should_evaluate |= state.global_step >= state.max_steps
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if state.global_step == self._first_step:  # or a resumed run would have one more to choose from
-            return
+        if state.global_step != self._first_step:  # or a resumed run would have one more to choose from
+            self._validate(args, state)
+
+    def _validate(self, args: TrainingArguments, state: TrainerState) -> None:
         method = self.model.config.method
         accuracy = summarise(self._answers(method))["methods"][method]["accuracy"]
         if self.log:
@@ -71,14 +82,16 @@ class Validation(TrainerCallback):
         self.model.load_state_dict(load_file(paths[stage]))
         step = _score(paths[stage])[1]
         self.kept = f"step {step}" + (f" of round {stage + 1}" if len(paths) > 1 else "")
+        self.kept += "" if step else ", from before any training,"
         return step
 
-    def verdict(self) -> list[str]:
-        """Of the model as it is now."""
+    def verdict(self) -> tuple[list[str], bool]:
+        """The verdict on the model as it is now, and whether that is detectably worse than zero-shot."""
         method = self.model.config.method
         bare, own = self._answers(BASELINE), self._answers(method)
         header = own.header()
         header["settings"]["methods"] = [BASELINE, method]
+        header["about"]["leaked"] = sum(row_key(row) in self.model.training_questions for row in self.rows)
         summary = summarise_samples(header, chain(bare.samples(), own.samples()))
         scores = (
             f"{name}: {self._in_words(figures['accuracy'])} in {figures['tokens_per_answer']:.0f} tokens an answer"
@@ -87,7 +100,7 @@ class Validation(TrainerCallback):
         lines = [f"On {len(self.rows)} held-out questions, {'; '.join(scores)}.", *summary["verdict"]]
         if self.kept:
             lines.append(f"The weights of {self.kept} were kept for this very score, which flatters them.")
-        return lines
+        return lines, summary["methods"][method]["against"].get(BASELINE, {}).get("verdict") == "worse"
 
     def _in_words(self, accuracy: float) -> str:
         return f"a mean score of {accuracy:.1%}" if self.sampler.marking.function else f"{accuracy:.1%} right"

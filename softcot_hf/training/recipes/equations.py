@@ -19,6 +19,7 @@ from ...processing.template import encode
 from ...prompts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
 from ...results import ResultFolder
 from ...tasks.rows import Row
+from ...tasks.source import rows_fingerprint
 from ..clock import Workload
 from ..equations import MAX_NUMBERS, find_equations, operations
 from ..general import general_examples, general_questions
@@ -136,7 +137,7 @@ class Equations(Recipe):
         options = {"max_new_tokens": min(_CHAIN_TOKENS, self.sampler.options.max_new_tokens), "seed": self.args.seed}
         options |= decoding | {"worked_examples": _TERSE, "num_thoughts": 1}  # so that runs with any number can share
         with self.clock.part("sampling", len(rows)) as one_done:
-            if resuming and folder.is_dir():
+            if resuming and ResultFolder(folder).stored_settings().get("data") == rows_fingerprint(rows):
                 return ResultFolder(folder)
             return self.sampler.answer("few-shot", rows, "train", folder, on_answer=one_done, **options)
 

@@ -30,8 +30,13 @@ class Gold(Recipe):
         return next((f"{n} of {len(rows)} rows {what}" for what, n in counts.items() if 2 * n >= len(rows)), None)
 
     def prepare(self) -> None:
+        if self.model.method.has_curriculum and not any(row["rationale"] or row.get("completion") for row in self.rows):
+            raise ValueError(
+                f"{self.model.config.method} replaces the steps of a rationale with thoughts, and no row has one. If "
+                "the rationales' column has another name, give --rationale-column."
+            )
         bare = sum(row["kind"] in _REASONED and not (row["rationale"] or row.get("completion")) for row in self.rows)
-        if bare:
+        if bare and not self.model.config.sketch_fields:
             some = "No row has a" if bare == len(self.rows) else f"{bare} of {len(self.rows)} rows have no"
             warnings.warn(
                 f"{some} rationale, so the backbone learns to answer without reasoning, which often lowers accuracy. "

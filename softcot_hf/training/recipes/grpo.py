@@ -28,6 +28,8 @@ _ON_POLICY: dict[str, Any] = {
     "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
+    "min_p": None,
+    "typical_p": 1.0,
     "repetition_penalty": 1.0,
 }
 
