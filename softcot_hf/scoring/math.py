@@ -9,6 +9,7 @@ from . import math_process
 from .number import NumberScorer
 from .numerals import without_float_noise
 from .statements import WINDOW, Statement, StatementScorer, last, statements
+from .units import same_unit, split_unit
 
 MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
 
@@ -26,6 +27,12 @@ _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![a-z])|(?<!\\)\\[,;! ]|(?
 _TEXT = re.compile(r"\\(?:text\w{0,2}|mbox|mathrm)\{([^{}]*)\}")
 _DECIMAL = re.compile(r"-?[0-9]{1,200}(?:\.[0-9]{1,200})?")
 _IN_BASE = re.compile(r"(\w+)_\{?(\d+)\}?")
+# A time, a ratio of three terms or a date. math-verify would divide, and take 4:30 for 2:15 and 1:2:3 for 1:3:2.
+_NO_QUOTIENT = re.compile(r"(?<![\d.])(?:\d+(?::\d+){2,}|[012]?\d:[0-5]\d|\d\d?/\d\d?/\d{4}|\d{4}-\d\d-\d\d)(?!\d)")
+_FRACTION = re.compile(r"\A\\frac\{(\d+)\}\{(\d+)\}\Z|\A(\d+)/(\d+)\Z")
+_E_NOTATION = re.compile(r"(\d\.\d+|(?<![\d.])1)e([-+]?\d+)")  # but 2e-1 may be Euler's number
+_GROUP_SPACE = re.compile(r"(?<=\d)(?<!_\d)(?: |\\,)(?=\d{3}(?![\d/]))")  # math-verify would add 1 200 up to 201
+_ANGLE = re.compile(r"(\\(?:sin|cos|tan)) ?(\()?(\d+)\^(?:\\circ|\{\\circ\})(?(2)\))")
 _NOTATION = re.compile(r"\\(?:[a-zA-Z]{2,}|[$%{])|[\w)]\^[\w{(-]|[√π]|sqrt\(|\A[(\[]-?[\d./]+, ?-?[\d./]+\)\Z")
 _NOT_MATH = re.compile(r'"|[A-Za-z]:\\|\\[dwsb][+*{]|\n\n')  # JSON, a path, a regular expression or prose
 
@@ -45,23 +52,57 @@ def _has_words(text: str) -> bool:
     return bool(_WORD.search(_COMMAND.sub(" ", text)))
 
 
+def _terms(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", text)]
+
+
+def _variables(expression: str) -> set[str]:
+    return set(re.findall("[A-Za-z]", _COMMAND.sub(" ", expression)))
+
+
+def _as_latex(expression: str) -> str:
+    expression = _ANGLE.sub(r"\1(\3\\pi/180)", _GROUP_SPACE.sub("", expression))
+    return _E_NOTATION.sub(r"\1\\times10^{\2}", re.sub(r"√ ?(\d+|[a-z])", r"\\sqrt{\1}", expression))
+
+
 @functools.lru_cache(maxsize=65_536)
 def _equal(gold: str, answer: str) -> bool:
+    if _spelling(gold) == _spelling(answer):
+        return True
+    if max(len(gold), len(answer)) > MAX_LENGTH:
+        return False
+    (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
+    return same_unit(gold_unit, unit) and _same_value(gold, answer)
+
+
+def _same_value(gold: str, answer: str) -> bool:
     spellings = [_spelling(gold), _spelling(answer)]
     if spellings[0] == spellings[1]:
         return True
+    if any(map(_NO_QUOTIENT.search, spellings)):
+        if all(_NO_QUOTIENT.fullmatch(text) or _FRACTION.match(text) for text in spellings):
+            return _terms(spellings[0]) == _terms(spellings[1])  # 3:10 may also be a ratio
+        if sorted(_NO_QUOTIENT.findall(spellings[0])) != sorted(_NO_QUOTIENT.findall(spellings[1])):
+            return False
+    if gold.count("'") != answer.count("'"):  # math-verify drops primes, so that f'(x) would be f(x)
+        return False
     if all(map(_DECIMAL.fullmatch, spellings)):  # math-verify would round them to six places
         return len({Fraction(without_float_noise(number)) for number in spellings}) == 1
     if all(re.fullmatch(r"[A-Za-z]{4,}", word) for word in spellings):  # as products of letters, "east" is "seat"
         return spellings[0].casefold() == spellings[1].casefold()
+    first, second = _variables(gold), _variables(answer)
+    if any(letter.swapcase() in second - first for letter in first - second):  # math-verify takes R for r
+        return False
+    if any(re.fullmatch(r"\d+(?: \d\d?)+", text) for text in spellings):  # and 2 3 for 5
+        return False
     bases = {numeral[2] for text in spellings if text[:1].isdigit() and (numeral := _IN_BASE.fullmatch(text))}
     if len(bases) > 1:  # math-verify drops the base, so that 52_8 would be 52_9
         return False
-    if {gold, answer} & _too_slow or max(len(gold), len(answer)) > MAX_LENGTH:
+    if {gold, answer} & _too_slow:
         return False
-    verdict = math_process.verify(*(re.sub(r"√ ?(\d+|[a-z])", r"\\sqrt{\1}", text) for text in (gold, answer)))
+    verdict = math_process.verify(_as_latex(gold), _as_latex(answer))
     if verdict is None:  # find which is to blame, so that a vote does not wait for it against every other answer
-        _too_slow.update(text for text in (gold, answer) if math_process.verify("1", text) is None)
+        _too_slow.update(text for text in (gold, answer) if math_process.verify("1", _as_latex(text)) is None)
     return bool(verdict)
 
 

@@ -14,6 +14,9 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 TIME_LIMIT = 5.0  # seconds for one comparison
 
@@ -68,6 +71,34 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget)
 
 
+def _same_number(roughly_equal: Callable[..., bool], first: Any, second: Any, *precision: int) -> bool:
+    """In place of math-verify's `roughly_equal`, which rounds to six places and so finds all small numbers equal.
+
+    A decimal is exact, unless the other number has no finite decimal. Then it must be within one part in 10,000 too.
+    """
+    import sympy
+
+    pair = first, second
+    if not all(isinstance(own, sympy.Expr) and not own.is_Matrix for own in pair):
+        return roughly_equal(first, second, *precision)  # which compares a matrix's entries by this function
+    has_decimal = any(own.has(sympy.Float) for own in pair)
+    if not has_decimal and any(own.has(sympy.UnevaluatedExpr) for own in pair) and all(own.is_number for own in pair):
+        return roughly_equal(first, second, *precision)  # 9% is also 9
+    try:
+        exact = [own.xreplace({f: sympy.Rational(str(f)) for f in own.atoms(sympy.Float)}).doit() for own in pair]
+        difference = exact[0] - exact[1]
+        if difference == 0:
+            return True
+        if not roughly_equal(first, second, *precision):
+            return has_decimal and sympy.expand(difference) == 0
+        is_finite = [own.is_Rational and 10 ** own.q.bit_length() % own.q == 0 for own in exact]
+        if has_decimal and difference.is_number and not all(is_finite):
+            return bool(abs(difference.evalf()) <= abs(exact[0].evalf()) / 10_000)
+        return bool(difference.equals(0))
+    except Exception:  # sympy raises errors of many types, and math-verify goes on to compare the symbols
+        return False
+
+
 def _serve() -> None:
     verdicts, sys.stdout = sys.stdout, sys.stderr  # what a library prints must not pass for a verdict
     logging.disable()
@@ -77,9 +108,15 @@ def _serve() -> None:
         print(error, file=verdicts, flush=True)
         return
 
+    grader = math_verify.grader  # its tolerance has no setting but a number of places
+    grader.sympy_numeric_eq = functools.partial(_same_number, grader.sympy_numeric_eq)
+    config = math_verify.LatexExtractionConfig()
+    # Its units include m, h, t and ab, which are variables too.
+    config = replace(config, normalization_config=replace(config.normalization_config, units=False))
+
     @functools.lru_cache(maxsize=4096)
     def parse(latex: str) -> list[object]:
-        return math_verify.parse(f"\\boxed{{{latex}}}", [math_verify.LatexExtractionConfig()], parsing_timeout=None)
+        return math_verify.parse(f"\\boxed{{{latex}}}", [config], parsing_timeout=None)
 
     parse("\\frac{1}{x}")  # builds the parser's tables, outside the time limit
     print("ready", file=verdicts, flush=True)

@@ -18,11 +18,19 @@ MAX_ANSWER = 10_000  # characters of a long answer, such as a query
 MAX_STATEMENTS = 50  # the last ones of a reply
 NO_ANSWER = ""  # what a statement gives when it names no single answer of the kind: "The answer is A or D."
 
+# Words between "answer" and its verb, or before the answer itself: "The answer (in digits) is", "is, of course, 31".
+_IN_BRACKETS = r"\((?:in|as|to|for|with|rounded|after) [^()\n]{1,60}\)"
+_ASIDE = (
+    r"(?: to (?:the|this|that|your)(?: (?:question|problem|puzzle))?)?"
+    rf"(?: ?{_IN_BRACKETS}|, [^,.:=\n]{{1,60}},| (?:here|then|therefore|thus)| (?:in|as an?)(?: [a-z]{{1,20}}){{1,2}})?"
+)
+
 STATEMENT = re.compile(
     r"(?P<box>\\(?:boxed|fbox)\s?\{)|(?<!#)####(?!#)(?! {0,3}\d{1,2}[.)] {1,3}[*A-Za-z])|^A:"
     r"|(?i:(?P<tag><answer>)|(?P<key>\"(?:final[_ ])?answer\" ?:)"
     r"|(?P<final>\bfinal |^[*# ]{0,6})?\b(?:answer|(?:correct|right|best) (?:option|choice))[*_]{0,3}"
-    r"(?:(?: to (?:the|this|your) (?:question|problem))? (?:is|would be|will be|should be|must be)\b| {0,2}[:=])"
+    rf"(?:{_ASIDE} (?:is|equals|comes to|(?:would|will|should|must)(?: then| therefore| thus)? be)\b"
+    rf"|(?: ?{_IN_BRACKETS}[*_]{{0,3}})? {{0,2}}[:=])"
     r"|\b(?:antwort|réponse|respuesta|resposta|risposta|ответ)(?: (?:correcte|correcta|correta|corretta|finale?))?"
     r"\*{0,2}(?: (?:ist|lautet|est|es|é|è)\b| ?:))"
     r"|(?:答案|答え|正解|정답)\*{0,2}(?:[是为為は은][:：]?|[:：])",
@@ -39,8 +47,10 @@ _OPEN_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{[^{}]{0,40}\Z")
 _JSON_VALUE = re.compile(r'\s{0,9}(?:"((?:[^"\\]|\\.)*)"|([^,}\n]*))')
 _MARKUP = re.compile(r"\\(?:text|textbf|mathbf|mathrm|boxed)\s?\{|\\[()\[\]]|\*\*|__|`")
 _LEAD_IN = re.compile(
-    r"[\s:*_\"'“]{0,40}(?i:(?:about|approximately|around|roughly|exactly|therefore|then|thus|probably|clearly|most"
-    r"|likely|definitely|certainly|obviously|indeed|simply|actually|option|choice|letter)[,:]? ){0,3}[*_\"“]{0,3}"
+    rf"(?: ?{_IN_BRACKETS}|, [a-z][a-z ]{{1,40}},)?"
+    r"[\s:*_\"'“]{0,40}(?i:(?:equal to|about|approximately|around|roughly|exactly|therefore|then|thus|probably"
+    r"|clearly|most|likely|definitely|certainly|obviously|indeed|simply|actually|option|choice|letter)[,:]? ){0,3}"
+    r"[*_\"“]{0,3}"
 )
 
 

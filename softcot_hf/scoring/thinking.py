@@ -2,15 +2,22 @@
 
 import re
 
-# Decoded text must keep these, even where the tokenizer counts them as special tokens.
-THINKING_MARKERS = ("<think>", "</think>", "<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+# What opens a block of thinking, and what closes it.
+THINKING_BLOCKS = {
+    "<think>": "</think>",  # Qwen3, DeepSeek, SmolLM3
+    "<|channel>": "<channel|>",  # Gemma 4
+    "[THINK]": "[/THINK]",  # Magistral
+    "<seed:think>": "</seed:think>",  # Seed-OSS
+}
+# Decoded text must keep these, even where the tokenizer counts them as special tokens. The last four are gpt-oss's.
+THINKING_MARKERS = (*THINKING_BLOCKS, *THINKING_BLOCKS.values(), "<|start|>", "<|channel|>", "<|message|>", "<|end|>")
 
 _FINAL_CHANNEL = re.compile(r"<\|channel\|>\s{0,3}final\b.{0,60}?<\|message\|>")
 _END_OF_MESSAGE = re.compile(r"<\|(?:end|return)\|>")
 
 
 def after_thinking(reply: str) -> str | None:
-    """Remove a reply's thinking: a `<think>` block, which the prompt may have opened, or gpt-oss's other channels.
+    """Remove a reply's thinking: a block, which the prompt may have opened, or gpt-oss's other channels.
 
     Args:
         reply: The reply, with its `THINKING_MARKERS`.
@@ -23,6 +30,9 @@ def after_thinking(reply: str) -> str | None:
         if not finals:
             return None
         reply = finals[-1].lstrip()
-    elif "</think>" in reply:
-        reply = reply.rpartition("</think>")[2].lstrip()
-    return None if "<think>" in reply else _END_OF_MESSAGE.split(reply, maxsplit=1)[0]
+    for closing in THINKING_BLOCKS.values():
+        if closing in reply:
+            reply = reply.rpartition(closing)[2].lstrip()
+    if any(opening in reply for opening in THINKING_BLOCKS):
+        return None
+    return _END_OF_MESSAGE.split(reply, maxsplit=1)[0]
