@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -131,6 +131,28 @@ class ResultFolder:
                 if not isinstance(sample, dict) or not sample.keys() >= _FIELDS:
                     raise ValueError(f"{self._samples}, line {number} is damaged. Delete it, and run eval again.")
                 yield sample
+
+    def update_about(self, **about: Any) -> None:
+        """Change what describes the run."""
+        header = self.header()
+        if any(header["about"].get(name) != value for name, value in about.items()):
+            write_json(self.path / SETTINGS_NAME, header | {"about": header["about"] | about})
+
+    def revise(self, change: Callable[[Sample], Sample]) -> None:
+        """Change all the samples or, after an error or a kill, none. Nothing may append meanwhile."""
+        partial, changed = self.path / f".{SAMPLES_NAME}.partial", False
+        try:
+            with writing_to(self._samples), partial.open("wb") as file:
+                for sample in self.samples():
+                    revised = change(sample)
+                    changed |= revised != sample
+                    file.write(json.dumps(revised).encode() + b"\n")
+            if changed:
+                write_json(self.path / SETTINGS_NAME, self.header())  # which may have been in the summary alone
+                (self.path / SUMMARY_NAME).unlink(missing_ok=True)
+                partial.replace(self._samples)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def append(self, sample: Sample) -> None:
         """Safe from several processes at once."""

@@ -219,7 +219,7 @@ def test_a_text_that_cannot_pass_as_its_own_reply_is_refused():
 @pytest.mark.parametrize(
     ("kind", "gold"), [("number", "9 apples"), ("choice", "(b)"), ("yes_no", "True"), ("text", "a")]
 )
-def test_the_first_four_kinds_train_on_the_stated_answer(kind, gold):
+def test_after_a_rationale_the_first_four_kinds_train_on_the_stated_answer(kind, gold):
     scorer = make_scorer(kind)
     scorer.check({"answer": gold})
     assert scorer.reply(gold, "Why.") == prompts.format_reply(gold, "Why.") == f"Why.\nThe answer is {gold}."

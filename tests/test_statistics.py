@@ -87,12 +87,14 @@ def test_interval_p_value_and_verdict_agree_and_the_interval_covers():
         for scale in (1, random.random((questions, 1))):
             found = compared(own * scale, base * scale, comparisons=comparisons, shared_noise=seeds == 4)
             low, high = found["interval"]
-            assert found["verdict"] == ("better" if low > 0 else "worse" if high < 0 else UNDETECTED)
-            assert (found["p_value"] < 0.05) == (found["verdict"] != UNDETECTED)
+            scores = {*(own * scale).flat, *(base * scale).flat}
+            undetected = "cannot tell" if len(scores) == 1 and max(scores) < 1 else UNDETECTED
+            assert found["verdict"] == ("better" if low > 0 else "worse" if high < 0 else undetected)
+            assert (found["p_value"] < 0.05) == (found["verdict"] != undetected)
             assert -1 <= low <= found["difference"] <= high <= 1
             verdicts[found["verdict"]] += 1
             covered.append(low <= gap * np.mean(scale) <= high)
-    assert min(verdicts.values()) > 10 and np.mean(covered) > 0.95
+    assert min(verdicts[word] for word in ("better", "worse", UNDETECTED)) > 10 and np.mean(covered) > 0.95
 
 
 def test_a_few_questions_prove_nothing_and_equal_answers_leave_a_margin():

@@ -204,7 +204,8 @@ def _run_cells(arguments: Namespace, folder: Path, stored: dict[str, Any], rows:
         write_json(folder / _PLAN, stored)
     plan = _plan(arguments, folder, stored)
     for cell in plan.cells:
-        _run_cell(cell, folder, methods)
+        if cell.train:
+            _run_cell(cell, folder, methods)
     return plan
 
 
@@ -228,6 +229,7 @@ def _find_pace(arguments: Namespace, rows: list[Row]) -> budget.Pace:
 
 def _run_cell(cell: Cell, folder: Path, methods: list[str]) -> None:
     if is_finished(cell):
+        evaluate.mark_again(parse_job(evaluate, cell.eval, folder / _PLAN))  # the scorer may have been edited
         return
     print(f"\n[{methods.index(cell.method) + 1}/{len(methods)}] {cell.method}", flush=True)
     answering = ResultFolder(cell.results).stored_settings()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.options import EvalOptions
-from ..evaluation.run import evaluate_model
+from ..evaluation.run import evaluate_model, mark_results_again
 from ..evaluation.verdict import can_export
 from ..report.runs import Run
 from ..report.tables import run_text
@@ -78,6 +78,12 @@ def evaluate(arguments: Namespace) -> dict[str, Any]:
         return evaluate_model(
             model, source, arguments.output_dir, rivals=rivals, scorer=arguments.scorer, **asdict(options)
         )
+
+
+def mark_again(arguments: Namespace) -> None:
+    """Bring the marks of a finished run up to date. No model is loaded."""
+    source, options = build(DataSource, arguments), build(EvalOptions, arguments)
+    mark_results_again(ResultFolder(arguments.output_dir), source, options, arguments.scorer)
 
 
 def _export_command(arguments: Namespace) -> str:

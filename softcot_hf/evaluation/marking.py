@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+from ..prompts import format_reply
 from ..scoring import Scorer, function_scorer, label_set, make_scorer
+from ..scoring.written import ChrfScorer, are_written
 from ..tasks.rows import Row
 
 UserScorer: TypeAlias = Callable[..., Sequence[float]] | str  # a function with trl's reward signature, or file.py:name
@@ -12,20 +14,25 @@ UserScorer: TypeAlias = Callable[..., Sequence[float]] | str  # a function with 
 class Marking:
     """The user's function for every row, if there is one, or else the scorer of each row's kind.
 
-    The labels are the `known` ones and the answers of the `rows` of the kind label.
+    The labels are the `known` ones and the answers of the `rows` of the kind label. Where the `rows` ask for
+    written replies, such as queries or descriptions, all are judged by chrF.
     """
 
     def __init__(self, rows: Iterable[Row] = (), known: Iterable[str] = (), function: UserScorer | None = None) -> None:
+        rows = list(rows)
         answers = [row["answer"] for row in rows if row["kind"] == "label"]
         self.labels = _united(list(known), answers) if answers else None
         self.function = None if function is None else function_scorer(function)
-        self._scorers: dict[str, Scorer] = {}
+        self.verbatim_examples = True  # False in a folder whose few-shot began with `The answer is` around each text
+        self._scorers: dict[str, Scorer] = {"text": ChrfScorer()} if are_written(rows) else {}
 
     def __call__(self, row: Row) -> Scorer:
         return self.function or self._of_kind(row["kind"])
 
     def reply(self, row: Row) -> str:
         """The row's gold reply."""
+        if row["kind"] == "text" and not self.verbatim_examples:
+            return format_reply(row["answer"], row["rationale"])
         return self._of_kind(row["kind"]).reply(row["answer"], row["rationale"])
 
     def instruction(self, row: Row) -> str:

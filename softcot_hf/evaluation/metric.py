@@ -7,6 +7,7 @@ import datasets
 import evaluate
 
 from ..scoring import infer_kind, label_set, make_scorer
+from ..scoring.written import ChrfScorer, are_written
 
 
 class AnswerAccuracy(evaluate.Metric):
@@ -33,6 +34,8 @@ class AnswerAccuracy(evaluate.Metric):
         if not references:
             raise ValueError("There are no replies to mark.")
         scorer = make_scorer(kind or ("label" if labels else infer_kind(references)), labels or label_set(references))
+        if are_written([{"answer": gold, "kind": scorer.name} for gold in references]):
+            scorer = ChrfScorer()
         marks = []
         for index, (reply, gold) in enumerate(zip(predictions, references, strict=True)):
             try:
@@ -41,7 +44,8 @@ class AnswerAccuracy(evaluate.Metric):
                 raise ValueError(f"references[{index}]: {error}") from None
             marks += scorer.mark([reply], {"answer": gold})
         return {
-            "accuracy": sum(mark.score for mark in marks) / len(marks),
+            "accuracy": sum(mark.score == 1 for mark in marks) / len(marks),
+            **({"chrf": sum(mark.score for mark in marks) / len(marks)} if scorer.metric else {}),
             "unparsed": sum(not mark.parsed for mark in marks) / len(marks),
             **scorer.figures([(mark.answer, gold) for mark, gold in zip(marks, references, strict=True)]),
         }

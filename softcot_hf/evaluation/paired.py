@@ -10,6 +10,7 @@ from scipy import optimize, special
 from .sign_flip import exact_tail, tail
 
 ALPHA = 0.05
+CANNOT_TELL = "cannot tell"  # the verdict where no reply is right and all have one score, as in 0% against 0%
 
 # The variance between seeds counts as shared noise where it passes this quantile of what chance alone gives. A few
 # seeds often agree by luck, so the bar is low where such noise is expected. Elsewhere a low bar would only cost power.
@@ -51,6 +52,8 @@ def compare(
     one_sided = noise.add_to(by_questions, abs(mean))
     detected = one_sided < level
     near, far = _lower_end(sign * differences, noise, level, detected), _lower_end(-sign * differences, noise, level)
+    is_blind = min(ours.min(), theirs.min()) == max(ours.max(), theirs.max()) < 1
+    undetected = CANNOT_TELL if is_blind else "no detectable difference"
     return {
         "difference": mean,
         "interval": sorted([sign * near + 0.0, -sign * far + 0.0]),
@@ -60,7 +63,7 @@ def compare(
         "questions": len(keys),
         "won": int((differences > 0).sum()),
         "lost": int((differences < 0).sum()),
-        "verdict": ("better" if mean > 0 else "worse") if detected else "no detectable difference",
+        "verdict": ("better" if mean > 0 else "worse") if detected else undetected,
         "hidden_by_seeds": by_questions < level and not detected,
     }
 

@@ -10,10 +10,10 @@ from typing import Any
 from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompts import with_instruction
-from ..results import SUMMARY_NAME, ResultFolder, sole_run, write_json
+from ..results import SUMMARY_NAME, ResultFolder, refuse_other_settings, sole_run, write_json
 from ..solving import Solver
 from ..solving.processes import process_state, wait_for_everyone
-from ..solving.samples import store_samples
+from ..solving.samples import mark_again, store_samples
 from ..tasks.public import TASKS, MissingSplitError
 from ..tasks.rows import Row
 from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
@@ -50,7 +50,8 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """Compare a model with baselines and controls on the same questions, as `softcot eval` does.
 
-    After a kill, the same call goes on where it stopped. Under a launcher, the processes share out the questions.
+    After a kill, the same call goes on where it stopped. Stored replies are marked again, so an edit to the scorer
+    reaches all of them. Under a launcher, the processes share out the questions.
 
     Args:
         model: The trained model.
@@ -84,9 +85,9 @@ def evaluate_model(
     all_rows = source.rows_as_begun(split, begun.get("data"), limit, keep_columns)
     training_rows = _training_rows(source, split, train_data, keep_columns)
     known_labels = model.config.labels or Marking(training_rows).labels or []
-    if source.kind is None and rows_fingerprint(all_rows[:limit]) != begun.get("data"):
-        all_rows = as_labels(all_rows, known_labels)
+    all_rows = _with_labels(all_rows, known_labels, source, limit, begun)
     rows, marking = options.choose(all_rows), Marking(all_rows, known_labels, scorer)
+    marking.verbatim_examples = begun.get("verbatim_examples", not begun)
     examples = (training_rows or _borrowed_examples(source, all_rows)) if "few-shot" in models else []
     if len(kinds := {row["kind"] for row in rows}) == 1 and kinds <= _WORDED:
         examples = [row | {"kind": rows[0]["kind"]} if row["kind"] in _WORDED else row for row in examples]
@@ -119,6 +120,7 @@ def evaluate_model(
             chats = {name: own.chat(options.seeds[0]) for name, own in contenders.items() if isinstance(own, ZeroShot)}
             about = {"model": model.name_or_path or None, "leaked": leaked, "chats": chats}
             folder.claim(settings, about, IMPLIED_SETTINGS)
+            _renew_marks(folder, marking, rows)
             if progress:
                 _show_first_row(model, rows[0], marking, count if "projector" in settings else None)
         wait_for_everyone()
@@ -130,6 +132,42 @@ def evaluate_model(
         if is_main:
             write_json(folder.path / SUMMARY_NAME, summary)
     return summary
+
+
+def mark_results_again(
+    folder: ResultFolder, source: DataSource, options: EvalOptions, scorer: UserScorer | None
+) -> None:
+    """What `evaluate_model` does in a finished folder, without the models.
+
+    Args:
+        folder: The result folder.
+        source: The data that it was measured on.
+        options: The options that it was measured with.
+        scorer: The user's function, if it has one.
+    """
+    begun = folder.stored_settings()
+    labels = begun.get("labels") or []
+    all_rows = source.rows_as_begun(options.split, begun["data"], options.limit, scorer is not None)
+    all_rows = _with_labels(all_rows, labels, source, options.limit, begun)
+    rows, marking = options.choose(all_rows), Marking(all_rows, labels, scorer)
+    now = {"data": rows_fingerprint(rows), "scorer": marking.settings()["scorer"]}
+    refuse_other_settings(folder.path, {name: begun.get(name) for name in now}, now, "Choose another --output-dir.")
+    with sole_run(folder.path):
+        _renew_marks(folder, marking, rows)
+        write_json(folder.path / SUMMARY_NAME, summarise(folder))
+
+
+def _renew_marks(folder: ResultFolder, marking: Marking, rows: list[Row]) -> None:
+    mark_again(folder, marking, rows)
+    folder.update_about(scorer_fingerprint=marking.function and marking.function.fingerprint)
+
+
+def _with_labels(
+    rows: list[Row], labels: Sequence[str], source: DataSource, limit: int | None, begun: dict[str, Any]
+) -> list[Row]:
+    """As the kind label if their answers are among `labels`, unless a kind was given or the folder began otherwise."""
+    is_settled = source.kind is not None or rows_fingerprint(rows[:limit]) == begun.get("data")
+    return rows if is_settled else as_labels(rows, labels)
 
 
 def _models(

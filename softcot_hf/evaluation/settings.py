@@ -60,6 +60,7 @@ def result_settings(
         settings["hint_tokens"] = first.hint_tokens
     if any(isinstance(contender, FewShot) for contender in own):
         settings |= {"num_examples": first.num_examples, "worked_examples": rows_fingerprint(first.worked_examples)}
+        settings["verbatim_examples"] = first.marking.verbatim_examples
     rivals = {name: contender.model for name, contender in contenders.items() if contender.model is not model}
     return settings | {"rivals": {name: _rival_settings(rival) for name, rival in rivals.items()}}
 

@@ -55,8 +55,14 @@ def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict
         The content of `summary.json`.
     """
     settings, by_method = header["settings"], defaultdict(list)
+    metrics = set()
     for sample in samples:
-        by_method[sample["method"]].append(_without_text(sample))
+        if sample["method"] in settings["methods"]:
+            by_method[sample["method"]].append(_without_text(sample))
+            metrics.add(sample.get("metric"))
+    if len(metrics) > 1:
+        raise ValueError("Some samples are scored by a text metric and some are not. Run their command again.")
+    measure = "score" if settings.get("scorer") else next(iter(metrics), None) or "accuracy"
     grids = {name: grid for name in settings["methods"] if (grid := _grid(by_method[name], settings["seeds"]))}
     scores = {name: _scores(grid) for name, grid in grids.items()}
     methods = {name: _figures(grid, scores[name], settings) for name, grid in grids.items()}
@@ -69,8 +75,14 @@ def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict
         if found := compare(*both, comparisons=len(pairs), shared_noise=shared_noise):
             methods[name]["against"][other] = found
     complete = all(methods.get(name, {}).get("questions") == settings["questions"] for name in settings["methods"])
-    summary = {"format_version": FORMAT_VERSION, **header, "complete": complete, "methods": methods}
+    summary = {"format_version": FORMAT_VERSION, **header, "measure": measure, "complete": complete, "methods": methods}
     return summary | {"conclusion": conclusion(summary), "verdict": verdict(summary)}
+
+
+def marked_by(summary: dict[str, Any]) -> str:
+    """What gave the scores, in words. Those of two folders can be compared only if this is the same."""
+    name, fingerprint = summary["settings"].get("scorer"), summary["about"].get("scorer_fingerprint")
+    return f"{name} ({fingerprint[:6]})" if name and fingerprint else name or summary["measure"]
 
 
 def score_of(sample: Sample) -> float:
@@ -100,7 +112,7 @@ def _without_text(sample: Sample) -> Sample:
     """What the figures need. The texts of a long run can take gigabytes."""
     chains = sample["chains"]
     return {
-        **{name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer")},
+        **{name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer", "metric")},
         **{name: sample.get(name, 0) for name in ("too_long", "prompt_tokens", "seconds")},
         **{name: sum(chain.get(name, 0) for chain in chains) for name in ("truncated", "tokens")},
         "unparsed": sum(chain.get("answer") is None for chain in chains),
@@ -156,6 +168,8 @@ def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any
         "prompt_tokens": total["prompt_tokens"] / written,
         "seconds": round(total["seconds"] / len(accuracies), 4),
     }
+    if samples[0]["metric"]:
+        figures["exact_match"] = fmean([fmean([sample["score"] == 1 for sample in rows]) for rows in cells])
     if (kind := samples[0]["kind"]) and not settings.get("scorer"):
         pairs = [(first["answer"], first["gold"]) for first, *_ in cells]
         figures |= make_scorer(kind, settings.get("labels")).figures(pairs)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from .paired import ALPHA
+from .paired import ALPHA, CANNOT_TELL
 
 BASELINE, FEW_SHOT = "zero-shot", "few-shot"
 CONTROLS = ("shuffled", "mean")
@@ -28,9 +28,24 @@ def own_method(settings: dict[str, Any]) -> str:
     return settings.get("method", "softcot")
 
 
-def measure(settings: dict[str, Any]) -> str:
-    """What the mean score is called. A user's scorer need not measure right answers."""
-    return "score" if settings.get("scorer") else "accuracy"
+def score_text(summary: dict[str, Any], method: str) -> str:
+    """Call a method's figure what it is.
+
+    Args:
+        summary: What `summarise` gives.
+        method: One of its methods.
+
+    Returns:
+        Such as `62.5% right`, `a mean chrF of 48.1`, or under the user's scorer `a mean score of 62.5%`.
+    """
+    measure, mean = summary["measure"], summary["methods"][method]["accuracy"]
+    in_words = {"accuracy": f"{mean:.1%} right", "score": f"a mean score of {mean:.1%}"}
+    return in_words.get(measure, f"a mean {measure} of {100 * mean:.1f}")
+
+
+def capitalised(measure: str) -> str:
+    """For the start of a sentence. A name such as chrF keeps its spelling."""
+    return measure.capitalize() if measure.islower() else measure
 
 
 def conclusion(summary: dict[str, Any]) -> str:
@@ -42,11 +57,11 @@ def conclusion(summary: dict[str, Any]) -> str:
         clauses = [
             f"{_relation(word)} {listed(others)}"
             for word in dict.fromkeys(found["verdict"] for found in against.values())
-            if (others := [_with_score(other, methods) for other in against if against[other]["verdict"] == word])
+            if (others := [_with_score(other, summary) for other in against if against[other]["verdict"] == word])
         ]
-        sentences += [f"{_with_score(name, methods)} {', and '.join(clauses)}."] if clauses else []
+        sentences += [f"{_with_score(name, summary)} {', and '.join(clauses)}."] if clauses else []
     if not sentences:
-        scores = listed(_with_score(name, methods) for name in methods) or "nothing yet"
+        scores = listed(_with_score(name, summary) for name in methods) or "nothing yet"
         sentences.append(f"There is no comparison. This run measured {scores}.")
     if can_export(summary):
         sentences.append("The mean thoughts do no worse, so the assistant may not be needed.")
@@ -54,9 +69,9 @@ def conclusion(summary: dict[str, Any]) -> str:
 
 
 def can_export(summary: dict[str, Any]) -> bool:
-    """Whether the model was compared with its mean thoughts, and did not beat them."""
+    """Whether the model was compared with its mean thoughts, by a metric that can tell, and did not beat them."""
     against = summary["methods"].get(own_method(summary["settings"]), {}).get("against", {})
-    return "mean" in against and against["mean"]["verdict"] != "better"
+    return "mean" in against and against["mean"]["verdict"] not in ("better", CANNOT_TELL)
 
 
 def verdict(summary: dict[str, Any]) -> list[str]:
@@ -118,6 +133,13 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
     """How far the comparisons can be trusted."""
     methods = summary["methods"]
     pairs = {(name, other): found for name, figures in methods.items() for other, found in figures["against"].items()}
+    if any(found["verdict"] == CANNOT_TELL for found in pairs.values()):
+        yield "Read the replies, then check --kind and --max-new-tokens, or give a --scorer that credits a near miss."
+    if summary["measure"] == "chrF":
+        yield (
+            "The replies are written text, so each is scored by chrF, from 0 to 100. It measures how closely the "
+            "characters match the gold answer's, and not whether the meaning does."
+        )
     if (comparisons := max((found.get("comparisons", 1) for found in pairs.values()), default=1)) > 1:
         yield correction_text(comparisons)
     for (name, other), found in pairs.items():
@@ -138,15 +160,20 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def difference_text(name: str, other: str, comparison: dict[str, Any]) -> str:
+    if comparison["verdict"] == CANNOT_TELL:
+        return f"This metric cannot tell {name} from {other}: no reply of either is right, and all have one score."
     return f"{name} {_relation(comparison['verdict'])} {other} ({comparison_text(comparison)})."
 
 
 def _relation(word: str) -> str:
+    if word == CANNOT_TELL:
+        return "cannot be told by this metric from"
     return f"is {word} than" if word in ("better", "worse") else f"shows {word} from"
 
 
-def _with_score(name: str, methods: dict[str, Any]) -> str:
-    return f"{name} ({methods[name]['accuracy']:.1%})"
+def _with_score(name: str, summary: dict[str, Any]) -> str:
+    measure, mean = summary["measure"], summary["methods"][name]["accuracy"]
+    return f"{name} ({mean:.1%})" if measure in ("accuracy", "score") else f"{name} ({measure} {100 * mean:.1f})"
 
 
 def _against_baseline(methods: dict[str, Any]) -> dict[str, Any]:
@@ -188,7 +215,9 @@ def _artefacts(methods: dict[str, Any]) -> Iterator[str]:
 
 
 def _controls(name: str, against: dict[str, Any]) -> list[str]:
-    lines = []
+    blind = [control for control in CONTROLS if against.get(control, {}).get("verdict") == CANNOT_TELL]
+    lines = [difference_text(name, control, against[control]) for control in blind]
+    against = {other: found for other, found in against.items() if other not in blind}
     if shuffled := against.get("shuffled"):
         said = {
             "better": f"The thoughts depend on the question: {name} beats another question's thoughts",

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..prompts import SLOT_TOKEN, format_reply
-from ..scoring import make_scorer
+from ..scoring import gold_reply
 from ..tasks.rows import check_text
 from .template import chat_text, decode, encode
 from .thinking import reply_as_written
@@ -96,15 +96,15 @@ def tokenize_example(
         rationale: The reasoning that comes before the answer.
         num_thoughts: The number of slots. Default: the model's.
         earlier_turns: The system prompt and the turns before the question, as in a chat.
-        kind: The kind of answer. A `label` or `json` answer with no rationale is then the whole reply. Default: any
-            answer is stated as `The answer is X.`
+        kind: The kind of answer. A `text`, `label` or `json` answer with no rationale is the whole reply, and any
+            other is stated as `The answer is X.` Default: judged from the answer, as it is for `number` too.
 
     Returns:
         `input_ids`, `attention_mask` and `labels`. The labels cover the reply and its end-of-turn token.
     """
     if SLOT_TOKEN not in (tokenizer.chat_template or ""):
         raise ValueError("This tokenizer places no slots. Use `model.tokenizer`, not the backbone's own.")
-    reply = make_scorer(kind).reply(str(answer), rationale) if kind and answer else format_reply(answer, rationale)
+    reply = format_reply(None, rationale) if answer in (None, "") else gold_reply(str(answer), rationale, kind)
     if not reply:
         raise ValueError("A training example needs an answer or a rationale.")
     check_text(reply, "the reply")

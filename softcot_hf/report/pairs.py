@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ..evaluation.paired import compare
-from ..evaluation.summary import expects_shared_noise, question_scores
+from ..evaluation.summary import expects_shared_noise, marked_by, question_scores
 from ..evaluation.verdict import CONTROLS, prompt_differences
 from ..results import Sample
 from .runs import Run, folder_names
@@ -72,7 +72,7 @@ def _is_trained(run: Run, method: str) -> bool:
 
 def _is_comparable(entry: _Entry, run: Run, scores: dict[str, list[float]]) -> bool:
     shared, fewer = len(entry.scores.keys() & scores.keys()), min(len(entry.scores), len(scores))
-    return entry.runs[0].settings.get("scorer") == run.settings.get("scorer") and 2 * shared >= fewer
+    return marked_by(entry.runs[0].summary) == marked_by(run.summary) and 2 * shared >= fewer
 
 
 def _scores(run: Run) -> dict[str, dict[str, list[float]]]:

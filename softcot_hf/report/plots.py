@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..evaluation.verdict import BASELINE, own_method
+from ..evaluation.verdict import BASELINE, capitalised, own_method
 from .outputs import png
 from .runs import Run
 from .tables import measure_name
@@ -18,7 +18,7 @@ _VERDICT_COLOURS = {"better": _BLUE, "worse": "#d55e00"}
 
 def draw_plots(runs: Sequence[Run]) -> dict[str, bytes]:
     """Each plot by its name, with one panel for each run."""
-    measure = measure_name(run.measure for run in runs).capitalize()
+    measure = capitalised(measure_name(run.measure for run in runs))
     plots = {"accuracy": _panels(runs, _accuracy, f"{measure}, % (± sd over seeds)")}
     if paired := [run for run in runs if any(BASELINE in m["against"] for m in run.summary["methods"].values())]:
         plots["difference"] = _panels(paired, _difference, "Points above zero-shot (95% interval)")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.summary import summarise
-from ..evaluation.verdict import BASELINE, measure
+from ..evaluation.summary import marked_by, summarise
+from ..evaluation.verdict import BASELINE
 from ..results import SAMPLES_NAME, ResultFolder
 
 
@@ -24,7 +24,7 @@ class Run:
 
     @property
     def measure(self) -> str:
-        return measure(self.settings)
+        return self.summary["measure"]
 
     @property
     def suffix(self) -> str:
@@ -78,9 +78,10 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
             for name, figures in run.summary["methods"].items()
         }
         cells = Counter(entry[:2] for entry in entries)
-        keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens", "scorer")
+        keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens")
         # Runs share a column only if they can be compared, and fill different cells of it.
-        if max(cells.values()) > 1 or len({tuple(run.settings.get(key) for key in keys) for run in same}) > 1:
+        conditions = {(marked_by(run.summary), *map(run.settings.get, keys)) for run in same}
+        if max(cells.values()) > 1 or len(conditions) > 1:
             for run, name in zip(same, folder_names(same), strict=True):
                 run.column = f"{task} ({name})"
     return runs

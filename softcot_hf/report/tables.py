@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ..evaluation.summary import method_order
-from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text
+from ..evaluation.verdict import BASELINE, capitalised, interval_text, p_text, points_text
 from ..saving.card import markdown_text
 from .findings import conclusions, details_of, warnings_of
 from .pairs import Pair
@@ -21,19 +21,19 @@ PAIRS_LEGEND = (
     "those are many, only the best method's are shown."
 )
 _MAX_CONFUSIONS = 5  # for each method
-_EXTRA_FIGURES = {"macro_f1": "macro-F1", "field_f1": "field F1"}
+_EXTRA_FIGURES = {"macro_f1": "macro-F1", "field_f1": "field F1", "exact_match": "exact match"}
 
 
 def legend(runs: Sequence[Run]) -> str:
     return (
-        f"{measure_name(run.measure for run in runs).capitalize()} in per cent, as mean ± sd where there are several "
+        f"{capitalised(measure_name(run.measure for run in runs))} in per cent, as mean ± sd where there are several "
         "seeds. ↑ and ↓ mark a difference from zero-shot that the paired test detects, corrected for the comparisons "
         "in its own run. ? marks an unfinished run."
     )
 
 
 def measure_name(measures: Iterable[str]) -> str:
-    """What to call figures of which some may be accuracies, and some the scores of a user's function."""
+    """What to call figures of which some may be accuracies, and some those of a metric or a user's function."""
     return " or ".join(sorted(set(measures)))
 
 
@@ -48,11 +48,14 @@ def overview(runs: Sequence[Run]) -> Table:
                     mark = MARKS.get(figures["against"].get(BASELINE, {}).get("verdict"), "")
                     mark += " ?" * (figures["questions"] < run.settings["questions"])
                     cells.setdefault(name + run.suffix, {})[run.column] = figures["accuracy"], _accuracy(figures) + mark
-    table = [["method", *columns, "mean"]]
+    measures = {run.column: run.measure for run in runs}
+    titles = [f"{column}, {measures[column]}" for column in columns] if len(set(measures.values())) > 1 else columns
+    table = [["method", *titles, "mean"]]
     for label, row in cells.items():
         mean = f"{100 * fmean(value for value, _ in row.values()):.1f}" if len(row) == len(columns) else ""
         table.append([label, *(row[column][1] if column in row else "" for column in columns), mean])
-    return table if len(columns) > 1 else [row[:-1] for row in table]
+    has_mean = len(columns) > 1 and len({run.measure for run in runs}) == 1
+    return table if has_mean else [row[:-1] for row in table]
 
 
 def details(run: Run) -> Table:

@@ -7,9 +7,11 @@ import pkgutil
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 
+from ..prompts import format_reply
 from .base import SCORERS, Mark, Scorer
 from .function import function_scorer
 from .label import label_set
+from .text import SHORT_ANSWER, count_words
 from .thinking import THINKING_MARKERS, after_thinking
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "check_kind",
     "extract_answer",
     "function_scorer",
+    "gold_reply",
     "infer_kind",
     "is_correct",
     "label_set",
@@ -64,6 +67,31 @@ def infer_kind(answers: Iterable[str]) -> str:
     """
     column = [answer.strip() for answer in answers]
     return next((kind for kind in KINDS if make_scorer(kind).fits(column)), "text")
+
+
+def gold_reply(answer: str, rationale: str | None, kind: str | None = None) -> str:
+    """Write the reply to train on.
+
+    Args:
+        answer: The gold answer.
+        rationale: The reasoning that comes before it.
+        kind: One of `KINDS`. With None, or with `number`, which a model has until it is told another, the answer
+            itself decides.
+
+    Returns:
+        The rationale and `The answer is X.` With no rationale, a text, a label or JSON is the whole reply.
+    """
+    if kind not in (None, "number"):
+        return make_scorer(kind).reply(answer, rationale)
+    return format_reply(answer, rationale) if _is_worked_out(answer) else make_scorer("text").reply(answer, rationale)
+
+
+def _is_worked_out(answer: str) -> bool:
+    """Whether one answer, seen alone, is a number, a letter, a yes or no, or an expression."""
+    if any(make_scorer(kind).normalise(answer) for kind in ("number", "choice", "yes_no")):
+        return True
+    inferred = infer_kind([answer])
+    return inferred == "math" or (inferred == "number" and count_words(answer) <= SHORT_ANSWER)
 
 
 def extract_answer(text: str, kind: str, labels: Sequence[str] | None = None) -> str | None:

@@ -41,6 +41,7 @@ class Scorer:
     """
 
     name: str
+    metric: ClassVar[str | None] = None  # the name of the text metric by which a near miss earns part of a point
     order: ClassVar[int] = 100  # its place in KINDS, which is the order that `infer_kind` tries
     advice: ClassVar[str] = "Correct it, or choose another kind."  # for a gold answer that cannot be read
 

@@ -1,9 +1,12 @@
 """Scoring with the user's own function, which has the signature of a reward function in trl."""
 
+import hashlib
 import importlib.util
 import inspect
+import linecache
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +35,9 @@ class FunctionScorer(Scorer):
         named = getattr(function, "func", function)  # functools.partial has no name of its own
         self.name = getattr(named, "__name__", type(named).__name__)
         self._parameters = inspect.signature(function).parameters
+        self.fingerprint: str | None = None  # of its source, which tells two scorers of one name apart
+        with suppress(OSError, TypeError):
+            self.fingerprint = hashlib.sha256(inspect.getsource(named).encode()).hexdigest()[:16]
 
     def find(self, text: str) -> str:
         return text.strip()
@@ -94,12 +100,14 @@ def _load(location: str) -> Any:
         raise FileNotFoundError(f"The scorer's file {file} does not exist.")
     # The prefix keeps a file named like a library, such as json.py, from replacing it.
     spec = importlib.util.spec_from_file_location(f"softcot_scorer_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec and spec.origin
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)  # so that it can import its neighbours, as a script can
     try:
-        spec.loader.exec_module(module)
+        # Not from cached bytecode, which misses an edit of the same length within the same second.
+        linecache.cache.pop(spec.origin, None)  # nor may `inspect` see the old source
+        exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise ValueError(f"The scorer's file {file} raised {_described(error)}.") from error
     if not callable(getattr(module, name, None)):
@@ -107,7 +115,7 @@ def _load(location: str) -> Any:
     return getattr(module, name)
 
 
-def function_scorer(function: Callable[..., Sequence[float | None]] | str) -> Scorer:
+def function_scorer(function: Callable[..., Sequence[float | None]] | str) -> FunctionScorer:
     """Make a scorer from a function.
 
     Args:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from ..prompts import format_reply
 from .base import Mark, Row, Scorer, gold_answers, shown
 from .sentences import asserts, sentences
 from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last, parts
@@ -15,6 +16,20 @@ _WRAPPED = re.compile(
 )
 # A sentence, a heading such as "Explanation:", or a rule.
 _PROSE = re.compile(r"[*#]{0,3}[A-Z][a-z']*(?: [^=]*[.!?:]|(?: [a-z]+){2} .*|(?: \w+)?\*{0,2}:.*)|---+")
+
+# Spacing that changes nothing, as in `f( a , b )` and `a - b`. That of `ls -l` and of a quoted string stays.
+_SIGN = r"[,;:()\[\]{}=<>!+*|%&^]"
+_SPACING = re.compile(
+    rf"""((?<!\w)(?:'[^']*(?:'|\Z)|"[^"]*(?:"|\Z)))|(?<={_SIGN}) | (?={_SIGN})|(?<= [-/.]) | (?=[-/.] )"""
+)
+# Chinese, Japanese and Thai put no spaces between words, which have about two characters.
+_UNSPACED = r"\u0e00-\u0e7f\u3040-\u9fff"
+_WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
+SHORT_ANSWER = 3  # the most words of a name or the like
+
+
+def count_words(text: str) -> int:
+    return len(_WORD.findall(text))
 
 
 def unwrap(text: str) -> str:
@@ -60,10 +75,20 @@ class TextScorer(StatementScorer):
         start = next((i for i in range(len(lines) - 1, 0, -1) if not _continues(lines[i - 1], lines[i])), 0)
         return _answer(lines[start:])
 
+    def extract(self, reply: str) -> str | None:
+        """A reply that sets no answer apart, and does not end with a short one, is itself the answer."""
+        text = (after_thinking(reply) or "").strip()
+        answer = self.find(text)
+        if answer is None or count_words(answer) <= SHORT_ANSWER or STATEMENT.search(text) or FENCE.search(text):
+            return answer
+        is_introduced = re.fullmatch(r"[^\n]*:\n\n", text.partition(answer)[0]) and not text.endswith(".")
+        return answer if is_introduced else next(parts(text)).strip()
+
     def normalise(self, answer: str) -> str | None:
         fence = FENCE.fullmatch(answer.strip())
         folded = unicodedata.normalize("NFC", fence[1] if fence else answer).casefold().replace("’", "'")
-        return unwrap(" ".join(folded.split())).strip(" .!;*\"'“”") or answer.strip() or None
+        bare = unwrap(" ".join(folded.split())).strip(" .!;*\"'“”")
+        return _SPACING.sub(r"\1", bare) or answer.strip() or None
 
     def same(self, answer: str, gold: str) -> bool:
         return super().same(answer, gold) or asserts(answer, unwrap(gold))
@@ -93,17 +118,20 @@ class TextScorer(StatementScorer):
         expected = self.normalise(gold)
         if expected is None or self.normalise(text) == expected:
             return expected is not None
-        if self.normalise(self.find(self.reply(gold, None)) or "") == expected:
+        if self.normalise(self.find(format_reply(gold, None)) or "") == expected:
             return False
         ending = text[-2 * len(gold) - WINDOW :]
         starts = [match.end() for match in STATEMENT.finditer(ending)][-len(STATEMENT.findall(gold)) - 1 :]
         rest = ending[starts[0] :] if starts else ""
         return expected in (self.normalise(rest.lstrip(": \n")), self.normalise(rest.removesuffix(".")))
 
+    def reply(self, answer: str, rationale: str | None) -> str:
+        return super().reply(answer, rationale) if (rationale or "").strip() else answer
+
     def check(self, row: Row) -> None:
         super().check(row)
         for gold in gold_answers(row):
-            if self.mark([gold], {"answer": gold})[0].score != 1:
+            if self.mark([format_reply(gold, None)], {"answer": gold})[0].score != 1:
                 raise ValueError(
                     f"the answer {shown(gold)} would be marked wrong as its own reply. Remove its markers."
                 )

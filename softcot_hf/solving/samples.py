@@ -70,6 +70,23 @@ def store_samples(
                 on_answer(left)
 
 
+def mark_again(folder: ResultFolder, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row]) -> None:
+    """Mark the stored chains afresh, since the scorer, or anything that it calls, may have changed.
+
+    `rows` are those of the folder. Call it in one process, before any adds samples.
+    """
+    by_id = {row["id"]: row for row in rows}
+
+    def revised(sample: Sample) -> Sample:
+        row = by_id[sample["id"]]
+        marked = _marked(sample, row, scorer_for(row))
+        # The oldest folders hold no scores, and need none if every answer is as right as it was.
+        agrees = "score" not in sample and not marked.get("metric") and marked["score"] == sample["correct"]
+        return sample if agrees else marked
+
+    folder.revise(revised)
+
+
 def chain_scores(sample: Sample, scorer: Scorer, row: Row) -> list[float]:
     """The scores of a stored sample's chains. Older folders hold none, so theirs are marked again."""
     if all("score" in own for own in sample["chains"]):
@@ -97,26 +114,31 @@ def _solve(
 
 
 def _sample(row: Row, chains: list[Chain], scorer: Scorer) -> Sample:
-    marks = scorer.mark([own.text for own in chains], row) if chains else []
-    winner = marks[scorer.vote([mark.answer for mark in marks]) or 0] if marks else None
-    score = winner.score if winner else 0.0
-    return {
+    sample = {
         "id": row["id"],
         "question": row["question"],
         **({"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}),
         "gold": row["answer"],
         "kind": row["kind"],
+        "chains": [{"text": own.text, "tokens": len(own.token_ids), "truncated": own.truncated} for own in chains],
+    }
+    return _marked(sample, row, scorer)
+
+
+def _marked(sample: Sample, row: Row, scorer: Scorer) -> Sample:
+    """The sample with each chain's answer and score, and those of their vote, in place of any that it had."""
+    chains = sample["chains"]
+    marks = scorer.mark([own["text"] for own in chains], row) if chains else []
+    winner = marks[scorer.vote([mark.answer for mark in marks]) or 0] if marks else None
+    score = winner.score if winner else 0.0
+    return {
+        **{name: value for name, value in sample.items() if name != "metric"},
+        **({"metric": scorer.metric} if scorer.metric else {}),
         "answer": winner.answer if winner else None,
         "correct": score == 1,
         "score": score,
         "chains": [
-            {
-                "text": own.text,
-                "answer": mark.answer if mark.parsed else None,
-                "score": mark.score,
-                "tokens": len(own.token_ids),
-                "truncated": own.truncated,
-            }
+            own | {"answer": mark.answer if mark.parsed else None, "score": mark.score}
             for own, mark in zip(chains, marks, strict=True)
         ],
     }

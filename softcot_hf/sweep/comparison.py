@@ -8,7 +8,7 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..evaluation.choice import Choice, choose
 from ..evaluation.summary import question_scores, summarise
-from ..evaluation.verdict import BASELINE, FEW_SHOT, cautions, measure
+from ..evaluation.verdict import BASELINE, FEW_SHOT, cautions
 from ..results import ResultFolder
 from ..saving.config import read_config
 from ..training.time_limit import training_seconds
@@ -39,7 +39,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Comparison:
-    measure: str  # accuracy, or score under a user's scorer
+    measure: str  # accuracy, chrF, or score under a user's scorer
     questions: int  # without the repeats
     methods: list[Measured]
     choice: Choice
@@ -64,7 +64,7 @@ def measure_cells(plan: Plan) -> Comparison:
     warnings += [f"{own.method}: {stop}" for own in methods if (stop := (own.training or {}).get("stopped"))]
     if not any(own.accuracy for own in methods):
         warnings.append("no method scored at all. Read the replies, and check --kind or --scorer.")
-    return Comparison(measure(summaries[BASELINE]["settings"]), len(scores[BASELINE]), methods, choice, warnings)
+    return Comparison(summaries[BASELINE]["measure"], len(scores[BASELINE]), methods, choice, warnings)
 
 
 def _measured(cell: Cell, summary: dict[str, Any], questions: int) -> Measured:

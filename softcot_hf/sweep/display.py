@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..evaluation.verdict import BASELINE, correction_text, interval_text, points_text
+from ..evaluation.verdict import BASELINE, capitalised, correction_text, interval_text, points_text
 from ..report.outputs import png
 from ..report.tables import MARKS, Table, measure_name
 from .plan import Cell, short_name
@@ -24,7 +24,7 @@ _PER_ROW = 3
 
 def legend(points: Sequence[Point]) -> str:
     text = (
-        f"{_measure(points).capitalize()} in per cent, with Wilson's 95% interval. The difference from zero-shot is "
+        f"{capitalised(_measure(points))} in per cent, with Wilson's 95% interval. The difference from zero-shot is "
         "paired, at the same number of chains, and ↑ and ↓ mark one that the test detects."
     )
     paired = [point.against_zero_shot for point in points if point.against_zero_shot]
@@ -84,7 +84,7 @@ def draw_curves(points: Sequence[Point]) -> dict[str, bytes]:
             axes = figure.add_subplot(down, across, number)
             _draw(axes, [point for point in points if point.task == task], axis)
             axes.set_title(short_name(task), parse_math=False)
-            axes.set(xlabel=_AXES[axis], ylabel=f"{_measure(points).capitalize()}, % (95% interval)")
+            axes.set(xlabel=_AXES[axis], ylabel=f"{capitalised(_measure(points))}, % (95% interval)")
             axes.spines[["top", "right"]].set_visible(False)
         plots[axis] = png(figure)
     return plots

@@ -6,10 +6,16 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-from ..evaluation.paired import ALPHA, compare
-from ..evaluation.summary import expects_shared_noise, is_seeded, question_scores, summarise
+from ..evaluation.paired import ALPHA, CANNOT_TELL, compare
+from ..evaluation.summary import (
+    expects_shared_noise,
+    is_seeded,
+    marked_by,
+    question_scores,
+    summarise,
+    summarise_samples,
+)
 from ..evaluation.verdict import BASELINE
-from ..evaluation.verdict import measure as measure_of
 from ..results import SAMPLES_NAME, ResultFolder, Sample
 from ..scoring import Scorer, function_scorer, make_scorer
 from ..tasks.files import read_records
@@ -35,7 +41,7 @@ class Point:
     truncated: float
     published: float | None
     repeats: int = 0
-    measure: str = "accuracy"  # or "score", under a user's scorer
+    measure: str = "accuracy"  # or "chrF", or "score" under a user's scorer
     note: str = ""  # why the pairing with zero-shot is missing, or how far it can be trusted
 
 
@@ -55,12 +61,13 @@ def measure(plan: Plan) -> list[Point]:
         samples, settings = list(folder.samples()), folder.header()["settings"]
         if settings["num_chains"] < max(plan.num_chains):
             raise ValueError(f"{folder.path} has only {settings['num_chains']} chains for each question.")
-        kind = samples[0]["kind"]
+        kind, summary = samples[0]["kind"], summarise_samples(folder.header(), samples)
+        scored_by = kind if summary["measure"] == "accuracy" else marked_by(summary)
         # A user's function is not needed here: its scores are stored, and a vote compares only the replies.
         scorer = function_scorer(lambda: []) if settings.get("scorer") else make_scorer(kind, settings.get("labels"))
         for chains in plan.num_chains:
             voted = (sample | {"score": _vote(sample, chains, scorer)} for sample in samples)
-            votes = _Votes(question_scores(voted, settings["seeds"]), settings.get("scorer") or kind)
+            votes = _Votes(question_scores(voted, settings["seeds"]), scored_by)
             against, note = None, ""
             if cell.method == BASELINE:
                 baselines[cell.task, chains] = votes
@@ -78,7 +85,7 @@ def measure(plan: Plan) -> list[Point]:
                     truncated=fmean(cut or [0]),
                     published=published.get((plan.backbone, cell.assistant or "", cell.method, cell.task, chains)),
                     repeats=settings["questions"] - questions,
-                    measure=measure_of(settings),
+                    measure=summary["measure"],
                     note=note,
                 )
             )
@@ -108,6 +115,7 @@ def _pair(own: _Votes, baseline: _Votes | None, comparisons: int, method: str) -
     notes = {
         f"paired on {found['questions']} questions": own.scores.keys() != baseline.scores.keys(),
         "one seed, so the noise between seeds cannot be seen": is_seeded(method) and seeds == 1,
+        "this metric cannot tell it from zero-shot": found["verdict"] == CANNOT_TELL,
         "the gap could be luck of the seeds": found["hidden_by_seeds"],
     }
     return found, "; ".join(note for note, applies in notes.items() if applies)

@@ -6,7 +6,8 @@ from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
 from ..evaluation.choice import POWER, SAME_COST
-from ..evaluation.verdict import comparison_text, interval_text, listed, points_text
+from ..evaluation.paired import CANNOT_TELL
+from ..evaluation.verdict import capitalised, comparison_text, interval_text, listed, points_text
 from ..report.outputs import png
 from ..report.tables import MARKS, Table
 from .comparison import Comparison, Measured
@@ -37,7 +38,7 @@ def _row(own: Measured, comparison: Comparison) -> list[str]:
 
 def legend(comparison: Comparison) -> str:
     return (
-        f"{comparison.measure.capitalize()} in per cent on {comparison.questions} questions, with Wilson's 95% "
+        f"{capitalised(comparison.measure)} in per cent on {comparison.questions} questions, with Wilson's 95% "
         f"interval. The difference from the best is paired, and corrected for {comparison.choice.comparisons} "
         "comparisons. ↓ marks one that the test detects. Seconds are for answers written in batches, and include the "
         "assistant's work. Stored is the size of the trained weights."
@@ -60,6 +61,8 @@ def effort(comparison: Comparison, allowance: float, epochs: float) -> str:
 
 def recommendation(comparison: Comparison) -> list[str]:
     choice, measure = comparison.choice, comparison.measure
+    if {found["verdict"] for found in choice.against_best.values()} == {CANNOT_TELL}:
+        return [f"No recommendation: this metric cannot tell the methods apart. {choice.chosen} is the cheapest."]
     if len(choice.candidates) == 1:
         reason = "Every other method is detectably worse."
     else:
@@ -96,7 +99,7 @@ def draw_tradeoff(comparison: Comparison) -> bytes:
         axes.vlines(seconds, 100 * own.interval[0], 100 * own.interval[1], color=colour, linewidth=1.2)
         label = own.method + " (recommended)" * chosen
         axes.plot(seconds, 100 * own.accuracy, marker, color=colour, markersize=9, label=label, clip_on=False)
-    axes.set(xlabel="Seconds per answer", ylabel=f"{comparison.measure.capitalize()}, % (95% interval)")
+    axes.set(xlabel="Seconds per answer", ylabel=f"{capitalised(comparison.measure)}, % (95% interval)")
     axes.set_xlim(0, 1.1 * max(own.seconds_per_answer for own in comparison.methods) or 1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(frameon=False, loc="outside right center")

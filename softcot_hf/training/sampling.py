@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..results import ResultFolder, Sample, sole_run
 from ..solving import Solver
 from ..solving.processes import process_state, wait_for_everyone
-from ..solving.samples import chain_scores, store_samples
+from ..solving.samples import chain_scores, mark_again, store_samples
 from ..tasks.rows import Row
 from .arguments import RunOptions
 
@@ -25,6 +25,7 @@ class Sampler:
     marking: Marking
     options: RunOptions
     progress: bool
+    _marked: set[Path] = field(default_factory=set, init=False)  # the folders whose marks are this run's
 
     def answer(
         self,
@@ -49,15 +50,35 @@ class Sampler:
         with sole_run(folder.path) if is_main else nullcontext():
             if is_main:
                 folder.claim(settings, {"model": None}, IMPLIED_SETTINGS)
+                self._mark_once(folder, rows)
             wait_for_everyone()
             bar = description if self.progress else None
             store_samples(folder, method, contender, solver, self.marking, rows, [seed], bar, on_answer)
             wait_for_everyone()
         return folder
 
+    def stored(self, path: Path, rows: Sequence[Row]) -> ResultFolder:
+        """The result folder that `answer` wrote for `rows`, perhaps in an earlier run, with this run's marks."""
+        folder = ResultFolder(path)
+        if process_state().is_main_process:
+            with sole_run(folder.path):
+                self._mark_once(folder, rows)
+        wait_for_everyone()
+        return folder
+
+    def _mark_once(self, folder: ResultFolder, rows: Sequence[Row]) -> None:
+        if folder.path not in self._marked:
+            mark_again(folder, self.marking, rows)
+            self._marked.add(folder.path)
+
     def right_chains(self, row: Row, sample: Sample) -> list[str]:
-        """The different ones that finished, shortest first. Where scores are fractions, the best, if above 0."""
-        scored = zip(sample["chains"], chain_scores(sample, self.marking(row), row), strict=True)
+        """The different ones that finished, shortest first. A near miss by a text metric is not right.
+
+        Where the user's scorer gives fractions, they are the best, if above 0.
+        """
+        scorer = self.marking(row)
+        scores = [float(score == 1) if scorer.metric else score for score in chain_scores(sample, scorer, row)]
+        scored = zip(sample["chains"], scores, strict=True)
         finished = [
             (chain, score) for chain, score in scored if score and chain["text"].strip() and not chain["truncated"]
         ]
