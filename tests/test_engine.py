@@ -260,12 +260,29 @@ def test_an_option_whose_value_is_the_token_zero_is_applied(model):
     assert chain.token_ids[2:] == [0]
 
 
-def test_a_cache_that_the_machine_cannot_hold_halves_the_batch(model, monkeypatch):
+@pytest.mark.parametrize("machine_rows, container_rows", [(3, None), (3, 100), (100, 3)])
+def test_a_cache_that_does_not_fit_halves_the_batch(model, monkeypatch, machine_rows, container_rows):
     requests, config = [request(model, ids) for ids in PROMPTS], model.config
     row = 2 * config.num_key_value_heads * (len(PROMPTS[-1]) + 64) * config.head_dim * 4
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2 * 3 * row))
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2 * machine_rows * row))
+    container = container_rows and SimpleNamespace(available=2 * container_rows * row)
+    monkeypatch.setattr("proclimits.get_memory_budget", lambda: container)
     with pytest.warns(UserWarning, match="batch_size=2"):
         assert decoded(open_engine(model), requests) == expected(model, requests)
+
+
+@pytest.mark.parametrize("model", ["gemma2"], indirect=True)
+def test_a_batch_of_generate_that_nears_the_containers_limit_is_halved(model, monkeypatch):
+    requests = [request(model, ids, settings(eos_token_id=None), steps=12) for ids in PROMPTS]
+    wanted, container = expected(model, requests), SimpleNamespace(available=50)
+
+    def take_memory(module, inputs, logits):  # a unit for each token of each row, which a smaller batch gives back
+        container.available = container.available - 5 if len(logits) == 5 else 50
+
+    model.lm_head.register_forward_hook(take_memory)
+    monkeypatch.setattr("proclimits.get_memory_budget", lambda: container)
+    with pytest.warns(UserWarning, match="batch_size=2"):
+        assert decoded(open_engine(model), requests) == wanted
 
 
 @both

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..attention import batched
 from ..attention.packed import KeyValues, Packing, Segment
+from .memory import available_bytes
 
 _GROWTH = 64  # positions added at a time, so that the cache is seldom copied
 _SPARE = 2  # times a new buffer's size must be free, which leaves room for a step's activations
@@ -46,9 +46,8 @@ class RowCache:
         if old is None or old.shape[3] < length or old.shape[1] < self.capacity:
             positions = length + _GROWTH if old is None or old.shape[3] < length else old.shape[3]
             shape = 2, self.capacity, like.shape[0], positions, like.shape[2]
-            # Linux grants memory that it does not have, and kills the process when it is used.
-            if like.is_cpu and _SPARE * prod(shape) * like.itemsize > psutil.virtual_memory().available:
-                raise torch.OutOfMemoryError("This machine is out of memory. The chains' keys and values do not fit.")
+            if like.is_cpu and _SPARE * prod(shape) * like.itemsize > available_bytes():
+                raise torch.OutOfMemoryError("The machine or container is out of memory. The cache does not fit.")
             self.buffers[layer] = like.new_zeros(shape)  # zeros, because a masked NaN would still spread
             if old is not None:
                 self.buffers[layer][:, : old.shape[1], :, : old.shape[3]] = old[:, : self.capacity]

@@ -24,6 +24,7 @@ from ..attention.architectures import rope_depends_on_length
 from ..upstream import reads_padding
 from .decoder import Chain, LocalDecoder
 from .generation import generate_from_embeds, refuse_unsupported
+from .memory import available_bytes
 from .request import Event, Request
 from .sampling import apply_rules, next_tokens
 from .settings import FILTERS, Settings
@@ -31,6 +32,8 @@ from .settings import FILTERS, Settings
 Report = Callable[[list[Event]], None]
 
 _SAMPLING = ("temperature", "top_k", "top_p", *FILTERS)
+_TOKENS_BETWEEN_MEMORY_CHECKS = 8
+_SPARE_SHARE = 0.25  # of the memory that a batch has taken, which must still be free for it to go on
 
 
 class StockDecoder(LocalDecoder):
@@ -160,14 +163,22 @@ class _TokenWriter(StoppingCriteria):
         self, chains: Sequence[Chain], criteria: StoppingCriteriaList, timer: MaxTimeCriteria | None, report: Report
     ) -> None:
         self.chains, self.criteria, self.timer, self.report = chains, criteria, timer, report
-        self.position = 0
+        self.position, self.available_at_start = 0, available_bytes()
 
     def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if scores.is_cpu and len(self.chains) > 1 and self.position % _TOKENS_BETWEEN_MEMORY_CHECKS == 0:
+            self._check_memory()
         chosen = next_tokens(scores, self.chains)
         for row, chain in enumerate(self.chains):
             if self.position < len(chain.tokens):  # it ran before, until memory ran out
                 chosen[row] = chain.tokens[self.position]
         return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(chosen, device=scores.device)[:, None], 0)
+
+    def _check_memory(self) -> None:
+        """Each architecture has its own cache, so the batch's size in memory is measured."""
+        available = available_bytes()
+        if available < _SPARE_SHARE * (self.available_at_start - available):
+            raise torch.OutOfMemoryError("The machine or container is out of memory. The batch does not fit.")
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         ended = self.criteria(input_ids, scores, **kwargs).tolist()
