@@ -84,9 +84,15 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", ["label", "tags"])
 def test_several_labels_in_a_cell_are_one_set_in_any_order(name, spelling):
     records = column(name, *map(SPELLINGS[spelling], SETS))
-    for options in ({}, {"kind": "json"}):
+    for options in ({}, {"kind": "labels"}, {"kind": "json"}):
         assert list(map(json.loads, answers(records, **options))) == list(map(sorted, SETS))
-    assert kind(records) == "json" and load_task(load_task(records)).to_list() == load_task(records).to_list()
+    assert kind(records) == "labels" and load_task(load_task(records)).to_list() == load_task(records).to_list()
+
+
+def test_a_set_of_labels_is_right_in_any_order():
+    row = load_task(column("labels", *SETS))[1]
+    replies = ['["repair", "billing"]', 'They are ["billing", "repair"].', '["billing"]', '["billing", "repair", "x"]']
+    assert [is_correct(reply, row["answer"], row["kind"]) for reply in replies] == [True, True, False, False]
 
 
 def test_the_spellings_of_a_label_in_sets_are_one():

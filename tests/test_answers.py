@@ -48,7 +48,8 @@ def test_every_spelling_of_a_number_is_that_number_and_no_other():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_huge_degenerate_reply_does_not_hide_its_answer(kind):
-    answer = {"number": "5", "choice": "B", "yes_no": "no", "math": "x + 1", "json": "[5]"}.get(kind, "Oslo")
+    answers = {"number": "5", "choice": "B", "yes_no": "no", "math": "x + 1", "json": "[5]", "labels": '["a"]'}
+    answer = answers.get(kind, "Oslo")
     for piece in ("9", "1,", "(", " ", "\\boxed{", "answer is ", "-$"):
         assert is_correct(f"{piece * 20_000}\nThe answer is {answer}.", answer, kind)
 

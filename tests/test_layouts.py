@@ -63,7 +63,7 @@ LAYOUTS = {
         {"text": STORY, "output": {"name": "Aña", "cats": 3, "age": 1.5, "zip": "007", "ok": True}},
         expect(STORY, '{"age":1.5,"cats":3,"name":"Aña","ok":true,"zip":"007"}', "json"),
     ),
-    "set of labels": ({"text": STORY, "intents": ["a", "b"]}, expect(STORY, '["a","b"]', "json")),
+    "set of labels": ({"text": STORY, "intents": ["a", "b"]}, expect(STORY, '["a","b"]', "labels")),
     "boxed solution": (
         {"problem": ASKED, "level": "Level 1", "solution": r"Not \boxed{1}, but $\boxed{\sqrt{2}}$."},
         expect(ASKED, r"\sqrt{2}", "math", rationale=r"Not \boxed{1}, but $\boxed{\sqrt{2}}$."),

@@ -25,7 +25,7 @@ from .preview import show_first_row
 from .settings import IMPLIED_SETTINGS, result_settings
 from .summary import summarise
 
-_WORDED = {"text", "label", "json", "math"}  # two files of one task may be taken for different ones of these
+_WORDED = {"text", "label", "labels", "json", "math"}  # two files of one task may be taken for different ones
 
 
 def evaluate_model(

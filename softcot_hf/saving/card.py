@@ -29,6 +29,7 @@ _EXAMPLE_QUESTIONS = {
     "yes_no": "Would a wooden spoon be picked up by a magnet?",
     "math": "What is the length of the diagonal of a square with sides of 3?",
     "label": "YOUR TEXT TO LABEL",
+    "labels": "YOUR TEXT TO LABEL",
     "json": "YOUR TEXT TO TURN INTO JSON",
 }
 _SNIPPET = """\

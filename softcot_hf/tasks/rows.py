@@ -106,12 +106,12 @@ class Table:
         column, separator = self.layout.answer, self.columns.label_separator
         if column is None or self.columns.only_named:
             return False
-        if self.kind not in (None, "json") or self.layout.options or self.layout.option_columns:
+        if self.kind not in (None, "json", "labels") or self.layout.options or self.layout.option_columns:
             if separator is not None:
                 raise ValueError("--label-separator makes JSON lists, so it cannot go with options or another --kind.")
             return False
         cells: list[Any] = [record.get(column) for record in self.records]
-        is_class = names.is_class_column(column) or separator is not None
+        is_class = names.is_class_column(column) or separator is not None or self.kind == "labels"
         values = cells
         if is_class or self.kind == "json" or bare_name(column) in names.COLLECTIONS:
             values = list(map(unpacked, cells))
@@ -122,7 +122,7 @@ class Table:
         )
         sets = None
         if has_classes and self.columns.sort_labels:
-            sets = label_sets(values, self.places, separator, self.kind == "json")
+            sets = label_sets(values, self.places, separator, self.kind is not None)
         for i, record in enumerate(self.records):
             if column in record and (sets or not _is_json_text(cells[i])):  # JSON text stays as it was typed
                 record[column] = (sets or values)[i]
@@ -131,7 +131,7 @@ class Table:
     def _has_json_answers(self) -> bool:
         column = self.layout.answer or ""
         values: list[Any] = [record.get(column) for record in self.records]
-        if self.kind == "json" or any(map(gold.is_structured, values)):
+        if self.kind in ("json", "labels") or any(map(gold.is_structured, values)):
             return True
         if self.kind is not None:
             return False

@@ -121,6 +121,7 @@ class DataSource:
         task = TASKS.get(self.data) if isinstance(self.data, str) else None
         kind = self.kind or (task.kind if task else None)
         table = self._table(split, kind, keep_columns)
+        kind = kind or ("labels" if table.has_label_sets else None)
         settle_kinds(table.rows, table.places, kind, table.classes, is_marked=not keep_columns)
         if self.decimal_mark or not keep_columns:
             settle_decimal_mark(table.rows, table.places, self.decimal_mark or ("." if task else None))

@@ -23,7 +23,7 @@ from .data import commonest_kind, tokenize_rows
 MAX_THOUGHTS = 256
 _MAX_ROWS = 20_000  # which bounds the time of the fit
 _WHOLE_SHARE = 0.98  # of the sketches fit in the default number of thoughts
-_NEVER_REASONED = ("label", "json")
+_NEVER_REASONED = ("label", "labels", "json")
 
 
 def fit_probes(model: SoftCoTForCausalLM, data: Data | DataSource) -> None:
