@@ -57,6 +57,7 @@ def test_it_keeps_the_prompt_settings_labels_and_generation_config_and_needs_no_
 
 def test_the_command_that_eval_names_gives_its_mean_replies(softcot, saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("softcot_hf.cli.eval.can_export", lambda _: True)  # a random model gets nothing right
     flags = ["--data=demo", "--split=validation", "--sample=5", "--num-thoughts=2", "--max-new-tokens=6"]
     printed = softcot("eval", saved, *flags, "--instruction=Add up.", "--output-dir=first")
     assert printed.startswith("softcot (")

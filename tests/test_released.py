@@ -88,10 +88,9 @@ def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(ti
 def test_a_result_folder_gives_its_stored_summary_and_a_report(softcot, tmp_path):
     folder = shutil.copytree(RELEASED / "results", tmp_path / "results")
     stored, summary = json.loads((folder / "summary.json").read_text()), summarise(ResultFolder(folder))
-    findings = [line.partition(" (")[0] for line in stored["verdict"]]  # the brackets hold uncorrected figures
-    assert [line.partition(" (")[0] for line in summary["verdict"][: len(findings)]] == findings
     assert summary["methods"].keys() == stored["methods"].keys()
     for name, figures in stored["methods"].items():
         assert summary["methods"][name]["against"].keys() == figures["against"].keys()
-        assert summary["methods"][name]["tokens_per_answer"] == pytest.approx(figures["tokens_per_answer"])
-    assert "softcot does not beat shuffled" in " ".join(softcot("report", folder).split())
+        for figure in ("accuracy", "tokens_per_answer"):
+            assert summary["methods"][name][figure] == pytest.approx(figures[figure])
+    assert "cannot tell softcot from shuffled" in " ".join(softcot("report", folder).split())

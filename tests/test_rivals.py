@@ -195,7 +195,7 @@ def test_eval_scores_rivals_beside_softcot_and_zero_shot_stays_bare(softcot, riv
         expected = decoded(plain_greedy(own, question, 5) for question in questions)
         softcot("eval", tmp_path / name, *flags, alone := tmp_path / "alone" / name)
         assert texts(tmp_path / "all", name) == texts(alone, name) == expected != bare
-        assert texts(alone, "zero-shot") == bare and f"softcot shows no detectable difference from {name}" in printed
+        assert texts(alone, "zero-shot") == bare and f"cannot tell softcot from {name}" in printed
         assert list(json.loads((alone / "summary.json").read_text())["methods"]) == ["zero-shot", name]
     assert softcot("report", tmp_path / "alone", "--format=markdown").startswith("| method | demo |\n")
 

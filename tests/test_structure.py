@@ -8,7 +8,7 @@ import runpy
 import shutil
 from functools import partial
 from graphlib import TopologicalSorter
-from importlib import import_module
+from operator import attrgetter
 
 import pytest
 from conftest import ROOT
@@ -82,13 +82,10 @@ def test_the_api_reference_is_current_and_names_every_argument():
 
 
 def test_released_names_import_and_take_their_released_arguments():
-    for place, arguments in json.loads((ROOT / "tests/released/names.json").read_text()).items():
-        module, _, names = place.partition(":")
-        thing = import_module(module)
-        for name in names.split("."):
-            thing = getattr(thing, name)
+    for name, arguments in json.loads((ROOT / "tests/released/names.json").read_text()).items():
         if arguments:
-            inspect.signature(thing).bind_partial(**dict.fromkeys(arguments))
+            inspect.signature(attrgetter(name)(softcot_hf)).bind_partial(**dict.fromkeys(arguments))
+        assert attrgetter(name)(softcot_hf)
     for name in ("LoRA", "PromptTuning", "Coconut"):
         assert issubclass(getattr(softcot_hf, f"{name}ForCausalLM"), softcot_hf.SoftCoTForCausalLM)
 
@@ -113,4 +110,4 @@ main("eval model --data rows.json --limit 2 --max-new-tokens 2 --output-dir resu
     printed = python("-c", script)
     config = json.loads((tmp_path / "model/config.json").read_text())
     assert (config["method"], config["start_scale"], config["kind"]) == ("one-vector", 2, "time")
-    assert "by shortest-half" in printed and "one-vector shows no detectable difference" in printed
+    assert "by shortest-half" in printed and "cannot tell one-vector from zero-shot" in printed

@@ -15,20 +15,16 @@ def add_arguments(parser: Parser) -> None:
     parser.add_positional("question", help="The question whose thoughts to show.")
     parser.add_argument("--top", type=int, default=5, help="Tokens shown for each thought.")
     parser.add_argument("--num-thoughts", type=int, help="The number of thoughts. Default: the model's.")
-    parser.add_argument("--data", help="Questions to compare with, as for eval. Default: a dozen built-in ones.")
-    parser.add_argument("--data-dir", help="Copies of the tasks, to use in place of the Hub.")
-    parser.add_argument("--question-column", default="question", help="The questions' column. Default: it is found.")
-    parser.add_argument("--answer-column", default="answer", help="The answers' column. Default: it is found.")
-    parser.add_argument("--question-template", help="Columns to join into the question, as in '{Body} {Question}'.")
     parser.add_argument("--limit", type=int, default=64, help="Rows of --data to use.")
-    parser.add_options(Loading)
+    parser.add_options(DataSource, Loading)
+    parser.describe("data", "Questions to compare with, as for eval. Default: a dozen built-in ones.")
+    parser.make_optional("data")
 
 
 def run(arguments: Namespace) -> None:
     others, rows = list(CALIBRATION_QUESTIONS), []
     if arguments.data:
-        options = ("data_dir", "question_column", "answer_column", "question_template")
-        rows = DataSource(arguments.data, **{name: getattr(arguments, name) for name in options}).rows("test")
+        rows = build(DataSource, arguments).rows("test")
         others = [row["question"] for row in rows[: arguments.limit]]
     model = build(Loading, arguments).saved(arguments.model, embeddings_only=True)
     if rows:

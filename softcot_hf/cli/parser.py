@@ -42,6 +42,10 @@ class Parser(ArgumentParser):
         action = next(action for action in self.actions if action.dest == name)
         action.help, action.metavar = help or action.help, metavar or action.metavar
 
+    def make_optional(self, name: str) -> None:
+        """Let the user leave out an option that its dataclass requires."""
+        next(action for action in self.actions if action.dest == name).required = False
+
     def format_help(self, everything: bool = False) -> str:
         return format_help(self.prog, self.description or "", self.actions, self.groups, everything)
 

@@ -15,8 +15,9 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..evaluation.summary import summarise, summarise_samples
-from ..evaluation.verdict import BASELINE
+from ..evaluation.verdict import BASELINE, score_text
 from ..results import ResultFolder, write_atomically
+from ..saving.weights import weights_fingerprint
 from ..solving.processes import wait_for_everyone
 from ..tasks.rows import Row
 from ..tasks.splits import row_key
@@ -61,16 +62,18 @@ class Validation(TrainerCallback):
 
     def _validate(self, args: TrainingArguments, state: TrainerState) -> None:
         method = self.model.config.method
-        accuracy = summarise(self._answers(method))["methods"][method]["accuracy"]
+        summary = summarise(self._answers(method))
+        accuracy, path = summary["methods"][method]["accuracy"], self._best(self.stage)
         if self.log:
             self.log({"held_out_accuracy": accuracy})
         if args.should_log:
-            said = f"Validation at step {state.global_step}: {self._in_words(accuracy)} on {len(self.rows)} questions."
-            tqdm.write(said, file=sys.stderr)
-        path = self._best(self.stage)
-        if args.should_save and (not path.exists() or accuracy >= _score(path)[0]):  # a tie goes to the later
+            said = f"Validation at step {state.global_step}: {score_text(summary, method)}"
+            tqdm.write(f"{said} on {len(self.rows)} questions.", file=sys.stderr)
+        is_best = not path.exists() or accuracy >= self._accuracy_of(path)  # a tie goes to the later
+        wait_for_everyone()
+        if args.should_save and is_best:
             weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
-            write_atomically(path, save(weights, {"accuracy": repr(accuracy), "step": str(state.global_step)}))
+            write_atomically(path, save(weights, {"step": str(state.global_step)}))
 
     def load_best(self) -> int | None:
         """Of the stages up to this one. Gives their step, or None if nothing was validated."""
@@ -78,9 +81,10 @@ class Validation(TrainerCallback):
         paths = {n: path for n in range(self.stage + 1) if (path := self._best(n)).exists()}
         if not paths:
             return None
-        stage = max(paths, key=lambda n: (_score(paths[n])[0], n))
+        stage = max(paths, key=lambda n: (self._accuracy_of(paths[n]), n))
         self.model.load_state_dict(load_file(paths[stage]))
-        step = _score(paths[stage])[1]
+        with safe_open(paths[stage], "pt") as file:
+            step = int(file.metadata()["step"])
         self.kept = f"step {step}" + (f" of round {stage + 1}" if len(paths) > 1 else "")
         self.kept += "" if step else ", from before any training,"
         return step
@@ -94,7 +98,7 @@ class Validation(TrainerCallback):
         header["about"]["leaked"] = sum(row_key(row) in self.model.training_questions for row in self.rows)
         summary = summarise_samples(header, chain(bare.samples(), own.samples()))
         scores = (
-            f"{name}: {self._in_words(figures['accuracy'])} in {figures['tokens_per_answer']:.0f} tokens an answer"
+            f"{name}: {score_text(summary, name)} in {figures['tokens_per_answer']:.0f} tokens an answer"
             for name, figures in reversed(summary["methods"].items())
         )
         lines = [f"On {len(self.rows)} held-out questions, {'; '.join(scores)}.", *summary["verdict"]]
@@ -102,8 +106,10 @@ class Validation(TrainerCallback):
             lines.append(f"The weights of {self.kept} were kept for this very score, which flatters them.")
         return lines, summary["methods"][method]["against"].get(BASELINE, {}).get("verdict") == "worse"
 
-    def _in_words(self, accuracy: float) -> str:
-        return f"a mean score of {accuracy:.1%}" if self.sampler.marking.function else f"{accuracy:.1%} right"
+    def _accuracy_of(self, weights: Path) -> float:
+        """From their stored answers, because the scorer may have been edited since."""
+        answers = self.sampler.stored(weights.parent / weights_fingerprint(load_file(weights)), self.rows)
+        return summarise(answers)["methods"][self.model.config.method]["accuracy"]
 
     def _answers(self, method: str) -> ResultFolder:
         bare = method == BASELINE
@@ -123,8 +129,3 @@ class Validation(TrainerCallback):
 
     def _best(self, stage: int) -> Path:
         return begun_in(lambda dtype: self._folder(dtype) / f"best-{stage}.safetensors", self.model.dtype)
-
-
-def _score(path: Path) -> tuple[float, int]:
-    with safe_open(path, "pt") as file:
-        return float(file.metadata()["accuracy"]), int(file.metadata()["step"])

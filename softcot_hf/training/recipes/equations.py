@@ -138,7 +138,7 @@ class Equations(Recipe):
         options |= decoding | {"worked_examples": _TERSE, "num_thoughts": 1}  # so that runs with any number can share
         with self.clock.part("sampling", len(rows)) as one_done:
             if resuming and ResultFolder(folder).stored_settings().get("data") == rows_fingerprint(rows):
-                return ResultFolder(folder)
+                return self.sampler.stored(folder, rows)
             return self.sampler.answer("few-shot", rows, "train", folder, on_answer=one_done, **options)
 
     def _worked(self, row: Row) -> tuple[str, list[Example]] | None:

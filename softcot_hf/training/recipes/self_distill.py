@@ -59,7 +59,7 @@ class SelfDistill(Recipe):
     def _samples(self, stage: int, resuming: bool, one_done: Callable[[int], None]) -> ResultFolder:
         folder = Path(self.args.output_dir, "_samples", f"round-{stage + 1}")
         if resuming and folder.is_dir() and (stage or not self.options.samples_dir):
-            return ResultFolder(folder)
+            return self.sampler.stored(folder, self.rows)
         if resuming and stage:  # the weights that wrote them are gone
             raise FileNotFoundError(f"This round was trained on the samples in {folder}, which is not there.")
         options = {"num_chains": self.options.num_samples, "temperature": self.options.temperature, "do_sample": True}
