@@ -61,8 +61,7 @@ class Bench:
             model, costs = self._trained(name if name in RIVALS else "softcot")
             method = "lora" if name == "lora-long" else name
             return costs | self._evaluate(model, method, self.test, self.train, folder)
-        model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant)
-        fit_probes(model, self.train)
+        model = self._probes()
         assert isinstance(model.method, ProbedSoftCoT)
         start = time.perf_counter()
         sketches = model.method.sketches([row["question"] for row in self.test])
@@ -73,6 +72,13 @@ class Bench:
         examples = _pasted(self.train, [row["answer"] for row in self.train])
         result = self._evaluate(self._bare(None), "few-shot", _pasted(self.test, sketches), examples, folder)
         return costs | result | {"seconds": result["seconds"] + seconds}
+
+    def _probes(self) -> SoftCoTForCausalLM:
+        """With the probes that training would fit, and vectors that are not trained."""
+        if not (folder := self.folder / "models" / "probes").exists():
+            fit_probes(model := SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant), self.train)
+            model.save_pretrained(folder)
+        return SoftCoTForCausalLM.from_pretrained(folder, backbone=self.backbone)
 
     def _trained(self, name: str) -> tuple[SoftCoTForCausalLM, dict[str, Any]]:
         folder, method = self.folder / "models" / self._with_rate(name), name.removesuffix("-long")

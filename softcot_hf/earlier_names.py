@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from .methods import METHODS, Question
@@ -34,7 +35,10 @@ class EarlierNames:
 
     def deferred_thoughts(self: Any, ids: list[int]) -> Callable[[], Tensor] | None:
         """A function that gives one prompt's sets of thoughts, or None if it has no slots."""
-        return self._deferred(self.reader.questions([ids])[0][0], ids) if self.slot_id in ids else None
+        if self.slot_id not in ids:
+            return None
+        (question,), count = self._read(torch.tensor([ids]), None)
+        return self._deferred(self._with_room([question], count)[0], count)
 
     def remember_states(self, question: str, states: Tensor) -> None:
         if isinstance(self.method, SoftCoT):

@@ -30,7 +30,7 @@ from .pretrained_softcot import MODEL_CLASSES, SoftCoTPreTrainedModel
 from .processing.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
 from .processing.reader import check_length
 from .processing.slots import embed_with_thoughts
-from .processing.template import decode
+from .processing.template import configure_tokenizer, decode
 from .scoring import make_scorer
 from .solving import Prompt, Solution, Solver, Thoughts
 from .tasks.splits import fingerprint
@@ -109,8 +109,9 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
                     return CausalLMOutputWithPast(loss=loss)
             if self.training:
                 thoughts, extra_loss = method.training_thoughts(questions, count, labels, num_items)
-            else:
-                thoughts = method.thoughts(questions, count)[:, 0]
+            else:  # a loss is measured as in training, where the backbone writes what does not fit in the slots
+                thoughts = method.thoughts(self._with_room(questions, count) if labels is None else questions, count)
+                thoughts = thoughts[:, 0]
         embeds = self.embed(input_ids, thoughts, new)
 
         if fast and labels is not None and packs_loss(self.writer):
@@ -163,14 +164,17 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         check_length(int(mask.sum(1).max()) + 1, self.backbone.config, "backbone")
 
         if self.thoughts_enabled and (ids == self.slot_id).any():
-            thoughts = self.soft_thoughts(ids, mask)
+            if cached:
+                thoughts = self.soft_thoughts(ids, mask)
+            else:
+                ids, mask, thoughts = self._think(ids, mask, *self._read(ids, mask))
         elif self.thoughts_enabled and self.config.num_thoughts:
             if cached:
                 raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
-            thoughts = self._thoughts_for_plain_prompt(ids, mask)
-            slots = ids.new_full(thoughts.shape[:2], self.slot_id)
+            questions = self._read_plain_prompts(ids, mask)
+            slots = ids.new_full((len(ids), self.config.num_thoughts + self.method.num_markers), self.slot_id)
             ids, mask = torch.cat([ids, slots], 1), torch.cat([mask, torch.ones_like(slots)], 1)
-            check_length(int(mask.sum(1).max()) + 1, self.backbone.config, "backbone")
+            ids, mask, thoughts = self._think(ids, mask, questions, slots.shape[1])
         if not cached:  # move the padding to the left, where decoding needs it
             order = mask.long().argsort(dim=1, stable=True)
             ids, mask = ids.gather(1, order), mask.gather(1, order)
@@ -219,9 +223,8 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         solver = Solver(self, num_chains, batch_size, bare=bare, labels=labels, **generation)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0
-        jobs = []
-        for index, question in enumerate(questions):
-            jobs.append(solver.job(self.prompt_for(*split_chat(question), 0 if bare else count), (seed, index)))
+        prompts = self._prompts_for(list(map(split_chat, questions)), 0 if bare else count)
+        jobs = [solver.job(prompt, (seed, index)) for index, prompt in enumerate(prompts)]
         finished = tqdm(
             solver.run(jobs, [scorer] * len(jobs)), "Solving", len(jobs), unit="question", disable=not progress
         )
@@ -246,7 +249,8 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         Returns:
             `[batch, slots, hidden]`.
         """
-        return self._thought_method.thoughts(*self._read(input_ids, attention_mask))[:, 0]
+        questions, count = self._read(input_ids, attention_mask)
+        return self._thought_method.thoughts(self._with_room(questions, count), count)[:, 0]
 
     def prompt_embeds(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Compute all that the backbone reads, which is what an inference engine takes.
@@ -279,6 +283,8 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             What `tokenize_example` gives, for each stage.
         """
         options: dict[str, Any] = {"earlier_turns": earlier_turns, "kind": self.config.kind}
+        if taught := self.method.reply_to_teach(question, earlier_turns or (), str(answer or rationale or "")):
+            answer, rationale = (taught, rationale) if answer and rationale else (None, taught)
         stages = self.method.curriculum(answer, rationale)
         return [tokenize_example(self.tokenizer, question, answer, text, count, **options) for count, text in stages]
 
@@ -305,17 +311,24 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
                 prompts = cache_prompts(self.backbone, [ids[: ids.index(self.slot_id)] for ids in rows], budget_bytes)
                 self._cached_prompts = {(self.dtype, input_device(self.backbone)): prompts}
 
+    def add_thoughts(self, count: int) -> None:
+        """Have at least `count` thoughts from now on, unless `from_models` was given their number."""
+        if not self._as_built or "num_thoughts" in self._as_built[1]:
+            self.config.num_thoughts = max(self.config.num_thoughts, count)
+            configure_tokenizer(self.tokenizer, self.config, self.method.num_markers)
+
     def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel:
         """The backbone or its tuned copy, as it writes replies: in int8, if the model was loaded so."""
         return int8_copy(language_model) if self.quantization else language_model
 
-    def prompt_for(self, question: str, earlier_turns: Turns = (), num_thoughts: int | None = None) -> Prompt:
-        """A question's prompt, whose thoughts are computed only when needed. A prompt that cannot work raises now."""
-        prompt = Prompt.build(self.tokenizer, question, earlier_turns, num_thoughts)
-        check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
-        if self.slot_id in prompt.ids:
-            prompt.thoughts = self._deferred(self.reader.as_in_prompt(question), prompt.ids)
-        return prompt
+    def prompt_for(
+        self, question: str, earlier_turns: Turns = (), num_thoughts: int | None = None, *, fixed_slots: bool = False
+    ) -> Prompt:
+        """A question's prompt, whose thoughts are computed only when needed. A prompt that cannot work raises now.
+
+        A sketch that needs more slots gets them. With `fixed_slots`, it ends in `...` in their place.
+        """
+        return self._prompts_for([(question, earlier_turns)], num_thoughts, fixed_slots)[0]
 
     def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
         """`[batch, length, hidden]`: the backbone's embeddings, with `thoughts` in the slots' places."""
@@ -363,17 +376,65 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         """The questions that these prompts hold, and the number of slots."""
         rows = unpadded(input_ids, mask)
         texts, count = self.reader.questions(rows)
-        return [Question(text, row[: row.index(self.slot_id)]) for text, row in zip(texts, rows, strict=True)], count
+        return [self._question(text, row) for text, row in zip(texts, rows, strict=True)], count
 
-    def _deferred(self, text: str, ids: list[int]) -> Thoughts:
-        method, question, count = (
-            self._thought_method,
-            Question(text, ids[: ids.index(self.slot_id)]),
-            ids.count(self.slot_id),
-        )
-        return DeferredThoughts(self._thought_queue, method, question, count)
+    def _question(self, text: str, ids: list[int]) -> Question:
+        earlier = self.reader.earlier_in(ids) if self.method.reads_earlier_turns else ""
+        return Question(text, ids[: ids.index(self.slot_id)], earlier)
 
-    def _thoughts_for_plain_prompt(self, input_ids: Tensor, mask: Tensor) -> Tensor:
+    def _with_room(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
+        """For a caller who has fixed the number of slots, and who would not see that a sketch had lost its end."""
+        questions = self._thought_method.measured(questions, count)
+        if needed := max(question.slots for question in questions):
+            raise ValueError(
+                f"The sketch of a reply does not fit in {count} slots. Build the prompt with num_thoughts={needed}, or "
+                "use `solve`, or `generate` without a cache, which add the slots themselves."
+            )
+        return questions
+
+    def _think(
+        self, ids: Tensor, mask: Tensor, questions: Sequence[Question], count: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The ids and the mask, with any more slots that a row needs, and the thoughts for all the slots in order."""
+        method = self._thought_method
+        questions = method.measured(questions, count)
+        if any(question.slots for question in questions):
+            thoughts = torch.cat([method.thoughts([own], own.slots or count)[0, 0] for own in questions])
+            rows = map(self._with_slots, unpadded(ids, mask), questions)
+            padded = self.tokenizer.pad({"input_ids": list(rows)}, return_attention_mask=True, return_tensors="pt")
+            ids, mask = padded["input_ids"].to(ids), padded["attention_mask"].to(mask)
+        else:
+            thoughts = method.thoughts(questions, count)[:, 0]
+        check_length(int(mask.sum(1).max()) + 1, self.backbone.config, "backbone")
+        return ids, mask, thoughts
+
+    def _with_slots(self, ids: list[int], question: Question) -> list[int]:
+        first, more = ids.index(self.slot_id), max(question.slots - ids.count(self.slot_id), 0)
+        return [*ids[:first], *[self.slot_id] * more, *ids[first:]]
+
+    def _prompts_for(
+        self, chats: Sequence[tuple[str, Turns]], num_thoughts: int | None, fixed_slots: bool = False
+    ) -> list[Prompt]:
+        prompts = [Prompt.build(self.tokenizer, text, turns, num_thoughts) for text, turns in chats]
+        for prompt in prompts:
+            check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
+        if not prompts or not (count := prompts[0].ids.count(self.slot_id)):
+            return prompts
+        texts = (self.reader.as_in_prompt(text) for text, _ in chats)
+        questions: Sequence[Question] = list(map(self._question, texts, (prompt.ids for prompt in prompts)))
+        if not fixed_slots:
+            with self._thought_queue.lock:  # a server's threads take turns, which bounds the assistant's memory
+                questions = self._thought_method.measured(questions, count)
+        for prompt, question in zip(prompts, questions, strict=True):
+            prompt.ids = self._with_slots(prompt.ids, question)
+            check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
+            prompt.thoughts = self._deferred(question, question.slots or count)
+        return prompts
+
+    def _deferred(self, question: Question, count: int) -> Thoughts:
+        return DeferredThoughts(self._thought_queue, self._thought_method, question, count)
+
+    def _read_plain_prompts(self, input_ids: Tensor, mask: Tensor) -> list[Question]:
         if not self._warned_of_plain_prompt:
             self._warned_of_plain_prompt = True
             warnings.warn(
@@ -382,8 +443,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
                 stacklevel=4,
             )
         rows = unpadded(input_ids, mask)
-        questions = [Question(decode(self.tokenizer, row, skip_special_tokens=True).strip(), row) for row in rows]
-        return self._thought_method.thoughts(questions, self.config.num_thoughts + self.method.num_markers)[:, 0]
+        return [Question(decode(self.tokenizer, row, skip_special_tokens=True).strip(), row) for row in rows]
 
     def _note_training(self, questions: list[Question]) -> None:
         """The weights are changing, so the last run's record is out of date. `ProjectorTrainer` writes a new one."""

@@ -140,6 +140,8 @@ def test_a_prompt_too_long_names_the_model(tiny, role):
     roomy = tiny("llama", max_position_embeddings=4 * CONTEXT)
     model = SoftCoTForCausalLM.from_models(**{"backbone": roomy, "assistant": roomy, role: tiny("gpt2")})
     question = "7 " * CONTEXT
+    if role == "assistant":  # it reads the end of any question, but all of its instruction
+        model.config.assistant_instruction = question
     inputs = prompts(model, [question])
     for call in (lambda: model(**inputs), lambda: model.generate(**inputs), lambda: model.solve([question])):
         with pytest.raises(ValueError, match=f"too long for the {role}.*Shorten"):

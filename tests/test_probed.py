@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import plain
@@ -16,13 +17,15 @@ from softcot_hf import (
     ProjectorTrainingArguments,
     SoftCoTForCausalLM,
     evaluate_model,
-    export_mean_thoughts,
     fit_probes,
     train_projector,
 )
-from softcot_hf.processing.reader import PromptTooLongError
+from softcot_hf.methods import Question
+from softcot_hf.prompts import BEFORE_SKETCH
 from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.tasks.source import as_source
 from softcot_hf.tasks.tickets import ticket_rows
+from softcot_hf.training.probes import sketches_whole_reply
 
 TICKETS = ticket_rows("train")[:60]
 LABELS = [row | {"answer": json.loads(row["answer"])["queue"]} for row in TICKETS]
@@ -68,13 +71,32 @@ def test_generate_and_solve_give_the_plain_tokens(probed, count):
     assert [s.chains[0].token_ids for s in probed.solve(ASKED, max_new_tokens=5, **options)] == expected
 
 
-def test_a_sketch_with_too_little_room_loses_whole_values(probed):
-    def ids(text):
-        return probed.tokenizer.encode(text, add_special_tokens=False)
+def test_a_sketch_that_needs_more_slots_gets_them(probed):
+    def length(text):
+        return len(probed.tokenizer.encode(text, add_special_tokens=False))
 
-    forms = ['{"a": [1, 2], "b": {"c": 3}}', '{"a": [1, 2], "b": {}}', '{"a": [1, 2]}', '{"a": [1]}', '{"a": []}']
-    assert [probed.method.sketch_ids(forms[0], len(ids(form)) + 2) for form in forms] == list(map(ids, forms))
-    assert probed.soft_thoughts(**prompts(probed, ASKED, num_thoughts=1)).shape[1] == 1
+    asked = [*ASKED, "Where is my desk?"]
+    lengths = list(map(length, probed.method.sketches(asked)))
+    few = min(lengths) + 2
+    counts = [few if own + 2 <= few else length(BEFORE_SKETCH) + own + 2 for own in lengths]
+    assert len(set(counts)) > 1
+    expected = [
+        plain.greedy(probed, prompt(probed, q, num_thoughts=n), q, 5, plain_thoughts(probed, q, n))
+        for q, n in zip(asked, counts, strict=True)
+    ]
+    assert [s.chains[0].token_ids for s in probed.solve(asked, max_new_tokens=5, num_thoughts=few)] == expected
+    batch = prompts(probed, asked, num_thoughts=few)
+    assert probed.generate(**batch, max_new_tokens=5)[:, -5:].tolist() == expected
+    for call in (probed, probed.soft_thoughts, probed.prompt_embeds):
+        with pytest.raises(ValueError, match=f"does not fit in {few} slots.*num_thoughts={max(counts)}"):
+            call(**batch)
+
+
+def test_in_training_a_sketch_that_does_not_fit_ends_in_dots(probed):
+    encode = partial(probed.tokenizer.encode, add_special_tokens=False)
+    ids = encode(probed.method.sketches(ASKED[:1])[0])[: 10 - len(encode("..."))] + encode("...")
+    thoughts, _ = probed.method.training_thoughts([Question(ASKED[0])], 12, None, None)
+    assert thoughts[0, :10].equal(probed.backbone.get_input_embeddings().weight[ids])
 
 
 def test_training_reads_the_sketches_of_probes_that_did_not_see_the_row(probed):
@@ -92,7 +114,7 @@ def test_training_reads_the_sketches_of_probes_that_did_not_see_the_row(probed):
     assert all((a - b).norm() < 1e-3 * b.norm() for a, b in zip(found, expected, strict=True))
 
 
-def test_it_is_saved_loaded_served_and_exported(probed, server, tmp_path):  # noqa: F811
+def test_it_is_saved_loaded_and_served(probed, server, tmp_path):  # noqa: F811
     probed.save_pretrained(tmp_path / "model")
     expected = probed.solve(ASKED, max_new_tokens=6)
     assert AutoModel.from_pretrained(tmp_path / "model").solve(ASKED, max_new_tokens=6) == expected
@@ -101,7 +123,6 @@ def test_it_is_saved_loaded_served_and_exported(probed, server, tmp_path):  # no
     fewer = AutoModel.from_pretrained(tmp_path / "model", num_thoughts=9).solve(ASKED, max_new_tokens=6)
     assert fewer == probed.solve(ASKED, max_new_tokens=6, num_thoughts=9)
     assert "not the one of" in (tmp_path / "model/README.md").read_text()
-    assert export_mean_thoughts(probed, TICKETS[:4], tmp_path / "mean").config.sketch_fields is None
     with pytest.raises(ValueError, match="assist-cot needs an assistant that can write"):
         evaluate_model(probed, TICKETS[:4], tmp_path / "results", methods=["assist-cot"])
 
@@ -115,31 +136,28 @@ def test_the_stock_trainer_trains_the_vectors_and_leaves_the_probes(tiny, encode
     Trainer(model, args, train_dataset=examples, data_collator=collator).train()
     changed = {name for name, weight in model.state_dict().items() if not torch.equal(weight, before[name])}
     assert changed == {"projector.weight", "projector.vectors.weight"} and len(model.config.labels) == 6
-    with pytest.raises(ValueError, match="needs an untrained softcot model"):
-        fit_probes(model, LABELS)
+    with pytest.raises(ValueError, match="needs a softcot model that has probes"):
+        fit_probes(SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), projector_init="plain"), LABELS)
     with pytest.raises(ValueError, match="nothing to find"):
         fit_probes(SoftCoTForCausalLM.from_models(tiny("llama"), encoder()), "demo")
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "mpnet", "distilbert", "deberta-v2", "modernbert", "gpt2"])
-def test_any_encoder_or_decoder_is_read_alike_in_a_batch_and_up_to_its_limit(tiny, encoder, family):
+def test_any_encoder_or_decoder_is_read_alike_in_a_batch_and_past_its_limit(tiny, encoder, family):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny(family) if family == "gpt2" else encoder(family))
     fit_probes(model, LABELS)
     model.projector.weight.data.fill_(1e-3)
     assert model.method.sketches([row["question"] for row in LABELS]) == [row["answer"] for row in LABELS]
     expected = torch.stack([plain_thoughts(model, question, model.config.num_thoughts) for question in ASKED])
     torch.testing.assert_close(model.soft_thoughts(**prompts(model, ASKED)), expected, atol=1e-4, rtol=1e-4)
-    if family != "gpt2":
-        words = {"roberta": 93, "mpnet": 92}.get(family, 94)  # their positions start after the padding's
-        assert len(model.method.sketches(["a " * words])) == 1
-        with pytest.raises(PromptTooLongError, match="too long for the assistant"):
-            model.solve(["a " * (words + 1)])
+    if family != "gpt2":  # they read 96 positions, some of them from after the padding's
+        assert len(model.solve(["a " * words for words in (1, 92, 93, 94, 95, 130)], max_new_tokens=1)) == 6
 
 
 def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
     specials = set(probed.tokenizer.added_tokens_decoder)
-    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}', 99))
-    assert probed.method._tokens("a [SEP] b").ids.count(3) == 1
+    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
+    assert probed.method._tokens(Question("a [SEP] b")).windows[0].ids.count(3) == 1
 
 
 @pytest.mark.parametrize(
@@ -181,8 +199,9 @@ def test_a_whole_sketch_takes_few_steps_unless_a_length_is_given(tiny, encoder, 
 
 
 def test_too_few_thoughts_for_the_sketch_are_named(tiny, encoder):
-    with pytest.warns(UserWarning, match=r"6 thoughts cut off the sketches of 100% .* --num-thoughts \d\d"):
-        fit_probes(SoftCoTForCausalLM.from_models(tiny("llama"), encoder(), 6), TICKETS)
+    with pytest.warns(UserWarning, match=r"60 of 60 replies do not fit in 6 thoughts.* --num-thoughts \d\d"):
+        fit_probes(model := SoftCoTForCausalLM.from_models(tiny("llama"), encoder(), 6), TICKETS)
+    assert not sketches_whole_reply(model, as_source(TICKETS).rows("train"))
 
 
 def test_a_killed_run_ends_with_the_same_weights(softcot, kill_after, tiny, encoder, tmp_path, monkeypatch):

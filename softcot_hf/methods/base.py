@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
+from ..processing.examples import Turns
 from ..processing.reader import QuestionReader
 from ..processing.slots import embed_with_thoughts
 from ..processing.template import encode
@@ -51,6 +52,9 @@ class Question:
 
     text: str
     ids: Sequence[int] = ()  # the backbone's prompt, up to the first slot
+    earlier: str = ""  # the turns before it, for a method that reads them
+    slots: int = 0  # that its thoughts need, if `ThoughtMethod.measured` has found that it needs more than it has
+    summary: tuple[Tensor, str] | None = None  # what was read to find that out, so that it is not read again
 
 
 class Method:
@@ -76,6 +80,7 @@ class Method:
 
     language_model: PreTrainedModel  # reads the prompt and writes the reply
     reader: QuestionReader
+    reads_earlier_turns = False
     quantization: str | None = None  # of the frozen models, where no gradient passes through them
 
     def __init_subclass__(cls, registered: bool = True) -> None:
@@ -112,6 +117,14 @@ class Method:
         """For each stage of training, the number of thoughts (None for the model's own) and the rationale."""
         return [(None, rationale)]
 
+    def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
+        """What to train on in place of a gold answer, or of a reply that is nothing else. None leaves it as it is."""
+        return None
+
+    def kept_weights(self) -> str | None:
+        """The start of the names of any weights that `load_state_dict` leaves as they are."""
+        return None
+
     def save_extra_files(self, folder: Path) -> None:
         """Write what other libraries need to load the model."""
 
@@ -143,6 +156,10 @@ class ThoughtMethod(Method, ABC):
     @abstractmethod
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         """`[len(questions), sets, count, hidden]`. Chain i of a question reads its set i mod `config.num_sets`."""
+
+    def measured(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
+        """The questions, each with the `slots` that it needs if `count` are too few."""
+        return questions
 
     def check(self, question: Question, count: int) -> None:
         """Raise now if `thoughts` would."""

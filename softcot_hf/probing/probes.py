@@ -1,138 +1,158 @@
-"""Three sorts of linear probe, which find the values of a task's fields. Each is fitted by logistic regression."""
+"""Four sorts of linear probe, which find the values of a task's fields."""
 
-import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from .fields import Field, Path, locate
+from .fields import Field, Found, Span, list_of
 from .reading import DEPTHS, NEIGHBOURS, Reading, Tokens
+from .regression import Loss
+from .spans import copied, whole_words
 
-Values = dict[Path, list[str]]  # of one answer
-Loss = Callable[[Tensor], Tensor]
+Findings = list[list[Found]]  # for one question, the values of each of the task's fields
 
 # The penalties and these three were chosen on validation rows of Banking77 and NLU++, and are flat near these values.
 _SOME_THRESHOLD = -0.75  # as a logit. F1 is best below a probability of a half
 _OUTSIDE_COST, _SWITCH_COST = 1.0, 3.0  # for a token that is in no span, and between two spans that touch
-_ITERATIONS = 60
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,99})(\.\d{1,99})?", re.ASCII)
-_WORD = re.compile(r"[^\W_\u0e00-\U0010ffff]+")  # letters and digits, of the scripts that put spaces between words
+_NO_TARGET = -100  # which `cross_entropy` ignores
 
 
 class Probe(nn.Module, ABC):
     """One affine map for all the fields of its sort. It is fitted before training, and then stays as it is."""
 
-    penalty: ClassVar[float]
-    blocks: ClassVar[int] = DEPTHS  # its inputs, in widths of the assistant
-    reads_tokens: ClassVar[bool] = True  # or only their mean
+    name: ClassVar[str]
+    source: ClassVar[str]  # the probe whose `inputs` it reads
+    penalty: ClassVar[float] = 0.01
+    widths: ClassVar[int] = DEPTHS  # its inputs, in widths of the assistant
     weight: Tensor
     bias: Tensor
 
     def __init__(self, fields: Sequence[Field], width: int) -> None:
         super().__init__()
-        self.fields, self.sizes = fields, self.outputs(fields)
-        self.register_buffer("weight", torch.zeros(sum(self.sizes), self.blocks * width, dtype=torch.float32))
-        self.register_buffer("bias", torch.zeros(sum(self.sizes), dtype=torch.float32))
-
-    @staticmethod
-    @abstractmethod
-    def outputs(fields: Sequence[Field]) -> list[int]:
-        """The sizes of the parts of its scores."""
+        self.fields = {number: field for number, field in enumerate(fields) if field.probe == self.name}
+        self.reads_earlier_turns = any(field.reads_earlier_turns for field in fields)
+        self.positions = [{value: n for n, value in enumerate(field.values)} for field in self.fields.values()]
+        shape = len(self.outputs()), (self.widths + DEPTHS * self.reads_earlier_turns) * width
+        self.register_buffer("weight", torch.zeros(shape, dtype=torch.float32))
+        self.register_buffer("bias", torch.zeros(shape[0], dtype=torch.float32))
 
     @abstractmethod
-    def inputs(self, reading: Reading) -> Tensor:
-        """`[tokens or 1, features]`."""
+    def outputs(self) -> list[Hashable]:
+        """What each of its scores stands for."""
 
     @abstractmethod
-    def loss(self, rows: Sequence[Tokens], answers: Sequence[Values]) -> Loss:
+    def loss(self, rows: Sequence[Tokens], gold: Sequence[Findings]) -> Loss:
         """The summed loss, as a function of the scores of these rows' inputs."""
 
     @abstractmethod
-    def choose(self, scores: Tensor, row: Tokens) -> list[list[str]]:
-        """Each field's values."""
+    def choose(self, scores: Tensor, row: Tokens, found: Findings) -> None:
+        """Add its fields' values to `found`."""
 
-    def forward(self, inputs: Tensor, row: Tokens) -> list[list[str]]:
+    def inputs(self, reading: Reading) -> Tensor:
+        """`[tokens or 1, features]`."""
+        own = reading.states if self.widths == DEPTHS else reading.in_context()
+        return torch.cat([own, reading.earlier_states()], 1) if self.reads_earlier_turns else own
+
+    def select(self, inputs: Tensor, row: Tokens, found: Findings) -> Tensor:
+        """What it scores, from the inputs of its `source` and what the probes before it have found."""
+        return inputs
+
+    def forward(self, inputs: Tensor, row: Tokens, found: Findings) -> None:
         with torch.autocast(self.weight.device.type, enabled=False):
-            return self.choose((inputs.to(self.weight) @ self.weight.T + self.bias).float().cpu(), row)
-
-    def fit(self, inputs: Sequence[Tensor], rows: Sequence[Tokens], answers: Sequence[Values]) -> None:
-        x, loss = torch.cat(list(inputs)), self.loss(rows, answers)
-        centre, variance = x.mean(0), x.var(0, correction=0)
-        spread = ((variance + variance.mean()) / 2 * x.shape[1]).sqrt().clamp_min(1e-4)
-        x.sub_(centre).div_(spread)
-        weight, bias = (torch.zeros(own.shape, requires_grad=True) for own in (self.weight, self.bias))
-        optimiser = torch.optim.LBFGS(
-            [weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
-        )
-
-        def step() -> Tensor:
-            optimiser.zero_grad()
-            # The factor puts the weights' curvature nearer to the bias's, and L-BFGS then needs fewer steps.
-            total = loss(x @ (3 * weight).T + bias) + self.penalty / 2 * (3 * weight).square().sum()
-            total.backward()
-            return total
-
-        optimiser.step(step)
-        fitted = 3 * weight.detach() / spread
-        self.weight.copy_(fitted)
-        self.bias.copy_(bias.detach() - fitted @ centre)
+            scores = self.select(inputs, row, found).to(self.weight) @ self.weight.T + self.bias
+        self.choose(scores.float().cpu(), row, found)
 
 
 class OneProbe(Probe):
     """A softmax over each field's values and none, from the mean of the tokens' states."""
 
-    penalty, reads_tokens = 0.01, False
+    name = source = "one"
 
-    @staticmethod
-    def outputs(fields: Sequence[Field]) -> list[int]:
-        return [len(field.values) + 1 for field in fields]
+    def outputs(self) -> list[Hashable]:
+        return [(field.path, value) for field in self.fields.values() for value in (*field.values, None)]
 
     def inputs(self, reading: Reading) -> Tensor:
-        return reading.states.mean(0, keepdim=True)
+        means = [reading.question_mean()]
+        if self.reads_earlier_turns:
+            means.append(reading.earlier_states().sum(0) / max(reading.tokens.earlier, 1))
+        return torch.cat(means)[None]
 
-    def loss(self, rows: Sequence[Tokens], answers: Sequence[Values]) -> Loss:
-        targets = [
-            torch.tensor([next(map(field.values.index, field.held_by(own)), len(field.values)) for own in answers])
-            for field in self.fields
-        ]
+    def places(self, found: Findings, field: Field) -> list[tuple[Span | None, bool]]:
+        """For each row of the scores, the anchor that it is about, and whether this field applies there."""
+        return [(None, True)]
+
+    def loss(self, rows: Sequence[Tokens], gold: Sequence[Findings]) -> Loss:
+        targets = []
+        for (number, field), positions in zip(self.fields.items(), self.positions, strict=True):
+            own = []
+            for found in gold:
+                chosen = {value.span: positions[value.value] for value in found[number]}
+                places = self.places(found, field)
+                own += [chosen.get(span, len(positions)) if applies else _NO_TARGET for span, applies in places]
+            targets.append(torch.tensor(own, dtype=torch.long))
 
         def total(scores: Tensor) -> Tensor:
-            parts = zip(scores.split(self.sizes, 1), targets, strict=True)
+            parts = zip(self._by_field(scores), targets, strict=True)
             return torch.stack([cross_entropy(part, target, reduction="sum") for part, target in parts]).sum()
 
         return total
 
-    def choose(self, scores: Tensor, row: Tokens) -> list[list[str]]:
-        best = (int(part.argmax()) for part in scores[0].split(self.sizes))
-        return [list(field.values[index : index + 1]) for field, index in zip(self.fields, best, strict=True)]
+    def choose(self, scores: Tensor, row: Tokens, found: Findings) -> None:
+        for (number, field), part in zip(self.fields.items(), self._by_field(scores), strict=True):
+            for (span, applies), best in zip(self.places(found, field), part.argmax(1).tolist(), strict=True):
+                if applies and best < len(field.values):
+                    found[number].append(Found(field.values[best], span))
+
+    def _by_field(self, scores: Tensor) -> Sequence[Tensor]:
+        return scores.split([len(field.values) + 1 for field in self.fields.values()], 1)
+
+
+class ItemProbe(OneProbe):
+    """The same softmax for each item of a list, from the tokens of the item's anchor."""
+
+    name, source = "item", "span"
+    widths = DEPTHS + len(NEIGHBOURS)
+
+    def __init__(self, fields: Sequence[Field], width: int) -> None:
+        super().__init__(fields, width)
+        self.anchors = {number: list_of(field.path) for number, field in enumerate(fields) if field.is_anchor}
+
+    def select(self, inputs: Tensor, row: Tokens, found: Findings) -> Tensor:
+        tokens = [_tokens_in(value.span, row) for number in self.anchors for value in found[number]]
+        return torch.cat([inputs[:0], *(inputs[own].sum(0, keepdim=True) / max(len(own), 1) for own in tokens)])
+
+    def places(self, found: Findings, field: Field) -> list[tuple[Span | None, bool]]:
+        own = list_of(field.path)
+        return [(value.span, items == own) for number, items in self.anchors.items() for value in found[number]]
 
 
 class SomeProbe(Probe):
     """Whether each value is there. Its score is a soft maximum over the tokens, so one word can be enough."""
 
-    penalty = 0.01
+    name = source = "some"
     _OFFSET = -5.0  # so that the fit starts from "not there"
 
-    @staticmethod
-    def outputs(fields: Sequence[Field]) -> list[int]:
-        return [len(field.values) for field in fields]
+    def outputs(self) -> list[Hashable]:
+        return [(field.path, value) for field in self.fields.values() for value in field.values]
 
-    def inputs(self, reading: Reading) -> Tensor:
-        return reading.states
-
-    def loss(self, rows: Sequence[Tokens], answers: Sequence[Values]) -> Loss:
-        held = [[set(field.held_by(own)) for field in self.fields] for own in answers]
-        pairs = [(number, value) for number, field in enumerate(self.fields) for value in field.values]
-        targets = torch.tensor([[float(value in own[number]) for number, value in pairs] for own in held])
-        owners = torch.arange(len(rows)).repeat_interleave(torch.tensor([len(row.ids) for row in rows]))
+    def loss(self, rows: Sequence[Tokens], gold: Sequence[Findings]) -> Loss:
+        columns = {output: column for column, output in enumerate(self.outputs())}
+        there = [
+            row * len(columns) + columns[field.path, value.value]
+            for row, found in enumerate(gold)
+            for number, field in self.fields.items()
+            for value in found[number]
+        ]
+        owners = torch.arange(len(rows)).repeat_interleave(torch.tensor([len(row.places) for row in rows]))
 
         def total(scores: Tensor) -> Tensor:
+            targets = torch.zeros(len(rows), scores.shape[1])
+            targets.view(-1)[there] = 1
             spread = owners[:, None].expand_as(scores)
             top = torch.zeros_like(targets).scatter_reduce(0, spread, scores.detach(), "amax", include_self=False)
             sums = torch.zeros_like(targets).index_add(0, owners, (scores - top[owners]).clamp_min(-50).exp())
@@ -140,58 +160,67 @@ class SomeProbe(Probe):
 
         return total
 
-    def choose(self, scores: Tensor, row: Tokens) -> list[list[str]]:
-        there = (scores.logsumexp(0) + self._OFFSET > _SOME_THRESHOLD).split(self.sizes)
-        return [
-            [value for value, found in zip(field.values, own.tolist(), strict=True) if found]
-            for field, own in zip(self.fields, there, strict=True)
-        ]
+    def choose(self, scores: Tensor, row: Tokens, found: Findings) -> None:
+        there = (scores.logsumexp(0) + self._OFFSET > _SOME_THRESHOLD).split(list(map(len, self.positions)))
+        for (number, field), own in zip(self.fields.items(), there, strict=True):
+            found[number] += [Found(field.values[index]) for index in own.nonzero()[:, 0].tolist()]
 
 
 class SpanProbe(Probe):
-    """For each token, the field whose value it is part of, or none."""
+    """For each token, the field whose value it is part of, or none. If values touch, also whether it starts one."""
 
-    penalty, blocks = 0.03, DEPTHS + len(NEIGHBOURS)
+    name = source = "span"
+    penalty, widths = 0.03, DEPTHS + len(NEIGHBOURS)
 
-    @staticmethod
-    def outputs(fields: Sequence[Field]) -> list[int]:
-        return [len(fields) + 1]
+    def outputs(self) -> list[Hashable]:
+        touch = any(field.touches for field in self.fields.values())
+        return [*(field.path for field in self.fields.values()), "outside", *["goes on", "starts"] * touch]
 
-    def inputs(self, reading: Reading) -> Tensor:
-        return reading.in_context()
+    def loss(self, rows: Sequence[Tokens], gold: Sequence[Findings]) -> Loss:
+        outside, tags, starts = len(self.fields), [], []
+        for row, found in zip(rows, gold, strict=True):
+            own_tags, own_starts = [outside] * len(row.places), [_NO_TARGET] * len(row.places)
+            for tag, (number, field) in enumerate(self.fields.items()):
+                for value in found[number]:
+                    for count, token in enumerate(_tokens_in(value.span, row)):
+                        own_tags[token], own_starts[token] = tag, int(count == 0) if field.touches else _NO_TARGET
+            tags += own_tags
+            starts += own_starts
+        targets = torch.tensor(tags), torch.tensor(starts)
 
-    def loss(self, rows: Sequence[Tokens], answers: Sequence[Values]) -> Loss:
-        targets = torch.tensor([tag for pair in zip(rows, answers, strict=True) for tag in self._tags(*pair)])
-        return lambda scores: cross_entropy(scores, targets, reduction="sum")
+        def total(scores: Tensor) -> Tensor:
+            parts = zip(scores.tensor_split([outside + 1], 1), targets, strict=True)
+            return torch.stack([cross_entropy(part, own, reduction="sum") for part, own in parts if part.numel()]).sum()
 
-    def choose(self, scores: Tensor, row: Tokens) -> list[list[str]]:
-        found: list[list[tuple[float, str]]] = [[] for _ in self.fields]
-        inside = [number for number, place in enumerate(row.places) if place]
-        logs = scores[inside].log_softmax(1)
-        for tag, run in groupby(enumerate(_likeliest_tags(logs)), lambda pair: pair[1]):
-            if tag < len(self.fields):
-                numbers = [number for number, _ in run]
-                places = [place for number in numbers if (place := row.places[inside[number]])]
-                if text := _whole_words(row.question, places[0][0], places[-1][1]):
-                    is_number = self.fields[tag].is_number and _NUMBER.fullmatch(text)
-                    value = text if is_number else json.dumps(text, ensure_ascii=False)
-                    found[tag].append((float(logs[numbers, tag].exp().sum()), value))
-        return [
-            list(dict.fromkeys(value for _, value in (own if None in field.path else sorted(own)[-1:])))
-            for field, own in zip(self.fields, found, strict=True)
-        ]
+        return total
 
-    def _tags(self, row: Tokens, answer: Values) -> list[int]:
-        spans = [
-            (tag, *span)
-            for tag, field in enumerate(self.fields)
-            for value in field.held_by(answer)
-            if (span := locate(value, row.question))
-        ]
-        return [
-            next((tag for tag, start, end in spans if place and place[0] < end and start < place[1]), len(self.fields))
-            for place in row.places
-        ]
+    def choose(self, scores: Tensor, row: Tokens, found: Findings) -> None:
+        fields, places = list(self.fields.items()), [place for place in row.places if place]
+        scores = scores[[number for number, place in enumerate(row.places) if place]]
+        logs = scores[:, : len(fields) + 1].log_softmax(1)
+        tags = _likeliest_tags(logs)
+        runs: list[list[int]] = []
+        for token, tag in enumerate(tags):
+            if tag < len(fields):
+                starts_anew = fields[tag][1].touches and scores[token, -1] > scores[token, -2]
+                if not token or tags[token - 1] != tag or starts_anew:
+                    runs.append([])
+                runs[-1].append(token)
+        weights: dict[int, dict[Span, float]] = {}  # by tag
+        for run in runs:
+            start, end = whole_words(row.text, (places[run[0]][0], places[run[-1]][1]))
+            if start < end:
+                spans = weights.setdefault(tag := tags[run[0]], {})
+                spans[start, end] = max(float(logs[run, tag].exp().sum()), spans.get((start, end), 0))
+        for tag, spans in weights.items():
+            number, field = fields[tag]
+            kept = list(spans) if None in field.path else [max(spans, key=spans.__getitem__)]
+            found[number] += [Found(copied(row.text, span, field.is_number), span) for span in kept]
+
+
+def _tokens_in(span: Span | None, row: Tokens) -> list[int]:
+    assert span
+    return [number for number, place in enumerate(row.places) if place and place[0] < span[1] and span[0] < place[1]]
 
 
 def _likeliest_tags(logs: Tensor) -> list[int]:
@@ -210,12 +239,4 @@ def _likeliest_tags(logs: Tensor) -> list[int]:
     return list(backwards)[: len(logs)][::-1]
 
 
-def _whole_words(question: str, start: int, end: int) -> str:
-    """A span that cuts a word takes the rest of it."""
-    for word in _WORD.finditer(question):
-        if word.start() < end and start < word.end():
-            start, end = min(start, word.start()), max(end, word.end())
-    return question[start:end].strip()
-
-
-PROBES: dict[str, type[Probe]] = {"one": OneProbe, "some": SomeProbe, "span": SpanProbe}
+PROBES: tuple[type[Probe], ...] = (OneProbe, SomeProbe, SpanProbe, ItemProbe)  # in the order in which they run

@@ -1,68 +1,132 @@
 """From the assistant's reading of a question to a sketch of its reply."""
 
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from .fields import Field, sketch
-from .probes import PROBES, Probe, Values
+from .fields import Field
+from .gold import Gold
+from .probes import PROBES, Findings, Probe
 from .reading import Reading, Tokens
+from .regression import MAX_PASSES, Block, Store, regress
+from .sketch import sketch
 
 FOLDS = 5
-# The probes that read each token are fitted on the first rows that fit in these, which bound the fit's time and memory.
-MAX_TOKENS, MAX_BYTES = 2**16, 2**30
+_BLOCK_SIZE = 2**22  # numbers in a block's inputs and scores, which bounds the memory of a step of the fit
 
-_Chosen = dict[str, list[list[str]]]  # by probe, the values of each of its fields
+_Row = tuple[Tokens, Findings, dict[str, Tensor]]  # with its gold values, and each probe's inputs
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Some rows of one fold."""
+
+    fold: int
+    tokens: list[Tokens]
+    lengths: dict[str, list[int]]  # by probe, of each row's inputs
+    blocks: dict[str, Block]
 
 
 class Sketcher(nn.ModuleDict):
     """A probe of each sort that the fields need."""
 
     def __init__(self, fields: Sequence[Field], width: int) -> None:
-        own = {name: [field for field in fields if field.probe == name] for name in PROBES}
-        super().__init__({name: PROBES[name](part, width) for name, part in own.items() if part})
+        needed = {field.probe for field in fields}
+        super().__init__({probe.name: probe(fields, width) for probe in PROBES if probe.name in needed})
         self.fields = fields
 
     @property
     def probes(self) -> dict[str, Probe]:
         return cast(dict[str, Probe], dict(self.items()))
 
-    def forward(self, reading: Reading) -> str:
-        return self._sketch({name: probe(probe.inputs(reading), reading.tokens) for name, probe in self.probes.items()})
+    @property
+    def has_weights(self) -> bool:
+        return any(bool(weight.any()) for weight in self.buffers())
 
-    def fit(self, readings: Iterable[Reading], answers: Sequence[Values]) -> dict[str, str]:
-        """Fit the probes to rows in a random order.
+    def forward(self, reading: Reading) -> str:
+        return self._sketch(self._inputs(reading), reading.tokens)
+
+    def start_from(self, other: "Sketcher") -> None:
+        """Take the weights of each value and span that `other` has too."""
+        for name in self.probes.keys() & other.probes.keys():
+            probe, old = self.probes[name], other.probes[name]
+            rows = {output: row for row, output in enumerate(old.outputs())}
+            shared = {row: rows[output] for row, output in enumerate(probe.outputs()) if output in rows}
+            features = min(probe.weight.shape[1], old.weight.shape[1])  # those of the earlier turns come last
+            probe.weight[list(shared), :features] = old.weight[list(shared.values()), :features]
+            probe.bias[list(shared)] = old.bias[list(shared.values())]
+
+    def fit(self, readings: Iterable[Reading], answers: Sequence[Any], progress: bool = False) -> dict[str, str]:
+        """Fit the probes to all the rows, which come in a random order. Weights that they have are where they start.
 
         A probe is almost always right on its own rows. So each of those questions is also sketched by probes that were
-        fitted without it, and training on these sketches meets the mistakes that new questions will bring.
+        fitted without it, and training on these sketches meets the mistakes that new questions will bring. Of rows too
+        many for memory, one fifth is sketched so.
 
         Returns:
-            Those sketches, by question.
+            Those sketches, by the text that was read.
         """
-        rows: list[Tokens] = []
-        inputs: dict[str, list[Tensor]] = {name: [] for name in self}
-        tokens = 0
-        for reading in readings:
-            rows.append(reading.tokens)
-            for name, probe in self.probes.items():
-                if not probe.reads_tokens or tokens < min(MAX_TOKENS, MAX_BYTES // probe.weight[0].nbytes):
-                    inputs[name].append(probe.inputs(reading))
-            tokens += len(reading.states)
+        bar: dict[str, Any] = {"disable": not progress, "delay": 2}
+        readings = tqdm(readings, "Assistant reading the rows", len(answers), unit="row", **bar)
+        starts = {name: (own.weight.cpu().clone(), own.bias.cpu().clone()) for name, own in self.probes.items()}
+        unseen: dict[str, str] = {}
+        with TemporaryFile() as file:
+            store = Store(file)
+            parts = list(self._in_blocks(readings, answers, store))
+            folds = [*range(1 if store.uses_disk else FOLDS), None]
+            with tqdm(None, "Fitting the probes", len(folds) * len(self) * MAX_PASSES, unit="pass", **bar) as passes:
+                for fold in folds:
+                    for name, probe in self.probes.items():
+                        blocks, end = [own.blocks[name] for own in parts if own.fold != fold], passes.n + MAX_PASSES
+                        weight, bias = regress(blocks, *starts[name], probe.penalty, passes.update)
+                        probe.weight.copy_(weight)
+                        probe.bias.copy_(bias)
+                        passes.update(end - passes.n)
+                    for part in parts:
+                        unseen |= self._sketch_again(part) if part.fold == fold else {}
+        return unseen
 
+    def _in_blocks(self, readings: Iterable[Reading], answers: Sequence[Any], store: Store) -> Iterator[_Rows]:
+        gold = Gold(self.fields)
         folds: dict[str, int] = {}  # a repeated question is in one fold
-        fold_of = [folds.setdefault(row.question, len(folds) % FOLDS) for row in rows]
-        chosen: list[_Chosen] = [{} for _ in rows]
-        for name, probe in self.probes.items():
-            own = inputs.pop(name)
-            for fold in (*range(FOLDS), None):
-                if kept := [number for number in range(len(own)) if fold_of[number] != fold]:
-                    probe.fit([own[n] for n in kept], [rows[n] for n in kept], [answers[n] for n in kept])
-                for number in (number for number in range(len(own)) if fold_of[number] == fold):
-                    chosen[number][name] = probe(own[number], rows[number])
-        whole = ((row, own) for row, own in zip(rows, chosen, strict=True) if len(own) == len(self))
-        return {row.question: self._sketch(own) for row, own in whole}
+        waiting: list[list[_Row]] = [[] for _ in range(FOLDS)]
+        sizes = [0] * FOLDS
+        for reading, answer in zip(readings, answers, strict=True):
+            row, inputs = reading.tokens, self._inputs(reading)
+            found, fold = gold.found(row.text, answer), folds.setdefault(row.text, len(folds) % FOLDS)
+            inputs = {name: probe.select(inputs[probe.source], row, found) for name, probe in self.probes.items()}
+            waiting[fold].append((row, found, inputs))
+            sizes[fold] += sum(len(inputs[name]) * sum(probe.weight.shape) for name, probe in self.probes.items())
+            if sizes[fold] >= _BLOCK_SIZE:
+                yield self._stored(fold, waiting[fold], store)
+                waiting[fold], sizes[fold] = [], 0
+        yield from (self._stored(fold, rows, store) for fold, rows in enumerate(waiting) if rows)
 
-    def _sketch(self, chosen: _Chosen) -> str:
-        values = {name: iter(own) for name, own in chosen.items()}
-        return sketch(self.fields, [next(values[field.probe]) for field in self.fields])
+    def _stored(self, fold: int, rows: list[_Row], store: Store) -> _Rows:
+        tokens, gold, inputs = map(list, zip(*rows, strict=True))
+        blocks = {
+            name: Block(store.keep(torch.cat([own[name] for own in inputs])), probe.loss(tokens, gold))
+            for name, probe in self.probes.items()
+        }
+        return _Rows(fold, tokens, {name: [len(own[name]) for own in inputs] for name in self}, blocks)
+
+    def _sketch_again(self, rows: _Rows) -> dict[str, str]:
+        inputs = {name: block.inputs().split(rows.lengths[name]) for name, block in rows.blocks.items()}
+        return {
+            row.text: self._sketch({name: own[number] for name, own in inputs.items()}, row)
+            for number, row in enumerate(rows.tokens)
+        }
+
+    def _inputs(self, reading: Reading) -> dict[str, Tensor]:
+        return {name: probe.inputs(reading) for name, probe in self.probes.items() if probe.source == name}
+
+    def _sketch(self, inputs: Mapping[str, Tensor], row: Tokens) -> str:
+        found: Findings = [[] for _ in self.fields]
+        for probe in self.probes.values():
+            probe(inputs[probe.source], row, found)
+        return sketch(self.fields, found, row.text)

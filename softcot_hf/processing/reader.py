@@ -1,6 +1,7 @@
 """From the backbone's ids to the assistant's."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import cycle, islice
 
 import torch
@@ -9,7 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
 from ..prompts import Layout, with_instruction
-from .template import decode, encode, escape, question_end, question_marker, special_tokens
+from .examples import Turns, prompt_ids
+from .template import decode, encode, escape, question_end, question_marker, special_tokens, turn_separators
 
 
 class PromptTooLongError(ValueError):
@@ -79,6 +81,26 @@ class QuestionReader:
             )
         return question.strip()
 
+    def earlier_in(self, row: list[int]) -> str:
+        """The turns before a prompt's question, one after another, without the system prompt and the roles."""
+        end = next(i for i, token in enumerate(row) if token == self.config.slot_id)
+        text = decode(self.tokenizer, row[:end]).rstrip().removesuffix(self._end).rpartition(self._marker)[0]
+        before_user, _, after_reply = self._separators
+        if (start := text.find(before_user)) < 0:
+            return ""
+        text = text[start:].rstrip().removesuffix(after_reply)
+        for separator in sorted(filter(None, [*self._separators, *special_tokens(self.tokenizer)]), key=len)[::-1]:
+            text = text.replace(separator, "\0")
+        return "\n".join(filter(None, map(str.strip, text.split("\0"))))
+
+    def earlier_as_in_prompt(self, turns: Turns) -> str:
+        """`earlier_in` any prompt that has these turns before its question."""
+        return self.earlier_in(prompt_ids(self.tokenizer, "?", 1, turns)) if turns else ""
+
+    @cached_property
+    def _separators(self) -> tuple[str, str, str]:
+        return turn_separators(self.tokenizer, self._marker)
+
     def as_in_prompt(self, question: str) -> str:
         """The question as a prompt holds it, so that the assistant reads the same in `solve` as in training."""
         return escape(question, self._escaped).strip()
@@ -93,11 +115,18 @@ class QuestionReader:
         return escape(text, self._specials)
 
     def assistant_ids(self, question: str, count: int) -> list[int]:
-        """[assistant instruction, question, `count` placeholders]"""
+        """[assistant instruction, question, `count` placeholders]
+
+        Of a question that is too long for it, the assistant reads the end. The backbone still reads all of it.
+        """
         layout, instruction = Layout(**self.config.layout or {}), self.config.assistant_instruction or ""
         text = with_instruction(instruction, self.escape(question), layout.assistant_before_question)
         ids = encode(self.assistant_tokenizer, text + layout.assistant_before_thoughts)
         start = [] if self.config.layout and ids[:1] == self._start else self._start  # a chat format has its own
         ids = [*start, *ids, *islice(cycle(self._placeholder), count)]
+        if (excess := len(ids) - (context_length(self.assistant_config) or len(ids))) > 0:
+            opening = len(start) + len(encode(self.assistant_tokenizer, instruction))
+            if excess < len(encode(self.assistant_tokenizer, self.escape(question))):
+                del ids[opening : opening + excess]
         check_length(len(ids), self.assistant_config, "assistant")
         return ids

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterable
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,7 +15,7 @@ from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE, SLOT_TOKEN, Layo
 from ..tasks.rows import check_text
 
 _PLAIN_LAYOUT = Layout()
-_QUESTION = "SOFTCOTQUESTION"
+_QUESTION, _EARLIER_QUESTION, _EARLIER_REPLY = "SOFTCOTQUESTION", "SOFTCOTEARLIER", "SOFTCOTREPLY"
 _WORD_JOINER = "\u2060"
 _END_OF_PRELUDE = "{#- The backbone's own template follows. -#}\n"
 _START_OF_POSTLUDE = "{# The slots open the reply. #}"
@@ -219,6 +220,18 @@ def question_end(tokenizer: PreTrainedTokenizerBase) -> str:
     return decode(tokenizer, encode(tokenizer, between)).strip()
 
 
+def turn_separators(tokenizer: PreTrainedTokenizerBase, marker: str) -> tuple[str, str, str]:
+    """In any decoded chat, the text before an earlier user turn, before its reply, and from there to the `marker`."""
+    turns = [{"role": "user", "content": _EARLIER_QUESTION}, {"role": "assistant", "content": _EARLIER_REPLY}]
+    probes = _probe(tokenizer, _QUESTION, turns, num_thoughts=1)
+    chats = [decode(tokenizer, encode(tokenizer, before)).rpartition(marker)[0] for before, _ in probes]
+    backwards = [encode(tokenizer, chat.partition(_EARLIER_QUESTION)[0])[::-1] for chat in chats]
+    shared = takewhile(lambda ids: len(set(ids)) == 1, zip(*backwards, strict=False))  # so no special token is cut
+    before_user = decode(tokenizer, [ids[0] for ids in shared][::-1])
+    before_reply, _, after_reply = chats[0].partition(_EARLIER_QUESTION)[2].partition(_EARLIER_REPLY)
+    return before_user.strip(), before_reply.strip(), after_reply.strip()
+
+
 def special_tokens(tokenizer: PreTrainedTokenizerBase) -> list[str]:
     added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     return sorted(text for text in {*added, *tokenizer.all_special_tokens} if len(text) > 1)
@@ -247,12 +260,14 @@ def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]
         raise ValueError(f"The model's chat template refuses this chat ({error}).") from error
 
 
-def _probe(tokenizer: PreTrainedTokenizerBase, content: str, **options: Any) -> list[tuple[str, str]]:
-    """The text before and after the slot, in chats of each opening whose last turn is `content`."""
+def _probe(
+    tokenizer: PreTrainedTokenizerBase, content: str, turns: Iterable[dict[str, str]] = (), **options: Any
+) -> list[tuple[str, str]]:
+    """The text before and after the slot, in chats of each opening that go on with `turns` and end with `content`."""
     probes = []
     for opening in _OPENINGS:
         try:
-            text = chat_text(tokenizer, [*opening, {"role": "user", "content": content}], **options)
+            text = chat_text(tokenizer, [*opening, *turns, {"role": "user", "content": content}], **options)
         except ValueError:  # some templates allow no system turn
             if not opening:
                 raise

@@ -51,9 +51,14 @@ def _drop_frozen(model: Any, state: dict[str, Tensor], prefix: str, metadata: An
             del state[key]
 
 
-def _check_trained(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def _check_trained(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    own = model.state_dict(prefix=prefix)
+    if kept := model.method.kept_weights():  # `state` is a copy of the caller's
+        for key in [key for key in state if key.startswith(prefix + kept)]:
+            del state[key]
+        state |= {key: weight for key, weight in own.items() if key.startswith(prefix + kept)}
     # The Trainer loads with strict=False, which would go on with an untrained projector.
-    for key, expected in model.state_dict(prefix=prefix).items():
+    for key, expected in own.items():
         if key not in state:
             raise ValueError(f"The projector's weights lack {key!r}. {_REMEDY}")
         if state[key].shape != expected.shape:

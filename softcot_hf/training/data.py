@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
@@ -41,14 +42,14 @@ def read_validation_rows(data: Data | DataSource, like: DataSource, kind: str, k
 
 
 def tokenize_rows(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) -> Rows:
-    """The rows that fit both models. None is cut."""
+    """The rows that fit the backbone. None is cut."""
     fitting, too_long = Rows([], []), []
     for number, row in enumerate(tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2), 1):
         verbatim = row.get("completion") or (None if row["answer"] else _NO_ANSWER)
         reply = (None, verbatim) if verbatim else (row["answer"], row["rationale"])
-        chat = {"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}
+        chat: dict[str, Any] = {"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}
         try:
-            model.prompt_for(row["question"], **chat)
+            model.prompt_for(row["question"], fixed_slots=True, **chat)
             stages = model.training_examples(row["question"], *reply, **chat)
             check_length(max(len(example["input_ids"]) for example in stages), model.backbone.config, "backbone")
         except PromptTooLongError as error:
