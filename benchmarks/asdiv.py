@@ -17,7 +17,7 @@ from pathlib import Path
 from random import Random
 from xml.etree import ElementTree
 
-from softcot_hf.tasks.splits import fingerprint, hold_out
+from softcot_hf.data.splits import fingerprint, hold_out
 
 OTHER_SITE = "mathplayground"
 TEST_ROWS = 450

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from softcot_hf.evaluation.paired import compare
+from softcot_hf.evaluation.statistics import compare
 from softcot_hf.evaluation.summary import expects_shared_noise, question_scores
 from softcot_hf.evaluation.verdict import comparison_text
 from softcot_hf.results import ResultFolder

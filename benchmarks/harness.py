@@ -16,7 +16,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from softcot_hf import SoftCoTForCausalLM, load_task
-from softcot_hf.attention.loss import PACKED_LOSS_DEVICES
+from softcot_hf.engine.loss import PACKED_LOSS_DEVICES
 
 BACKBONE, ASSISTANT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}

@@ -13,7 +13,7 @@ from harness import load, make_parser, measure
 
 from softcot_hf import SoftCoTForCausalLM, is_correct
 from softcot_hf.engine import continuous
-from softcot_hf.evaluation.paired import compare
+from softcot_hf.evaluation.statistics import compare
 
 Models = dict[str, SoftCoTForCausalLM]
 Rows = list[dict[str, Any]]

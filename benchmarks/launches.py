@@ -13,8 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
-from softcot_hf.attention import batched, packed_loss
 from softcot_hf.engine import Request, Settings, open_engine
+from softcot_hf.engine import attention as batched
+from softcot_hf.engine.loss import packed_loss
 
 SLOT, PROMPT, REPLY = 500, 24, 8
 _NO_KERNEL = ("empty", "lift_fresh", "_unsafe_view", "_local_scalar_dense")

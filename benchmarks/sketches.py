@@ -18,12 +18,12 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, fit_probes, train_projector
-from softcot_hf.methods.probed import ProbedSoftCoT
-from softcot_hf.prompts import BEFORE_SKETCH
+from softcot_hf.checkpoints.frozen import fast_dtype
+from softcot_hf.experiments.comparison import LEARNING_RATES
+from softcot_hf.probes.projector import ProbedSoftCoT
+from softcot_hf.prompting.texts import BEFORE_SKETCH
 from softcot_hf.results import ResultFolder, read_json, write_json
-from softcot_hf.saving.frozen import fast_dtype
 from softcot_hf.scoring.json import json_fields
-from softcot_hf.sweep.comparison import LEARNING_RATES
 
 METHODS = ("softcot", "probes", "pasted", "lora", "prompt-tuning", "few-shot", "zero-shot", "mean", "lora-long")
 RIVALS = ("lora", "lora-long", "prompt-tuning")

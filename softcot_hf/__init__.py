@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 from . import moved
 
 if TYPE_CHECKING:
+    from .checkpoints.convert import convert_projection
     from .configuration_softcot import SoftCoTConfig
-    from .convert import convert_projection
+    from .data import load_task
+    from .data.source import DataSource
+    from .engine.solver import Chain, Solution
     from .evaluation import evaluate_model, export_mean_thoughts
-    from .evaluation.metric import AnswerAccuracy
     from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
-    from .processing.examples import tokenize_example
+    from .prompting.examples import tokenize_example
     from .scoring import extract_answer, is_correct
-    from .solving import Chain, Solution
-    from .tasks import load_task
-    from .tasks.source import DataSource
+    from .scoring.metric import AnswerAccuracy
     from .training import (
         ProjectorTrainer,
         ProjectorTrainingArguments,

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .methods import METHODS, Question
-from .methods.softcot import SoftCoT
+from .methods import Question
+from .projectors import SoftCoT
+from .registry import METHODS
 
 
 class EarlierNames:

@@ -18,22 +18,21 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .attention import checkpointing_in_eval_mode, packed_loss, packs_loss, weighted_loss
-from .attention.prompts import DEFAULT_BUDGET_BYTES, cache_prompts
+from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
+from .data.splits import fingerprint
 from .earlier_names import EarlierNames
 from .engine import DEFAULT_BATCH_SIZE, generate_from_embeds, refuse_unsupported
 from .engine.int8 import int8_copy
-from .methods import Question, ThoughtMethod
-from .methods.deferred import DeferredThoughts, ThoughtQueue
-from .pretrained_softcot import MODEL_CLASSES, SoftCoTPreTrainedModel
-from .processing.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
-from .processing.reader import check_length
-from .processing.slots import embed_with_thoughts
-from .processing.template import configure_tokenizer, decode
+from .engine.loss import checkpointing_in_eval_mode, packed_loss, packs_loss, weighted_loss
+from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
+from .engine.solver import Prompt, Solution, Solver, Thoughts
+from .methods import DeferredThoughts, Question, ThoughtMethod, ThoughtQueue
+from .prompting.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
+from .prompting.reader import check_length
+from .prompting.slots import embed_with_thoughts
+from .prompting.template import configure_tokenizer, decode
 from .scoring import make_scorer
-from .solving import Prompt, Solution, Solver, Thoughts
-from .tasks.splits import fingerprint
 from .upstream import cached_length, declare_causal_lm, input_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
@@ -114,12 +113,12 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
                 thoughts = thoughts[:, 0]
         embeds = self.embed(input_ids, thoughts, new)
 
-        if fast and labels is not None and packs_loss(self.writer):
+        if fast and labels is not None and packs_loss(self.language_model):
             # In a frozen backbone, nothing before the first slot needs gradients.
-            first_trained = self.slot_id if self.writer is self.backbone else None
+            first_trained = self.slot_id if self.language_model is self.backbone else None
             known = self._cached_prompts.get((self.dtype, embeds.device))
             loss = packed_loss(
-                self.writer, embeds, input_ids, mask, labels, first_trained, num_items, row_weights, known
+                self.language_model, embeds, input_ids, mask, labels, first_trained, num_items, row_weights, known
             )
             output = CausalLMOutputWithPast(loss=loss)
         else:
@@ -127,7 +126,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
                 kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
             if labels is not None:
                 kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
-            with checkpointing_in_eval_mode(self.writer, self.training and not cached) as writer:
+            with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as writer:
                 output = writer(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
             if labels is not None and row_weights is not None:
                 output.loss = weighted_loss(output.logits, labels, row_weights, num_items)
@@ -181,7 +180,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
 
         given = {"prompt": prompt, "ids": ids, "embeds": self.embed(ids, thoughts, mask), "mask": mask}
         return generate_from_embeds(
-            self.for_decoding(self.writer), self.generation_config, self.slot_id, **given, **kwargs
+            self.for_decoding(self.language_model), self.generation_config, self.slot_id, **given, **kwargs
         )
 
     def solve(
@@ -304,7 +303,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             for example in examples
             if self.slot_id in (ids := torch.as_tensor(example.get("input_ids", ())).tolist())
         ]
-        if rows and self.writer is self.backbone:
+        if rows and self.language_model is self.backbone:
             questions = [self.reader.questions([ids])[0][0] for ids in rows]
             self._thought_method.read_ahead(questions, rows[0].count(self.slot_id))
             if packs_loss(self.backbone):
@@ -332,7 +331,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
 
     def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
         """`[batch, length, hidden]`: the backbone's embeddings, with `thoughts` in the slots' places."""
-        return embed_with_thoughts(self.writer, input_ids, self.slot_id, thoughts, attention_mask)
+        return embed_with_thoughts(self.language_model, input_ids, self.slot_id, thoughts, attention_mask)
 
     def require_whole_backbone(self) -> None:
         if not self.backbone.can_generate():
@@ -355,7 +354,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         return id(self) not in _DISABLED.get()
 
     @property
-    def writer(self) -> PreTrainedModel:
+    def language_model(self) -> PreTrainedModel:
         """The language model that reads the prompt and writes the reply: the backbone, or a tuned copy of it."""
         return self.method.language_model if self.thoughts_enabled else self.backbone
 

@@ -14,9 +14,9 @@ from tiny import make_encoder, make_model
 from transformers import TrainerCallback
 
 from softcot_hf import SoftCoTForCausalLM
+from softcot_hf import projectors as softcot_method
 from softcot_hf.cli import main
-from softcot_hf.methods import softcot as softcot_method
-from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.data.generated import demo_rows
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from softcot_hf import DataSource, is_correct, load_task
-from softcot_hf.tasks.source import rows_fingerprint
+from softcot_hf.data.source import rows_fingerprint
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

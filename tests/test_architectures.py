@@ -7,8 +7,9 @@ from torch.testing import assert_close
 from transformers import GenerationConfig
 
 from softcot_hf import SoftCoTForCausalLM
-from softcot_hf.attention import can_pack, packed_loss
 from softcot_hf.engine import check_embeddings, generate_from_embeds, open_engine
+from softcot_hf.engine.architectures import can_pack
+from softcot_hf.engine.loss import packed_loss
 from softcot_hf.upstream import embed_tokens
 
 PACKED = "gemma gemma3 gemma3_text gpt2 granite llama mistral olmo2 phi3 qwen2 qwen3 smollm3".split()

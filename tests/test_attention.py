@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from softcot_hf.attention import checkpointed_layers, checkpointing_in_eval_mode, packed_loss, tree, weighted_loss
 from softcot_hf.engine import check_embeddings, open_engine
+from softcot_hf.engine import module_copies as tree
+from softcot_hf.engine.loss import checkpointed_layers, checkpointing_in_eval_mode, packed_loss, weighted_loss
 from softcot_hf.upstream import keep_4bit_trainable
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}

@@ -7,9 +7,9 @@ import runpy
 import pytest
 from conftest import ROOT
 
+from softcot_hf.data.generated import ticket_rows
 from softcot_hf.results import ResultFolder
 from softcot_hf.scoring import make_scorer
-from softcot_hf.tasks.tickets import ticket_rows
 
 pytestmark = pytest.mark.slow
 

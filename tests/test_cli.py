@@ -14,7 +14,7 @@ from torch.nn.functional import cosine_similarity
 
 from softcot_hf.cli import COMMANDS
 from softcot_hf.cli.parser import Parser
-from softcot_hf.inspection import inspect_thoughts
+from softcot_hf.evaluation.thoughts import inspect_thoughts
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from softcot_hf import ProjectorTrainingArguments, train_projector
 from softcot_hf.cli import compare as command_module
-from softcot_hf.evaluation import choice
+from softcot_hf.engine.solver import Chain, Solver
+from softcot_hf.evaluation import statistics as choice
+from softcot_hf.experiments.budget import Pace, questions_in_time, share_training
 from softcot_hf.results import ResultFolder, write_json
-from softcot_hf.solving import Chain, Solver
-from softcot_hf.sweep.budget import Pace, questions_in_time, share_training
 from softcot_hf.training import time_limit
 
 METHODS = ["zero-shot", "few-shot", "prompt-tuning", "lora", "softcot"]
@@ -158,7 +158,7 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
 @pytest.mark.parametrize("chosen", ["few-shot", "prompt-tuning"])
 def test_the_request_asks_the_chosen_method_as_it_was_tested(softcot, command, tiny, tmp_path, monkeypatch, chosen):
     monkeypatch.setattr(
-        "softcot_hf.sweep.comparison.choose", lambda *_: choice.Choice(chosen, chosen, [chosen], {}, 3, None)
+        "softcot_hf.experiments.comparison.choose", lambda *_: choice.Choice(chosen, chosen, [chosen], {}, 3, None)
     )
     printed = softcot(*command, "--methods", "prompt-tuning", "--instruction=Sort it.", "--system-prompt=Be kind.")
     request, folder = json.loads((tmp_path / "out/request.json").read_text()), tmp_path / "out/models/prompt-tuning"

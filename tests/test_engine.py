@@ -10,8 +10,8 @@ import torch
 from tiny import stock_model
 from transformers import GenerationConfig
 
-from softcot_hf.attention import can_pack
 from softcot_hf.engine import Choices, Request, Settings, Written, kernels, open_engine
+from softcot_hf.engine.architectures import can_pack
 from softcot_hf.engine.cache import RowCache, Step
 from softcot_hf.upstream import embed_tokens
 

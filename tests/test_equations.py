@@ -20,8 +20,8 @@ from softcot_hf import (
     tokenize_example,
     train_equations,
 )
-from softcot_hf.prompts import TERSE_EXAMPLES
-from softcot_hf.solving import Chain, Solver
+from softcot_hf.engine.solver import Chain, Solver
+from softcot_hf.prompting.texts import TERSE_EXAMPLES
 from softcot_hf.training.equations import find_equations
 from softcot_hf.training.general import QUESTIONS, general_examples
 

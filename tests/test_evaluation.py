@@ -8,9 +8,9 @@ from plain import QUESTIONS, chat, prompt
 from transformers import AutoTokenizer
 
 from softcot_hf import AnswerAccuracy, evaluate_model, extract_answer
+from softcot_hf.data.generated import demo_rows
 from softcot_hf.evaluation.baselines import METHODS
-from softcot_hf.prompts import HINT_INSTRUCTION
-from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.prompting.texts import HINT_INSTRUCTION
 
 STEPS = 10
 

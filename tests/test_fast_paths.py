@@ -13,12 +13,15 @@ from torch.testing import assert_close
 from transformers import DataCollatorForSeq2Seq
 
 from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_projector
-from softcot_hf.attention import batched, loss, packed, packed_loss
-from softcot_hf.attention.states import last_states
-from softcot_hf.attention.tree import own_tree
-from softcot_hf.engine import Choices, cache, continuous, lean, open_engine
+from softcot_hf.data.generated import demo_rows
+from softcot_hf.engine import Choices, cache, continuous, loss, open_engine
+from softcot_hf.engine import attention as batched
+from softcot_hf.engine import attention as packed
+from softcot_hf.engine import kernels as lean
 from softcot_hf.engine.cache import Step
-from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.engine.loss import packed_loss
+from softcot_hf.engine.module_copies import module_copy
+from softcot_hf.engine.prefill import last_states
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -143,7 +146,7 @@ def test_a_gpu_trains_by_transformers_own_path(model, monkeypatch):
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "smollm3"])
 def test_lean_layers_give_the_models_own_logits(model_type):
     model, ids = stock_model(model_type), torch.arange(1, 20)
-    tree = own_tree(model, packed.use_packed_attention, lean.use_lean_layers)
+    tree = module_copy(model, packed.use_packed_attention, lean.use_lean_layers)
     assert {type(layer) for layer in tree.model.layers} == {lean._LeanLayer}
     found = packed.Packing([packed.Segment(model.get_input_embeddings()(ids))]).run(tree, range(19))
     assert_close(found, model(ids[None]).logits[0], **CLOSE)

@@ -77,11 +77,13 @@ def test_it_serves_the_assistant_and_decoding_and_the_loss_stays_exact(saved, mo
 
 def test_adapters_go_on_learning_beside_the_int8_layers(tiny):
     model = SoftCoTForCausalLM.from_models(tiny("llama", initializer_range=0.05), method="lora", quantization="int8")
-    quick = model.for_decoding(model.writer)
+    quick = model.for_decoding(model.language_model)
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
     assert (
-        error(quick(IDS).logits, model.writer(IDS).logits) < 0.05 < error(quick(IDS).logits, model.backbone(IDS).logits)
+        error(quick(IDS).logits, model.language_model(IDS).logits)
+        < 0.05
+        < error(quick(IDS).logits, model.backbone(IDS).logits)
     )
 
 

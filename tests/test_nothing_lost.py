@@ -13,14 +13,8 @@ from plain import QUESTIONS, prompts
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, Trainer, TrainingArguments
 
-from softcot_hf import (
-    ProjectorTrainingArguments,
-    SoftCoTForCausalLM,
-    evaluate_model,
-    tokenize_example,
-    train_projector,
-)
-from softcot_hf.tasks.demo import demo_rows
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, tokenize_example, train_projector
+from softcot_hf.data.generated import demo_rows
 
 
 def contents(folder):

@@ -13,18 +13,11 @@ from safetensors.torch import load_file
 from test_vllm import server  # noqa: F401
 from transformers import AutoModel, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from softcot_hf import (
-    ProjectorTrainingArguments,
-    SoftCoTForCausalLM,
-    evaluate_model,
-    fit_probes,
-    train_projector,
-)
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, fit_probes, train_projector
+from softcot_hf.data.generated import demo_rows, ticket_rows
+from softcot_hf.data.source import as_source
 from softcot_hf.methods import Question
-from softcot_hf.prompts import BEFORE_SKETCH
-from softcot_hf.tasks.demo import demo_rows
-from softcot_hf.tasks.source import as_source
-from softcot_hf.tasks.tickets import ticket_rows
+from softcot_hf.prompting.texts import BEFORE_SKETCH
 from softcot_hf.training.probes import sketches_whole_reply
 
 TICKETS = ticket_rows("train")[:60]

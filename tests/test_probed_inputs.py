@@ -9,9 +9,9 @@ from released.write import ORDERS, frozen_models_by_name
 from transformers import DataCollatorForSeq2Seq
 
 from softcot_hf import SoftCoTForCausalLM, fit_probes
-from softcot_hf.probing.fields import stored_value_fields
-from softcot_hf.probing.reading import read, tokenize
-from softcot_hf.tasks.source import DataSource, as_source
+from softcot_hf.data.source import DataSource, as_source
+from softcot_hf.probes.fields import stored_value_fields
+from softcot_hf.probes.reading import read, tokenize
 from softcot_hf.training.probes import sketches_whole_reply
 
 TOPICS = {"card": "my card is late", "refund": "send the money back", "login": "i cannot log in"}

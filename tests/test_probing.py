@@ -9,13 +9,13 @@ import torch
 from scipy.optimize import approx_fprime
 
 from softcot_hf import SoftCoTConfig
-from softcot_hf.probing import probes, regression, sketcher
-from softcot_hf.probing.fields import Field, Found, read_fields, stored_value_fields
-from softcot_hf.probing.finding import find_fields
-from softcot_hf.probing.gold import Gold
-from softcot_hf.probing.reading import DEPTHS, Reading, Tokens
-from softcot_hf.probing.sketch import sketch
-from softcot_hf.probing.spans import locate
+from softcot_hf.probes import probes, regression, sketcher
+from softcot_hf.probes.fields import Field, Found, read_fields, stored_value_fields
+from softcot_hf.probes.finding import find_fields
+from softcot_hf.probes.gold import Gold
+from softcot_hf.probes.reading import DEPTHS, Reading, Tokens
+from softcot_hf.probes.sketch import sketch
+from softcot_hf.probes.spans import locate
 
 WORDS = "red blue green big small ann bob cy di ed flo gus hal the a to of 7 12 305 48".split()
 WIDTH = len(WORDS)

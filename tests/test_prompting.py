@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from softcot_hf import SoftCoTForCausalLM, evaluate_model, tokenize_example
 from softcot_hf.engine import Engine, Written
-from softcot_hf.processing.template import chat_text, dated_template
+from softcot_hf.prompting.template import chat_text, dated_template
 from softcot_hf.results import ResultFolder
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n"

@@ -21,8 +21,8 @@ from softcot_hf import (
     train_grpo,
     train_self_distill,
 )
+from softcot_hf.engine.solver import Solver
 from softcot_hf.results import ResultFolder
-from softcot_hf.solving import Solver
 
 QUESTIONS = [f"How many cards has Ava in box {letter}?" for letter in "abcdefghijklmnopqrstuvwx"]
 SGD = {"optim": "sgd", "learning_rate": 1e-5, "max_grad_norm": 0, "lr_scheduler_type": "constant"}

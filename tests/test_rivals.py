@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from softcot_hf import SoftCoTForCausalLM, load_task
-from softcot_hf.methods import coconut
+from softcot_hf.rivals import coconut
 
 RIVALS = ["prompt-tuning", "lora", "coconut"]
 RATIONALE = "First 3 + 4 = 7.\n\nThen 7 - 1 = 6.\nSo 6.\nAnd that is all."
@@ -43,7 +43,7 @@ def rival(tiny):
 
 def plain_embeds(model, ids):
     """Each of Coconut's thoughts from a whole pass of its own, with no cache."""
-    table, count = model.writer.get_input_embeddings(), ids.count(model.slot_id)
+    table, count = model.language_model.get_input_embeddings(), ids.count(model.slot_id)
     if not count:
         return table(torch.tensor(ids))
     first = ids.index(model.slot_id)
@@ -62,8 +62,8 @@ def plain_embeds(model, ids):
 def plain_greedy(model, question, steps):
     sequence, new = plain_embeds(model, prompt(model, question)), []
     while len(new) < steps and model.tokenizer.eos_token_id not in new:
-        new.append(int(model.writer(inputs_embeds=sequence[None]).logits[0, -1, : model.slot_id].argmax()))
-        sequence = torch.cat([sequence, model.writer.get_input_embeddings()(torch.tensor(new[-1:]))])
+        new.append(int(model.language_model(inputs_embeds=sequence[None]).logits[0, -1, : model.slot_id].argmax()))
+        sequence = torch.cat([sequence, model.language_model.get_input_embeddings()(torch.tensor(new[-1:]))])
     return new
 
 
@@ -86,7 +86,11 @@ def test_loss_and_gradients_are_the_plain_ones(rival, method, family, options, s
     examples = [model.training_examples(q, "6", RATIONALE * (1 + i))[stage] for i, q in enumerate(QUESTIONS[1:4])]
     terms = []
     for example in examples:
-        scores = model.writer(inputs_embeds=plain_embeds(model, example["input_ids"])[None]).logits[0].log_softmax(-1)
+        scores = (
+            model.language_model(inputs_embeds=plain_embeds(model, example["input_ids"])[None])
+            .logits[0]
+            .log_softmax(-1)
+        )
         terms += [-scores[i, label] for i, label in enumerate(example["labels"][1:]) if label != -100]
     expected = torch.stack(terms).mean()
     if path == "checkpointed":

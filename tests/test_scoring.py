@@ -10,7 +10,8 @@ from random import Random
 import numpy as np
 import pytest
 
-from softcot_hf import prompts, scoring
+from softcot_hf import scoring
+from softcot_hf.prompting import texts as prompts
 from softcot_hf.scoring import KINDS, THINKING_MARKERS, Mark, after_thinking, infer_kind, is_correct, make_scorer
 
 NUMBER, TEXT = make_scorer("number"), make_scorer("text")

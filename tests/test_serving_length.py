@@ -10,10 +10,9 @@ from test_serving import ask, running
 from tokenizers import Tokenizer, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from softcot_hf.processing.reader import PromptTooLongError
-from softcot_hf.serving import length
-from softcot_hf.serving.length import LONG_CHARACTERS, refuse_long_text
-from softcot_hf.serving.protocol import ApiError, ChatRequest
+from softcot_hf.prompting.reader import PromptTooLongError
+from softcot_hf.serving import protocol as length
+from softcot_hf.serving.protocol import LONG_CHARACTERS, ApiError, ChatRequest, refuse_long_text
 
 LONG = "a " * 100_000
 

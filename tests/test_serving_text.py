@@ -5,8 +5,8 @@ from random import Random
 import pytest
 from tiny import make_tokenizer
 
-from softcot_hf.processing.thinking import ReplyDecoder
-from softcot_hf.serving.text import TextStream
+from softcot_hf.prompting.examples import ReplyDecoder
+from softcot_hf.serving.worker import TextStream
 
 
 @pytest.fixture(scope="module", params=["llama", "mistral"])

@@ -9,8 +9,8 @@ from scipy.stats import chisquare
 from tiny import CONTEXT, FAMILIES
 
 from softcot_hf import extract_answer
+from softcot_hf.data.generated import demo_rows
 from softcot_hf.engine.cache import Step
-from softcot_hf.tasks.demo import demo_rows
 
 
 def tokens(solutions):

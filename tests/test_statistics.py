@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from softcot_hf.evaluation import paired
-from softcot_hf.evaluation.paired import compare
+from softcot_hf.evaluation import statistics as paired
+from softcot_hf.evaluation.statistics import compare
 from softcot_hf.evaluation.summary import summarise_samples
 from softcot_hf.evaluation.verdict import comparison_text
 

@@ -15,10 +15,10 @@ from transformers import AutoModel
 
 from softcot_hf import evaluate_model
 from softcot_hf.cli.parser import read_yaml
+from softcot_hf.data.generated import demo_rows
+from softcot_hf.data.tasks import TASKS
+from softcot_hf.experiments.grid import make_plan
 from softcot_hf.results import ResultFolder
-from softcot_hf.sweep.plan import make_plan
-from softcot_hf.tasks.demo import demo_rows
-from softcot_hf.tasks.public import TASKS
 
 EXAMPLES = sorted((ROOT / "examples/sweeps").glob("*/*.yaml"))
 SPLITS = {"train": slice(4), "test": slice(4, None)}

@@ -10,9 +10,9 @@ import pytest
 from pyarrow import parquet
 
 from softcot_hf import DataSource, load_task
-from softcot_hf.tasks import files
-from softcot_hf.tasks.source import as_source, rows_fingerprint
-from softcot_hf.tasks.splits import fingerprint, hold_out_rows, row_key
+from softcot_hf.data import files
+from softcot_hf.data.source import as_source, rows_fingerprint
+from softcot_hf.data.splits import fingerprint, hold_out_rows, row_key
 
 ROWS = [
     {"question": 'Which agent is "Bond", in digits?\nThree of them.', "answer": "007", "rationale": "Café talk."},

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from transformers import AutoTokenizer
 
 from softcot_hf import tokenize_example
-from softcot_hf.prompts import SLOT_TOKEN
+from softcot_hf.prompting.texts import SLOT_TOKEN
 
 FORMATS = ["llama", "qwen2", "gemma", "mistral", "gpt2"]
 HISTORY = [*chat("What is 1 + 1?"), {"role": "assistant", "content": "2"}]

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
-from softcot_hf.tasks.demo import demo_rows
+from softcot_hf.data.generated import demo_rows
 from softcot_hf.training import held_out_losses
 
 ROWS = [row | {"rationale": row["rationale"] * (1 + i % 3)} for i, row in enumerate(demo_rows("train")[:16])]

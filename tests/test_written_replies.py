@@ -10,12 +10,12 @@ from released.write import SCORED_RESULTS, frozen_models_by_name
 from sacrebleu.metrics import CHRF
 
 from softcot_hf import AnswerAccuracy, evaluate_model, extract_answer, is_correct, tokenize_example
-from softcot_hf.evaluation.marking import Marking
+from softcot_hf.data.source import as_source
+from softcot_hf.engine.solver import Chain, Solver
 from softcot_hf.evaluation.summary import summarise
 from softcot_hf.evaluation.verdict import can_export, score_text
 from softcot_hf.results import ResultFolder
-from softcot_hf.solving import Chain, Solver
-from softcot_hf.tasks.source import as_source
+from softcot_hf.scoring.marking import Marking
 from softcot_hf.training.arguments import RunOptions
 from softcot_hf.training.sampling import Sampler
 

@@ -6,8 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from softcot_hf.tasks.demo import demo_rows
-from softcot_hf.tasks.tickets import ticket_rows
+from softcot_hf.data.generated import demo_rows, ticket_rows
 
 
 def chat_format(start, before_role, after_role, end, reply_role="assistant"):

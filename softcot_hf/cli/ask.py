@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
+from ..data.rows import check_text
 from ..evaluation.options import DecodingOptions
 from ..scoring import KINDS
-from ..tasks.rows import check_text
 from .loading import PROMPTING, Loading, add_prompting, prompting
 from .parser import Parser, build
 

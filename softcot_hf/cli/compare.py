@@ -17,31 +17,32 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from ..checkpoints.card import markdown_text
+from ..checkpoints.model_folder import holds_our_model
+from ..data.rows import Row
+from ..data.source import DataSource, rows_fingerprint
+from ..data.splits import row_key
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..engine.samples import process_state
 from ..evaluation.baselines import ANY_QUESTION
 from ..evaluation.options import require_positive
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import WARNING, listed
-from ..methods import METHODS
-from ..report.outputs import COMPARISON_FORMS, COMPARISON_MARK, check_outputs
-from ..report.tables import aligned, markdown_table, wrapped
+from ..experiments import budget
+from ..experiments import comparison as recommendation
+from ..experiments.comparison import LEARNING_RATES, TRAINED, UNTRAINED, Comparison, measure_cells
+from ..experiments.grid import Arguments, Cell, Plan, make_plan
+from ..experiments.outputs import COMPARISON_FORMS, COMPARISON_MARK, check_outputs
+from ..experiments.points import is_finished
+from ..experiments.tables import aligned, markdown_table, wrapped
+from ..registry import METHODS
 from ..results import ResultFolder, read_json, refuse_other_settings, sole_run, write_atomically, write_json
-from ..saving.card import markdown_text
-from ..saving.folder import holds_our_model
-from ..solving.processes import process_state
-from ..sweep import budget, recommendation
-from ..sweep.comparison import LEARNING_RATES, TRAINED, UNTRAINED, Comparison, measure_cells
-from ..sweep.plan import Arguments, Cell, Plan, make_plan
-from ..sweep.points import is_finished
-from ..tasks.rows import Row
-from ..tasks.source import DataSource, rows_fingerprint
-from ..tasks.splits import row_key
-from ..training.callbacks import DivergedError
 from ..training.data import commonest_kind
-from ..training.folder import refuse_foreign_work
 from ..training.probes import suits_probes
 from ..training.recipes import RECIPES, recipe_class, recipe_settings
 from ..training.run import pick_recipe
+from ..training.run_folder import refuse_foreign_work
+from ..training.trainer import DivergedError
 from . import eval as evaluate
 from . import train
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting

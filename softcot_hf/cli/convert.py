@@ -4,8 +4,8 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from ..convert import convert_projection
-from ..saving.folder import holds_our_model, refuse_foreign_files
+from ..checkpoints.convert import convert_projection
+from ..checkpoints.model_folder import holds_our_model, refuse_foreign_files
 from ..scoring import KINDS
 from .parser import Parser
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from transformers import AutoModel
 
+from ..data.generated import SYSTEM_PROMPT, ticket_rows
 from ..evaluation import evaluate_model
-from ..methods.assisted import PROBES
+from ..experiments.runs import Run
+from ..experiments.tables import run_text
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..report.runs import Run
-from ..report.tables import run_text
+from ..projectors import PROBES
 from ..results import ResultFolder
-from ..tasks.tickets import SYSTEM_PROMPT, ticket_rows
 from ..training import ProjectorTrainingArguments, train_projector
-from ..training.folder import begun_settings
+from ..training.run_folder import begun_settings
 from .parser import Parser
 
 

@@ -8,16 +8,16 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from ..data.source import DataSource
+from ..engine.samples import process_state
 from ..evaluation.baselines import ALL_METHODS
+from ..evaluation.evaluate import evaluate_model, mark_results_again
 from ..evaluation.options import EvalOptions
-from ..evaluation.run import evaluate_model, mark_results_again
 from ..evaluation.verdict import can_export
-from ..report.runs import Run
-from ..report.tables import run_text
+from ..experiments.runs import Run
+from ..experiments.tables import run_text
 from ..results import ResultFolder
 from ..scoring import function_scorer
-from ..solving.processes import process_state
-from ..tasks.source import DataSource
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
 

@@ -4,10 +4,10 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from ..evaluation.export import check_export, export_mean_thoughts
+from ..checkpoints.config import read_config
+from ..data.source import SPLITS, DataSource
 from ..evaluation.options import EvalOptions
-from ..saving.config import read_config
-from ..tasks.source import SPLITS, DataSource
+from ..evaluation.thoughts import check_export, export_mean_thoughts
 from .loading import Loading, add_prompting, prompting
 from .parser import Parser, build
 

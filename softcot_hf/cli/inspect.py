@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
+from ..data.source import DataSource
 from ..evaluation.preview import show_first_row
-from ..inspection import inspect_thoughts
-from ..prompts import CALIBRATION_QUESTIONS
-from ..tasks.source import DataSource
+from ..evaluation.thoughts import inspect_thoughts
+from ..prompting.texts import CALIBRATION_QUESTIONS
 from .loading import Loading
 from .parser import Parser, build
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from transformers import BitsAndBytesConfig
 
+from ..checkpoints.config import read_config
 from ..configuration_softcot import DEFAULT_PROMPT_DATE
+from ..engine.samples import process_state
 from ..evaluation.options import option
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..saving.config import read_config
-from ..solving.processes import process_state
 from .parser import Parser, json_object
 
 PROMPTING = ("instruction", "system_prompt", "chat_template_kwargs", "prompt_date")

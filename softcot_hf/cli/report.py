@@ -4,15 +4,14 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from ..report.outputs import check_outputs
-from ..report.page import render_page
-from ..report.pairs import Pair, pair_folders
-from ..report.plots import draw_plots
-from ..report.runs import Run, load_runs
-from ..report.tables import as_markdown, as_text
+from ..checkpoints.card import write_results
+from ..checkpoints.weights import read_weights, weights_fingerprint
+from ..experiments.outputs import check_outputs
+from ..experiments.page import render_page
+from ..experiments.plots import draw_plots
+from ..experiments.runs import Pair, Run, load_runs, pair_folders
+from ..experiments.tables import as_markdown, as_text
 from ..results import write_atomically
-from ..saving.card import write_results
-from ..saving.weights import read_weights, weights_fingerprint
 from .parser import Parser
 
 _FORMATS = {"text": as_text, "markdown": as_markdown}

@@ -7,9 +7,9 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from ..checkpoints.config import read_config
 from ..configuration_softcot import SoftCoTConfig
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..saving.config import read_config
 from ..serving.options import ServingOptions
 from .loading import Loading
 from .parser import Parser, build
@@ -30,7 +30,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from ..serving.server import Server, listen  # here, so that --help needs no extra
+    from ..serving.server import Server, listen
 
     for variable, size in _KERNEL_CACHES.items():
         os.environ.setdefault(variable, size)

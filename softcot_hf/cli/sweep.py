@@ -10,13 +10,13 @@ from types import ModuleType
 
 from accelerate.utils.memory import clear_device_cache
 
-from ..report.outputs import MARKDOWN_MARK, check_outputs
-from ..report.tables import aligned, markdown_table
+from ..data.source import DataSource
+from ..experiments.display import draw_curves, legend, plotted_axes, table
+from ..experiments.grid import Arguments, Plan, make_plan
+from ..experiments.outputs import MARKDOWN_MARK, check_outputs
+from ..experiments.points import measure, read_published
+from ..experiments.tables import aligned, markdown_table
 from ..results import sole_run, write_atomically, write_json
-from ..sweep.display import draw_curves, legend, plotted_axes, table
-from ..sweep.plan import Arguments, Plan, make_plan
-from ..sweep.points import measure, read_published
-from ..tasks.source import DataSource
 from . import eval as evaluate
 from . import train
 from .parser import Parser, build, read_yaml

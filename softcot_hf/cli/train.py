@@ -10,16 +10,17 @@ from typing import Any
 
 from transformers import set_seed
 
-from ..methods import METHODS, Setting
+from ..data.rows import Row
+from ..data.source import DataSource
+from ..methods import Setting
+from ..registry import METHODS
 from ..scoring import function_scorer
-from ..tasks.rows import Row
-from ..tasks.source import DataSource
 from ..training import ProjectorTrainer, ProjectorTrainingArguments, RecipeOptions, held_out_losses, train_projector
 from ..training.arguments import refuse_sharding
 from ..training.data import commonest_kind, read_validation_rows
-from ..training.folder import begun_settings, refuse_foreign_work
 from ..training.recipes import RECIPE_CLASSES, RECIPES
 from ..training.run import pick_recipe
+from ..training.run_folder import begun_settings, refuse_foreign_work
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
 

@@ -1,19 +1,19 @@
 """Turning prompts, given as embeddings, into new tokens. Nothing here knows of the assistant or the projector."""
 
-from .base import Engine
-from .checks import check_embeddings
+from .architectures import check_embeddings
 from .generation import generate_from_embeds, refuse_unsupported
-from .opening import ENGINES, open_engine
 from .request import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_MAX_NEW_TOKENS,
     Choices,
     Event,
     Request,
+    Settings,
     UnconstrainedReplyError,
     Written,
+    portable_defaults,
 )
-from .settings import Settings, portable_defaults
+from .scheduler import ENGINES, Engine, open_engine
 
 __all__ = [
     "DEFAULT_BATCH_SIZE",

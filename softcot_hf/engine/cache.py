@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
+import proclimits
+import psutil
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..attention import batched
-from ..attention.packed import KeyValues, Packing, Segment
-from .memory import available_bytes
+from . import attention as batched
+from .attention import KeyValues, Packing, Segment
 
 _GROWTH = 64  # positions added at a time, so that the cache is seldom copied
 _SPARE = 2  # times a new buffer's size must be free, which leaves room for a step's activations
@@ -185,3 +186,9 @@ def _scores(queries: Tensor, keys: Tensor) -> Tensor:
         return queries @ keys.float().mT
     rows = max(1, _KEYS_AT_A_TIME // keys[0].numel())
     return torch.cat([q @ k.float().mT for q, k in zip(queries.split(rows), keys.split(rows), strict=True)])
+
+
+def available_bytes() -> int:
+    """The machine's free memory, or what its container's limit leaves if that is less. Idle page cache is free."""
+    machine, container = psutil.virtual_memory().available, proclimits.get_memory_budget()
+    return min(machine, container.available) if container else machine

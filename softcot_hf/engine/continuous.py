@@ -1,4 +1,8 @@
-"""Continuous batching: a finished chain leaves the batch at once, and a waiting one takes its place."""
+"""Continuous batching: a finished chain leaves the batch at once, and a waiting one takes its place.
+
+A step on a few tokens costs little more than a step on one, because it reads the weights once. So when one chain runs
+alone, its guesses go in with its last token, and those that the model would have chosen anyway are kept.
+"""
 
 from functools import cached_property
 from itertools import islice
@@ -7,18 +11,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..attention import batched
-from ..attention.architectures import can_pack, tell_of_slow_path
-from ..attention.packed import Segment, key_values, shared_length, use_packed_attention
-from ..attention.tree import own_tree
 from ..upstream import embed_tokens
+from . import attention as batched
+from .architectures import can_pack, tell_of_slow_path
+from .attention import Segment, key_values, shared_length, use_packed_attention
 from .cache import RowCache, Step
-from .decoder import LocalDecoder
-from .drafts import drafts_are_exact, look_up_draft
-from .kernels import use_fast_linears
-from .lean import use_lean_layers
-from .sampling import next_tokens
-from .settings import Settings
+from .decoder import LocalDecoder, RunningChain, next_tokens
+from .kernels import use_fast_linears, use_lean_layers
+from .module_copies import module_copy
+from .request import Settings
 
 _PROMPT_TOKENS_PER_STEP = 1024  # bounds the activations of a step
 _LONG_PREFIX = 64  # tokens, above which a copy for each row costs a CPU more than the extra kernels of sharing one
@@ -103,7 +104,7 @@ class ContinuousDecoder(LocalDecoder):
 
     def _start(self) -> RowCache:
         """An empty cache, with the common start of the waiting prompts already computed."""
-        self.tree = own_tree(self.model, use_packed_attention, use_fast_linears, use_lean_layers)
+        self.tree = module_copy(self.model, use_packed_attention, use_fast_linears, use_lean_layers)
         requests = [group[0].request for group in self.waiting]
         ids = requests[0].ids[: shared_length([request.ids[:-1] for request in requests])]
         if not requests[1:] and len(self.waiting[0]) == 1:  # one chain shares nothing, and saves a pass
@@ -113,3 +114,24 @@ class ContinuousDecoder(LocalDecoder):
         embeds = self._embed(ids)
         (prefix,) = key_values(self.tree, [Segment(embeds)])
         return RowCache(embeds, prefix, apart=len(ids) > _LONG_PREFIX and not batched.rows_run_together(embeds.device))
+
+
+_MOST_TOKENS = 3
+_MATCHES = (3, 2)  # how many of the last tokens must have stood together before
+
+
+def drafts_are_exact(model: PreTrainedModel) -> bool:
+    """With fewer bits, a step on several tokens rounds differently enough to change the reply."""
+    return model.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
+
+
+def look_up_draft(chain: RunningChain) -> list[int]:
+    """What followed the last time that the chain's latest tokens occurred."""
+    request, text = chain.request, [*chain.request.ids, *chain.tokens]
+    ends = [end for end in range(len(text) - 1, 1, -1) if text[end - 1] == text[-1]]
+    for size in _MATCHES:
+        for end in ends:
+            if end >= size and text[end - size : end] == text[-size:]:
+                draft = text[end : end + min(_MOST_TOKENS, request.max_new_tokens - len(chain.tokens) - 1)]
+                return draft[: draft.index(request.settings.slot_id)] if request.settings.slot_id in draft else draft
+    return []

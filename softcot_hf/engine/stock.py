@@ -20,14 +20,12 @@ from transformers import (
     StopStringCriteria,
 )
 
-from ..attention.architectures import rope_depends_on_length
 from ..upstream import reads_padding
-from .decoder import Chain, LocalDecoder
+from .architectures import rope_depends_on_length
+from .cache import available_bytes
+from .decoder import LocalDecoder, RunningChain, apply_rules, next_tokens
 from .generation import generate_from_embeds, refuse_unsupported
-from .memory import available_bytes
-from .request import Event, Request
-from .sampling import apply_rules, next_tokens
-from .settings import FILTERS, Settings
+from .request import FILTERS, Event, Request, Settings
 
 Report = Callable[[list[Event]], None]
 
@@ -101,7 +99,7 @@ def _needs_own_search(settings: Settings) -> bool:
     return (settings.config.num_beams or 1) > 1 or settings.config.watermarking_config is not None
 
 
-def _write_by_token(model: PreTrainedModel, chains: list[Chain], embeds: list[Tensor], report: Report) -> None:
+def _write_by_token(model: PreTrainedModel, chains: list[RunningChain], embeds: list[Tensor], report: Report) -> None:
     settings = chains[0].request.settings
     config, extras = copy.deepcopy(settings.config), dict(settings.extras)
     # The criteria are run here, because `generate` does not tell which chains they ended.
@@ -115,7 +113,7 @@ def _write_by_token(model: PreTrainedModel, chains: list[Chain], embeds: list[Te
     _generate(model, chains, embeds, config, extras | {"stopping_criteria": StoppingCriteriaList([writer])})
 
 
-def _write_whole(model: PreTrainedModel, chains: list[Chain], embeds: list[Tensor], report: Report) -> None:
+def _write_whole(model: PreTrainedModel, chains: list[RunningChain], embeds: list[Tensor], report: Report) -> None:
     settings = chains[0].request.settings
     config, extras = copy.deepcopy(settings.config), dict(settings.extras)
     extras["logits_processor"] = [_Rules(chains), *(extras.get("logits_processor") or ())]
@@ -131,7 +129,11 @@ def _write_whole(model: PreTrainedModel, chains: list[Chain], embeds: list[Tenso
 
 @torch.no_grad()
 def _generate(
-    model: PreTrainedModel, chains: list[Chain], embeds: list[Tensor], config: GenerationConfig, extras: dict[str, Any]
+    model: PreTrainedModel,
+    chains: list[RunningChain],
+    embeds: list[Tensor],
+    config: GenerationConfig,
+    extras: dict[str, Any],
 ) -> Tensor:
     """The new tokens, `[chains, length]`."""
     request = chains[0].request
@@ -160,7 +162,11 @@ class _TokenWriter(StoppingCriteria):
     """Chooses each chain's token as a logits processor, then reports it as a stopping criterion."""
 
     def __init__(
-        self, chains: Sequence[Chain], criteria: StoppingCriteriaList, timer: MaxTimeCriteria | None, report: Report
+        self,
+        chains: Sequence[RunningChain],
+        criteria: StoppingCriteriaList,
+        timer: MaxTimeCriteria | None,
+        report: Report,
     ) -> None:
         self.chains, self.criteria, self.timer, self.report = chains, criteria, timer, report
         self.position, self.available_at_start = 0, available_bytes()
@@ -197,7 +203,7 @@ class _TokenWriter(StoppingCriteria):
 class _Rules(LogitsProcessor):
     """The repetition penalty and the choices, for each beam of each chain."""
 
-    def __init__(self, chains: Sequence[Chain]) -> None:
+    def __init__(self, chains: Sequence[RunningChain]) -> None:
         self.chains, self.width = chains, max(len(chain.request.ids) for chain in chains)
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:

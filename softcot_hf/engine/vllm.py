@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from ..processing.reader import PromptTooLongError
+from ..prompting.reader import PromptTooLongError
 from ..upstream import embedding_scale
-from .decoder import Chain, Decoder
-from .request import Event, Request, UnconstrainedReplyError
-from .settings import Settings
+from .decoder import Decoder, RunningChain
+from .request import Event, Request, Settings, UnconstrainedReplyError
 
 try:
     import openai
@@ -71,8 +70,8 @@ class VllmDecoder(Decoder):
             )
 
     def rest(self) -> None:
-        self.running: list[Chain] = []
-        self.news: SimpleQueue[tuple[Chain, dict[str, Any] | Exception] | None] = SimpleQueue()
+        self.running: list[RunningChain] = []
+        self.news: SimpleQueue[tuple[RunningChain, dict[str, Any] | Exception] | None] = SimpleQueue()
 
     def wake(self) -> None:
         """Make a `step` that is waiting for the server return, so that new work can start. Any thread may call this."""
@@ -107,7 +106,7 @@ class VllmDecoder(Decoder):
             room = min(room, max(len(text.encode()) for text in request.choices.texts) + 2)
         return room
 
-    def _body(self, chain: Chain) -> dict[str, Any]:
+    def _body(self, chain: RunningChain) -> dict[str, Any]:
         request, settings, embeds = chain.request, chain.request.settings, io.BytesIO()
         if (room := self._room(request)) < 1:
             raise PromptTooLongError(
@@ -139,7 +138,7 @@ class VllmDecoder(Decoder):
             body["structured_outputs"] = {"choice": list(request.choices.texts)}
         return body
 
-    def _call(self, chains: list[Chain], body: dict[str, Any], news: SimpleQueue[Any]) -> None:
+    def _call(self, chains: list[RunningChain], body: dict[str, Any], news: SimpleQueue[Any]) -> None:
         """Runs in a thread, and only passes on what the server says."""
         unfinished = dict(enumerate(chains))
         try:
@@ -168,7 +167,7 @@ class VllmDecoder(Decoder):
                 ended = not set(body["stop_token_ids"]).isdisjoint(choice.get("token_ids") or ())
                 yield {"finish_reason": "stop" if ended else "length"} | choice
 
-    def _event(self, chain: Chain, choice: dict[str, Any] | Exception) -> Event:
+    def _event(self, chain: RunningChain, choice: dict[str, Any] | Exception) -> Event:
         if isinstance(choice, Exception):
             return chain.fail(choice)
         reason, tokens = choice.get("finish_reason"), choice.get("token_ids")

@@ -11,19 +11,19 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..data.rows import Row
+from ..data.splits import row_key
 from ..engine import Request, Settings, open_engine
-from ..methods import METHODS as TRAINED_METHODS
-from ..methods.softcot import STATE_CACHE_BYTES
+from ..engine.solver import Prompt, Thoughts
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import Turns
-from ..processing.reader import PromptTooLongError, check_length
-from ..processing.template import chat_text, dated_template, decode, encode
-from ..prompts import HINT_INSTRUCTION, with_hint, with_instruction
-from ..solving import Prompt, Thoughts
-from ..tasks.rows import Row
-from ..tasks.splits import row_key
+from ..projectors import STATE_CACHE_BYTES
+from ..prompting.examples import Turns
+from ..prompting.reader import PromptTooLongError, check_length
+from ..prompting.template import chat_text, dated_template, decode, encode
+from ..prompting.texts import HINT_INSTRUCTION, with_hint, with_instruction
+from ..registry import METHODS as TRAINED_METHODS
+from ..scoring.marking import Marking
 from ..upstream import embed_tokens
-from .marking import Marking
 
 ANY_QUESTION = "YOUR QUESTION"
 _MEAN_OVER = 256  # questions

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from random import Random
 from typing import Any
 
+from ..data.rows import Row
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
-from ..tasks.rows import Row
 from .baselines import ALL_METHODS
 
 DEFAULT_METHODS = ("zero-shot", "softcot", "shuffled", "mean")

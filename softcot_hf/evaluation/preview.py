@@ -4,10 +4,10 @@ import re
 import sys
 import textwrap
 
+from ..data.rows import Row
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import prompt_text
-from ..prompts import SLOT_TOKEN
-from ..tasks.rows import Row
+from ..prompting.examples import prompt_text
+from ..prompting.texts import SLOT_TOKEN
 
 _MOST_CHARACTERS, _MOST_THOUGHTS = 1200, 8
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from ..data.splits import row_key
 from ..results import FORMAT_VERSION, ResultFolder, Sample
 from ..scoring import make_scorer
-from ..tasks.splits import row_key
 from .baselines import ALL_METHODS
-from .paired import compare
+from .statistics import compare
 from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, own_method, verdict
 
 # For each different question and each seed, the samples of its rows. A repeated question has several rows.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from .paired import ALPHA, CANNOT_TELL
+from .statistics import ALPHA, CANNOT_TELL
 
 BASELINE, FEW_SHOT = "zero-shot", "few-shot"
 CONTROLS = ("shuffled", "mean")

@@ -7,12 +7,11 @@ import pkgutil
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 
-from ..prompts import format_reply
-from .base import SCORERS, Mark, Scorer
-from .function import function_scorer
+from ..prompting.texts import format_reply
 from .label import label_set
+from .marking import function_scorer
+from .scorer import SCORERS, THINKING_MARKERS, Mark, Scorer, after_thinking
 from .text import SHORT_ANSWER, count_words
-from .thinking import THINKING_MARKERS, after_thinking
 
 __all__ = [
     "KINDS",

@@ -1,4 +1,4 @@
-"""The kind `json`."""
+"""The kinds `json` and `labels`."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .base import Scorer
+from .scorer import Scorer
 from .statements import STATEMENT, last, parts, statements
 from .text import FENCE
 
@@ -118,3 +118,23 @@ class JsonScorer(Scorer):
         if not total:  # nothing but empty objects and lists
             return {"field_f1": sum(self.same(answer or "", gold) for answer, gold in pairs) / len(pairs)}
         return {"field_f1": 2 * shared / total}
+
+
+class LabelsScorer(JsonScorer):
+    """Lists are equal if they have the same items, in any order."""
+
+    name = "labels"
+    order = 75
+    advice = 'Write a JSON list, such as ["billing", "repair"], or choose another kind.'
+
+    def normalise(self, answer: str) -> str | None:
+        written = super().normalise(answer)
+        if written is None or not isinstance(items := json.loads(written), list):
+            return None
+        return f"[{', '.join(sorted({json.dumps(item, ensure_ascii=False) for item in items}))}]"
+
+    def fits(self, answers: Sequence[str]) -> bool:
+        return False  # the answers alone do not show that order is free, so the reader of the data sets this kind
+
+    def instruction(self) -> str:
+        return "Answer with a JSON list of labels."

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .base import Row, gold_answers, shown
 from .numerals import NUMBER, plain_numbers
+from .scorer import Row, gold_answers, shown
 from .statements import NO_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer
 from .text import TextScorer, unwrap
 

@@ -7,9 +7,8 @@ from fractions import Fraction
 
 from . import math_process
 from .number import NumberScorer
-from .numerals import without_float_noise
+from .numerals import same_unit, split_unit, without_float_noise
 from .statements import WINDOW, Statement, StatementScorer, last, statements
-from .units import same_unit, split_unit
 
 MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
 

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from text_to_num import alpha2digit
 
-from .base import Mark, Row
 from .numerals import NUMBER, SCALES, plain_numbers, value, without_float_noise
+from .scorer import Mark, Row
 from .statements import NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
 
 _BEFORE = re.compile(r"[\s$€£₹¥(~≈+]{0,6}(?:Rs\.? ?|USD ?|[A-Za-z] ?= ?\$?)?")

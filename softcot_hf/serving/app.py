@@ -14,8 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .completion import CLIENT_LEFT, Completion, as_api_error
-from .metrics import Metrics
+from .completion import CLIENT_LEFT, Completion, Metrics, as_api_error
 from .models import ServedModel
 from .options import ServingOptions
 from .protocol import ApiError, ChatRequest

@@ -9,16 +9,14 @@ from functools import lru_cache
 from typing import Any
 
 from ..engine import Engine, open_engine, portable_defaults
+from ..engine.solver import Job, Prompt, Solver
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import Turns, prompt_text, split_chat
-from ..processing.reader import PromptTooLongError
-from ..processing.template import chat_text, encode, escape, prepare_tokenizer
-from ..processing.thinking import ReplyDecoder, opened_thinking
-from ..prompts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
-from ..solving.solver import Job, Prompt, Solver
-from .length import refuse_long_text
+from ..prompting.examples import ReplyDecoder, Turns, opened_thinking, prompt_text, split_chat
+from ..prompting.reader import PromptTooLongError
+from ..prompting.template import chat_text, encode, escape, prepare_tokenizer
+from ..prompting.texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
 from .options import ServingOptions
-from .protocol import ApiError, ChatRequest
+from .protocol import ApiError, ChatRequest, refuse_long_text
 
 _SOLVERS_KEPT = 16
 
@@ -45,7 +43,7 @@ class BareBackbone:
         frozen = model.frozen["backbone"]
         self.config, self.slot_id = copy.deepcopy(model.config), model.slot_id
         self.config.labels = None
-        self.backbone = self.writer = model.backbone
+        self.backbone = self.language_model = model.backbone
         self.require_whole_backbone, self.for_decoding = model.require_whole_backbone, model.for_decoding
         own = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
         self.generation_config = portable_defaults(own)
@@ -129,13 +127,13 @@ def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOpti
     for name, model in models.items():
         if model.backbone is not first.backbone:
             raise ValueError(f"The models must share one loaded backbone. Load {name} with backbone=other.backbone.")
-        if options.engine == "vllm" and model.writer is not model.backbone:
+        if options.engine == "vllm" and model.language_model is not model.backbone:
             raise ValueError(f"{name} changes the backbone's weights, so it cannot use the vllm engine.")
         if options.engine != "vllm":
             model.require_whole_backbone()
     offered: dict[str, SoftCoTForCausalLM | BareBackbone] = {**models, bare_id: BareBackbone(first)}
     writers = {
-        name: model.writer if options.engine == "vllm" else model.for_decoding(model.writer)
+        name: model.language_model if options.engine == "vllm" else model.for_decoding(model.language_model)
         for name, model in offered.items()
     }
     engines = {

@@ -1,6 +1,6 @@
 """Training a projector, or another method, from questions and answers."""
 
-from ..processing.examples import Example
+from ..prompting.examples import Example
 from .arguments import ProjectorTrainingArguments
 from .probes import fit_probes
 from .recipes import RECIPES, RecipeOptions, recipe_settings

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import IGNORED, Example
+from ..prompting.examples import IGNORED, Example
 
 _BARE_REPLY_TOKENS = 150  # a guess
 _FIRST_REPORT, _REPORT_EVERY = 60, 120  # seconds

@@ -9,12 +9,12 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
+from ..data.rows import Row
+from ..data.source import Data, DataSource
+from ..data.splits import hold_out_rows, row_key
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import Example
-from ..processing.reader import PromptTooLongError, check_length
-from ..tasks.rows import Row
-from ..tasks.source import Data, DataSource
-from ..tasks.splits import hold_out_rows, row_key
+from ..prompting.examples import Example
+from ..prompting.reader import PromptTooLongError, check_length
 
 _NO_ANSWER = "?"  # stands in for the reply of a row that only a scorer marks, whose example is never trained on
 

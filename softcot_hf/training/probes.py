@@ -7,23 +7,22 @@ from math import ceil
 from random import Random
 from typing import Any
 
-from ..evaluation.marking import Marking, as_labels
-from ..methods.assisted import PROBES
-from ..methods.probed import CLASS_KINDS, CLOSING, RESPELT_KINDS, ProbedSoftCoT, text_of
-from ..methods.softcot import SoftCoT
+from ..data.rows import Row
+from ..data.source import Data, DataSource, as_source, rows_fingerprint
+from ..data.splits import row_key
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..probing.fields import Field
-from ..probing.finding import find_fields
-from ..probing.gold import Gold
-from ..probing.reading import chat_as_text
-from ..probing.retraining import adds_values, lacking
-from ..probing.sketch import is_answer, sketch
-from ..processing.template import encode
-from ..prompts import BEFORE_SKETCH
+from ..probes.fields import Field
+from ..probes.finding import find_fields
+from ..probes.gold import Gold
+from ..probes.projector import CLASS_KINDS, CLOSING, RESPELT_KINDS, ProbedSoftCoT, text_of
+from ..probes.reading import chat_as_text
+from ..probes.retraining import adds_values, lacking
+from ..probes.sketch import is_answer, sketch
+from ..projectors import PROBES, SoftCoT
+from ..prompting.template import encode
+from ..prompting.texts import BEFORE_SKETCH
 from ..scoring import make_scorer
-from ..tasks.rows import Row
-from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
-from ..tasks.splits import row_key
+from ..scoring.marking import Marking, as_labels
 from .data import commonest_kind, tokenize_rows
 
 MAX_THOUGHTS = 256

@@ -11,28 +11,29 @@ from typing import Any
 
 from transformers import GenerationConfig, TrainingArguments
 
-from ..evaluation.marking import Marking, UserScorer, as_labels
+from ..checkpoints.hub import prepare_repo, repo_name
+from ..checkpoints.model_folder import holds_our_model, stored_questions
+from ..data.rows import Row
+from ..data.source import Data, DataSource, as_source, rows_fingerprint
+from ..data.splits import row_key
+from ..engine.samples import wait_for_everyone
+from ..engine.solver import Solver
+from ..evaluation.evaluate import prompt_settings
 from ..evaluation.options import sample_rows
 from ..evaluation.preview import show_first_row
-from ..evaluation.settings import prompt_settings
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..processing.examples import IGNORED
-from ..processing.template import decode
+from ..prompting.examples import IGNORED
+from ..prompting.template import decode
 from ..results import sole_run
-from ..saving.folder import holds_our_model, stored_questions
-from ..saving.hub import prepare_repo
-from ..saving.trainer_hub import repo_name
-from ..solving import Solver
-from ..solving.processes import wait_for_everyone
-from ..tasks.rows import Row
-from ..tasks.source import Data, DataSource, as_source, rows_fingerprint
-from ..tasks.splits import row_key
+from ..scoring.marking import Marking, UserScorer, as_labels
 from ..upstream import use_one_gpu
 from .arguments import SKETCH_STEPS, RunOptions, refuse_sharding
-from .callbacks import DivergedError
 from .clock import Clock, count_steps
 from .data import Rows, commonest_kind, hold_some_out, read_validation_rows, tokenize_rows, without_validation_questions
-from .folder import (
+from .probes import choose_projector, sketches_whole_reply, start_probes
+from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split_options
+from .recipes.gold import Gold
+from .run_folder import (
     begun_settings,
     find_checkpoint,
     has_other_rows,
@@ -41,14 +42,11 @@ from .folder import (
     running_in,
     trains_again,
 )
-from .probes import choose_projector, sketches_whole_reply, start_probes
-from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split_options
-from .recipes.gold import Gold
 from .sampling import Sampler
 from .stages import run_stages, stage_folders
 from .states import read_ahead, worth_reading
 from .time_limit import TimeLimit, training_seconds
-from .trainer import ProjectorTrainer, held_out_losses
+from .trainer import DivergedError, ProjectorTrainer, held_out_losses
 from .validation import Validation, WorseThanZeroShotError
 
 _FIRST_KINDS = ("number", "choice", "yes_no", "text")  # all that a run which records no fingerprint can have begun with

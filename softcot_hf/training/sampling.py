@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..data.rows import Row
+from ..engine.samples import chain_scores, mark_again, process_state, store_samples, wait_for_everyone
+from ..engine.solver import Solver
 from ..evaluation.baselines import ALL_METHODS
-from ..evaluation.marking import Marking
-from ..evaluation.settings import IMPLIED_SETTINGS, result_settings
+from ..evaluation.evaluate import IMPLIED_SETTINGS, result_settings
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..results import ResultFolder, Sample, sole_run
-from ..solving import Solver
-from ..solving.processes import process_state, wait_for_everyone
-from ..solving.samples import chain_scores, mark_again, store_samples
-from ..tasks.rows import Row
+from ..scoring.marking import Marking
 from .arguments import RunOptions
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 from accelerate.utils.memory import clear_device_cache
 from transformers import TrainingArguments
 
-from ..processing.examples import Example
-from .caching import CachePrompts
-from .folder import last_checkpoint, train_from
+from ..prompting.examples import Example
 from .recipes import Recipe
+from .run_folder import last_checkpoint, train_from
 from .time_limit import TimeLimit
-from .trainer import ProjectorTrainer
+from .trainer import CachePrompts, ProjectorTrainer
 from .validation import Validation
 
 

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
 
-from ..methods.softcot import STATE_CACHE_BYTES, SoftCoT
+from ..engine.samples import own_share, wait_for_everyone
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..projectors import STATE_CACHE_BYTES, SoftCoT
 from ..results import write_atomically
-from ..solving.processes import own_share, wait_for_everyone
-from .folder import begun_in
+from .run_folder import begun_in
 
 _CHUNK = 32  # questions in a file, and so the most that a kill loses
 

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..results import read_json, write_json
-from .folder import TIME_NAME
+from .run_folder import TIME_NAME
 
 _LEAST_SHARE = 0.25  # of the time, which the steps get however long the work before them took
 _CHECKPOINTS = 10

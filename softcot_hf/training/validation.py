@@ -14,15 +14,15 @@ from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..checkpoints.weights import weights_fingerprint
+from ..data.rows import Row
+from ..data.splits import row_key
+from ..engine.samples import wait_for_everyone
 from ..evaluation.summary import summarise, summarise_samples
 from ..evaluation.verdict import BASELINE, score_text
 from ..results import ResultFolder, write_atomically
-from ..saving.weights import weights_fingerprint
-from ..solving.processes import wait_for_everyone
-from ..tasks.rows import Row
-from ..tasks.splits import row_key
 from .clock import Clock
-from .folder import begun_in
+from .run_folder import begun_in
 from .sampling import Sampler
 
 

@@ -19,7 +19,7 @@ from transformers import TrainerCallback
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, convert_projection, train_projector
 from softcot_hf.cli import main
-from softcot_hf.tasks.tickets import ticket_rows
+from softcot_hf.data.generated import ticket_rows
 
 FROZEN = Path(__file__).resolve().parent / "frozen"
 QUESTIONS = ["Ava has 3 cards and buys 4 more. How many cards does Ava have now?", "What is 9 - 2?"]

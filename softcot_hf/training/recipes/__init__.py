@@ -7,8 +7,8 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any
 
-from ...methods import method_class
-from ...tasks.rows import Row
+from ...data.rows import Row
+from ...registry import method_class
 from ..arguments import RunOptions
 from .base import REGISTERED, Recipe
 

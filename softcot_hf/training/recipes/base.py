@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 from transformers import TrainingArguments
 
+from ...data.rows import Row
 from ...evaluation.options import option, require_positive
 from ...methods import Method
-from ...processing.examples import Example, tokenize_example
-from ...processing.reader import context_length
-from ...tasks.rows import Row
+from ...prompting.examples import Example, tokenize_example
+from ...prompting.reader import context_length
 from ..clock import Clock, Workload
 from ..sampling import Sampler
 from ..trainer import ProjectorTrainer

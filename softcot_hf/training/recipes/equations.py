@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ...data.rows import Row
+from ...data.source import rows_fingerprint
 from ...evaluation.options import option
 from ...methods import Method
-from ...processing.examples import Example, tokenize_example
-from ...processing.template import encode
-from ...prompts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
+from ...prompting.examples import Example, tokenize_example
+from ...prompting.template import encode
+from ...prompting.texts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
 from ...results import ResultFolder
-from ...tasks.rows import Row
-from ...tasks.source import rows_fingerprint
 from ..clock import Workload
 from ..equations import MAX_NUMBERS, find_equations, operations
 from ..general import general_examples, general_questions

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ...data.rows import Row
 from ...methods import Method
-from ...tasks.rows import Row
 from ..clock import Workload
 from .base import Recipe
 

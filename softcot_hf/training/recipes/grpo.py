@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
+from ...data.rows import Row
+from ...engine.solver import Chain, Solver
 from ...evaluation.options import option
-from ...processing.examples import IGNORED, Example
-from ...solving import Chain, Solver
-from ...tasks.rows import Row
+from ...prompting.examples import IGNORED, Example
 from ..clock import Workload
 from ..trainer import ProjectorTrainer
 from .base import Recipe, SamplingOptions

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from ...data.rows import Row
 from ...evaluation.options import option, require_positive
 from ...evaluation.verdict import BASELINE
 from ...methods import Method
-from ...processing.examples import Example
+from ...prompting.examples import Example
 from ...results import ResultFolder, Sample
-from ...tasks.rows import Row
 from ..clock import Workload
 from .base import SAMPLES_DIR_HELP, Recipe, SamplingOptions
 

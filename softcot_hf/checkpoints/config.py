@@ -1,0 +1,111 @@
+"""Reading a stored config, and checking that the frozen models at hand are the ones that it names."""
+
+import copy
+import os
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..configuration_softcot import SoftCoTConfig
+from ..upstream import chosen_attention
+from .frozen import Frozen, Source, explained, portable_fingerprint
+
+# What `from_pretrained` may change.
+_CHANGEABLE = (
+    *("num_thoughts", "instruction", "assistant_instruction", "placeholder", "kind", "projector_init", "labels"),
+    *("system_prompt", "chat_template_kwargs", "prompt_date"),
+)
+_WIDTHS = {"backbone": "hidden_size", "assistant": "assistant_hidden_size"}
+
+
+def read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[str, Any]) -> SoftCoTConfig:
+    """The stored config with the caller's changes. Loading options that AutoModel put in it go back to `kwargs`."""
+    config = copy.deepcopy(kwargs.pop("config", None))
+    if config is None:
+        with explained("model", os.fspath(repo)):
+            stored, _ = SoftCoTConfig.get_config_dict(repo, **hub)
+        if stored.get("model_type") != SoftCoTConfig.model_type:
+            raise ValueError(f"{repo} is not a SoftCoT model: it has no config.json of that type. Train one first.")
+        config = SoftCoTConfig(**stored)
+    config.update({name: kwargs.pop(name) for name in _CHANGEABLE if name in kwargs})
+    options = {
+        "dtype": kwargs.pop("torch_dtype", None) or config.dtype,
+        "attn_implementation": chosen_attention(config),
+    }
+    kwargs |= {name: value for name, value in options.items() if value and kwargs.get(name) is None}
+    return SoftCoTConfig(**config.to_diff_dict())  # checks the changes, and drops the loading options
+
+
+def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> tuple[Source, dict[str, Any]]:
+    """Where a frozen model loads from, and the options that pin it there."""
+    name = getattr(config, f"{role}_name_or_path")
+    if override is not None and override != name:
+        return override, {}
+    if name is None:
+        raise ValueError(
+            f"This model does not name its {role}, which was a local folder or was built in memory. Pass your copy of "
+            f"it as `{role}=...` (--{role})."
+        )
+    location = getattr(config, f"{role}_location") or {}
+    pinned = {key: location[key] for key in Frozen.LOCATION if key in location}
+    return name, pinned | {"revision": getattr(config, f"{role}_revision")}
+
+
+def record_frozen(config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel]) -> None:
+    for part, model in zip(parts, models, strict=True):
+        _record(config, part, model)
+        setattr(config, _WIDTHS[part.role], _width(model))
+    config.vocab_size = models[0].config.get_text_config().vocab_size
+
+
+def check_frozen(
+    config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel], allow_other_weights: bool
+) -> None:
+    """Raise unless these are the models that the config describes. It comes to name any that it may take anew."""
+    for part, model in zip(parts, models, strict=True):
+        sizes = {"width": (_width(model), getattr(config, _WIDTHS[part.role]))}
+        if part is parts[0]:
+            sizes["vocabulary size"] = model.config.get_text_config().vocab_size, config.vocab_size
+        name = getattr(config, f"{part.role}_name_or_path")
+        for what, (found, expected) in sizes.items():
+            if found != expected:
+                raise ValueError(
+                    f"The {part.role} {part.name!r} has {what} {found}, and the projector was trained for {expected}. "
+                    f"Use {repr(name) if name else 'that one'} or a copy of it, or train a new projector."
+                )
+        is_same = _has_same_weights(config, part, model)
+        if not is_same and not allow_other_weights:
+            raise ValueError(
+                f"The {part.role} {part.name!r} has other weights than the one that this model was trained with, so "
+                f"its answers would be wrong. Pass that one as `{part.role}=...` (--{part.role}), or train again. To "
+                "use this one all the same, pass `allow_other_weights=True` (--allow-other-weights)."
+            )
+        if not is_same or not name:
+            _record(config, part, model)
+
+
+def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None:
+    weights = portable_fingerprint(model, with_head=part.role == "backbone")
+    facts = {"name_or_path": part.name, "revision": part.revision, "location": part.location or None}
+    facts["fingerprint"] = None if part.in_memory and weights else part.files_fingerprint
+    facts["weights"] = {"fingerprint": weights, "in_memory": part.in_memory}
+    config.update({f"{part.role}_{key}": value for key, value in facts.items()})
+
+
+def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> bool:
+    """By the best evidence that there is. A model in memory may differ from the files that it came from."""
+    revision, files = getattr(config, f"{part.role}_revision"), getattr(config, f"{part.role}_fingerprint")
+    stored = getattr(config, f"{part.role}_weights") or {}
+    if not part.in_memory and not stored.get("in_memory"):
+        location = getattr(config, f"{part.role}_location") or {}
+        if (revision and (part.revision, part.location) == (revision, location)) or (
+            files and files == part.files_fingerprint
+        ):
+            return True
+    if stored.get("fingerprint") and (weights := portable_fingerprint(model, with_head=part.role == "backbone")):
+        return weights == stored["fingerprint"]
+    return not files or part.files_fingerprint in (None, files)
+
+
+def _width(model: PreTrainedModel) -> int:
+    return model.get_input_embeddings().weight.shape[1]

@@ -1,0 +1,291 @@
+"""Loading the backbone and the assistant, and telling their weights from others under the same name."""
+
+import copy
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import CONFIG_NAME, cached_file, logging
+from xxhash import xxh3_64
+
+from ..configuration_softcot import SoftCoTConfig
+
+Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
+
+HUB_OPTIONS = ("token", "cache_dir", "force_download", "local_files_only", "proxies")
+LOADING_OPTIONS = (
+    *HUB_OPTIONS,
+    *("dtype", "device_map", "max_memory", "offload_folder", "offload_buffers", "quantization_config"),
+    *("attn_implementation", "experts_implementation", "use_kernels"),
+)
+_ROLES = ("backbone", "assistant")
+
+
+@dataclass
+class Frozen:
+    """A frozen model: where it comes from, and how to load it."""
+
+    LOCATION: ClassVar = ("subfolder", "variant")  # the options that say where in its repo it is
+
+    role: str
+    source: Source
+    options: dict[str, Any]
+    name: str | None = field(init=False)
+    revision: str | None = field(init=False)
+    config: PreTrainedConfig = field(init=False)
+    as_encoder: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        """Read the config alone, so that a mistake in either model shows before any weights are fetched."""
+        self.given_tokenizer = self.options.pop("tokenizer", None)
+        self.revision = self.options.pop("revision", None)
+        # Trust in a projector's repo does not extend to the repos that it names.
+        self.options.setdefault("trust_remote_code", False)
+        name = self.source.name_or_path if isinstance(self.source, PreTrainedModel) else os.path.expanduser(self.source)
+        local = os.path.isdir(name)
+        self.in_memory = isinstance(self.source, PreTrainedModel)
+        self._folder = Path(name).absolute() if local else None
+        self.location = {key: self.options[key] for key in self.LOCATION if self.options.get(key)}
+        self.name = os.path.abspath(name) if local else name or None
+        if isinstance(self.source, PreTrainedModel):
+            self.config = self.source.config
+            if self.name and not local and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", self.name):
+                self.revision = self.revision or _commit(try_to_load_from_cache(self.name, CONFIG_NAME))
+        else:
+            with explained(self.role, self.name):
+                path = cached_file(name, CONFIG_NAME, **self._file_options())
+                if path is None:
+                    raise OSError(f"It has no {CONFIG_NAME}.")
+                self._folder = Path(path).absolute().parent
+                self.revision = None if local else _commit(path) or self.revision
+                self.config = AutoConfig.from_pretrained(name, **self._hub_options())
+        if self.config.model_type == SoftCoTConfig.model_type or self.config.is_encoder_decoder:
+            raise ValueError(f"The {self.role} must be a plain causal language model, and {self.name!r} is not.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights, once they have been loaded."""
+        if isinstance(self.source, PreTrainedModel):
+            return memory_fingerprint(self.source)
+        assert self._folder
+        return self.files_fingerprint or folder_fingerprint(self._folder)
+
+    @cached_property
+    def files_fingerprint(self) -> str | None:
+        """Of the weight files, if they are in a local folder."""
+        return folder_fingerprint(self._folder) if self._folder and os.path.isabs(self.name or "") else None
+
+    @property
+    def is_encoder(self) -> bool:
+        if isinstance(self.source, PreTrainedModel):
+            return not self.source.can_generate()
+        return type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
+
+    def use_for(self, takes_encoder: bool) -> None:
+        """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
+        self.as_encoder = takes_encoder and self.is_encoder
+        if self.is_encoder and not takes_encoder and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(
+                f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot "
+                "with the projector `probes`. Choose a causal language model."
+            )
+
+    def tokenizer(self) -> Any:
+        """A tokenizer that is ours to change."""
+        if self.given_tokenizer is not None:
+            return copy.deepcopy(self.given_tokenizer)
+        if self.name is None:
+            raise ValueError(
+                f"The {self.role} was not loaded from a folder or the Hub, so its tokenizer is unknown. "
+                f'Pass {self.role}_kwargs={{"tokenizer": ...}}.'
+            )
+        with explained(self.role, self.name):
+            # mistral-common's tokenizer takes neither a new token nor a chat template.
+            return AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._hub_options())
+
+    def model(self, embeddings_only: bool = False) -> PreTrainedModel:
+        if isinstance(self.source, PreTrainedModel):
+            return self.source
+        options = {"use_safetensors": True, **self.options, "revision": self.revision}
+        if options.get("dtype") in (None, "auto"):
+            options["dtype"] = fast_dtype(self.config.dtype, options.get("device_map"))
+        with explained(self.role, self.name):
+            if embeddings_only:
+                return _embeddings_only(self.name, self.config, options)
+            return (AutoModel if self.as_encoder else AutoModelForCausalLM).from_pretrained(self.name, **options)
+
+    def generation_config(self) -> GenerationConfig:
+        try:
+            return GenerationConfig.from_pretrained(self.name, **self._file_options())
+        except OSError:  # the file is optional
+            return GenerationConfig.from_model_config(self.config)
+
+    def is_same(self, other: "Frozen") -> bool:
+        if isinstance(self.source, PreTrainedModel) or isinstance(other.source, PreTrainedModel):
+            return self.source is other.source
+        return (self.name, self.revision, self.options) == (other.name, other.revision, other.options)
+
+    def _file_options(self) -> dict[str, Any]:
+        names = (*HUB_OPTIONS, "subfolder")
+        return {"revision": self.revision} | {name: self.options[name] for name in names if name in self.options}
+
+    def _hub_options(self) -> dict[str, Any]:
+        return self._file_options() | {"trust_remote_code": self.options["trust_remote_code"]}
+
+
+@contextmanager
+def explained(role: str, name: str | None) -> Iterator[None]:
+    """Say in one line why a folder or repo did not load."""
+    name = name or ""
+    if not os.path.isdir(name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # so it is no Hub id
+        raise FileNotFoundError(f"Could not load the {role}: there is no folder {name}.")
+    try:
+        yield
+    except RecursionError:
+        raise ValueError(f"Could not load the {role} {name!r}: one of its JSON files is nested too deeply.") from None
+    except OSError as error:
+        detail = " ".join(str(error).split())
+        if isinstance(error.__cause__, GatedRepoError):
+            advice = (
+                f"it is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` or pass "
+                "`token`."
+            )
+        elif os.path.isdir(name):
+            advice = detail
+        else:
+            advice = (
+                "check the spelling. There is no such folder here, and the Hub did not give such a model. If it is "
+                f"private, log in with `hf auth login`. ({detail})"
+            )
+        raise OSError(f"Could not load the {role} {name!r}: {advice}") from error
+
+
+def find_frozen(sources: dict[str, tuple[Source, dict[str, Any]]], kwargs: dict[str, Any]) -> list[Frozen]:
+    """The backbone and any assistant. Their loading options are taken out of `kwargs`."""
+    shared = {name: kwargs.pop(name) for name in LOADING_OPTIONS if name in kwargs}
+    own = {role: kwargs.pop(f"{role}_kwargs", None) or {} for role in _ROLES}
+    if kwargs:
+        raise TypeError(
+            f"Unknown option {', '.join(map(repr, kwargs))}. An option for loading one model, such as `revision` or "
+            "`trust_remote_code`, goes in `backbone_kwargs` or `assistant_kwargs`."
+        )
+    parts = []
+    for role, (source, pinned) in sources.items():
+        options = pinned | shared
+        if isinstance(options.get("device_map"), dict):
+            options["device_map"] = _device_map_of(role, options["device_map"])
+        parts.append(Frozen(role, source, options | own[role]))
+    return parts
+
+
+def load_models(parts: list[Frozen], embeddings_only: bool, takes_encoder: bool = False) -> list[PreTrainedModel]:
+    backbone, *others = parts
+    for part in parts:
+        part.use_for(takes_encoder and part is not backbone)
+    if any(map(backbone.is_same, others)):
+        return [backbone.model()] * 2
+    return [backbone.model(embeddings_only), *(other.model() for other in others)]
+
+
+def fast_dtype(stored: Any, device_map: Any = None) -> torch.dtype | str:
+    """The stored dtype, unless this machine would have to emulate it: then fp32, which is exact and much faster."""
+    if device_map in ("cpu", {"": "cpu"}) or not torch.accelerator.is_available():
+        capabilities = torch.cpu.get_capabilities()
+        native = stored == torch.bfloat16 and any(capabilities.get(f) for f in ("avx512_bf16", "amx_bf16", "bf16"))
+        return "auto" if native else torch.float32
+    if stored == torch.bfloat16 and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(False):
+        return torch.float32
+    return "auto"
+
+
+def _commit(config_file: object) -> str | None:
+    """The cache keeps each revision in a folder named for its commit."""
+    parts = Path(config_file).parts if isinstance(config_file, str) else ()
+    return next((part for part in reversed(parts) if re.fullmatch(r"[0-9a-f]{40}", part)), None)
+
+
+def _device_map_of(role: str, device_map: dict[str, Any]) -> dict[str, Any]:
+    """One model's part of a map such as `{"backbone": 0, "assistant": "cpu"}`."""
+    if not any(key.partition(".")[0] in _ROLES for key in device_map):
+        return device_map
+    own = {key.partition(".")[2]: device for key, device in device_map.items() if key.partition(".")[0] == role}
+    if not own and "" not in device_map:
+        raise ValueError(f"device_map gives the {role} no device.")
+    return own or {"": device_map[""]}
+
+
+def _embeddings_only(name: str | None, config: PreTrainedConfig, options: dict[str, Any]) -> PreTrainedModel:
+    """The model with no layers and no output head."""
+    config = copy.deepcopy(config)
+    config.get_text_config().num_hidden_layers = 0
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or every weight left out is reported
+    try:
+        return AutoModel.from_pretrained(name, config=config, **options)
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+_CHUNK_BYTES = 2**24
+_VALUES_PER_TENSOR = 4096
+
+
+def folder_fingerprint(folder: Path) -> str:
+    """Of the weight files, so it is the same for every dtype, device and quantization, and for any copy."""
+    digest = xxh3_64()
+    for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        with path.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+    return digest.hexdigest()
+
+
+def memory_fingerprint(model: PreTrainedModel) -> str:
+    """Of a sample of each weight. A model that was handed over loaded may differ from the files that it came from."""
+    return _digest(_sample(weight) for weight in model.parameters() if _is_plain(weight))
+
+
+def portable_fingerprint(model: PreTrainedModel, with_head: bool) -> str | None:
+    """Of a sample of each weight that we use, whatever its name and its file, and alike in bf16 and fp32.
+
+    It is None where loading has changed the weights or left some out: in fp16, quantized, offloaded or without layers.
+    """
+    named = (model if with_head else model.base_model).named_parameters()
+    weights = [weight for name, weight in named if not name.startswith("pooler.")]  # an encoder's may be random
+    is_exact = all(_is_plain(weight) and weight.dtype in (torch.float32, torch.bfloat16) for weight in weights)
+    if not is_exact or getattr(model, "is_quantized", False) or (with_head and not model.can_generate()):
+        return None
+    return _digest(sorted(set(map(_sample, weights))))
+
+
+def _is_plain(weight: Tensor) -> bool:
+    return not weight.is_meta and type(weight.data) is torch.Tensor
+
+
+def _sample(weight: Tensor) -> bytes:
+    values = weight.detach().flatten()[:: max(1, weight.numel() // _VALUES_PER_TENSOR)]
+    return values.to("cpu", torch.bfloat16).float().numpy().tobytes()
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return xxh3_64(b"".join(parts)).hexdigest()

@@ -1,0 +1,173 @@
+"""Marked answers to rows, shared out among a launcher's processes and stored as they finish."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from functools import cache
+from itertools import chain
+from typing import Any, Protocol, TypeVar
+
+import torch
+from accelerate import PartialState
+from torch import distributed
+from tqdm.auto import tqdm
+
+from ..data.rows import Row
+from ..prompting.reader import PromptTooLongError
+from ..results import ResultFolder, Sample
+from ..scoring import Scorer
+from .solver import Chain, Prompt, Solver
+
+# One process may finish its share hours before another.
+LONG_WAIT = timedelta(days=7)
+
+T = TypeVar("T")
+
+
+def process_state() -> PartialState:
+    return PartialState(cpu=not torch.accelerator.is_available(), timeout=LONG_WAIT)
+
+
+def own_share(items: Sequence[T]) -> Sequence[T]:
+    state = process_state()
+    return items[state.process_index :: state.num_processes]
+
+
+def wait_for_everyone() -> None:
+    if process_state().num_processes > 1:
+        distributed.barrier(_patient_group())
+
+
+@cache
+def _patient_group() -> Any:
+    """A group of our own, because whoever made the default one chose its timeout."""
+    return distributed.new_group(backend="gloo", timeout=LONG_WAIT)
+
+
+class Prompter(Protocol):
+    """Decides each row's prompt."""
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the seed changes the prompt."""
+
+    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+        """Do at once what is slow one row at a time."""
+
+    def prompt(self, row: Row, seed: int) -> Prompt: ...
+
+
+def store_samples(
+    folder: ResultFolder,
+    name: str,
+    prompter: Prompter,
+    solver: Solver,
+    scorer_for: Callable[[Row], Scorer],
+    rows: Sequence[Row],
+    seeds: Sequence[int],
+    progress: str | None = None,
+    on_answer: Callable[[int], None] | None = None,
+) -> None:
+    """Add to `folder` the samples of the method `name` that it lacks, of this process's share of `rows`.
+
+    `progress` labels a bar. `on_answer` is told, after each sample, how many are left.
+    """
+    share = own_share(rows)
+    done = {(sample["seed"], sample["id"]) for sample in folder.samples() if sample["method"] == name}
+    missing = {seed: [row for row in share if (seed, row["id"]) not in done] for seed in seeds}
+    total, left = len(share) * len(seeds), sum(map(len, missing.values()))
+
+    def solve(rows: Sequence[Row], seed: int) -> Iterator[Sample]:
+        return _solve(prompter, solver, scorer_for, rows, seed)
+
+    if prompter.seeded or solver.settings.do_sample or len(seeds) == 1:
+        samples = ((seed, sample) for seed in seeds for sample in solve(missing[seed], seed))
+    else:  # every seed would write the same chains, so one does
+        lacking = {seed: {row["id"] for row in own} for seed, own in missing.items()}
+        wanted = {row["id"]: row for own in missing.values() for row in own}
+        stored = {s["id"]: s for s in folder.samples() if s["method"] == name and s["id"] in wanted}
+        once = chain(stored.values(), solve([row for key, row in wanted.items() if key not in stored], 0))
+        samples = ((seed, sample) for sample in once for seed in seeds if sample["id"] in lacking[seed])
+
+    quiet = not (progress and left and process_state().is_main_process)
+    with tqdm(desc=progress, total=total, initial=total - left, unit="answer", disable=quiet) as bar:
+        for seed, sample in samples:
+            folder.append({"method": name, "seed": seed} | sample | {"seed": seed})
+            bar.update()
+            left -= 1
+            if on_answer:
+                on_answer(left)
+
+
+def mark_again(folder: ResultFolder, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row]) -> None:
+    """Mark the stored chains afresh, since the scorer, or anything that it calls, may have changed.
+
+    `rows` are those of the folder. Call it in one process, before any adds samples.
+    """
+    by_id = {row["id"]: row for row in rows}
+
+    def revised(sample: Sample) -> Sample:
+        row = by_id[sample["id"]]
+        marked = _marked(sample, row, scorer_for(row))
+        # The oldest folders hold no scores, and need none if every answer is as right as it was.
+        agrees = "score" not in sample and not marked.get("metric") and marked["score"] == sample["correct"]
+        return sample if agrees else marked
+
+    folder.revise(revised)
+
+
+def chain_scores(sample: Sample, scorer: Scorer, row: Row) -> list[float]:
+    """The scores of a stored sample's chains. Older folders hold none, so theirs are marked again."""
+    if all("score" in own for own in sample["chains"]):
+        return [own["score"] for own in sample["chains"]]
+    return [mark.score for mark in scorer.mark([own["text"] for own in sample["chains"]], row)]
+
+
+def _solve(
+    prompter: Prompter, solver: Solver, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row], seed: int
+) -> Iterator[Sample]:
+    clock = time.perf_counter()
+    prompter.prepare(rows, solver.batch_size)
+    jobs, asked = [], []
+    for row in rows:
+        try:
+            jobs.append(solver.job(prompter.prompt(row, seed), (seed, row["id"])))
+            asked.append(row)
+        except PromptTooLongError:
+            yield _sample(row, [], scorer_for(row)) | {"prompt_tokens": 0, "seconds": 0, "too_long": True}
+    for index, chains in solver.write(jobs):
+        # Chains are written together, so each answer is charged the time since the one before it.
+        costs = {"prompt_tokens": len(jobs[index].ids), "seconds": round(time.perf_counter() - clock, 4)}
+        yield _sample(asked[index], chains, scorer_for(asked[index])) | costs
+        clock = time.perf_counter()
+
+
+def _sample(row: Row, chains: list[Chain], scorer: Scorer) -> Sample:
+    sample = {
+        "id": row["id"],
+        "question": row["question"],
+        **({"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}),
+        "gold": row["answer"],
+        "kind": row["kind"],
+        "chains": [{"text": own.text, "tokens": len(own.token_ids), "truncated": own.truncated} for own in chains],
+    }
+    return _marked(sample, row, scorer)
+
+
+def _marked(sample: Sample, row: Row, scorer: Scorer) -> Sample:
+    """The sample with each chain's answer and score, and those of their vote, in place of any that it had."""
+    chains = sample["chains"]
+    marks = scorer.mark([own["text"] for own in chains], row) if chains else []
+    winner = marks[scorer.vote([mark.answer for mark in marks]) or 0] if marks else None
+    score = winner.score if winner else 0.0
+    return {
+        **{name: value for name, value in sample.items() if name != "metric"},
+        **({"metric": scorer.metric} if scorer.metric else {}),
+        "answer": winner.answer if winner else None,
+        "correct": score == 1,
+        "score": score,
+        "chains": [
+            own | {"answer": mark.answer if mark.parsed else None, "score": mark.score}
+            for own, mark in zip(chains, marks, strict=True)
+        ],
+    }

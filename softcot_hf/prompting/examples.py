@@ -1,0 +1,166 @@
+"""Prompts and training examples as text and token ids, for thinking models too."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from ..data.rows import check_text
+from ..scoring import gold_reply
+from ..scoring.scorer import THINKING_BLOCKS, THINKING_MARKERS, after_thinking
+from .template import chat_text, decode, encode, escape, special_tokens
+from .texts import SLOT_TOKEN, format_reply
+
+IGNORED = -100
+_PROBE = "SOFTCOTREPLY"
+
+Example = dict[str, list[int]]
+Turns = Sequence[dict[str, str]]
+
+
+def split_chat(question: str | Sequence[Mapping[str, Any]]) -> tuple[str, Turns]:
+    """A question or a chat, as its last question and the turns before that."""
+    if not isinstance(question, list | tuple):
+        return question, ()  # type: ignore[return-value]  # `prompt_text` refuses what is not text
+    if not question or not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in question):
+        raise ValueError('A chat must be a list of turns such as {"role": "user", "content": "..."}.')
+    *earlier, last = question
+    if last["role"] != "user":
+        raise ValueError(f"A chat must end with the user's turn, and this one ends with {last['role']!r}.")
+    content = last["content"]
+    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+        content = "".join(part["text"] for part in content)
+    return content, [dict(turn) for turn in earlier]
+
+
+def prompt_text(
+    tokenizer: PreTrainedTokenizerBase, question: str, num_thoughts: int | None = None, earlier_turns: Turns = ()
+) -> str:
+    if not isinstance(question, str) or not question.strip():
+        raise ValueError(f"A question must be text that is not empty, not {question!r:.80}.")
+    if num_thoughts is not None and (type(num_thoughts) is not int or num_thoughts < 0):
+        raise ValueError(f"num_thoughts must be a whole number, at least 0, not {num_thoughts!r}.")
+    check_text(question, "the question")
+    for turn in earlier_turns:
+        check_text(str(turn["content"]), "an earlier turn")
+    return chat_text(tokenizer, [*earlier_turns, {"role": "user", "content": question}], num_thoughts=num_thoughts)
+
+
+def prompt_ids(
+    tokenizer: PreTrainedTokenizerBase, question: str, num_thoughts: int | None = None, earlier_turns: Turns = ()
+) -> list[int]:
+    return encode(tokenizer, prompt_text(tokenizer, question, num_thoughts, earlier_turns))
+
+
+def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
+    if mask is None:
+        return ids.tolist()
+    return [row[keep].tolist() for row, keep in zip(ids.cpu(), mask.bool().cpu(), strict=True)]
+
+
+def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The special token that the chat template puts after a reply, or else the end token."""
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+    after = chat_text(tokenizer, chat, add_generation_prompt=False).rpartition(_PROBE)[2]
+    added = tokenizer.added_tokens_decoder
+    return next((i for i in encode(tokenizer, after) if i in added and added[i].special), tokenizer.eos_token_id)
+
+
+def reply_ids(
+    tokenizer: PreTrainedTokenizerBase, prompt: str, chat: list[dict[str, str]], reply: str, end: int
+) -> tuple[list[int], list[int]]:
+    """The ids of `prompt`, which is that of `chat`, and those of `reply` after it, without the token `end`."""
+    written, ids = reply_as_written(tokenizer, chat, reply, decode(tokenizer, [end])), encode(tokenizer, prompt)
+    # Some tokenizers write the start of a text differently, so the reply is read in its place where that is possible.
+    whole = encode(tokenizer, prompt + written)
+    return ids, whole[len(ids) :] if whole[: len(ids)] == ids else encode(tokenizer, written)
+
+
+def tokenize_example(
+    tokenizer: PreTrainedTokenizerBase,
+    question: str,
+    answer: str | None,
+    rationale: str | None = None,
+    num_thoughts: int | None = None,
+    *,
+    earlier_turns: Turns = (),
+    kind: str | None = None,
+) -> Example:
+    """Tokenize one training row: the prompt that inference sees, then the reply as the chat template writes it.
+
+    Args:
+        tokenizer: `model.tokenizer`, which places the slots.
+        question: The last user turn.
+        answer: The gold answer. With None, `rationale` is the whole reply, and nothing is added to it.
+        rationale: The reasoning that comes before the answer.
+        num_thoughts: The number of slots. Default: the model's.
+        earlier_turns: The system prompt and the turns before the question, as in a chat.
+        kind: The kind of answer. A `text`, `label` or `json` answer with no rationale is the whole reply, and any
+            other is stated as `The answer is X.` Default: judged from the answer, as it is for `number` too.
+
+    Returns:
+        `input_ids`, `attention_mask` and `labels`. The labels cover the reply and its end-of-turn token.
+    """
+    if SLOT_TOKEN not in (tokenizer.chat_template or ""):
+        raise ValueError("This tokenizer places no slots. Use `model.tokenizer`, not the backbone's own.")
+    reply = format_reply(None, rationale) if answer in (None, "") else gold_reply(str(answer), rationale, kind)
+    if not reply:
+        raise ValueError("A training example needs an answer or a rationale.")
+    check_text(reply, "the reply")
+    text, end = prompt_text(tokenizer, question, num_thoughts, earlier_turns or ()), end_of_turn_id(tokenizer)
+    prompt, labels = reply_ids(
+        tokenizer, text, [*(earlier_turns or ()), {"role": "user", "content": question}], reply, end
+    )
+    ids = [*prompt, *labels, end]
+    return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [IGNORED] * len(prompt) + [*labels, end]}
+
+
+_OPENINGS, _CLOSINGS = (*THINKING_BLOCKS, "<|channel|>"), tuple(THINKING_BLOCKS.values())
+# Gemma 4 names its channel after the marker.
+_OPENING = re.compile(rf"({'|'.join(map(re.escape, THINKING_BLOCKS))})(?:(?<=channel>)thought)?\s*")
+
+
+def opened_thinking(prompt: str) -> str:
+    """The end of `prompt` if it leaves a thinking block open, as DeepSeek's does. Otherwise the empty string."""
+    start = max(map(prompt.rfind, THINKING_BLOCKS))
+    ending = prompt[start:].replace(SLOT_TOKEN, "") if start >= 0 else ""
+    return ending if _OPENING.fullmatch(ending) else ""
+
+
+def reply_as_written(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]], reply: str, end: str) -> str:
+    """What follows the prompt for `chat` when the backbone gives `reply`, up to the token `end`."""
+    prompt, specials = chat_text(tokenizer, chat, num_thoughts=0), special_tokens(tokenizer)
+    opened = _OPENING.match(opened_thinking(prompt))
+    if reply.startswith(_OPENINGS):
+        # Templates drop or refuse thinking inside a message, so a reply that has its own stays as it is.
+        reply = escape(reply, [token for token in specials if token not in THINKING_MARKERS])
+        if prompt.rstrip().endswith(_CLOSINGS):  # thinking is turned off
+            return after_thinking(reply) or reply
+        return reply.removeprefix(opened[1]).removeprefix(opened[0].removeprefix(opened[1])) if opened else reply
+    answered = [*chat, {"role": "assistant", "content": reply}]
+    whole = chat_text(tokenizer, answered, num_thoughts=0, add_generation_prompt=False)
+    written, ended, _ = whole.removeprefix(prompt).partition(end)
+    if whole.startswith(prompt) and ended:
+        return written
+    # The template writes a finished turn without the thinking block that its prompt opens.
+    closing = THINKING_BLOCKS[opened[1]] if opened else ""
+    if opened and opened[1] == "<think>" and opened[0].endswith("\n"):
+        closing = f"\n{closing}\n\n"
+    return closing + escape(reply, specials)
+
+
+class ReplyDecoder:
+    """Ids to text, without special tokens but for those that mark where the thinking starts and ends."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        specials = {token.content: i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        thinks = any(marker in specials for marker in (*_OPENINGS, *_CLOSINGS))
+        self._dropped = {i for text, i in specials.items() if text not in THINKING_MARKERS} if thinks else None
+
+    def __call__(self, ids: Sequence[int]) -> str:
+        if self._dropped is None:
+            return decode(self.tokenizer, list(ids), skip_special_tokens=True)
+        return decode(self.tokenizer, [i for i in ids if i not in self._dropped])

@@ -1,1 +1,0 @@
-"""Result folders as tables, plots, a page and a part of the model card."""

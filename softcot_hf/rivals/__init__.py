@@ -1,0 +1,1 @@
+"""The methods that SoftCoT is measured against: SoftCoT++, prompt tuning, LoRA and Coconut."""

@@ -1,0 +1,51 @@
+"""The scorers as an `evaluate.Metric`. It is local, so it needs no Hub."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+import evaluate
+
+from . import infer_kind, label_set, make_scorer
+from .text import ChrfScorer, are_written
+
+
+class AnswerAccuracy(evaluate.Metric):
+    """`AnswerAccuracy().compute(predictions=replies, references=answers, kind="number")`"""
+
+    def _info(self) -> evaluate.MetricInfo:
+        return evaluate.MetricInfo(
+            description="The share of replies whose extracted answer equals the reference.",
+            citation="",
+            inputs_description=(
+                "predictions: The replies. references: The right answers. kind: The kind of answer. Default: inferred "
+                "from the references. labels: The set of labels, for the kind label. Default: those of the references."
+            ),
+            features=datasets.Features(predictions=datasets.Value("string"), references=datasets.Value("string")),
+        )
+
+    def _compute(
+        self,
+        predictions: list[str],
+        references: list[str],
+        kind: str | None = None,
+        labels: Sequence[str] | None = None,
+    ) -> dict[str, Any]:
+        if not references:
+            raise ValueError("There are no replies to mark.")
+        scorer = make_scorer(kind or ("label" if labels else infer_kind(references)), labels or label_set(references))
+        if are_written([{"answer": gold, "kind": scorer.name} for gold in references]):
+            scorer = ChrfScorer()
+        marks = []
+        for index, (reply, gold) in enumerate(zip(predictions, references, strict=True)):
+            try:
+                scorer.check({"answer": gold})
+            except ValueError as error:
+                raise ValueError(f"references[{index}]: {error}") from None
+            marks += scorer.mark([reply], {"answer": gold})
+        return {
+            "accuracy": sum(mark.score == 1 for mark in marks) / len(marks),
+            **({"chrf": sum(mark.score for mark in marks) / len(marks)} if scorer.metric else {}),
+            "unparsed": sum(not mark.parsed for mark in marks) / len(marks),
+            **scorer.figures([(mark.answer, gold) for mark, gold in zip(marks, references, strict=True)]),
+        }

@@ -1,0 +1,174 @@
+"""The interface that every scorer has."""
+
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..prompting.texts import format_reply
+
+# What opens a block of thinking, and what closes it.
+THINKING_BLOCKS = {
+    "<think>": "</think>",  # Qwen3, DeepSeek, SmolLM3
+    "<|channel>": "<channel|>",  # Gemma 4
+    "[THINK]": "[/THINK]",  # Magistral
+    "<seed:think>": "</seed:think>",  # Seed-OSS
+}
+# Decoded text must keep these, even where the tokenizer counts them as special tokens. The last four are gpt-oss's.
+THINKING_MARKERS = (*THINKING_BLOCKS, *THINKING_BLOCKS.values(), "<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+
+_FINAL_CHANNEL = re.compile(r"<\|channel\|>\s{0,3}final\b.{0,60}?<\|message\|>")
+_END_OF_MESSAGE = re.compile(r"<\|(?:end|return)\|>")
+
+
+def after_thinking(reply: str) -> str | None:
+    """Remove a reply's thinking: a block, which the prompt may have opened, or gpt-oss's other channels.
+
+    Args:
+        reply: The reply, with its `THINKING_MARKERS`.
+
+    Returns:
+        What follows the thinking, or None if the thinking never ends. A reply with no thinking is returned whole.
+    """
+    if "<|channel|>" in reply:
+        _, *finals = _FINAL_CHANNEL.split(reply)
+        if not finals:
+            return None
+        reply = finals[-1].lstrip()
+    for closing in THINKING_BLOCKS.values():
+        if closing in reply:
+            reply = reply.rpartition(closing)[2].lstrip()
+    if any(opening in reply for opening in THINKING_BLOCKS):
+        return None
+    return _END_OF_MESSAGE.split(reply, maxsplit=1)[0]
+
+
+Row = dict[str, Any]
+SCORERS: dict[str, type["Scorer"]] = {}
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+def shown(value: object) -> str:
+    """A value as a message quotes it: short, and on one line."""
+    return " ".join(_SHORT.repr(value).splitlines())
+
+
+def gold_answers(row: Row) -> list[str]:
+    return [row["answer"], *(row.get("aliases") or ())]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """What one reply earned: the answer that it votes with, a score from 0 to 1, and whether it gave an answer."""
+
+    answer: str | None
+    score: float
+    parsed: bool
+
+
+class Scorer:
+    """Turns replies into answers, scores and votes.
+
+    A subclass that sets `name` is registered as that kind. It defines `find` and `normalise`; the rest has defaults.
+    """
+
+    name: str
+    metric: ClassVar[str | None] = None  # the name of the text metric by which a near miss earns part of a point
+    order: ClassVar[int] = 100  # its place in KINDS, which is the order that `infer_kind` tries
+    advice: ClassVar[str] = "Correct it, or choose another kind."  # for a gold answer that cannot be read
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            SCORERS.setdefault(cls.name, cls)
+
+    def __init__(self, labels: Sequence[str] | None = None) -> None:
+        self.labels = labels
+
+    def find(self, text: str) -> str | None:
+        """The answer in the text that follows a reply's thinking."""
+        raise NotImplementedError
+
+    def normalise(self, answer: str) -> str | None:
+        """The spelling that equal answers share, or None if `answer` is not of this kind."""
+        raise NotImplementedError
+
+    def read_gold(self, gold: str) -> str | None:
+        """Like `normalise`, for a gold answer, which may have words around it."""
+        return self.normalise(gold)
+
+    def same(self, answer: str, gold: str) -> bool:
+        """Whether an extracted answer is the gold one."""
+        found = self.normalise(answer)
+        return found is not None and found == self.read_gold(gold)
+
+    def fits(self, answers: Sequence[str]) -> bool:
+        """Whether a column of gold answers should be given this kind."""
+        return all(map(self.normalise, set(answers)))
+
+    def extract(self, reply: str) -> str | None:
+        """The answer that `reply` votes with, or None if it gives none."""
+        text = after_thinking(reply)
+        return None if text is None else self.find(text)
+
+    def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
+        """Score replies to one row.
+
+        Args:
+            replies: The replies, thinking included.
+            row: The row, with its `answer` and any `aliases`.
+
+        Returns:
+            A mark for each reply.
+        """
+        answers = [self.extract(reply) for reply in replies]
+        right = {a for a in set(answers) if a is not None and any(self.same(a, gold) for gold in gold_answers(row))}
+        return [Mark(answer, float(answer in right), answer is not None) for answer in answers]
+
+    def ballots(self, answers: Sequence[str]) -> list[str]:
+        """For each answer, a key that it shares with the answers that equal it."""
+        return [self.normalise(answer) or answer for answer in answers]
+
+    def vote(self, answers: Sequence[str | None]) -> int | None:
+        """Find the commonest answer. None does not vote, and a tie goes to the earliest.
+
+        Args:
+            answers: Each chain's extracted answer.
+
+        Returns:
+            The index of the first chain that gave the winning answer, or None if no chain gave one.
+        """
+        cast = {index: answer for index, answer in enumerate(answers) if answer is not None}
+        ballots = dict(zip(cast, self.ballots(list(cast.values())), strict=True))
+        counts = Counter(ballots.values())
+        return max(ballots, key=lambda index: counts[ballots[index]], default=None)
+
+    def check(self, row: Row) -> None:
+        """Raise a ValueError if a gold answer cannot be read, or would be marked wrong as a reply."""
+        for gold in gold_answers(row):
+            if self.read_gold(gold) is None:
+                raise ValueError(f"the answer {shown(gold)} is not of the kind {self.name}. {self.advice}")
+            if self.mark([self.reply(gold, None)], {"answer": gold})[0].score != 1:
+                raise ValueError(
+                    f"the answer {shown(gold)} would be marked wrong as its own reply under the kind {self.name}. "
+                    "Give the answer alone, or choose another kind."
+                )
+
+    def reply(self, answer: str, rationale: str | None) -> str:
+        """The gold reply, to train on or to show as a worked example."""
+        return format_reply(answer, rationale)
+
+    def value(self, answer: str) -> Any:
+        """A gold answer as the JSON value whose fields the `probes` projector learns."""
+        return answer
+
+    def instruction(self) -> str:
+        """What an untrained baseline must be told about the form of the answer."""
+        return ""
+
+    def figures(self, pairs: Sequence[tuple[str | None, str]]) -> dict[str, Any]:
+        """Figures to report beside accuracy, from each question's (answer, gold answer)."""
+        return {}

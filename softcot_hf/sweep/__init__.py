@@ -1,1 +1,0 @@
-"""A grid of methods and settings: its cells, their figures, and their table and plots."""
