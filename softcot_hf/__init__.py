@@ -1,11 +1,9 @@
 """SoftCoT for Hugging Face transformers. Importing this package registers it with the Auto classes."""
 
-import sys
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import moved
+from . import modeling_softcot  # noqa: F401 (it registers the Auto classes)
 
 if TYPE_CHECKING:
     from .checkpoints.convert import convert_projection
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
         train_self_distill,
     )
 
-_COMMAND = "softcot"
 __version__ = "0.1.0"
 __all__ = [
     "AnswerAccuracy",
@@ -62,15 +59,15 @@ __all__ = [
 # Each name loads on first use, because some bring in `datasets`, `evaluate` or scipy.
 _MODULES = {
     ".configuration_softcot": ["SoftCoTConfig"],
-    ".convert": ["convert_projection"],
+    ".checkpoints.convert": ["convert_projection"],
     ".evaluation": ["evaluate_model", "export_mean_thoughts"],
-    ".evaluation.metric": ["AnswerAccuracy"],
+    ".scoring.metric": ["AnswerAccuracy"],
     ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
-    ".processing.examples": ["tokenize_example"],
+    ".prompting.examples": ["tokenize_example"],
     ".scoring": ["extract_answer", "is_correct"],
-    ".solving": ["Chain", "Solution"],
-    ".tasks": ["load_task"],
-    ".tasks.source": ["DataSource"],
+    ".engine.solver": ["Chain", "Solution"],
+    ".data": ["load_task"],
+    ".data.source": ["DataSource"],
     ".training": [
         "fit_probes",
         "recipe_settings",
@@ -83,22 +80,8 @@ def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
             return getattr(import_module(module, __name__), name)
-    if f"{__name__}.{name}" in moved.MOVED or name == "answers":
-        return import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-def _starting_the_command() -> bool:
-    """The command imports the model itself, once it knows that it has more to do than print its help."""
-    program = Path(sys.argv[0]).name.removesuffix(".exe") if sys.argv else ""
-    as_module = program == "-m" and sys.orig_argv[-len(sys.argv)] == __name__
-    return as_module or program == _COMMAND
-
-
-moved.install()
-if not _starting_the_command():
-    import_module(".modeling_softcot", __name__)  # which registers the Auto classes

@@ -19,7 +19,6 @@ from .engine.int8 import int8_copy
 from .engine.kernels import use_fast_linears, use_lean_layers
 from .engine.prefill import last_states
 from .methods import NUM_THOUGHTS, THOUGHT_POSITION, Method, Question, Setting, ThoughtMethod
-from .probes.projector import ProbedSoftCoT
 from .prompting.reader import QuestionReader
 from .prompting.texts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, PLACEHOLDER
 from .upstream import input_device
@@ -238,6 +237,8 @@ class SoftCoT(AssistedMethod):
 
     @classmethod
     def variant(cls, config: SoftCoTConfig) -> type[Method]:
+        from .probes.projector import ProbedSoftCoT
+
         return ProbedSoftCoT if config.projector_init == PROBES else cls
 
     def states(self, questions: Sequence[str], count: int) -> Tensor:

@@ -1,15 +1,19 @@
-"""The trained methods: what fills the slots or tunes the backbone. Each module here that names one adds it."""
+"""The trained methods, by name, in the order of tables and help."""
 
-from importlib import import_module
-from pkgutil import iter_modules
+from .methods import Method
+from .projectors import SoftCoT
+from .rivals.coconut import Coconut
+from .rivals.lora import LoRA
+from .rivals.prompt_tuning import PromptTuning
+from .rivals.softcot_plus import SoftCoTPlusPlus
 
-from .methods import REGISTERED, Method, Question, Setting, ThoughtMethod
-
-for _module in iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
-
-METHODS = dict(sorted(REGISTERED.items(), key=lambda item: item[1].order))
-__all__ = ["METHODS", "Method", "Question", "Setting", "ThoughtMethod", "method_class"]
+METHODS: dict[str, type[Method]] = {
+    "softcot": SoftCoT,
+    "softcot++": SoftCoTPlusPlus,
+    "coconut": Coconut,
+    "lora": LoRA,
+    "prompt-tuning": PromptTuning,
+}
 
 
 def method_class(name: str) -> type[Method]:

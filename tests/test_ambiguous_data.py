@@ -9,6 +9,7 @@ from pyarrow import parquet
 
 from softcot_hf import DataSource, is_correct, load_task
 from softcot_hf.data.source import rows_fingerprint
+from softcot_hf.migrations_rows import rows_of_stored_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -133,7 +134,7 @@ def test_a_mark_that_joins_no_labels_is_part_of_a_name():
 def test_a_folder_that_began_with_unsorted_labels_goes_on_with_them():
     old = [{"id": "1", "question": "Ticket 0", "answer": '["b","a"]', "rationale": None, "kind": "json"}]
     with pytest.warns(UserWarning, match="begun with the labels"):
-        assert DataSource(column("labels", ["b", "a"])).rows_as_begun("test", rows_fingerprint(old)) == old
+        assert rows_of_stored_run(DataSource(column("labels", ["b", "a"])), "test", rows_fingerprint(old)) == old
 
 
 def test_keys_that_arrow_fills_in_are_no_part_of_an_answer(tmp_path):

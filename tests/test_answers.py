@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from softcot_hf import AnswerAccuracy, extract_answer, is_correct
-from softcot_hf.answers import KINDS, infer_kind, vote
+from softcot_hf.scoring import KINDS, infer_kind, make_scorer
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_a_huge_degenerate_reply_does_not_hide_its_answer(kind):
 
 
 def test_equal_answers_vote_together_and_a_tie_goes_to_the_earliest():
-    assert vote(["7", None, None, None, "18", "18.0"], "number") == "18"
-    assert vote(["3", "4", "4", "3"], "number") == "3"
-    assert vote([None], "number") is None
+    assert make_scorer("number").vote(["7", None, None, None, "18", "18.0"]) == 4
+    assert make_scorer("number").vote(["3", "4", "4", "3"]) == 0
+    assert make_scorer("number").vote([None]) is None
 
 
 def test_the_kind_is_the_narrowest_that_holds_every_answer():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from softcot_hf.scoring import KINDS, Mark, function_scorer
+from softcot_hf.scoring import KINDS, Mark
+from softcot_hf.scoring.marking import function_scorer
 
 ROW = {"id": "r7", "question": "Say it.", "answer": "", "columns": {"words": ["a", "b"], "question": "raw"}}
 

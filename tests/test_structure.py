@@ -21,16 +21,13 @@ PACKAGE = ROOT / "softcot_hf"
 LAYERS = [
     ["__init__", "__main__"],
     ["cli", "serving"],
-    ["sweep", "report"],
-    ["training"],
-    ["evaluation", "convert", "inspection"],
-    ["modeling_softcot", "pretrained_softcot", "earlier_names", "saving"],
-    ["methods"],
-    ["solving", "probing"],
+    ["experiments"],
+    ["training", "evaluation"],
+    ["modeling_softcot", "checkpoints", "earlier_names"],
+    ["registry", "projectors", "probes", "rivals", "methods"],
     ["engine"],
-    ["attention", "processing", "tasks"],
-    ["scoring", "answers"],
-    ["configuration_softcot", "prompts", "results", "upstream", "moved"],
+    ["prompting", "data", "scoring", "results", "migrations_rows"],
+    ["configuration_softcot", "upstream", "flags"],
 ]
 FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 

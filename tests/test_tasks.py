@@ -13,6 +13,7 @@ from softcot_hf import DataSource, load_task
 from softcot_hf.data import files
 from softcot_hf.data.source import as_source, rows_fingerprint
 from softcot_hf.data.splits import fingerprint, hold_out_rows, row_key
+from softcot_hf.migrations_rows import rows_of_stored_run
 
 ROWS = [
     {"question": 'Which agent is "Bond", in digits?\nThree of them.', "answer": "007", "rationale": "Café talk."},
@@ -225,12 +226,12 @@ def test_a_stored_folder_goes_on_with_the_rows_that_it_began_with():
 
     records = [{"question": f"Ticket {i}", "answer": ("billing", "refund")[i % 2]} for i in range(20)]
     source, old = as_source(records), begun(records, "text")
-    assert source.rows("test") == begun(records, "label") == source.rows_as_begun("test", "another")
-    assert source.rows_as_begun("test", rows_fingerprint(old[:3]), limit=3) == old
-    assert as_source(source, kind="label").rows_as_begun("test", rows_fingerprint(old))[0]["kind"] == "label"
+    assert source.rows("test") == begun(records, "label") == rows_of_stored_run(source, "test", "another")
+    assert rows_of_stored_run(source, "test", rows_fingerprint(old[:3]), limit=3) == old
+    assert rows_of_stored_run(as_source(source, kind="label"), "test", rows_fingerprint(old))[0]["kind"] == "label"
     with pytest.warns(UserWarning, match="begun with only the named columns"):
         with_context = as_source([record | {"context": "From a bank."} for record in records])
-        assert with_context.rows_as_begun("test", rows_fingerprint(old)) == old
+        assert rows_of_stored_run(with_context, "test", rows_fingerprint(old)) == old
 
 
 def test_the_same_words_after_another_chat_are_another_question():

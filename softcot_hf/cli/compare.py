@@ -25,7 +25,6 @@ from ..data.splits import row_key
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from ..engine.samples import process_state
 from ..evaluation.baselines import ANY_QUESTION
-from ..evaluation.options import require_positive
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import WARNING, listed
 from ..experiments import budget
@@ -35,6 +34,7 @@ from ..experiments.grid import Arguments, Cell, Plan, make_plan
 from ..experiments.outputs import COMPARISON_FORMS, COMPARISON_MARK, check_outputs
 from ..experiments.points import is_finished
 from ..experiments.tables import aligned, markdown_table, wrapped
+from ..flags import require_positive
 from ..registry import METHODS
 from ..results import ResultFolder, read_json, refuse_other_settings, sole_run, write_atomically, write_json
 from ..training.data import commonest_kind

@@ -17,7 +17,7 @@ from ..evaluation.verdict import can_export
 from ..experiments.runs import Run
 from ..experiments.tables import run_text
 from ..results import ResultFolder
-from ..scoring import function_scorer
+from ..scoring.marking import function_scorer
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
 

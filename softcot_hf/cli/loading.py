@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig
 from ..checkpoints.config import read_config
 from ..configuration_softcot import DEFAULT_PROMPT_DATE
 from ..engine.samples import process_state
-from ..evaluation.options import option
+from ..flags import option
 from ..modeling_softcot import SoftCoTForCausalLM
 from .parser import Parser, json_object
 

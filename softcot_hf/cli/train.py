@@ -14,7 +14,7 @@ from ..data.rows import Row
 from ..data.source import DataSource
 from ..methods import Setting
 from ..registry import METHODS
-from ..scoring import function_scorer
+from ..scoring.marking import function_scorer
 from ..training import ProjectorTrainer, ProjectorTrainingArguments, RecipeOptions, held_out_losses, train_projector
 from ..training.arguments import refuse_sharding
 from ..training.data import commonest_kind, read_validation_rows

@@ -17,7 +17,7 @@ from .rows import Table
 from .splits import hold_out_rows
 from .stores import MissingSplitError, folder_records, has_splits, memory_records
 from .tasks import TASKS, hub_records, task_records
-from .values import Records, Row, numbered, warn
+from .values import Records, Row, numbered
 
 if TYPE_CHECKING:
     from datasets import Dataset, DatasetDict
@@ -128,48 +128,6 @@ class DataSource:
         if not keep_columns:
             check_answers(table.rows, table.places)
         return self._part(table.rows, split)
-
-    def rows_as_begun(
-        self, split: str, fingerprint: str | None, limit: int | None = None, keep_columns: bool = False
-    ) -> list[Row]:
-        """Read a split for a folder that may have been begun by an earlier release.
-
-        Such a folder goes on under the kind that it began with, and with only the columns that it began with.
-
-        Args:
-            split: As in `rows`.
-            fingerprint: The `rows_fingerprint` that the folder holds, or None for a new folder.
-            limit: How many of the first rows the fingerprint covers. Default: all.
-            keep_columns: As in `rows`.
-
-        Returns:
-            All the split's rows: those that match the fingerprint, or else what `rows` gives.
-        """
-        rows = self.rows(split, keep_columns)
-        if fingerprint is None or keep_columns or rows_fingerprint(rows[:limit]) == fingerprint:
-            return rows
-        if begun := self._matching(rows, fingerprint, limit):
-            return begun
-        for reading in ({"sort_labels": False}, {"only_named": True}):
-            try:
-                earlier = self._part(self._table(split, self.kind, **reading).rows, split)
-            except ValueError:
-                continue
-            if begun := self._matching(earlier, fingerprint, limit):
-                how = "only the named columns" if "only_named" in reading else "the labels"
-                warn(
-                    f"This folder was begun with {how} of {self.name}, as they stand, and goes on so. "
-                    "Use a new folder to read the data as it is read today."
-                )
-                return begun
-        return rows
-
-    def _matching(self, rows: list[Row], fingerprint: str, limit: int | None) -> list[Row] | None:
-        for kind in [self.kind] if self.kind else KINDS:
-            candidates = [row | {"kind": kind} for row in rows]
-            if rows_fingerprint(candidates[:limit]) == fingerprint:
-                return candidates
-        return None
 
     def _table(self, split: str, kind: str | None, keep_columns: bool = False, **reading: Any) -> Table:
         if split not in SPLITS:

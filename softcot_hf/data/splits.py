@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from random import Random
 from typing import Any
 
 MAX_VALIDATION_ROWS = 200
@@ -41,3 +42,10 @@ def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[in
         raise ValueError(f"Cannot hold out {size} of {len(rows)} different questions and still train.")
     held = {key: rows[key] for key in sorted(rows)[:size]}
     return [row for row, key in enumerate(keys) if key not in held], list(held.values())
+
+
+def sample_rows(rows: Sequence[dict[str, Any]], count: int | None) -> list[dict[str, Any]]:
+    """At most `count` of them, in their order. A file may be sorted by its answers, so its start would not do."""
+    if count is None or count >= len(rows):
+        return list(rows)
+    return [rows[index] for index in sorted(Random(0).sample(range(len(rows)), count))]

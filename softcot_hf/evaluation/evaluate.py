@@ -13,6 +13,7 @@ from ..data.splits import hold_out_rows, row_key
 from ..data.tasks import TASKS, MissingSplitError
 from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Solver
+from ..migrations_rows import rows_of_stored_run
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.template import writes_date
 from ..prompting.texts import with_instruction
@@ -81,7 +82,7 @@ def evaluate_model(
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
     models = _models(model, rivals, options.methods)
     begun, keep_columns = folder.stored_settings(), scorer is not None
-    all_rows = source.rows_as_begun(split, begun.get("data"), limit, keep_columns)
+    all_rows = rows_of_stored_run(source, split, begun.get("data"), limit, keep_columns)
     training_rows = _training_rows(source, split, train_data, keep_columns)
     known_labels = model.config.labels or Marking(training_rows).labels or []
     all_rows = _with_labels(all_rows, known_labels, source, limit, begun)
@@ -146,7 +147,7 @@ def mark_results_again(
     """
     begun = folder.stored_settings()
     labels = begun.get("labels") or []
-    all_rows = source.rows_as_begun(options.split, begun["data"], options.limit, scorer is not None)
+    all_rows = rows_of_stored_run(source, options.split, begun["data"], options.limit, scorer is not None)
     all_rows = _with_labels(all_rows, labels, source, options.limit, begun)
     rows, marking = options.choose(all_rows), Marking(all_rows, labels, scorer)
     now = {"data": rows_fingerprint(rows), "scorer": marking.settings()["scorer"]}

@@ -2,25 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from random import Random
 from typing import Any
 
 from ..data.rows import Row
+from ..data.splits import sample_rows
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..flags import option, require_positive
 from .baselines import ALL_METHODS
 
 DEFAULT_METHODS = ("zero-shot", "softcot", "shuffled", "mean")
-
-
-def option(default: Any, help: str) -> Any:
-    """A dataclass field that is also a flag."""
-    return field(default=default, metadata={"help": help})
-
-
-def require_positive(options: Any, *names: str) -> None:
-    for name in names:
-        if (value := getattr(options, name)) is not None and value < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}.")
 
 
 @dataclass
@@ -90,10 +80,3 @@ class EvalOptions(DecodingOptions):
     def choose(self, rows: Sequence[Row]) -> list[Row]:
         """The rows to answer."""
         return sample_rows(rows[: self.limit], self.sample)
-
-
-def sample_rows(rows: Sequence[Row], count: int | None) -> list[Row]:
-    """At most `count` of them, in their order. A file may be sorted by its answers, so its start would not do."""
-    if count is None or count >= len(rows):
-        return list(rows)
-    return [rows[index] for index in sorted(Random(0).sample(range(len(rows)), count))]

@@ -11,8 +11,8 @@ from transformers import DataCollatorForSeq2Seq
 
 from ..data.rows import Row
 from ..data.source import DataSource
+from ..data.splits import sample_rows
 from ..evaluation.evaluate import evaluate_model
-from ..evaluation.options import sample_rows
 from ..evaluation.verdict import BASELINE, FEW_SHOT
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..registry import METHODS

@@ -18,7 +18,8 @@ from ..evaluation.summary import (
 )
 from ..evaluation.verdict import BASELINE
 from ..results import SAMPLES_NAME, ResultFolder, Sample
-from ..scoring import Scorer, function_scorer, make_scorer
+from ..scoring import Scorer, make_scorer
+from ..scoring.marking import function_scorer
 from .grid import Cell, Plan
 
 _COLUMNS = ("backbone", "assistant", "method", "task", "chains", "accuracy")

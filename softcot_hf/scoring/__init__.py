@@ -3,13 +3,11 @@
 To add a kind, add a module to this package with a subclass of `Scorer` that sets `name` and `order`.
 """
 
-import pkgutil
 from collections.abc import Iterable, Sequence
-from importlib import import_module
 
 from ..prompting.texts import format_reply
+from . import choice, json, math, number  # noqa: F401
 from .label import label_set
-from .marking import function_scorer
 from .scorer import SCORERS, THINKING_MARKERS, Mark, Scorer, after_thinking
 from .text import SHORT_ANSWER, count_words
 
@@ -21,7 +19,6 @@ __all__ = [
     "after_thinking",
     "check_kind",
     "extract_answer",
-    "function_scorer",
     "gold_reply",
     "infer_kind",
     "is_correct",
@@ -29,8 +26,6 @@ __all__ = [
     "make_scorer",
 ]
 
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
 
 KINDS = tuple(sorted(SCORERS, key=lambda kind: SCORERS[kind].order))
 

@@ -10,9 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..data.rows import Row
 from ..prompting.texts import format_reply
-from . import Scorer, function_scorer, label_set, make_scorer
+from . import label_set, make_scorer
 from .scorer import Mark, Row, Scorer, after_thinking, shown
 from .text import ChrfScorer, are_written
 

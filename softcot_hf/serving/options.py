@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..evaluation.options import option, require_positive
+from ..flags import option, require_positive
 
 
 @dataclass

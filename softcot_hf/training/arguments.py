@@ -11,7 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from ..engine.samples import LONG_WAIT
-from ..evaluation.options import option, require_positive
+from ..flags import option, require_positive
 from ..upstream import use_one_gpu
 
 SKETCH_STEPS = 24

@@ -15,12 +15,12 @@ from ..checkpoints.hub import prepare_repo, repo_name
 from ..checkpoints.model_folder import holds_our_model, stored_questions
 from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
-from ..data.splits import row_key
+from ..data.splits import row_key, sample_rows
 from ..engine.samples import wait_for_everyone
 from ..engine.solver import Solver
 from ..evaluation.evaluate import prompt_settings
-from ..evaluation.options import sample_rows
 from ..evaluation.preview import show_first_row
+from ..migrations_rows import rows_of_stored_run
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED
 from ..prompting.template import decode
@@ -214,7 +214,7 @@ def pick_recipe(
 
 
 def _read_rows(source: DataSource, model: SoftCoTForCausalLM, begun: dict[str, Any], keep_columns: bool) -> list[Row]:
-    rows = source.rows_as_begun("train", begun.get("data"), keep_columns=keep_columns)
+    rows = rows_of_stored_run(source, "train", begun.get("data"), keep_columns=keep_columns)
     if source.kind is not None:
         return rows
     if begun and "backbone_fingerprint" not in begun:

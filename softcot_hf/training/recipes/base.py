@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from transformers import TrainingArguments
 
 from ...data.rows import Row
-from ...evaluation.options import option, require_positive
+from ...flags import option, require_positive
 from ...methods import Method
 from ...prompting.examples import Example, tokenize_example
 from ...prompting.reader import context_length

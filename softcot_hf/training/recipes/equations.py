@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...data.rows import Row
 from ...data.source import rows_fingerprint
-from ...evaluation.options import option
+from ...flags import option
 from ...methods import Method
 from ...prompting.examples import Example, tokenize_example
 from ...prompting.template import encode

@@ -16,7 +16,7 @@ from transformers import TrainingArguments
 
 from ...data.rows import Row
 from ...engine.solver import Chain, Solver
-from ...evaluation.options import option
+from ...flags import option
 from ...prompting.examples import IGNORED, Example
 from ..clock import Workload
 from ..trainer import ProjectorTrainer

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ...data.rows import Row
-from ...evaluation.options import option, require_positive
 from ...evaluation.verdict import BASELINE
+from ...flags import option, require_positive
 from ...methods import Method
 from ...prompting.examples import Example
 from ...results import ResultFolder, Sample
