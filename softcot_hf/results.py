@@ -11,6 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from .migrations_results import methods_to_answer_again, upgrade_result_settings, upgrade_sample
+
 FORMAT_VERSION = 1
 SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"
 _FIELDS = {"method", "seed", "id", "gold", "answer", "correct", "chains"}
@@ -48,11 +50,13 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write `content` atomically, with the format's version."""
     text = json.dumps({"format_version": FORMAT_VERSION} | content, indent=2, ensure_ascii=False)
     write_atomically(path, text + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read what `write_json` wrote, and refuse a damaged file or a newer format."""
     try:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
@@ -66,6 +70,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def refuse_other_settings(folder: Path, stored: dict[str, Any], settings: dict[str, Any], remedy: str) -> None:
+    """Raise if any of the `stored` settings has another value in `settings`."""
     settings = json.loads(json.dumps(settings))
     changed = [
         f"{key} was {stored[key]!r}, now {settings.get(key)!r}" for key in stored if stored[key] != settings.get(key)
@@ -92,6 +97,8 @@ def sole_run(folder: Path) -> Iterator[None]:
 
 
 class ResultFolder:
+    """The settings and the samples of one evaluation. What is read from it has today's form."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._samples = self.path / SAMPLES_NAME
@@ -101,23 +108,30 @@ class ResultFolder:
         found = [read_json(path) for name in (SETTINGS_NAME, SUMMARY_NAME) if (path := self.path / name).exists()]
         if not found or not {"settings", "about"} <= found[0].keys():
             raise FileNotFoundError(f"{self.path} has no {SETTINGS_NAME} or {SUMMARY_NAME} from `softcot eval`.")
-        return {key: found[0][key] for key in ("settings", "about")}
+        return {"settings": upgrade_result_settings(found[0]["settings"]), "about": found[0]["about"]}
 
     def stored_settings(self) -> dict[str, Any]:
-        """The settings of the run that was begun here, or none if there is no such run."""
-        begun = any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME))
-        return self.header()["settings"] if begun else {}
+        """The settings of the run in this folder. They are empty if there is no run."""
+        has_run = any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME))
+        return self.header()["settings"] if has_run else {}
 
     def claim(self, settings: dict[str, Any], about: dict[str, Any], implied: dict[str, Any] | None = None) -> None:
         """Start a run here, or check that the one here is the same. A setting that it lacks has its `implied` value."""
+        outdated: set[str] = set()
         if stored := self.stored_settings():
-            implied = implied or {}
-            refuse_other_settings(self.path, implied | stored, implied | settings, "Choose another --output-dir.")
-        if not (self.path / SETTINGS_NAME).exists():
+            stored, wanted = ((implied or {}) | own for own in (stored, upgrade_result_settings(settings)))
+            refuse_other_settings(self.path, stored, wanted, "Choose another --output-dir.")
+            if outdated := methods_to_answer_again(stored, wanted, self.samples()):
+                self.revise(lambda sample: None if sample["method"] in outdated else sample)
+        if outdated or not (self.path / SETTINGS_NAME).exists():
             write_json(self.path / SETTINGS_NAME, {"settings": settings, "about": about})
 
     def samples(self) -> Iterator[Sample]:
-        """The whole lines. A last line with no line break was cut short by a kill."""
+        """The finished samples, in the order that they were stored."""
+        return map(upgrade_sample, self._lines())
+
+    def _lines(self) -> Iterator[Sample]:
+        """The whole lines, as they are stored. A last line with no line break was cut short by a kill."""
         if not self._samples.exists():
             return
         with self._samples.open("rb") as lines:
@@ -138,15 +152,19 @@ class ResultFolder:
         if any(header["about"].get(name) != value for name, value in about.items()):
             write_json(self.path / SETTINGS_NAME, header | {"about": header["about"] | about})
 
-    def revise(self, change: Callable[[Sample], Sample]) -> None:
-        """Change all the samples or, after an error or a kill, none. Nothing may append meanwhile."""
+    def revise(self, change: Callable[[Sample], Sample | None]) -> None:
+        """Change all the samples or, after an error or a kill, none. Nothing may append meanwhile.
+
+        `change` takes each sample as it is stored, and gives None to drop it.
+        """
         partial, changed = self.path / f".{SAMPLES_NAME}.partial", False
         try:
             with writing_to(self._samples), partial.open("wb") as file:
-                for sample in self.samples():
+                for sample in self._lines():
                     revised = change(sample)
                     changed |= revised != sample
-                    file.write(json.dumps(revised).encode() + b"\n")
+                    if revised is not None:
+                        file.write(json.dumps(revised).encode() + b"\n")
             if changed:
                 write_json(self.path / SETTINGS_NAME, self.header())  # which may have been in the summary alone
                 (self.path / SUMMARY_NAME).unlink(missing_ok=True)

@@ -167,3 +167,27 @@ def test_lm_eval_gets_the_same_replies(model, saved, python, questions, tmp_path
     (logged,) = tmp_path.glob("out/*/samples_own*.jsonl")
     replies = [json.loads(line)["resps"][0][0] for line in logged.read_bytes().splitlines()]
     assert replies == [reply(model, prompt(model, question), question) for question in QUESTIONS]
+
+
+@pytest.mark.parametrize("kept", [3, 5])
+def test_few_shot_with_earlier_prompts_is_kept_if_finished_and_otherwise_written_again(model, data, tmp_path, kept):
+    def run():
+        options = {"train_data": data, "num_examples": 1, "limit": 5, "max_new_tokens": 2}
+        evaluate_model(model, "demo", out, methods=["zero-shot", "few-shot"], **options)
+        return texts(out, "zero-shot"), texts(out, "few-shot")
+
+    def stop_after(count):
+        found = samples(out)  # few-shot's come first
+        old = [sample | {"chains": [sample["chains"][0] | {"text": "Old."}]} for sample in found[:count] + found[5:]]
+        write_rows(out / "samples.jsonl", old)
+
+    out = tmp_path / "out"
+    _, fresh = run()
+    stop_after(kept)
+    header = json.loads((out / "settings.json").read_text())
+    del header["settings"]["verbatim_examples"]
+    (out / "settings.json").write_text(json.dumps(header))
+    assert run() == (["Old."] * 5, ["Old."] * 5 if kept == 5 else fresh)
+    if kept < 5:  # the folder has today's prompts now, so a second stop loses nothing
+        stop_after(kept)
+        assert run()[1] == ["Old."] * kept + fresh[kept:]

@@ -87,7 +87,6 @@ def evaluate_model(
     known_labels = model.config.labels or Marking(training_rows).labels or []
     all_rows = _with_labels(all_rows, known_labels, source, limit, begun)
     rows, marking = options.choose(all_rows), Marking(all_rows, known_labels, scorer)
-    marking.verbatim_examples = begun.get("verbatim_examples", not begun)
     examples = (training_rows or _borrowed_examples(source, all_rows)) if "few-shot" in models else []
     if len(kinds := {row["kind"] for row in rows}) == 1 and kinds <= _WORDED:
         examples = [row | {"kind": rows[0]["kind"]} if row["kind"] in _WORDED else row for row in examples]
@@ -278,7 +277,7 @@ def result_settings(
         settings["hint_tokens"] = first.hint_tokens
     if any(isinstance(contender, FewShot) for contender in own):
         settings |= {"num_examples": first.num_examples, "worked_examples": rows_fingerprint(first.worked_examples)}
-        settings["verbatim_examples"] = first.marking.verbatim_examples
+        settings["verbatim_examples"] = True
     rivals = {name: contender.model for name, contender in contenders.items() if contender.model is not model}
     return settings | {"rivals": {name: _rival_settings(rival) for name, rival in rivals.items()}}
 
