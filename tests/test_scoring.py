@@ -1,7 +1,5 @@
 """The kinds number, choice, yes_no and text, thinking, and what all scorers share."""
 
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -293,21 +291,26 @@ def test_the_kind_of_a_column(kind, answers):
     assert infer_kind(iter(answers)) == kind
 
 
-@pytest.mark.slow
-def test_a_new_kind_is_one_new_file(tmp_path):
-    package = tmp_path / "copy_of_package"
-    shutil.copytree(Path(scoring.__file__).parent, package / "scoring")
-    shutil.copy(prompts.__file__, package)
-    (package / "scoring" / "colour.py").write_text(
-        "from .base import Scorer\n"
-        "class ColourScorer(Scorer):\n"
-        "    name, order = 'colour', 45\n"
-        "    def find(self, text): return text.split()[-1]\n"
-        "    def normalise(self, answer): return answer.lower() if answer.startswith('#') else None\n"
-    )
+def test_a_new_kind_is_one_class_and_one_line(monkeypatch):
+    class ColourScorer(scoring.Scorer):
+        name = "colour"
+
+        def find(self, text):
+            return text.split()[-1]
+
+        def normalise(self, answer):
+            return answer.lower() if answer.startswith("#") else None
+
+    assert infer_kind(["#F00"]) == "text"
+    monkeypatch.setitem(scoring.SCORERS, "colour", ColourScorer)
+    assert infer_kind(["#F00"]) == "colour" and is_correct("It is #f00", "#F00", "colour")
+    assert [scorer.name for scorer in scoring.SCORERS.values()] == [*KINDS, "colour"]
+
+
+def test_scoring_imports_no_sympy():
     program = (
-        "import sys; from copy_of_package.scoring import *\n"
-        "print(KINDS[4], infer_kind(['#F00']), is_correct('It is #f00', '#F00', 'colour'), 'sympy' in sys.modules)"
+        "import sys, types; package = sys.modules['softcot_hf'] = types.ModuleType('softcot_hf')\n"
+        f"package.__path__ = [{str(Path(scoring.__file__).parents[1])!r}]\n"  # without the model, which imports torch
+        "from softcot_hf.scoring import infer_kind; print(infer_kind(['x^2']), 'sympy' in sys.modules)"
     )
-    printed = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert printed.split() == [b"colour", b"colour", b"True", b"False"]
+    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"math", b"False"]

@@ -1,18 +1,21 @@
 """Finding the answer in a reply and scoring it: one scorer for each kind of answer, and one for a user's function.
 
-To add a kind, add a module to this package with a subclass of `Scorer` that sets `name` and `order`.
+To add a kind, write a subclass of `Scorer` and give it a line in `SCORERS`.
 """
 
 from collections.abc import Iterable, Sequence
 
 from ..prompting.texts import format_reply
-from . import choice, json, math, number  # noqa: F401
-from .label import label_set
-from .scorer import SCORERS, THINKING_MARKERS, Mark, Scorer, after_thinking
-from .text import SHORT_ANSWER, count_words
+from .choice import ChoiceScorer, LabelScorer, YesNoScorer, label_set
+from .json import JsonScorer, LabelsScorer
+from .math import MathScorer
+from .number import NumberScorer
+from .scorer import THINKING_MARKERS, Mark, Scorer, after_thinking
+from .text import SHORT_ANSWER, TextScorer, count_words
 
 __all__ = [
     "KINDS",
+    "SCORERS",
     "THINKING_MARKERS",
     "Mark",
     "Scorer",
@@ -26,14 +29,24 @@ __all__ = [
     "make_scorer",
 ]
 
-
-KINDS = tuple(sorted(SCORERS, key=lambda kind: SCORERS[kind].order))
+# The scorer of each kind, in the order in which `infer_kind` tries them.
+SCORERS: dict[str, type[Scorer]] = {
+    "number": NumberScorer,
+    "choice": ChoiceScorer,
+    "yes_no": YesNoScorer,
+    "text": TextScorer,
+    "math": MathScorer,
+    "label": LabelScorer,
+    "json": JsonScorer,
+    "labels": LabelsScorer,
+}
+KINDS = tuple(SCORERS)
 
 
 def check_kind(kind: str) -> None:
     """Raise a ValueError unless `kind` is one of `KINDS`."""
-    if kind not in KINDS:
-        raise ValueError(f"Unknown answer kind {kind!r}. Choose from {', '.join(KINDS)}.")
+    if kind not in SCORERS:
+        raise ValueError(f"Unknown answer kind {kind!r}. Choose from {', '.join(SCORERS)}.")
 
 
 def make_scorer(kind: str, labels: Sequence[str] | None = None) -> Scorer:
@@ -60,7 +73,7 @@ def infer_kind(answers: Iterable[str]) -> str:
         The first of `KINDS` that fits the column, or else `text`.
     """
     column = [answer.strip() for answer in answers]
-    return next((kind for kind in KINDS if make_scorer(kind).fits(column)), "text")
+    return next((kind for kind in SCORERS if make_scorer(kind).fits(column)), "text")
 
 
 def gold_reply(answer: str, rationale: str | None, kind: str | None = None) -> str:
@@ -69,8 +82,8 @@ def gold_reply(answer: str, rationale: str | None, kind: str | None = None) -> s
     Args:
         answer: The gold answer.
         rationale: The reasoning that comes before it.
-        kind: One of `KINDS`. With None, or with `number`, which a model has until it is told another, the answer
-            itself decides.
+        kind: One of `KINDS`. With None, the form of the answer decides. So it does with `number`, because that is
+            a model's kind until it is given another.
 
     Returns:
         The rationale and `The answer is X.` With no rationale, a text, a label or JSON is the whole reply.

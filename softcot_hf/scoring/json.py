@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .scorer import Scorer
-from .statements import STATEMENT, last, parts, statements
+from .statements import STATEMENT, last, reply_parts, statements
 from .text import FENCE
 
 MAX_DEPTH = 100
@@ -63,11 +63,10 @@ class JsonScorer(Scorer):
     """Answers are equal as values: spacing, the order of keys and 1 against 1.0 do not matter."""
 
     name = "json"
-    order = 70
     advice = f"Write valid JSON, with double quotes and at most {MAX_DEPTH} levels, or choose the kind text."
 
     def find(self, text: str) -> str | None:
-        return _canonical(text) or next(filter(None, map(self._in_prose, parts(text))), None)
+        return _canonical(text) or next(filter(None, map(self._in_prose, reply_parts(text))), None)
 
     def _in_prose(self, text: str) -> str | None:
         # A statement counts only outside the JSON, whose keys and strings may say "answer" too.
@@ -124,7 +123,6 @@ class LabelsScorer(JsonScorer):
     """Lists are equal if they have the same items, in any order."""
 
     name = "labels"
-    order = 75
     advice = 'Write a JSON list, such as ["billing", "repair"], or choose another kind.'
 
     def normalise(self, answer: str) -> str | None:

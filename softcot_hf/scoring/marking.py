@@ -16,7 +16,7 @@ from .scorer import Mark, Row, Scorer, after_thinking, shown
 from .text import ChrfScorer, are_written
 
 
-def _described(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
@@ -29,7 +29,7 @@ def _as_score(value: Any) -> float | None:
 
 
 class FunctionScorer(Scorer):
-    """Scores come from the function, and a reply votes with all of its text after the thinking."""
+    """Scores replies with a user's function. In a vote, a reply's answer is all of its text after the thinking."""
 
     def __init__(self, function: Callable[..., Sequence[float | None]]) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class FunctionScorer(Scorer):
         named = getattr(function, "func", function)  # functools.partial has no name of its own
         self.name = getattr(named, "__name__", type(named).__name__)
         self._parameters = inspect.signature(function).parameters
-        self.fingerprint: str | None = None  # of its source, which tells two scorers of one name apart
+        self.fingerprint: str | None = None  # a hash of its source, which tells two functions of one name apart
         with suppress(OSError, TypeError):
             self.fingerprint = hashlib.sha256(inspect.getsource(named).encode()).hexdigest()[:16]
 
@@ -67,7 +67,7 @@ class FunctionScorer(Scorer):
         try:
             returned = self.function(**arguments)
         except (Exception, SystemExit) as error:  # a scorer that runs a model's code may meet exit()
-            raise self._error(row, f"raised {_described(error)}") from error
+            raise self._error(row, f"raised {_describe_error(error)}") from error
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(completions):
             raise self._error(row, f"returned {shown(values)}, not a list of {len(completions)} scores")
@@ -93,7 +93,7 @@ class FunctionScorer(Scorer):
         return "\n".join(filter(None, [(rationale or "").strip(), answer]))
 
 
-def _load(location: str) -> Any:
+def _load_function(location: str) -> Any:
     file, _, name = location.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise ValueError(f"Give the scorer as file.py:function, not {location!r}.")
@@ -111,7 +111,7 @@ def _load(location: str) -> Any:
         linecache.cache.pop(spec.origin, None)  # nor may `inspect` see the old source
         exec(compile(path.read_bytes(), spec.origin, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise ValueError(f"The scorer's file {file} raised {_described(error)}.") from error
+        raise ValueError(f"The scorer's file {file} raised {_describe_error(error)}.") from error
     if not callable(getattr(module, name, None)):
         raise ValueError(f"The scorer's file {file} has no function {name!r}.")
     return getattr(module, name)
@@ -128,7 +128,7 @@ def function_scorer(function: Callable[..., Sequence[float | None]] | str) -> Fu
     Returns:
         The scorer, named after the function.
     """
-    loaded = _load(function) if isinstance(function, str) else function
+    loaded = _load_function(function) if isinstance(function, str) else function
     if not callable(loaded):
         raise ValueError(f"The scorer must be a function or file.py:function, not {shown(function)}.")
     return FunctionScorer(loaded)
@@ -138,16 +138,18 @@ UserScorer: TypeAlias = Callable[..., Sequence[float]] | str  # a function with 
 
 
 class Marking:
-    """The user's function for every row, if there is one, or else the scorer of each row's kind.
+    """Gives each row its scorer when called: the user's function if there is one, or else that of the row's kind.
 
-    The labels are the `known` ones and the answers of the `rows` of the kind label. Where the `rows` ask for
-    written replies, such as queries or descriptions, all are judged by chrF.
+    Args:
+        rows: All the rows. If they ask for written replies, such as queries or descriptions, all are judged by chrF.
+        known: Labels that a model already has. The answers of rows of the kind label are added to them.
+        function: The user's function, or `file.py:name`.
     """
 
     def __init__(self, rows: Iterable[Row] = (), known: Iterable[str] = (), function: UserScorer | None = None) -> None:
         rows = list(rows)
         answers = [row["answer"] for row in rows if row["kind"] == "label"]
-        self.labels = _united(list(known), answers) if answers else None
+        self.labels = _merge_labels(list(known), answers) if answers else None
         self.function = None if function is None else function_scorer(function)
         self.verbatim_examples = True  # False in a folder whose few-shot began with `The answer is` around each text
         self._scorers: dict[str, Scorer] = {"text": ChrfScorer()} if are_written(rows) else {}
@@ -166,7 +168,7 @@ class Marking:
         return self._of_kind(row["kind"]).instruction()
 
     def settings(self) -> dict[str, Any]:
-        """For a stored folder. A function is recorded by its name alone, and is never imported from there."""
+        """The settings to store. A function is recorded by its name alone, and is never imported from a folder."""
         return {"labels": self.labels, "scorer": self.function and self.function.name}
 
     def _of_kind(self, kind: str) -> Scorer:
@@ -176,7 +178,7 @@ class Marking:
 
 
 def as_labels(rows: Sequence[Row], known: Sequence[str]) -> list[Row]:
-    """`rows` as the kind label, if most of their answers are `known` labels. A few rows do not show their kind."""
+    """Give `rows` the kind label if most of their answers are `known` labels. Few rows cannot show it themselves."""
     answers = [row["answer"] for row in rows]
     if not known or not all(answers):
         return list(rows)
@@ -185,7 +187,7 @@ def as_labels(rows: Sequence[Row], known: Sequence[str]) -> list[Row]:
     return [row | {"kind": "label"} for row in rows] if mostly else list(rows)
 
 
-def _united(known: list[str], answers: list[str]) -> list[str]:
+def _merge_labels(known: list[str], answers: list[str]) -> list[str]:
     """A label that is known keeps its spelling, which is the one that the model was trained to write."""
     new = [label for label in label_set(answers) if len(label_set([*known, label])) > len(known)]
     return sorted([*known, *new])

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from . import math_process
-from .number import NumberScorer
-from .numerals import same_unit, split_unit, without_float_noise
+from .number import SCALES, NumberScorer, without_float_noise
 from .statements import WINDOW, Statement, StatementScorer, last, statements
 
 MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
@@ -35,7 +34,25 @@ _ANGLE = re.compile(r"(\\(?:sin|cos|tan)) ?(\()?(\d+)\^(?:\\circ|\{\\circ\})(?(2
 _NOTATION = re.compile(r"\\(?:[a-zA-Z]{2,}|[$%{])|[\w)]\^[\w{(-]|[√π]|sqrt\(|\A[(\[]-?[\d./]+, ?-?[\d./]+\)\Z")
 _NOT_MATH = re.compile(r'"|[A-Za-z]:\\|\\[dwsb][+*{]|\n\n')  # JSON, a path, a regular expression or prose
 
-_too_slow: set[str] = set()
+_SYMBOLS = r"[cdkm]m|[km]g|m[lL]|ft|lbs?|oz|hrs?|min|sec|mph|[ap]\.?m\.?"
+_UNIT = re.compile(
+    r"(?:\\(?:text(?:rm|normal)?|mbox|mathrm) ?\{(?P<text>[^{}\d\\]{1,60})\}"
+    rf"|(?:(?<=\d) ?|(?<=\}}) |(?<=\\pi) )(?P<symbol>{_SYMBOLS})"
+    r"|(?:(?<=[\d}])|(?<=\\pi)) (?P<words>(?:[A-Za-z]*[aeiou][a-z]*(?<=[a-z]{3})|sq)(?: [a-z]{2,20}){0,3}))"
+    r"(?:(?:\^\{?-?[123]\}?)?"
+    r"(?: ?(?:/|\\cdot) ?\\(?:text|mathrm)\{[^{}\d\\]{1,20}\}(?:\^\{?-?[123]\}?)?){0,3})\Z"
+)
+_ONE_LETTER = re.compile(r"(-?[\d.,]+) ([mghsL])(?:\^\{?[23]\}?)?")  # `5 m`, but not `5m` or `x + 5 m`
+_SCALE = re.compile(rf"(?i)\b({'|'.join(SCALES)})s?\b")
+# These are part of the value.
+_NO_UNIT = re.compile(
+    r"(?i)\A[ei]\Z|\b(?:or|and|not|more|less|least|most|below|dozens?|half|halves|thirds?|[a-z]+[hnrxf]ths?"
+    r"|factorial|pi|sin|cos|tan|log|exp|sqrt|alpha|beta|theta)\b|\A(?:squared|cubed)\Z"
+)
+_SAYS_A_POWER = re.compile(r"\b(?:square|squared|sq|cubic|cubed)\b")
+_IRREGULAR = {"lb": "pound", "oz": "ounce", "foot": "feet"}
+
+_too_slow: set[str] = set()  # expressions on which math-verify ran out of time
 
 
 def _inside(match: re.Match[str]) -> str:
@@ -64,17 +81,48 @@ def _as_latex(expression: str) -> str:
     return _E_NOTATION.sub(r"\1\\times10^{\2}", re.sub(r"√ ?(\d+|[a-z])", r"\\sqrt{\1}", expression))
 
 
+def _split_unit(expression: str) -> tuple[str, str]:
+    """The expression without its unit, and the unit or an empty string. A word such as "million" joins the value."""
+    if plain := _ONE_LETTER.fullmatch(expression):
+        return plain[1], plain[2]
+    match = _UNIT.search(expression)
+    if match is None or not (amount := re.sub(r"(?:\\[,;! ]|[~ ])+\Z", "", expression[: match.start()])):
+        return expression, ""
+    unit = (match["text"] or match["symbol"] or match["words"]).strip()
+    if _NO_UNIT.search(unit) or amount.endswith((*"=+-*/,_^", "\\cdot", "\\times")):
+        return expression, ""
+    if unit in ("percent", "per cent"):
+        return amount + "\\%", ""
+    if tens := sum(SCALES[word.lower()] for word in _SCALE.findall(unit)):
+        amount += f" \\times 10^{{{tens}}}"
+    return amount, _SCALE.sub("", unit).strip()
+
+
+def _same_unit(first: str, second: str) -> bool:
+    """Whether two units may be one: either is left out, or they are spelled alike, or one abbreviates the other."""
+    short, long = sorted(map(_letters, (first, second)), key=len)
+    rest = iter(long)
+    abbreviates = len(long) > 3 and short[:1] == long[:1] and all(letter in rest for letter in short)
+    return not short or short == long or abbreviates
+
+
+def _letters(unit: str) -> str:
+    letters = re.sub(r"\W|(?<=\w\w)s\b", "", _SAYS_A_POWER.sub("", unit.lower()))
+    return _IRREGULAR.get(letters, letters)
+
+
 @functools.lru_cache(maxsize=65_536)
 def _equal(gold: str, answer: str) -> bool:
     if _spelling(gold) == _spelling(answer):
         return True
     if max(len(gold), len(answer)) > MAX_LENGTH:
         return False
-    (gold, gold_unit), (answer, unit) = split_unit(gold), split_unit(answer)
-    return same_unit(gold_unit, unit) and _same_value(gold, answer)
+    (gold, gold_unit), (answer, unit) = _split_unit(gold), _split_unit(answer)
+    return _same_unit(gold_unit, unit) and _same_value(gold, answer)
 
 
 def _same_value(gold: str, answer: str) -> bool:
+    """Settle the cases that math-verify gets wrong, and ask it about the rest."""
     spellings = [_spelling(gold), _spelling(answer)]
     if spellings[0] == spellings[1]:
         return True
@@ -109,7 +157,6 @@ class MathScorer(StatementScorer):
     """Expressions are equal if math-verify finds them so within its time limit."""
 
     name = "math"
-    order = 50
     advice = "Write one expression in LaTeX, or a solution with its answer in \\boxed{}."
 
     def find(self, text: str) -> str | None:

@@ -1,14 +1,57 @@
-"""The kind `number`."""
+"""The kind `number`, with the notations of different countries and of LaTeX."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
+from decimal import Context, Decimal, Inexact
 from fractions import Fraction
 
+import numpy as np
 from text_to_num import alpha2digit
 
-from .numerals import NUMBER, SCALES, plain_numbers, value, without_float_noise
 from .scorer import Mark, Row
 from .statements import NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
+
+MAX_DIGITS = 200
+
+_RUN = rf"\d{{1,{MAX_DIGITS}}}"
+_HEAD = r"(?!0)\d{1,3}"
+# Each notation with its decimal mark. The first that fits wins, so 1,200 is 1200 and 1.200 is 1.2.
+_NOTATIONS = (
+    (rf"{_HEAD}(?:(?:,\d\d){{1,9}},\d{{3}}|(?:,\d{{3}}){{1,60}})(?:\.{_RUN})?", "."),  # 1,200.5 and 1,20,000
+    (rf"{_HEAD}(?:[ ']\d{{3}}){{1,60}},{_RUN}", ","),  # 1 200,5
+    (rf"{_HEAD}(?:[ ']\d{{3}}){{1,60}}(?:\.{_RUN})?", "."),  # 1 200 and 1'200.5
+    (rf"{_HEAD}(?:(?:\.\d{{3}}){{1,60}},{_RUN}|(?:\.\d{{3}}){{2,60}})", ","),  # 1.200,5 and 1.200.000
+    (rf"(?<!\d,){_RUN},{_RUN}(?![,.]\d)", ","),  # 2,5 but not the list 2,5,8
+    (rf"{_RUN}(?:\.{_RUN})?|\.{_RUN}", "."),
+)
+_DIGITS = "(?:{})(?!\\d)".format("|".join(pattern for pattern, _ in _NOTATIONS))
+SCALES = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
+SCALES |= {"万": 4, "亿": 8}
+
+NUMBER = re.compile(
+    # A hyphen after a word is no minus sign, but Chinese and Japanese put no space before one.
+    r"(?P<minus>(?<![^\W\u3040-\u9fff])(?<![)%-])-[$€£₹¥]?)?(?<!\d)(?<!\d\.)(?=\.?\d)"
+    r"(?:(?P<whole>\d{1,9}) (?=\d{1,2}/\d{1,3}(?!\d)))?"
+    rf"(?P<top>{_DIGITS})"
+    rf"(?:/(?P<bottom>{_DIGITS})|[eE](?P<e>[-+]?\d{{1,3}})(?!\w)"
+    r"|(?: ?(?P<times>[x×*·]|\\times|\\cdot) ?10)?\^(?P<brace>\{)?(?P<power>-?\d{1,2})(?(brace)\}|(?!\.?\d)))?"
+    rf"(?P<scales>(?: ?(?i:{'|'.join(SCALES)})(?![a-z])){{0,2}})"
+)
+
+_CHARACTERS = str.maketrans(
+    dict.fromkeys("−–—‒‐‑―﹣－", "-")
+    | dict.fromkeys("\u00a0\u2007\u2008\u2009\u200a\u202f", " ")
+    | {"’": "'", "⁄": "/", "٫": ".", "٬": ",", "．": ".", "％": "%"}
+)
+_LATEX = {"{,}": ",", "{.}": ".", ",\\!": ",", "\\,": "", "\\!": "", "\\ ": " ", "\\;": " ", "\\$": "$", "\\%": "%"}
+_LATEX_FRACTION = re.compile(r"(?:(\d) ?)?\\[dt]?frac ?(?:\{(-?[\d.,]{1,40})\}|(\d))(?:\{([\d.,]{1,40})\}|(\d))")
+_FRACTION_SIGN = re.compile(r"(?:(\d) ?)?([¼-¾⅐-⅞])")
+_SUPERSCRIPT = re.compile("⁻?[⁰¹²³⁴-⁹]+")
+_UNIT_POWER = re.compile(
+    r"(?<![a-zA-Z])((?:[cdkm]?m|ft|in|yd|mi|units?|s)\}?)\^(?:\{-?[123]\}|[23])|\b([cdkm]?m)[23]\b"
+)
+_DEGREES = re.compile(r"\^ ?(?:\{\\circ\}|\\circ)")
 
 _BEFORE = re.compile(r"[\s$€£₹¥(~≈+]{0,6}(?:Rs\.? ?|USD ?|[A-Za-z] ?= ?\$?)?")
 _MINUS_WORD = re.compile(r"\b(?i:minus|negative) (?=\d)")
@@ -34,6 +77,67 @@ _CHANGES_AFTER = re.compile(
 )
 
 
+def plain_numbers(text: str) -> str:
+    """The text with its numbers in the characters that `NUMBER` reads."""
+
+    def after(digit: str | None) -> str:
+        return f"{digit} " if digit else ""
+
+    text = _SUPERSCRIPT.sub(lambda m: "^" + unicodedata.normalize("NFKC", m[0]), text)
+    text = _FRACTION_SIGN.sub(lambda m: after(m[1]) + unicodedata.normalize("NFKC", m[2]), text).translate(_CHARACTERS)
+    for written, plain in _LATEX.items():
+        text = text.replace(written, plain)
+    text = _UNIT_POWER.sub(r"\1\2", _DEGREES.sub("°", text))
+    return _LATEX_FRACTION.sub(lambda m: f"{after(m[1])}{m[2] or m[3]}/{m[4] or m[5]}", text)
+
+
+def _read_digits(digits: str) -> Fraction:
+    mark = next(mark for pattern, mark in _NOTATIONS if re.fullmatch(pattern, digits))
+    return Fraction(re.sub(rf"[^\d{mark}]", "", digits).replace(mark, "."))
+
+
+def _value(match: re.Match[str] | None) -> str | None:
+    """The one spelling of a `NUMBER`: a decimal if it has a finite one, or else a fraction in lowest terms."""
+    if match is None:
+        return None
+    top, bottom = (_read_digits(match[part] or "1") for part in ("top", "bottom"))
+    tens = int(match["e"] or 0) + sum(power * match["scales"].lower().count(word) for word, power in SCALES.items())
+    if match["times"]:
+        tens += int(match["power"])
+    elif match["power"]:
+        if not top or len(match["top"]) > 9:
+            return None
+        top **= int(match["power"])
+    if not bottom:
+        return None
+    number = (int(match["whole"] or 0) + top / bottom) * Fraction(10) ** tens * (-1 if match["minus"] else 1)
+    try:
+        return f"{Context(prec=2000, traps=[Inexact]).divide(Decimal(number.numerator), number.denominator):f}"
+    except Inexact:
+        return str(number)
+
+
+def without_float_noise(number: str) -> str:
+    """`0.3` for `0.30000000000000004` or float32's `0.30000001192092896`. Any other number is returned as it is.
+
+    A number is taken for noise only if it is exactly how a float prints, and a far shorter decimal lies next to it.
+    """
+    if (decimals := len(number.partition(".")[2])) < 5:
+        return number
+    exact, double = Decimal(number), float(number)
+    digits = len(exact.as_tuple().digits)
+    if digits < 11 or exact not in (Decimal(repr(double)), Decimal(f"{double:.{digits}g}")):
+        return number
+    if abs(double) < 2**24 and float(np.float32(double)) == double:
+        return np.format_float_positional(np.float32(double), trim="-")
+    # Subtracting near numbers loses more digits than the last one or two.
+    for kept in (15, 12) if max(digits, decimals) >= 16 else ():
+        rounded = Context(prec=kept).normalize(exact)
+        if len(rounded.as_tuple().digits) <= kept - 4:
+            return f"{rounded:f}"
+    return number
+
+
 def _opening_number(text: str) -> re.Match[str] | None:
     before = _BEFORE.match(text)
     return NUMBER.match(text[before.end() if before else 0 :])
@@ -49,7 +153,7 @@ def _whole_value(match: re.Match[str] | None) -> str | None:
         return None
     before = match.string[max(0, match.start() - 12) : match.start()]
     ends_a_time = re.search(r"\d:\Z", before) and len(match[0]) <= 2
-    return None if ends_a_time or _COMES_AFTER.search(before) else value(match)
+    return None if ends_a_time or _COMES_AFTER.search(before) else _value(match)
 
 
 def _in_digits(text: str, least: int = 0) -> str:
@@ -62,7 +166,6 @@ class NumberScorer(StatementScorer):
     """Numbers that have the same value are equal, however they are written."""
 
     name = "number"
-    order = 10
     advice = "Write one number, such as -1200.5 or 3/4, or choose the kind text or math."
 
     def stated(self, statement: Statement) -> str | None:
@@ -82,9 +185,9 @@ class NumberScorer(StatementScorer):
             worked_out = re.match(r"[^\n=≈]{0,80}(?:=|≈|\\approx)([^\n]*)", _END_OF_SENTENCE.split(rest)[0])
             return (worked_out and _whole_value(_opening_number(worked_out[1].rpartition("=")[2]))) or NO_ANSWER
         if (alternative := _ALTERNATIVE.match(rest)) and (other := NUMBER.match(rest[alternative.end() :])):
-            restated = _rest(other).startswith("%") or self.same(value(other) or "", match[0])
-            return value(match) if restated else NO_ANSWER
-        return value(match)
+            restated = _rest(other).startswith("%") or self.same(_value(other) or "", match[0])
+            return _value(match) if restated else NO_ANSWER
+        return _value(match)
 
     def _in_sentence(self, statement: Statement) -> str | None:
         """The number in a statement that does not open with one: "Final answer: There are 190 seats." """
@@ -109,7 +212,7 @@ class NumberScorer(StatementScorer):
 
     def normalise(self, answer: str) -> str | None:
         match = _opening_number(plain_numbers(answer.strip()))
-        return value(match) if match and not match.string[match.end() :].strip(_BARE_ENDING) else None
+        return _value(match) if match and not match.string[match.end() :].strip(_BARE_ENDING) else None
 
     def read_gold(self, gold: str) -> str | None:
         if number := self.normalise(gold):

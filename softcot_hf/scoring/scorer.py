@@ -1,4 +1,4 @@
-"""The interface that every scorer has."""
+"""The interface that every scorer has, and the removal of a reply's thinking before it is scored."""
 
 import re
 import reprlib
@@ -21,6 +21,11 @@ THINKING_MARKERS = (*THINKING_BLOCKS, *THINKING_BLOCKS.values(), "<|start|>", "<
 
 _FINAL_CHANNEL = re.compile(r"<\|channel\|>\s{0,3}final\b.{0,60}?<\|message\|>")
 _END_OF_MESSAGE = re.compile(r"<\|(?:end|return)\|>")
+
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
+
+Row = dict[str, Any]
 
 
 def after_thinking(reply: str) -> str | None:
@@ -45,16 +50,9 @@ def after_thinking(reply: str) -> str | None:
     return _END_OF_MESSAGE.split(reply, maxsplit=1)[0]
 
 
-Row = dict[str, Any]
-SCORERS: dict[str, type["Scorer"]] = {}
-
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 80
-
-
 def shown(value: object) -> str:
     """A value as a message quotes it: short, and on one line."""
-    return " ".join(_SHORT.repr(value).splitlines())
+    return " ".join(_SHORT_REPR.repr(value).splitlines())
 
 
 def gold_answers(row: Row) -> list[str]:
@@ -63,7 +61,7 @@ def gold_answers(row: Row) -> list[str]:
 
 @dataclass(frozen=True)
 class Mark:
-    """What one reply earned: the answer that it votes with, a score from 0 to 1, and whether it gave an answer."""
+    """The result of one reply: its extracted answer, a score from 0 to 1, and whether an answer was found."""
 
     answer: str | None
     score: float
@@ -73,17 +71,12 @@ class Mark:
 class Scorer:
     """Turns replies into answers, scores and votes.
 
-    A subclass that sets `name` is registered as that kind. It defines `find` and `normalise`; the rest has defaults.
+    A subclass sets `name`, which is its key in `SCORERS`, and defines `find` and `normalise`. The rest has defaults.
     """
 
     name: str
-    metric: ClassVar[str | None] = None  # the name of the text metric by which a near miss earns part of a point
-    order: ClassVar[int] = 100  # its place in KINDS, which is the order that `infer_kind` tries
-    advice: ClassVar[str] = "Correct it, or choose another kind."  # for a gold answer that cannot be read
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            SCORERS.setdefault(cls.name, cls)
+    metric: ClassVar[str | None] = None  # the text metric that gives a near miss part of a point, if there is one
+    advice: ClassVar[str] = "Correct it, or choose another kind."  # ends the message about an unreadable gold answer
 
     def __init__(self, labels: Sequence[str] | None = None) -> None:
         self.labels = labels
@@ -110,7 +103,7 @@ class Scorer:
         return all(map(self.normalise, set(answers)))
 
     def extract(self, reply: str) -> str | None:
-        """The answer that `reply` votes with, or None if it gives none."""
+        """The answer in a whole reply, thinking included, or None if it gives none."""
         text = after_thinking(reply)
         return None if text is None else self.find(text)
 

@@ -11,17 +11,19 @@ from ..prompting.texts import format_reply
 from .scorer import Mark, Row, Scorer, after_thinking, gold_answers, shown
 from .statements import (
     MAX_ANSWER,
-    MAX_WORDS,
     STATEMENT,
     WINDOW,
     Statement,
     StatementScorer,
-    asserts,
     last,
-    parts,
-    sentences,
+    reply_parts,
     statements,
 )
+
+SHORT_ANSWER = 3  # the most words of a name or a similar short answer
+_MAX_ASSERTED_WORDS = 8  # a longer gold answer is not looked for inside a sentence
+_ASSERTION_WINDOW = 1000  # characters at the end of a reply in which it is looked for
+_NEAR_MISS = nextafter(1, 0)  # the most that a wrong reply earns. chrF ignores spaces, so it may give one full marks
 
 FENCE = re.compile(r"```(?:[\w+-]{0,20}[ \t]{0,9}\r?\n)?((?:[^`]|`(?!``))*+)```")
 _WRAPPED = re.compile(
@@ -38,7 +40,26 @@ _SPACING = re.compile(
 # Chinese, Japanese and Thai put no spaces between words, which have about two characters.
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
-SHORT_ANSWER = 3  # the most words of a name or the like
+
+# A stop after one or two letters is taken for an abbreviation: J. P. Morgan, St. Louis.
+_SENTENCE_END = re.compile(r"(?:(?<=[\w*`\"”)]{3})|(?<=\d))(?<![*`\"][A-Z])(?<!Mrs)(?<!Prof)\. (?=[A-Z])|\n+")
+# These words mark the two ends of the answer, so that "York" is not found in "New York".
+_VERB = r"is|are|was|were|[a-z]{2,}ed|wrote|won|made|built|bought|sold|said|led|took|gave|found|sang|drew"
+_LEADS_TO = re.compile(
+    rf"(?:(?:\b(?:{_VERB}|be|say|by|in|at|on|to|from|for|as|with|[a-z]+ of)|['’]s|:) "
+    r"|\A(?:(?:So|Thus|Therefore|Hence),? )?)(?:(?i:the|an?) )?[*\"“'`]{0,3}\Z"
+)
+_LEADS_ON = re.compile(
+    r"[*\"”'`]{0,3}(?:[.!]?\Z|,? (?:who|which|because)\b|, (?:an?|the) "
+    rf"| (?:{_VERB}|has|had|did)\b)"
+)
+_DOUBT = re.compile(
+    r"(?i)\b(?:not|no|never|neither|nor|cannot|or|either|whether|if|unlike|except|than|instead|wrong|incorrect"
+    r"|unlikely|doubt|maybe|perhaps|possibly|could|might|but|also)\b|n['’]t\b|\?"
+)
+_LIST_BEFORE = re.compile(r"\b(?:is|are|was|were|be|include)\b.*(?:,| and)(?: \w+){0,3} \Z")
+_LIST_AFTER = re.compile(r", [^,]{1,40}(?:,| and )")
+_REMARK = re.compile(r"(?:It|Its|He|His|She|Her|They|Their|This|That)\b")
 
 
 def count_words(text: str) -> int:
@@ -54,6 +75,42 @@ def unwrap(text: str) -> str:
     return text.strip(" *")
 
 
+def _sentences(text: str) -> list[str]:
+    return _SENTENCE_END.split(text)
+
+
+def _lead_up(sentence: str, answer: re.Pattern[str]) -> str | None:
+    """What comes before the answer, if the sentence asserts it."""
+    for match in answer.finditer(sentence):
+        before, after = sentence[: match.start()], sentence[match.end() :].removeprefix(".")
+        if _LEADS_TO.search(before) and _LEADS_ON.match(after):
+            doubtful = _DOUBT.search(f"{before} {after}") or _LIST_BEFORE.search(before) or _LIST_AFTER.match(after)
+            return None if doubtful else before
+    return None
+
+
+def _asserts(text: str, answer: str) -> bool:
+    """Whether `text` ends by asserting `answer`, and neither denies it nor offers others. Remarks on it may follow.
+
+    Merely containing the answer is not enough, or a reply that lists every candidate would always be right.
+    """
+    if not 0 < len(answer.split()) <= _MAX_ASSERTED_WORDS:
+        return False
+    pattern = re.compile(r"\s+".join(map(re.escape, answer.split())), re.IGNORECASE)
+    said = [sentence.strip() for sentence in _sentences(text.strip()[-_ASSERTION_WINDOW:])]
+    for sentence in reversed(said):
+        before = _lead_up(sentence, pattern)
+        if before is not None:
+            if not before.strip("*\"“'`") and len(sentence.split()) == len(answer.split()) and len(said) > 1:
+                return False  # alone on a line, it may be one item of a list
+            # "It is Paris. It is Rome."
+            rivals = (other[len(before) :] for other in said if before and other.startswith(before))
+            return not any(re.match(r"[A-Z\d]", rival) and not pattern.match(rival) for rival in rivals)
+        if not _REMARK.match(sentence) or _DOUBT.search(sentence):
+            break
+    return False
+
+
 def _continues(line: str, following: str) -> bool:
     """Whether two lines belong to one answer, as the lines of a query do and sentences do not."""
     ended = line.rstrip(" *").endswith((".", "!", "?", "。")) or _PROSE.fullmatch(line.rstrip())
@@ -61,14 +118,13 @@ def _continues(line: str, following: str) -> bool:
 
 
 def _answer(lines: list[str]) -> str | None:
-    return unwrap("\n".join(lines) if len(lines) > 1 else sentences(lines[0])[0]) or None
+    return unwrap("\n".join(lines) if len(lines) > 1 else _sentences(lines[0])[0]) or None
 
 
 class TextScorer(StatementScorer):
     """Texts are equal if they differ only in case, spacing, the quotes around them and a final stop or semicolon."""
 
     name = "text"
-    order = 40
     advice = "Fill it in, or remove the row."
 
     def stated(self, statement: Statement) -> str | None:
@@ -95,7 +151,7 @@ class TextScorer(StatementScorer):
         if answer is None or count_words(answer) <= SHORT_ANSWER or STATEMENT.search(text) or FENCE.search(text):
             return answer
         is_introduced = re.fullmatch(r"[^\n]*:\n\n", text.partition(answer)[0]) and not text.endswith(".")
-        return answer if is_introduced else next(parts(text)).strip()
+        return answer if is_introduced else next(reply_parts(text)).strip()
 
     def normalise(self, answer: str) -> str | None:
         fence = FENCE.fullmatch(answer.strip())
@@ -104,7 +160,7 @@ class TextScorer(StatementScorer):
         return _SPACING.sub(r"\1", bare) or answer.strip() or None
 
     def same(self, answer: str, gold: str) -> bool:
-        return super().same(answer, gold) or asserts(answer, unwrap(gold))
+        return super().same(answer, gold) or _asserts(answer, unwrap(gold))
 
     def fits(self, answers: Sequence[str]) -> bool:
         return False  # it is what remains when no other kind fits
@@ -113,10 +169,10 @@ class TextScorer(StatementScorer):
         marks = []
         for reply in replies:
             text = (after_thinking(reply) or "").strip()
-            answer, part = self.find(text), next(parts(text))
+            answer, part = self.find(text), next(reply_parts(text))
             prose = (answer or "") if STATEMENT.search(part) else part
             right = any(
-                Scorer.same(self, answer or "", gold) or asserts(prose, unwrap(gold)) or self._ends_with(text, gold)
+                Scorer.same(self, answer or "", gold) or _asserts(prose, unwrap(gold)) or self._ends_with(text, gold)
                 for gold in gold_answers(row)
             )
             answer = answer or (text if right else None)
@@ -150,16 +206,15 @@ class TextScorer(StatementScorer):
                 )
 
 
-_NEAR_MISS = nextafter(1, 0)  # the most that a wrong reply earns. chrF ignores spaces, so it may give one full marks
-
-
 def are_written(rows: Sequence[Row]) -> bool:
     """Whether all the answers are of the kind text, and most are too long to be judged by being right.
 
     After a rationale, even a short sentence is a conclusion, which is right or wrong.
     """
     answered = [row for row in rows if row["answer"]]
-    long = sum(count_words(row["answer"]) > (MAX_WORDS if row.get("rationale") else SHORT_ANSWER) for row in answered)
+    long = sum(
+        count_words(row["answer"]) > (_MAX_ASSERTED_WORDS if row.get("rationale") else SHORT_ANSWER) for row in answered
+    )
     return 2 * long > len(answered) and all(row["kind"] == "text" for row in answered)
 
 
@@ -181,7 +236,7 @@ class ChrfScorer(TextScorer):
         return marks
 
     def _similarity(self, answer: str, reply: str, row: Row) -> float:
-        """Where a long answer ends is not certain, so all the reply counts too, and all after its last statement."""
+        """The best chrF of the answer, the whole reply and the last statement, since a long answer's end is unsure."""
         text = after_thinking(reply) or ""
         readings = {answer, text, *(statement.text for statement in statements(text)[:1])}
         best = max(self._chrf.sentence_score(reading, gold_answers(row)).score for reading in readings)
