@@ -13,8 +13,11 @@ from ..scoring.scorer import THINKING_BLOCKS, THINKING_MARKERS, after_thinking
 from .template import chat_text, decode, encode, escape, special_tokens
 from .texts import SLOT_TOKEN, format_reply
 
-IGNORED = -100
-_PROBE = "SOFTCOTREPLY"
+IGNORED = -100  # the label of a token that the loss leaves out
+_SAMPLE_REPLY = "SOFTCOTREPLY"
+_OPENINGS, _CLOSINGS = (*THINKING_BLOCKS, "<|channel|>"), tuple(THINKING_BLOCKS.values())
+# Gemma 4 names its channel after the marker.
+_OPENING = re.compile(rf"({'|'.join(map(re.escape, THINKING_BLOCKS))})(?:(?<=channel>)thought)?\s*")
 
 Example = dict[str, list[int]]
 Turns = Sequence[dict[str, str]]
@@ -38,6 +41,7 @@ def split_chat(question: str | Sequence[Mapping[str, Any]]) -> tuple[str, Turns]
 def prompt_text(
     tokenizer: PreTrainedTokenizerBase, question: str, num_thoughts: int | None = None, earlier_turns: Turns = ()
 ) -> str:
+    """Check a question, and write its prompt with the chat template."""
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"A question must be text that is not empty, not {question!r:.80}.")
     if num_thoughts is not None and (type(num_thoughts) is not int or num_thoughts < 0):
@@ -62,8 +66,8 @@ def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:
     """The special token that the chat template puts after a reply, or else the end token."""
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
-    after = chat_text(tokenizer, chat, add_generation_prompt=False).rpartition(_PROBE)[2]
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE_REPLY}]
+    after = chat_text(tokenizer, chat, add_generation_prompt=False).rpartition(_SAMPLE_REPLY)[2]
     added = tokenizer.added_tokens_decoder
     return next((i for i in encode(tokenizer, after) if i in added and added[i].special), tokenizer.eos_token_id)
 
@@ -117,11 +121,6 @@ def tokenize_example(
     return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [IGNORED] * len(prompt) + [*labels, end]}
 
 
-_OPENINGS, _CLOSINGS = (*THINKING_BLOCKS, "<|channel|>"), tuple(THINKING_BLOCKS.values())
-# Gemma 4 names its channel after the marker.
-_OPENING = re.compile(rf"({'|'.join(map(re.escape, THINKING_BLOCKS))})(?:(?<=channel>)thought)?\s*")
-
-
 def opened_thinking(prompt: str) -> str:
     """The end of `prompt` if it leaves a thinking block open, as DeepSeek's does. Otherwise the empty string."""
     start = max(map(prompt.rfind, THINKING_BLOCKS))
@@ -152,7 +151,7 @@ def reply_as_written(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, st
 
 
 class ReplyDecoder:
-    """Ids to text, without special tokens but for those that mark where the thinking starts and ends."""
+    """Decodes a reply. Special tokens are dropped, except those that mark where the thinking starts and ends."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer

@@ -1,4 +1,4 @@
-"""From the backbone's ids to the assistant's."""
+"""Finding the question in the backbone's prompt, and tokenizing it for the assistant."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -94,7 +94,7 @@ class QuestionReader:
         return "\n".join(filter(None, map(str.strip, text.split("\0"))))
 
     def earlier_as_in_prompt(self, turns: Turns) -> str:
-        """`earlier_in` any prompt that has these turns before its question."""
+        """The text that `earlier_in` finds in any prompt that has these turns before its question."""
         return self.earlier_in(prompt_ids(self.tokenizer, "?", 1, turns)) if turns else ""
 
     @cached_property
@@ -106,18 +106,19 @@ class QuestionReader:
         return escape(question, self._escaped).strip()
 
     def guess_mask(self, input_ids: Tensor) -> Tensor:
-        """For a caller who gave none. As in `generate`, a pad token that is also the end token counts as text."""
+        """Infer an attention mask. As in `generate`, a pad token that is also the end token counts as text."""
         if self.tokenizer.pad_token_id == self.tokenizer.eos_token_id:
             return torch.ones_like(input_ids)
         return (input_ids != self.tokenizer.pad_token_id).long()
 
     def escape(self, text: str) -> str:
+        """Keep the assistant's tokenizer from reading any of `text` as a special token."""
         return escape(text, self._specials)
 
     def assistant_ids(self, question: str, count: int) -> list[int]:
-        """[assistant instruction, question, `count` placeholders]
+        """The assistant's input: its instruction, the question, and `count` placeholder tokens.
 
-        Of a question that is too long for it, the assistant reads the end. The backbone still reads all of it.
+        If the question is too long for the assistant, its start is cut off. The backbone still reads all of it.
         """
         layout, instruction = Layout(**self.config.layout or {}), self.config.assistant_instruction or ""
         text = with_instruction(instruction, self.escape(question), layout.assistant_before_question)

@@ -81,7 +81,7 @@ _FIXED_DATE = """\
 _RESERVED_VARIABLES = ("messages", "add_generation_prompt", "num_thoughts")
 
 # What can come before the last user turn.
-_OPENINGS: tuple[list[dict[str, str]], ...] = (
+_CHAT_OPENINGS: tuple[list[dict[str, str]], ...] = (
     [],
     [{"role": "system", "content": "1"}],
     [{"role": "user", "content": "2"}, {"role": "assistant", "content": "3"}],
@@ -103,15 +103,15 @@ def prepare_tokenizer(
     """Give `tokenizer` the slot token and a chat template that places it. Doing so again replaces the settings.
 
     Args:
-        tokenizer: The backbone's. It is changed in place.
-        instruction: What comes before the question.
+        tokenizer: The backbone's tokenizer. It is changed in place.
+        instruction: The text that comes before the question.
         num_thoughts: The default number of slots for thoughts.
         num_markers: Further slots, for a method that encloses its thoughts.
         layout: The text between the parts of the prompt.
         in_reply: Whether the slots open the reply. Otherwise they end the last user turn.
-        system_prompt: For chats that have none.
+        system_prompt: The system prompt for chats that have none.
         variables: Defaults for the variables of the backbone's template.
-        date: What the backbone's template takes for today.
+        date: The date that the backbone's template writes as today's.
 
     Returns:
         The texts that the template escapes inside a question.
@@ -127,10 +127,10 @@ def prepare_tokenizer(
     # Jinja drops one line break from the end of a template, so the postlude takes its place.
     template = template.rpartition(_END_OF_PRELUDE)[2].replace(_START_OF_POSTLUDE + _POSTLUDE, "\n")
     defaults = _variable_defaults(variables or {})
-    probes = _probe(tokenizer, SLOT_TOKEN, chat_template=defaults + template)
-    header = _common_end([before for before, _ in probes], tokenizer)
+    samples = _render_samples(tokenizer, SLOT_TOKEN, chat_template=defaults + template)
+    header = _common_end([before for before, _ in samples], tokenizer)
     lead = instruction or ("" if header else MINIMAL_INSTRUCTION)
-    headers = [text for text in (header or lead.strip(), probes[0][1].strip()) if len(text) > 1]
+    headers = [text for text in (header or lead.strip(), samples[0][1].strip()) if len(text) > 1]
     settings = {
         "num_thoughts": num_thoughts,
         "markers": num_markers,
@@ -175,7 +175,7 @@ def writes_date(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def dated_template(tokenizer: PreTrainedTokenizerBase, date: str) -> str:
-    """The chat template of a tokenizer that is not prepared, changed to take `date` for today."""
+    """A stock tokenizer's chat template, changed to write `date` as today's date."""
     template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
     return "{%- set softcot = " + json.dumps({"date": _date_parts(date)}) + " -%}\n" + _FIXED_DATE + template
 
@@ -207,7 +207,7 @@ def _check_system_prompt(tokenizer: PreTrainedTokenizerBase) -> None:
 
 def question_marker(tokenizer: PreTrainedTokenizerBase) -> str:
     """The text that comes right before the question in any decoded prompt, and never inside it."""
-    starts = [before.rpartition(_QUESTION)[0] for before, _ in _probe(tokenizer, _QUESTION, num_thoughts=1)]
+    starts = [before.rpartition(_QUESTION)[0] for before, _ in _render_samples(tokenizer, _QUESTION, num_thoughts=1)]
     marker = _common_end([decode(tokenizer, encode(tokenizer, start)) for start in starts], tokenizer)
     if not marker:
         raise ValueError("This tokenizer cannot write the text before the question. Give another `instruction`.")
@@ -216,15 +216,15 @@ def question_marker(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def question_end(tokenizer: PreTrainedTokenizerBase) -> str:
     """The text between the question and the slots in any decoded prompt."""
-    between = _probe(tokenizer, _QUESTION, num_thoughts=1)[0][0].rpartition(_QUESTION)[2]
+    between = _render_samples(tokenizer, _QUESTION, num_thoughts=1)[0][0].rpartition(_QUESTION)[2]
     return decode(tokenizer, encode(tokenizer, between)).strip()
 
 
 def turn_separators(tokenizer: PreTrainedTokenizerBase, marker: str) -> tuple[str, str, str]:
     """In any decoded chat, the text before an earlier user turn, before its reply, and from there to the `marker`."""
     turns = [{"role": "user", "content": _EARLIER_QUESTION}, {"role": "assistant", "content": _EARLIER_REPLY}]
-    probes = _probe(tokenizer, _QUESTION, turns, num_thoughts=1)
-    chats = [decode(tokenizer, encode(tokenizer, before)).rpartition(marker)[0] for before, _ in probes]
+    samples = _render_samples(tokenizer, _QUESTION, turns, num_thoughts=1)
+    chats = [decode(tokenizer, encode(tokenizer, before)).rpartition(marker)[0] for before, _ in samples]
     backwards = [encode(tokenizer, chat.partition(_EARLIER_QUESTION)[0])[::-1] for chat in chats]
     shared = takewhile(lambda ids: len(set(ids)) == 1, zip(*backwards, strict=False))  # so no special token is cut
     before_user = decode(tokenizer, [ids[0] for ids in shared][::-1])
@@ -260,12 +260,12 @@ def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]
         raise ValueError(f"The model's chat template refuses this chat ({error}).") from error
 
 
-def _probe(
+def _render_samples(
     tokenizer: PreTrainedTokenizerBase, content: str, turns: Iterable[dict[str, str]] = (), **options: Any
 ) -> list[tuple[str, str]]:
     """The text before and after the slot, in chats of each opening that go on with `turns` and end with `content`."""
-    probes = []
-    for opening in _OPENINGS:
+    samples = []
+    for opening in _CHAT_OPENINGS:
         try:
             text = chat_text(tokenizer, [*opening, *turns, {"role": "user", "content": content}], **options)
         except ValueError:  # some templates allow no system turn
@@ -273,8 +273,8 @@ def _probe(
                 raise
         else:
             before, _, after = text.partition(SLOT_TOKEN)
-            probes.append((before, after))
-    return probes
+            samples.append((before, after))
+    return samples
 
 
 def _common_end(texts: list[str], tokenizer: PreTrainedTokenizerBase) -> str:

@@ -9,10 +9,10 @@ MINIMAL_INSTRUCTION = "Question:"
 ASSISTANT_INSTRUCTION = "Read this problem and plan how to solve it."
 # Words, not a meaningless token: each slot then has a state of its own, and the states vary more between questions.
 PLACEHOLDER = "To answer it we have to find"
-# For the equations recipe. About to state the answer, the assistant has had to work out which operation is needed.
+# The equations recipe's placeholder. To go on from it, the assistant must have worked out which operation is needed.
 ANSWER_PLACEHOLDER = "The answer is "
 HINT_INSTRUCTION = "Give one short hint for solving this problem. Do not solve it."
-# For the equations recipe. After these the backbone writes short chains, which name a quantity and then work it out.
+# The equations recipe's worked examples. They lead the backbone to name each quantity and then work it out briefly.
 TERSE_EXAMPLES = (
     (
         "A baker fills 6 trays with 8 rolls each and 2 baskets with 15 each. He sells 49 rolls. How many are left?",
@@ -39,7 +39,7 @@ PLAIN_CHAT_TEMPLATE = (
     "{%- if add_generation_prompt -%}{{ 'Assistant:\\n' }}{%- endif -%}"
 )
 
-# Untrained, the thoughts around a sketch of the reply are the embeddings of these.
+# Before training, the thoughts around a sketch of the reply are the embeddings of these texts.
 BEFORE_SKETCH, AFTER_SKETCH = "\n\nReply with only this text:\n", "\n\n"
 
 # An untrained thought is the mean embedding of this text: a pause, which says nothing.
