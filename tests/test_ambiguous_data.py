@@ -137,6 +137,16 @@ def test_a_folder_that_began_with_unsorted_labels_goes_on_with_them():
         assert rows_of_stored_run(DataSource(column("labels", ["b", "a"])), "test", rows_fingerprint(old)) == old
 
 
+def test_a_folder_that_began_with_joined_labels_goes_on_with_them():
+    cells = ["red#wet", "red", "wet"]
+    old = [
+        {"id": str(i + 1), "question": f"Ticket {i}", "answer": cell, "rationale": None, "kind": "label"}
+        for i, cell in enumerate(cells)
+    ]
+    with pytest.warns(UserWarning, match="begun with the labels"):
+        assert rows_of_stored_run(DataSource(column("label", *cells)), "test", rows_fingerprint(old)) == old
+
+
 def test_keys_that_arrow_fills_in_are_no_part_of_an_answer(tmp_path):
     values = [{"city": "Oslo", "stops": [{"by": "air"}, {"at": "noon"}]}, {"day": "Friday"}]
     data = datasets.Dataset.from_list(column("json", *values))

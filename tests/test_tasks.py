@@ -234,6 +234,32 @@ def test_a_stored_folder_goes_on_with_the_rows_that_it_began_with():
         assert rows_of_stored_run(with_context, "test", rows_fingerprint(old)) == old
 
 
+def test_a_first_run_that_left_out_its_longest_rows_goes_on_with_the_kind_text():
+    records = [
+        {"question": f"Ticket {i}" + " long" * 500 * (i in (3, 8)), "answer": "xy"[i % 2] * 3} for i in range(20)
+    ]
+    source = as_source(records)
+    old = [row | {"kind": "text"} for row in source.rows("train")]
+    fitting = [row for row in old if "long" not in row["question"]]
+    assert rows_of_stored_run(source, "train", rows_fingerprint(fitting)) == old
+    today = rows_fingerprint([row | {"kind": "label"} for row in fitting])
+    assert {row["kind"] for row in rows_of_stored_run(source, "train", today)} == {"label"}
+
+
+@pytest.mark.parametrize(
+    ("record", "question", "answer", "kind"),
+    [
+        ({"answer": "Tea", "options": ["Tea", "Pie"]}, "Which?\nOptions:\n(A) Tea\n(B) Pie", "Tea", "text"),
+        ({"answer": "Add. The answer is 7."}, "Which?", "Add. The answer is 7.", "text"),
+        ({"answer": 7, "solution": "Add."}, "Which?", "7", "number"),
+    ],
+)
+def test_a_first_folder_goes_on_with_its_answers_as_they_stand(record, question, answer, kind):
+    old = [{"id": "1", "question": question, "answer": answer, "rationale": None, "kind": kind}]
+    with pytest.warns(UserWarning, match="begun with only the named columns"):
+        assert rows_of_stored_run(as_source([{"question": "Which?"} | record]), "test", rows_fingerprint(old)) == old
+
+
 def test_the_same_words_after_another_chat_are_another_question():
     def row(role, content):
         return {"question": "Yes please", "earlier_turns": [{"role": role, "content": content}]}

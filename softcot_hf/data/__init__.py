@@ -3,13 +3,11 @@
 import os
 from typing import TYPE_CHECKING
 
-from .layout import FIELDS
-from .source import SPLITS, Data, DataSource, is_file
+from .columns import FIELDS
+from .source import Data, DataSource
 
 if TYPE_CHECKING:
     from datasets import Dataset
-
-__all__ = ["SPLITS", "is_file", "load_task"]
 
 
 def load_task(
@@ -52,19 +50,19 @@ def load_task(
     """
     from datasets import Dataset, Features, Value
 
-    folder = None if data_dir is None else os.fspath(data_dir)
-    columns = question_column, answer_column, rationale_column
     rows = DataSource(
         source,
-        folder,
-        *columns,
-        kind,
-        subset,
-        question_template,
-        first_position,
-        ignore_columns,
-        label_separator,
-        decimal_mark,
+        data_dir=None if data_dir is None else os.fspath(data_dir),
+        question_column=question_column,
+        answer_column=answer_column,
+        rationale_column=rationale_column,
+        kind=kind,
+        subset=subset,
+        question_template=question_template,
+        first_position=first_position,
+        ignore_columns=ignore_columns,
+        label_separator=label_separator,
+        decimal_mark=decimal_mark,
     ).rows(split)
     text = Value("string")
     optional = {"aliases": [text], "earlier_turns": [{"role": text, "content": text}], "completion": text}

@@ -1,14 +1,16 @@
-"""Gold answers: aliases, JSON, sets of labels, and the answer that a worked solution states."""
+"""The forms of gold answers: aliases, worked solutions, sets of labels, and pointers to an option."""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from ..scoring import label_set, make_scorer
-from . import names
-from .names import is_number
-from .values import ClassName, as_json, as_python, as_text, is_list, is_nested, located, quoted
+from ..scoring.statements import closing_brace
+from .columns import bare_name, find_column, find_columns, is_number
+from .values import ClassName, as_python, as_text, errors_at, is_list, is_nested, parse_cell, quoted
 
 _FINAL_ANSWER = re.compile(r"^#### ?(?=[^#\n]+\Z)", re.MULTILINE)  # as in GSM8K
 _CALCULATOR_NOTE = re.compile(r"<<([^<>\n]{0,200})>>")
@@ -20,11 +22,18 @@ _LAST_SENTENCE = re.compile(
 )
 _ANSWER_TAGS = re.compile(r"<answer>\s*(?P<answer>[^<]{1,200})</answer>\Z")
 
+_SEPARATORS = ("#", "|", ";", ",")
+_MARKS_IN_NAMES = ("/", "+", "&", " ")  # these are more often part of one label, as in Sci/Tech
+
+_LETTER_MARK = re.compile(r"\(?([A-Z])[).]\s*")
+_POINTER = re.compile(r"(?i:option |choice )?\(?([A-Za-z])(?:[).:]\s*(.*))?", re.DOTALL)
+_POSITION = re.compile(r"(\d{1,2})(?:\.0+)?(?:[eE]\+?0+)?")
+
 
 def right_answers(value: Any) -> list[str]:
     """The answers in a list, in `{"text": [...]}` or in `{"value": ..., "aliases": [...]}`, the main one first."""
     if isinstance(value, Mapping):
-        parts = [value[key] for key in names.find_all(("text", "value", "aliases"), value)]
+        parts = [value[key] for key in find_columns(("text", "value", "aliases"), value)]
     elif is_list(value):
         parts = list(value)
     else:
@@ -33,18 +42,14 @@ def right_answers(value: Any) -> list[str]:
 
 
 def is_structured(value: Any) -> bool:
-    """Whether a value is one answer with parts, where `right_answers` takes several spellings of a plain one."""
+    """Whether a value is one answer with parts, and not several spellings of a plain answer."""
     if isinstance(value, Mapping):
-        keys = set(map(names.bare_name, value))
+        keys = set(map(bare_name, value))
         is_span = "text" in keys and ("answerstart" in keys or (keys == {"text"} and is_list(value.get("text"))))
         known = is_span or {"value", "aliases"} <= keys
-        parts = [value[key] for key in names.find_all(("text", "value", "aliases"), value)]
+        parts = [value[key] for key in find_columns(("text", "value", "aliases"), value)]
         return not known or any(isinstance(part, Mapping) or is_structured(part) for part in parts)
     return is_list(value) and any(is_list(item) or is_structured(item) for item in value)
-
-
-def json_answer(value: Any) -> list[str]:
-    return right_answers(as_json(value) if is_nested(value) else value)
 
 
 def split_marked(text: str) -> tuple[str, str] | None:
@@ -62,14 +67,11 @@ def split_boxed(text: str) -> tuple[str, str] | None:
         return None
     if boxes[-1][1]:
         return text, boxes[-1][1]
-    start, depth = boxes[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            has_steps = (text[: boxes[-1].start()] + text[start + brace.end() :]).strip("$. ")
-            answer = text[start : start + brace.start()].strip()
-            return (text if has_steps else "", answer) if answer else None
-    return None
+    before, rest = text[: boxes[-1].start()], text[boxes[-1].end() :]
+    if (end := closing_brace(rest)) is None or not (answer := rest[:end].strip()):
+        return None
+    has_steps = (before + rest[end + 1 :]).strip("$. ")
+    return text if has_steps else "", answer
 
 
 def split_stated(text: str) -> tuple[str, str] | None:
@@ -85,10 +87,6 @@ def split_stated(text: str) -> tuple[str, str] | None:
     return None
 
 
-_SEPARATORS = ("#", "|", ";", ",")
-_MARKS_IN_NAMES = ("/", "+", "&", " ")  # these are more often part of one label, as in Sci/Tech
-
-
 def label_sets(cells: list[Any], places: list[str], separator: str | None, is_json: bool) -> list[Any] | None:
     """Read a column of labels as sets.
 
@@ -101,20 +99,20 @@ def label_sets(cells: list[Any], places: list[str], separator: str | None, is_js
     Returns:
         Each row's labels as a sorted list, or None if the column holds single labels or lists whose order counts.
     """
-    lists = _listed(cells) if any(map(is_nested, cells)) else _split(cells, places, separator, is_json)
+    lists = _label_lists(cells) if any(map(is_nested, cells)) else _split_labels(cells, places, separator, is_json)
     if lists is None:
         return None
     # As with single labels, `Repair` and `repair` are one, and take the commoner spelling.
     words = [label for labels in lists for label in labels or () if isinstance(label, str)]
     scorer = make_scorer("label", label_set(words))
-    spelled = {word: scorer.normalise(word) or word for word in set(words)}
-    return [labels and sorted({spelled.get(label, label) for label in labels}) for labels in lists]
+    spellings = {word: scorer.normalise(word) or word for word in set(words)}
+    return [labels and sorted({spellings.get(label, label) for label in labels}) for labels in lists]
 
 
-def _split(cells: list[Any], places: list[str], separator: str | None, is_json: bool) -> list[Any] | None:
+def _split_labels(cells: list[Any], places: list[str], separator: str | None, is_json: bool) -> list[Any] | None:
     texts = []
     for cell, place in zip(cells, places, strict=True):
-        with located(place):
+        with errors_at(place):
             texts.append(as_text(cell, "answer"))
     if separator is not None:
         return [_parts(text, separator) for text in texts]
@@ -123,7 +121,8 @@ def _split(cells: list[Any], places: list[str], separator: str | None, is_json: 
     return [[text] if text else None for text in texts] if is_json else None
 
 
-def _listed(cells: list[Any]) -> list[Any] | None:
+def _label_lists(cells: list[Any]) -> list[Any] | None:
+    """Each cell as a list of labels, or None if the order or the position of the items may count."""
     lists = [list(cell) if is_list(cell) else [cell] for cell in cells if is_list(cell) or cell not in (None, "")]
     if any(is_nested(item) for items in lists for item in items):
         return None
@@ -164,3 +163,130 @@ def _find_separator(texts: list[str], places: list[str], is_json: bool) -> str |
                     f"Give --label-separator {mark!r} for several, or --kind label for one."
                 )
     return None
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of a multiple-choice question. Each `by_` method gives the index of the one that an answer means."""
+
+    texts: list[str]
+    labels: Sequence[str] = ()  # the data's own names for them, such as 1 to 4
+
+    def lettered(self) -> str:
+        if len(self.texts) > len(ascii_uppercase):
+            raise ValueError(f"there are {len(self.texts)} options, and the limit is 26, lettered A to Z.")
+        return "\n".join(f"({letter}) {text}" for letter, text in zip(ascii_uppercase, self.texts, strict=False))
+
+    def are_listed_in(self, question: str) -> bool:
+        """Whether the question already lists them under these letters."""
+        pairs = zip(ascii_uppercase, self.texts, strict=False)
+        return all(re.search(rf"\b{letter}\W{{1,3}}{re.escape(text)}", question) for letter, text in pairs)
+
+    def by_label(self, answer: str) -> int | None:
+        """The option that `B`, `(b)`, `B) its text` or one of the data's own labels means."""
+        labels = [bare_name(label) for label in self.labels]
+        if bare_name(answer) in labels:
+            return labels.index(bare_name(answer))
+        if (match := _POINTER.fullmatch(answer)) and (index := ord(match[1].upper()) - ord("A")) < len(self.texts):
+            return index if not match[2] or match[2].casefold() == self.texts[index].casefold() else None
+        return None
+
+    def by_text(self, answer: str) -> int | None:
+        if answer in self.texts:
+            return self.texts.index(answer)
+        folded = [text.casefold() for text in self.texts]
+        return folded.index(answer.casefold()) if answer.casefold() in folded else None
+
+    def by_position(self, answer: str, first: int) -> int | None:
+        match = _POSITION.fullmatch(answer)
+        return int(match[1]) - first if match and 0 <= int(match[1]) - first < len(self.texts) else None
+
+
+def options_from_columns(record: Mapping[str, Any], columns: list[str]) -> Options:
+    texts = [as_text(record.get(column), "option") for column in columns]
+    while texts and not texts[-1]:  # this question has fewer options than others
+        texts.pop()
+    return Options(texts, columns[: len(texts)])
+
+
+def read_options(value: Any) -> Options:
+    """Options from a list, an object, or one text that lists them."""
+    value = parse_cell(value)
+    if is_list(value) and len(value) and all(isinstance(item, Mapping) for item in value):
+        value = {key: [item.get(key) for item in value] for key in value[0]}
+    if isinstance(value, Mapping):
+        texts, labels = (
+            find_column(("text", "content", "value", "choices"), value),
+            find_column(("label", "key", "letter"), value),
+        )
+        if texts and is_list(value[texts]):
+            named = value[labels] if labels and is_list(value[labels]) else ()
+            return Options([as_text(text, "option") for text in value[texts]], [as_text(x, "label") for x in named])
+        keys = [key for key in value if value[key] is not None]
+        keys = sorted(keys, key=str) if all(len(str(key)) == 1 for key in keys) else keys
+        return Options([as_text(value[key], "option") for key in keys], list(map(str, keys)))
+    texts_only = (
+        [as_text(item, "option") for item in value] if is_list(value) else _split_options(as_text(value, "option"))
+    )
+    marks = [_LETTER_MARK.match(text) for text in texts_only]
+    if "".join(mark[1] if mark else "?" for mark in marks) == ascii_uppercase[: len(marks)]:
+        texts_only = [_LETTER_MARK.sub("", text, count=1) for text in texts_only]
+    return Options(texts_only)
+
+
+def _split_options(text: str) -> list[str]:
+    """Split `a ) 3 , b ) 4` and `(A) 3 (B) 4` at their letters, and other text at line breaks, bars or commas."""
+    if opening := re.match(r"(\(?)([Aa])( ?[).:])", text):
+        options, rest = [], text[opening.end() :]
+        for letter in (ascii_uppercase if opening[2] == "A" else ascii_lowercase)[1:]:
+            option, *after = re.split(rf"[\s,;|]{re.escape(opening[1] + letter + opening[3])}", rest, maxsplit=1)
+            options.append(option.strip().rstrip(",;| "))
+            if not after:
+                break
+            rest = after[0]
+        if len(options) > 1:
+            return options
+    separator = next((mark for mark in ("\n", "|", ";", ", ") if mark in text), ",")
+    return [part.strip() for part in text.split(separator) if part.strip()]
+
+
+def are_options(pairs: Sequence[tuple[Options, str]]) -> bool:
+    """Whether most answers point at one of their row's options, in any way."""
+
+    def points(options: Options, answer: str) -> bool:
+        if options.by_label(answer) is not None or isinstance(answer, ClassName):
+            return True
+        # Numbers in columns named `a` and `b` are more often the terms of a sum.
+        are_terms = list(options.labels[:2]) == ["a", "b"] and all(map(is_number, options.texts))
+        ways = options.by_text(answer), options.by_position(answer, 0), options.by_position(answer, 1)
+        return not are_terms and any(index is not None for index in ways)
+
+    return 2 * sum(points(options, answer) for options, answer in pairs) >= len(pairs)
+
+
+def chosen_options(pairs: Sequence[tuple[Options, str]], first_position: int | None) -> list[int | None]:
+    """Which option each answer means, or None. One way of pointing holds for all rows: the way that fits most."""
+    if all(isinstance(answer, ClassName) for _, answer in pairs):
+        by_name = [options.by_text(answer) for options, answer in pairs]
+        if None not in by_name and not any(answer.isdigit() for _, answer in pairs):
+            return by_name
+        return [options.by_position(str(answer.number), 0) for options, answer in pairs]  # type: ignore[attr-defined]
+    readings = {
+        f"a position counted from {first}": [options.by_position(answer, first) for options, answer in pairs]
+        for first in ((0, 1) if first_position is None else (first_position,))
+    }
+    if first_position is not None and any(_POSITION.fullmatch(answer) for _, answer in pairs):
+        return next(iter(readings.values()))
+    by_label = [options.by_label(answer) for options, answer in pairs]
+    if None not in by_label:
+        return by_label
+    by_text = readings["an option's text"] = [options.by_text(answer) for options, answer in pairs]
+    complete = {name: reading for name, reading in readings.items() if None not in reading}
+    if len(set(map(tuple, complete.values()))) > 1:
+        for_text = ", or --kind number to keep the answers as they are" if None not in by_text else ""
+        raise ValueError(
+            f"an answer such as {quoted(pairs[0][1])} could be {' or '.join(complete)}. "
+            f"Give --first-position 0 or --first-position 1{for_text}."
+        )
+    mixed = [text if label is None else label for label, text in zip(by_label, by_text, strict=True)]
+    return min([*readings.values(), mixed], key=lambda reading: reading.count(None))

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..scoring import KINDS
+from .checks import check_answers, check_columns, settle_decimal_mark, settle_kinds
+from .columns import ColumnOptions
 from .files import SUFFIXES, file_format, read_records
 from .generated import demo_rows
-from .kinds import check_answers, settle_decimal_mark, settle_kinds
-from .layout import Columns
 from .rows import Table
 from .splits import hold_out_rows
 from .stores import MissingSplitError, folder_records, has_splits, memory_records
@@ -60,7 +60,9 @@ class DataSource:
     answer_column: str = _option("answer", "The column of answers. Default: find it by its name.")
     rationale_column: str | None = _option(None, "The column of worked solutions. Default: find it by its name.")
     kind: str | None = _option(None, f"How answers are compared: {', '.join(KINDS)}. Default: infer it from them.")
-    subset: str | None = _option(None, "A Hub data set's config, or an Excel file's sheet. Default: the usual one.")
+    subset: str | None = _option(
+        None, "A Hub data set's config, or an Excel file's sheet. Default: the default config, or the only table."
+    )
     question_template: str | None = _option(
         None, "Join columns into the question, as in '{Body} {Question}'. Default: the question with its context."
     )
@@ -118,33 +120,32 @@ class DataSource:
             Dicts of `id`, `question`, `answer`, `rationale` and `kind`, with `aliases`, `earlier_turns` and
             `completion` where the data has them.
         """
-        task = TASKS.get(self.data) if isinstance(self.data, str) else None
-        kind = self.kind or (task.kind if task else None)
-        table = self._table(split, kind, keep_columns)
-        kind = kind or ("labels" if table.has_label_sets else None)
-        settle_kinds(table.rows, table.places, kind, table.classes, is_marked=not keep_columns)
-        if self.decimal_mark or not keep_columns:
-            settle_decimal_mark(table.rows, table.places, self.decimal_mark or ("." if task else None))
-        if not keep_columns:
-            check_answers(table.rows, table.places)
-        return self._part(table.rows, split)
-
-    def _table(self, split: str, kind: str | None, keep_columns: bool = False, **reading: Any) -> Table:
         if split not in SPLITS:
             raise ValueError(f"Unknown split {split!r}. Choose from {', '.join(SPLITS)}.")
-        data, split = self.data, "train" if split == "validation" else split
-        label = data if isinstance(data, str) else "The data"
-        columns = Columns(self.question_column, self.answer_column, self.rationale_column, **reading)
-        if isinstance(data, str) and data in (*TASKS, "demo"):
-            columns = replace(TASKS[data].columns if data in TASKS else Columns(), only_named=True)
+        label = self.data if isinstance(self.data, str) else "The data"
+        task = TASKS.get(label)
+        kind = self.kind or (task.kind if task else None)
         columns = replace(
-            columns,
+            task.columns if task else ColumnOptions(self.question_column, self.answer_column, self.rationale_column),
             template=self.question_template,
             first_position=self.first_position,
             label_separator=self.label_separator,
             ignored=tuple(self.ignore_columns or ()),
         )
-        return Table(self._records(split, label, columns.named), label, columns, kind, keep_columns)
+        records = self._records("train" if split == "validation" else split, label, columns.named)
+        table = Table(records, label, columns, kind, keep_columns)
+        if task is None:  # a task's columns are known
+            check_columns(table)
+        settle_kinds(table, kind)
+        if self.decimal_mark or not keep_columns:
+            settle_decimal_mark(table, self.decimal_mark or ("." if task else None))
+        if not keep_columns:
+            check_answers(table)
+        if split != "validation":
+            return table.rows
+        if not (held := hold_out_rows(table.rows)[1]):
+            raise MissingSplitError(f"{self.name} has too few rows to hold any out for validation.")
+        return [table.rows[i] for i in held]
 
     def _records(self, split: str, label: str, named: list[str]) -> Records:
         data = self.data
@@ -160,24 +161,11 @@ class DataSource:
             return folder_records(path, split, self.subset, named)
         return read_records(path, *named, sheet=self.subset)
 
-    def _part(self, rows: list[Row], split: str) -> list[Row]:
-        if split != "validation":
-            return rows
-        if not (held := hold_out_rows(rows)[1]):
-            raise MissingSplitError(f"{self.name} has too few rows to hold any out for validation.")
-        return [rows[i] for i in held]
-
 
 def as_source(data: "Data | DataSource", **changes: Any) -> DataSource:
-    """A `DataSource` for whatever a user passes as data, with `changes` to its fields. None changes nothing."""
+    """A `DataSource` for whatever a user passes as data, with `changes` to its fields. A change of None is skipped."""
     source = data if isinstance(data, DataSource) else DataSource(data)
     return replace(source, **{name: value for name, value in changes.items() if value is not None})
-
-
-def is_file(source: str) -> bool:
-    """Whether `source` means a file, even one that is not there."""
-    path = _local_path(source)
-    return path is not None and not path.is_dir()
 
 
 def _local_path(source: str) -> Path | None:
@@ -193,4 +181,5 @@ def _local_path(source: str) -> Path | None:
 
 
 def rows_fingerprint(rows: Sequence[Row]) -> str:
+    """A short hash of the rows, by which a stored folder recognises its data."""
     return hashlib.sha256(json.dumps(rows, sort_keys=True, default=str).encode()).hexdigest()[:16]

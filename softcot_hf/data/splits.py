@@ -17,17 +17,17 @@ def fingerprint(question: str) -> str:
 
 def row_key(row: Mapping[str, Any]) -> str:
     """The fingerprint of a row's question and of the chat before it. A system prompt makes no difference."""
-    return fingerprint(_asked(row))
+    return fingerprint(_question_with_chat(row))
 
 
-def _asked(row: Mapping[str, Any]) -> str:
+def _question_with_chat(row: Mapping[str, Any]) -> str:
     turns = [turn["content"] for turn in row.get("earlier_turns") or () if turn["role"] != "system"]
     return "\0".join([*turns, row["question"]])
 
 
 def hold_out_rows(rows: Sequence[Mapping[str, Any]], size: int | None = None) -> tuple[list[int], list[int]]:
     """`hold_out` for rows, which are told apart by `row_key`."""
-    return hold_out(list(map(_asked, rows)), size)
+    return hold_out(list(map(_question_with_chat, rows)), size)
 
 
 def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[int], list[int]]:
@@ -45,7 +45,7 @@ def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[in
 
 
 def sample_rows(rows: Sequence[dict[str, Any]], count: int | None) -> list[dict[str, Any]]:
-    """At most `count` of them, in their order. A file may be sorted by its answers, so its start would not do."""
+    """A fixed random sample of `count` rows, in their order. The first rows would not do, as a file may be sorted."""
     if count is None or count >= len(rows):
         return list(rows)
     return [rows[index] for index in sorted(Random(0).sample(range(len(rows)), count))]

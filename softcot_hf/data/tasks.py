@@ -6,20 +6,22 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from .columns import ColumnOptions
 from .files import read_records, read_text
-from .layout import Columns
 from .stores import MissingSplitError, load_from_hub, memory_records
 from .values import Records, numbered
 
 
 @dataclass(frozen=True)
 class Task:
+    """Where a named task is, and how it is read."""
+
     kind: str
     hub: tuple[str, str | None] | None  # id and config
     files: dict[str, str]  # each split's file, under `data_dir`
-    columns: Columns = Columns()
+    columns: ColumnOptions = ColumnOptions()
     cuts: dict[str, slice] | None = None  # where the splits are parts of the Hub's one `train` split
-    tidy: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    tidy: Callable[[dict[str, Any]], dict[str, Any]] = dict  # applied to each record
     worked_examples: str | None = None  # the task whose training rows stand in where this one has none
 
 
@@ -44,28 +46,28 @@ TASKS = {
         "choice",
         ("deepmind/aqua_rat", "raw"),
         {"train": "aqua/train.json", "test": "aqua/test.json"},
-        Columns(answer="correct"),
+        ColumnOptions(answer="correct"),
         tidy=_bare_letter,
     ),
     "aqua-flan": Task(
         "choice",
         None,
         {"train": "aqua/flan_train.tsv", "test": "aqua/test.json"},
-        Columns(answer="correct"),
+        ColumnOptions(answer="correct"),
         tidy=_bare_letter,
     ),
     "strategyqa": Task(
         "yes_no",
         ("tasksource/strategy-qa", None),
         dict.fromkeys(("train", "test"), "strategyqa/strategyqa_train.json"),
-        Columns(rationale="facts"),
+        ColumnOptions(rationale="facts"),
         cuts={"train": slice(1832), "test": slice(1832, None)},  # the paper's split
     ),
     "date-understanding": Task(
         "choice",
         ("lukaemon/bbh", "date_understanding"),
         {"test": "date-understanding/date_understanding.json"},
-        Columns("input", "target"),
+        ColumnOptions("input", "target"),
         tidy=_bare_letter,
         worked_examples="gsm8k",
     ),
@@ -85,9 +87,9 @@ def task_records(name: str, split: str, data_dir: Path | None) -> Records:
         raise MissingSplitError(f"There is no folder {data_dir}. Correct --data-dir, or leave it out to use the Hub.")
     elif not (path := data_dir / task.files[split]).is_file():
         advice = " Without --data-dir, the Hub has it." if task.hub else ""
-        for other, its in TASKS.items():
-            if its.files.get("test") == task.files["test"] and (data_dir / its.files.get(split, "")).is_file():
-                advice += f" The rows in {its.files[split]} are the task {other}."
+        for other_name, other in TASKS.items():
+            if other.files.get("test") == task.files["test"] and (data_dir / other.files.get(split, "")).is_file():
+                advice += f" The rows in {other.files[split]} are the task {other_name}."
         raise MissingSplitError(f"The {split} split of {name} should be at {path}.{advice}")
     else:
         records = _flan_records(path) if path.suffix == ".tsv" else read_records(path)

@@ -1,4 +1,4 @@
-"""Single values of a record: their text, their limits, and where they stand."""
+"""Reading the value of one cell: as text, as JSON or as a chat."""
 
 import ast
 import json
@@ -15,12 +15,25 @@ MAX_TEXT_CHARACTERS = 1_000_000
 MAX_DEPTH = 100
 TOO_DEEP = f"lists or objects are nested more than {MAX_DEPTH} deep, which is the limit."
 
+# NumPy prints a list with no commas, which Python would read as one long string: ['a' 'b'].
+_LISTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++)(\s++(?=['"\w-]))?""")
+
 Record = dict[str, Any]  # a row as its source has it
 Row = dict[str, Any]  # a row as the model reads it
 Records = Iterator[tuple[str, Any]]  # where a record stands, in words for a message, and the record
 
+Turn = dict[str, str]
 
-class Number(str):
+_ROLES = (
+    dict.fromkeys(("system", "developer"), "system")
+    | dict.fromkeys(("user", "human"), "user")
+    | dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
+)
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_NOT_A_CHAT = "a chat must be a list of turns, each with a role and content."
+
+
+class JsonNumber(str):
     """A number in a JSON file, spelled as it was typed: `1.50` stays `1.50`."""
 
 
@@ -30,14 +43,11 @@ class ClassName(str):
     number: int
 
 
-class Struct(dict[str, Any]):
-    """An object from Parquet or `datasets`, which fill in the keys that only other rows have with None."""
+class ArrowStruct(dict[str, Any]):
+    """An object from Parquet or `datasets`. These add the keys that only other rows have, with the value None."""
 
 
-# NumPy prints a list with no commas, which Python would read as one long string: ['a' 'b'].
-_LISTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++)(\s++(?=['"\w-]))?""")
-
-JSON_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, strict=False)
+JSON_DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber, strict=False)
 
 
 def numbered(records: Iterable[Any]) -> Records:
@@ -45,7 +55,7 @@ def numbered(records: Iterable[Any]) -> Records:
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     """Put `place` before the message of any ValueError."""
     try:
         yield
@@ -54,7 +64,7 @@ def located(place: str) -> Iterator[None]:
 
 
 def warn(message: str) -> None:
-    # One line of origin for all, so that Python shows a message once however often the data is read.
+    # Every warning comes from this line, so Python shows it once, however often the data is read.
     warnings.warn(message, stacklevel=1)
 
 
@@ -116,16 +126,16 @@ def as_json(value: Any) -> str:
 
 
 def as_python(value: Any, keep_padding: bool = True, depth: int = 0) -> Any:
-    """The value in Python's own types, with numbers as numbers. The padding is the None in a `Struct`."""
+    """The value in Python's own types, with numbers as numbers. The padding is the None in an `ArrowStruct`."""
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
     if isinstance(value, Mapping):
-        is_padded = isinstance(value, Struct) and not keep_padding
+        is_padded = isinstance(value, ArrowStruct) and not keep_padding
         keys = [key for key in value if not (is_padded and value[key] is None)]
         return {str(key): as_python(value[key], keep_padding, depth + 1) for key in keys}
     if is_list(value):
         return [as_python(item, keep_padding, depth + 1) for item in value]
-    if isinstance(value, Number):
+    if isinstance(value, JsonNumber):
         return json.loads(value)
     if isinstance(value, ClassName):
         return value.number
@@ -134,7 +144,7 @@ def as_python(value: Any, keep_padding: bool = True, depth: int = 0) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def unpacked(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """The list or object that a table's cell spells in JSON or as pandas writes it. Any other value is returned."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and len(value) <= MAX_TEXT_CHARACTERS:
         for parse in (JSON_DECODER.decode, _python_value):
@@ -148,3 +158,67 @@ def unpacked(value: Any) -> Any:
 def _python_value(text: str) -> Any:
     value = ast.literal_eval(_LISTED_ITEM.sub(lambda item: item[1] + ", " * bool(item[2]), text))
     return sorted(value) if isinstance(value, set) else value
+
+
+def is_chat(value: Any) -> bool:
+    keys = set(value[0]) if is_list(value) and len(value) and isinstance(value[0], Mapping) else set()
+    return {"role", "content"} <= keys or {"role", "tool_calls"} <= keys or {"from", "value"} <= keys
+
+
+def read_turns(value: Any) -> list[Turn]:
+    """The turns of `messages`, of ShareGPT's `conversations`, or of a history of `[question, reply]` pairs."""
+    value = parse_cell(value)
+    if not is_list(value):
+        if not isinstance(value, Mapping) and not as_text(value, "chat"):
+            return []
+        raise ValueError(_NOT_A_CHAT)
+    turns = []
+    for item in value:
+        if is_list(item) and len(item) == 2:
+            turns += [_read_turn("user", item[0]), _read_turn("assistant", item[1])]
+        elif isinstance(item, Mapping):
+            turns.append(_read_message(item, is_last=item is value[-1]))
+        else:
+            raise ValueError(_NOT_A_CHAT)
+    return [turn for turn in turns if turn["content"] or turn["role"] != "system"]
+
+
+def _read_message(message: Mapping[str, Any], is_last: bool) -> Turn:
+    if any(message.get(key) for key in ("tool_calls", "function_call")):
+        raise ValueError(
+            "a turn holds a tool call, which cannot be read. To train on it, write it as the reply's text."
+        )
+    content = message["value"] if message.get("content") is None and "value" in message else message.get("content")
+    turn = _read_turn(message.get("role") or message.get("from"), content)
+    if is_last and turn["role"] == "assistant":  # chat templates leave out the reasoning of earlier turns
+        if as_text(message.get("weight"), "weight") in ("0", "0.0"):
+            raise ValueError("the last reply has the weight 0, so it must not be imitated. Remove this row.")
+        reasoning = next(filter(None, (as_text(message.get(key), "reasoning") for key in _REASONING_KEYS)), "")
+        turn["content"] = with_thinking(turn["content"], reasoning)
+    return turn
+
+
+def with_thinking(reply: str, reasoning: str) -> str:
+    """A reply that opens with its reasoning, as a thinking model writes it. One that has it already is kept."""
+    return f"<think>\n{reasoning}\n</think>\n\n{reply}" if reply and reasoning not in reply else reply
+
+
+def _read_turn(role: Any, content: Any) -> Turn:
+    role = as_text(role, "role")
+    if role.lower() not in _ROLES:
+        raise ValueError(f"a turn has the role {quoted(role)}. Only system, user and assistant turns can be read.")
+    if is_list(content):
+        if not all(isinstance(part, Mapping) and part.get("type", "text") == "text" for part in content):
+            raise ValueError("a turn holds something other than text, such as an image or a tool call.")
+        content = "\n".join(as_text(part.get("text"), "turn") for part in content)
+    return {"role": _ROLES[role.lower()], "content": as_text(content, f"{role} turn")}
+
+
+def last_exchange(turns: list[Turn]) -> tuple[list[Turn], str, str]:
+    """The earlier turns, the last thing that the user said, and the reply to it ("" if there is none)."""
+    reply = ""
+    if turns and turns[-1]["role"] == "assistant":
+        turns, reply = turns[:-1], turns[-1]["content"]
+    if not turns or turns[-1]["role"] != "user":
+        raise ValueError("the chat must end with a user's turn, or with one reply to it.")
+    return turns[:-1], turns[-1]["content"], reply

@@ -1,0 +1,240 @@
+"""Checking a table and settling the kind of its answers.
+
+Where data could be meant in more than one way, the load stops with a message that names the option that settles it.
+"""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..scoring import check_kind, infer_kind, label_set, make_scorer
+from . import columns
+from .columns import answer_columns, bare_name, find_columns, is_class_column, is_number
+from .rows import Table
+from .splits import row_key
+from .values import MAX_DEPTH, ClassName, errors_at, is_list, is_nested, quoted
+
+_IDENTIFIER = re.compile(r"^(?:_|Unnamed: |$)|(?:\b|_|[a-z](?=I))(?:id|ID|Id|idx|url|type|hash)s?$")
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japanese put no space between words
+_MOST_WORDS_IN_A_FACT = 5
+_VERDICTS = {"accept", "reject", "ignore"}  # what annotation tools write in a column named answer
+_REJECTIONS = {"no", "false", "0", "0.0", "-1", "bad", "down", "reject", "rejected", "ignore"}
+
+_PLAIN_KINDS = ("number", "choice", "yes_no")
+_INTEGER = re.compile(r"-?\d{1,18}(?:\.0+)?(?:[eE]\+?0+)?")
+_FEW_CLASSES = 20
+
+_DIGITS = re.compile(r"\d[\d.,]*\d")
+_THREE_AFTER_THE_MARK = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1.234 and 1,234 are thousands, or decimals
+_SHOWS_DECIMAL_MARK = {
+    ",": re.compile(r"[\d.]+,\d+|\d+(?:\.\d{3}){2,}"),  # 2,5 and 1.200,50 and 1.200.000
+    ".": re.compile(r"[\d,]+\.\d+|\d+(?:,\d{3}){2,}"),
+}
+
+
+def check_columns(table: Table) -> None:
+    """Raise a ValueError where a column that is not read puts the rows in doubt."""
+    _check_ratings(table)
+    if not table.needs_answer:  # a user's scorer may use any column
+        return
+    if table.columns.answer == "answer":
+        _check_answer_column(table)
+    if table.columns.template is None and table.columns.question == "question":
+        _check_unseen_columns(table)
+
+
+def _check_ratings(table: Table) -> None:
+    """Refuse replies or annotations that someone rejected, since training would imitate them."""
+    has_replies = any("completion" in row for row in table.rows)
+    is_rated = has_replies or bare_name(table.roles.answer) in columns.REPLY_NAMES
+    ratings = find_columns(columns.RATING_NAMES, table.unused_columns) if is_rated else []
+    if "answer" in table.unused_columns and set(table.column_texts("answer")) <= _VERDICTS:
+        ratings.append("answer")
+    for key in ratings:
+        cells = table.column_texts(key)
+        rejected = [i for i, cell in enumerate(cells) if cell.lower() in _REJECTIONS]
+        # Beside a plain answer, words in a column such as `label` are more often its topic.
+        different = [i for i, cell in enumerate(cells) if cell != cells[0] and (has_replies or is_number(cell))]
+        if rows := rejected or different:
+            raise ValueError(
+                f"{table.places[rows[0]]}: the column {table.spellings[key]!r} seems to rate the replies, and is "
+                f"{quoted(cells[rows[0]])} here, so rejected replies would be imitated. Keep only the good rows. "
+                f"If all are good, give {_flag(table, 'ignore-columns', key)}."
+            )
+
+
+def _check_answer_column(table: Table) -> None:
+    """Refuse an answer column that was found by its name, if another column may be the real answer."""
+    if (column := table.roles.answer) is None:
+        return
+    answers, name = table.column_texts(column), table.spellings[column]
+    others = [key for key in table.unused_columns if not _is_metadata(table, key)]
+    if len(answers) > 1 and (len(set(answers)) == 1 or set(answers) <= _VERDICTS):
+        cause = f"is {' or '.join(map(quoted, sorted(set(answers))))} in every row"
+        rivals = [key for key in others if _varies_in_words(table, key)]
+    else:
+        cause, bare = "is not the only one named like an answer", bare_name(column)
+        rivals = [] if bare in columns.SURE_ANSWER_NAMES else answer_columns(table.records, others)
+        rivals += find_columns(columns.CLASS_NAMES, table.unused_columns) if bare in columns.CLASS_NAMES else []
+        rivals = [key for key in rivals if not _says_the_same(table.column_texts(key), answers)]
+    if rivals:
+        raise ValueError(
+            f"{table.places[0]}: the column {name!r} {cause}, so the answer may be {table.spellings[rivals[0]]!r}. "
+            f"Give {_flag(table, 'answer-column', rivals[0])} if it is, or else "
+            f"{_flag(table, 'ignore-columns', *rivals)}."
+        )
+
+
+def _check_unseen_columns(table: Table) -> None:
+    """Refuse a column that the model may need and would not see."""
+    unseen = {key: row for key in table.unused_columns if (row := _first_row_that_needs(table, key)) is not None}
+    if unseen:
+        raise ValueError(
+            f"{table.places[min(unseen.values())]}: the model would not see "
+            f"{', '.join(quoted(table.spellings[key]) for key in unseen)}, which the question may need. To use a "
+            "column, name it in --question-template, or give it as --answer-column or --rationale-column. To "
+            f"leave it out, give {_flag(table, 'ignore-columns', *unseen)}."
+        )
+
+
+def _first_row_that_needs(table: Table, key: str) -> int | None:
+    """A column is needed where it holds sentences or tools, or where it tells apart rows that ask the same."""
+    is_metadata, is_tools = _is_metadata(table, key), bare_name(key) in columns.TOOL_NAMES
+    first_asked: dict[str, int] = {}
+    for number, (record, row) in enumerate(zip(table.records, table.rows, strict=True)):
+        read = [row["question"], row["answer"], row["rationale"] or "", row.get("completion", "")]
+        for text in _strings_in(record.get(key)):
+            is_prose = len(_WORD.findall(text)) > _MOST_WORDS_IN_A_FACT and re.search(r"[^\W\d_]", text)
+            is_whole_prompt = row["question"].partition("\n")[0] in text and row["answer"] in text
+            if (is_prose or is_tools) and not is_whole_prompt and not any(text.strip() in part for part in read):
+                return number
+        first = number if is_metadata else first_asked.setdefault(row_key(row), number)
+        has_other_value = str(table.records[first].get(key)) != str(record.get(key))
+        if has_other_value and table.rows[first]["answer"] != row["answer"]:
+            return number
+    return None
+
+
+def _is_metadata(table: Table, key: str) -> bool:
+    return bare_name(key) in columns.METADATA_NAMES or bool(_IDENTIFIER.search(table.spellings[key]))
+
+
+def _varies_in_words(table: Table, key: str) -> bool:
+    values = [record.get(key) for record in table.records]
+    has_words = any(is_nested(value) or re.search(r"[^\W\d_]{2}", str(value or "")) for value in values)
+    return has_words and len(set(map(str, values))) > 1
+
+
+def _flag(table: Table, flag: str, *keys: str) -> str:
+    return f"--{flag} {shlex.join(table.spellings[key] for key in keys)}"
+
+
+def _says_the_same(cells: list[str], answers: list[str]) -> bool:
+    """Whether a column is empty, repeats the answers, or numbers them as `label` does beside `label_text`."""
+    one_to_one = len(set(cells)) == len(set(answers)) == len(set(zip(cells, answers, strict=True)))
+    return not any(cells) or cells == answers or (one_to_one and all(map(is_number, cells)))
+
+
+def _strings_in(value: Any, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif depth < MAX_DEPTH and (is_list(value) or isinstance(value, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings_in(item, depth + 1)
+
+
+def settle_kinds(table: Table, kind: str | None) -> None:
+    """Set each row's kind: `kind` if it is given, the rows' own if all have one, or else what the answers suggest."""
+    rows = table.rows
+    kind = kind or ("labels" if table.has_label_sets else None)
+    if kind is None and not all(row["kind"] for row in rows):
+        answered = [(row["answer"], place) for row, place in zip(rows, table.places, strict=True) if row["answer"]]
+        kind = _inferred_kind(table, answered) if answered else "text"
+        # The answer `7` may have the alias `seven of them`.
+        aliases = [alias for row in rows for alias in row.get("aliases", ())]
+        if aliases and (kind == "label" or not all(map(make_scorer(kind).read_gold, aliases))):
+            kind = "text"
+    if kind is not None:
+        check_kind(kind)
+    for row in rows:
+        row["kind"] = (kind or row["kind"]) if row["answer"] else "text"
+
+
+def _inferred_kind(table: Table, answered: list[tuple[str, str]]) -> str:
+    """The kind of the answers in `answered`, where each is paired with its place."""
+    # A column's type or name may say that the answers are classes, however few rows show it.
+    has_class_type = isinstance(table.records[0].get(table.roles.answer or ""), ClassName)
+    has_classes = has_class_type or is_class_column(table.roles.answer)
+    counts = Counter(answer for answer, _ in answered)
+    kind = infer_kind(answer for answer, _ in answered)
+    if kind == "number" and has_class_type:
+        return "label"
+    if kind == "number" and has_classes and all(map(_INTEGER.fullmatch, counts)) and 2 * len(counts) <= len(answered):
+        values = set(map(float, counts))
+        if len(values) == len(counts) and (len(values) <= _FEW_CLASSES or max(values) - min(values) < 2 * len(values)):
+            return "label"
+        if table.needs_answer:
+            raise ValueError(
+                f"{answered[0][1]}: the {len(counts)} different answers, such as {quoted(answered[0][0])}, may be "
+                "classes or amounts. Give --kind label or --kind number."
+            )
+    if kind in (*_PLAIN_KINDS, "json"):
+        return kind
+    kinds = {answer: infer_kind([answer]) for answer in counts}
+    usual, count = Counter(kinds[answer] for answer, _ in answered).most_common(1)[0]
+    if has_classes and all(len(answer.split()) <= 8 for answer in counts):
+        kind = "label"
+        if usual != "number" or has_class_type:  # among numbered classes, a word may be NaN or a spreadsheet's error
+            return kind
+    is_mistake = usual in (*_PLAIN_KINDS, "json") and (usual, kind) != ("number", "math")
+    if table.needs_answer and is_mistake and count > len(answered) / 2:
+        for answer, place in answered:
+            is_class = kind == "label" and usual != "number" and counts[answer] > 1  # such as maybe beside yes and no
+            if kinds[answer] != usual and not is_class:
+                raise ValueError(
+                    f"{place}: the answer {quoted(answer)} is not of the kind {usual}, as most are. Correct it, or "
+                    f"give --kind {kind} to compare all answers as {kind}."
+                )
+    return kind
+
+
+def settle_decimal_mark(table: Table, decimal_mark: str | None) -> None:
+    """Rewrite numbers such as `1.234` for the mark that the user named. With none, stop where one may be misread."""
+    numeric = [(row, place) for row, place in zip(table.rows, table.places, strict=True) if row["kind"] == "number"]
+    if decimal_mark == ",":
+        for row, _ in numeric:
+            row["answer"] = _DIGITS.sub(_with_decimal_point, row["answer"])
+            if "aliases" in row:
+                row["aliases"] = [_DIGITS.sub(_with_decimal_point, alias) for alias in row["aliases"]]
+    if decimal_mark is not None:
+        return
+    numbers = [(number, place) for row, place in numeric for number in _DIGITS.findall(row["answer"])]
+    clear = [number for number, _ in numbers if not _THREE_AFTER_THE_MARK.fullmatch(number)]
+    comma, point = (next(filter(_SHOWS_DECIMAL_MARK[mark].fullmatch, clear), None) for mark in ",.")
+    for number, place in numbers:
+        if not (match := _THREE_AFTER_THE_MARK.fullmatch(number)):
+            continue
+        # A decimal seldom keeps a zero in its third place.
+        if comma or (match[1] == "." and number.endswith("0") and not point):
+            beside = f", since {comma} stands beside it" if comma else ""
+            raise ValueError(
+                f"{place}: {number} may mean {number.replace(match[1], '')} or {float(number.replace(',', '.')):g}"
+                f"{beside}. Give --decimal-mark , or --decimal-mark . to say which mark comes before decimals."
+            )
+
+
+def _with_decimal_point(number: re.Match[str]) -> str:
+    if not re.fullmatch(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?", number[0]):
+        return number[0]
+    return number[0].replace(".", "").replace(",", ".")
+
+
+def check_answers(table: Table) -> None:
+    """Stop at a gold answer that no reply could match."""
+    labels = label_set(row["answer"] for row in table.rows if row["kind"] == "label")
+    scorers = {kind: make_scorer(kind, labels) for kind in {row["kind"] for row in table.rows}}
+    for row, place in zip(table.rows, table.places, strict=True):
+        with errors_at(place):
+            scorers[row["kind"]].check(row)
