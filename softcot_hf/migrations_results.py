@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+_FIRST_METHOD = "softcot"  # the first release had no other, and did not name it
 _PROMPT_DEFAULTS = {"system_prompt": None, "chat_template_kwargs": None}
 # Earlier releases left these settings out where they had these values.
 IMPLIED_SETTINGS = {
@@ -18,9 +19,8 @@ def upgrade_result_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings of a result folder, with those that it left out."""
     rivals = {name: _PROMPT_DEFAULTS | rival for name, rival in settings.get("rivals", {}).items()}
     upgraded = IMPLIED_SETTINGS | settings | {"rivals": rivals}
-    # The first release had no other trained method.
-    ran_softcot = "projector" in settings or "softcot" in set(settings.get("methods", ())) - rivals.keys()
-    upgraded.setdefault("method", "softcot" if ran_softcot else None)
+    ran_softcot = "projector" in settings or _FIRST_METHOD in set(settings.get("methods", ())) - rivals.keys()
+    upgraded.setdefault("method", _FIRST_METHOD if ran_softcot else None)
     if not upgraded.get("verbatim_examples"):
         upgraded.pop("verbatim_examples", None)  # `methods_to_answer_again` deals with it, so it is no mismatch
     return upgraded

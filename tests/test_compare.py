@@ -9,10 +9,10 @@ from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from softcot_hf import ProjectorTrainingArguments, train_projector
-from softcot_hf.cli import compare as command_module
 from softcot_hf.engine.solver import Chain, Solver
-from softcot_hf.evaluation import statistics as choice
+from softcot_hf.experiments import recommendation as choice
 from softcot_hf.experiments.budget import Pace, questions_in_time, share_training
+from softcot_hf.experiments.comparison import ComparisonRun
 from softcot_hf.results import ResultFolder, write_json
 from softcot_hf.training import time_limit
 
@@ -31,6 +31,24 @@ def test_the_choice_is_the_cheapest_that_is_not_detectably_worse():
     # A small lead in time goes to the simpler method, and a large one does not.
     assert choice.choose(scores, {"bare": 0.1, "static": 1.2, "tuned": 1.0}).chosen == "static"
     assert choice.choose(scores, {"bare": 0.1, "static": 1.3, "tuned": 1.0}).chosen == "tuned"
+
+
+def test_a_method_that_is_worse_than_zero_shot_is_not_chosen_though_the_test_cannot_tell_it_from_the_best():
+    scores = first_right(200, **{"zero-shot": 100, "lora": 88})
+    scores["softcot"] = {str(i): [float(i >= 98)] for i in range(200)}  # the best, on other questions
+    found = choice.choose(scores, {"zero-shot": 1, "lora": 0.1, "softcot": 2})
+    assert found.best == "softcot" and found.against_best["lora"]["verdict"] == "no detectable difference"
+    assert (found.chosen, found.candidates) == ("zero-shot", ["zero-shot", "softcot"])
+    said = choice.recommend(choice.Comparison("accuracy", 200, [], found, []))
+    assert said[0] == "lora is detectably worse than zero-shot." and ": zero-shot. " in said[-1]
+
+
+def test_every_training_keeps_a_model_that_is_worse_than_zero_shot(refused, command, monkeypatch):
+    def stop(arguments):
+        raise ValueError(f"keep_worse is {arguments.keep_worse}")
+
+    monkeypatch.setattr("softcot_hf.cli.train.train", stop)
+    assert "keep_worse is True" in refused(*command, "--methods=prompt-tuning", "--sample=2")
 
 
 def test_too_few_questions_are_called_too_few():
@@ -158,7 +176,7 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
 @pytest.mark.parametrize("chosen", ["few-shot", "prompt-tuning"])
 def test_the_request_asks_the_chosen_method_as_it_was_tested(softcot, command, tiny, tmp_path, monkeypatch, chosen):
     monkeypatch.setattr(
-        "softcot_hf.experiments.comparison.choose", lambda *_: choice.Choice(chosen, chosen, [chosen], {}, 3, None)
+        "softcot_hf.experiments.recommendation.choose", lambda *_: choice.Choice(chosen, chosen, [chosen], {}, 3, None)
     )
     printed = softcot(*command, "--methods", "prompt-tuning", "--instruction=Sort it.", "--system-prompt=Be kind.")
     request, folder = json.loads((tmp_path / "out/request.json").read_text()), tmp_path / "out/models/prompt-tuning"
@@ -196,7 +214,7 @@ def test_lora_takes_the_given_rate_and_a_plan_that_names_none_means_the_default(
 
 
 def test_mistakes_show_before_anything_runs(refused, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(command_module, "_run_cells", None)
+    monkeypatch.setattr(ComparisonRun, "_run_cells", None)
     assert "also a training question" in refused(*command, "--test-data", tmp_path / "train.csv")
     assert "Give --test-data" in refused(*command, "--test-data=")
     assert "softcot needs --assistant" in refused(*command, "--assistant=", "--methods=softcot")

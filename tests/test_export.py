@@ -31,7 +31,7 @@ def test_each_form_of_projector_exports_the_mean_controls_replies(released, name
     exported = AutoModel.from_pretrained("exported", dtype=torch.float32, backbone=frozen.get("backbone"))
     with torch.no_grad():
         each = torch.stack([model.soft_thoughts(**plain.prompts(model, [question]))[0] for question in QUESTIONS])
-    assert torch.allclose(exported.prompt(), each.mean(0), atol=1e-5) and exported.assistant is None
+    assert torch.allclose(exported.method.prompt(), each.mean(0), atol=1e-5) and exported.assistant is None
     assert plain.prompt(exported, QUESTIONS[0]) == plain.prompt(model, QUESTIONS[0])
     assert exported.training_questions == model.training_questions
     assert exported.config.backbone_revision == model.config.backbone_revision
@@ -51,13 +51,15 @@ def test_it_keeps_the_prompt_settings_labels_and_generation_config_and_needs_no_
     assert exported.config.backbone_fingerprint == model.config.backbone_fingerprint
     with torch.no_grad():
         mean = sum(plain.thoughts(model, text, 3) for text in QUESTIONS[:2]) / 2
-        torch.testing.assert_close(exported.prompt(), mean)
+        torch.testing.assert_close(exported.method.prompt(), mean)
     assert "the first 2 rows" in (tmp_path / "README.md").read_text(encoding="utf-8")
 
 
 def test_the_command_that_eval_names_gives_its_mean_replies(softcot, saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("softcot_hf.cli.eval.can_export", lambda _: True)  # a random model gets nothing right
+    monkeypatch.setattr(
+        "softcot_hf.cli.result_commands.can_export", lambda _: True
+    )  # a random model gets nothing right
     flags = ["--data=demo", "--split=validation", "--sample=5", "--num-thoughts=2", "--max-new-tokens=6"]
     printed = softcot("eval", saved, *flags, "--instruction=Add up.", "--output-dir=first")
     assert printed.startswith("softcot (")
@@ -77,3 +79,21 @@ def test_it_replaces_no_other_model_or_file_and_needs_an_assistant(softcot, refu
     assert "config.json" in refused("export", own, *command, tmp_path)
     softcot("export", own, *command, tmp_path / "prompt")
     assert "has no assistant" in refused("export", tmp_path / "prompt", *command, tmp_path / "again")
+
+
+@pytest.mark.parametrize("sketches", [False, True])
+def test_eval_advises_no_export_where_the_thoughts_hold_a_sketch(softcot, tiny, encoder, tmp_path, sketches):
+    rows = [
+        {"question": f"Ticket {i} is {('broken', 'lost')[i % 2]}", "answer": ("bug", "wish")[i % 2]} for i in range(24)
+    ]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    (tmp_path / "rules.py").write_text("def right(completions):\n    return [1] * len(completions)\n")
+    flags = ["--data", data, "--kind=label", "--max-new-tokens=2"]
+    models = ["--backbone", tiny("llama"), "--assistant", encoder() if sketches else tiny("qwen2")]
+    models += [] if sketches else ["--projector-init=plain"]
+    softcot("train", *models, *flags, "--max-steps=1", "--validation-rows=0", "--output-dir", model := tmp_path / "m")
+    assert bool(json.loads((model / "config.json").read_text()).get("sketch_fields")) == sketches
+    flags += [f"--scorer={tmp_path}/rules.py:right", "--limit=4", "--output-dir", tmp_path / "out"]
+    for printed in (softcot("eval", model, *flags), softcot("report", tmp_path / "out")):
+        printed = " ".join(printed.split())
+        assert "does not beat the mean thought" in printed and ("softcot export" in printed) != sketches

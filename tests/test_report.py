@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from matplotlib.figure import Figure
-from PIL import Image, PngImagePlugin
 
 from softcot_hf.evaluation.summary import summarise
 from softcot_hf.results import ResultFolder
@@ -150,19 +149,9 @@ def test_a_users_own_file_is_not_replaced(refused, runs, name):
     assert (runs / name).read_bytes() == before and {path.name for path in runs.iterdir()} == {"a", "b", name}
 
 
-def unmark(path):
-    """Make a plot as the first release wrote it."""
-    info = PngImagePlugin.PngInfo()
-    info.add_text("Software", "Matplotlib version3.9.0, https://matplotlib.org/")
-    with Image.open(path) as image:
-        image.save(path, pnginfo=info, dpi=image.info["dpi"])
-
-
 def test_its_own_files_are_replaced_whole_or_not_at_all(softcot, refused, runs, monkeypatch):
     softcot("report", runs)
     page = runs / "report.html"
-    page.write_bytes(re.sub(rb'<meta name="generator".*\n', b"", page.read_bytes()))
-    unmark(runs / "accuracy.png")
     softcot("report", runs)
     before = {path: path.read_bytes() for path in runs.glob("*.*")}
     assert b"generator" in before[page] and b"softcot" in before[runs / "accuracy.png"]

@@ -23,6 +23,12 @@ def of_differences(differences, **options):
     return compared(np.maximum(differences, 0), np.maximum(np.negative(differences), 0), **options)
 
 
+def header(methods, seeds, questions):
+    """With no more settings than a summary needs."""
+    settings = {"method": "softcot", "methods": methods, "seeds": list(range(seeds)), "questions": questions}
+    return {"settings": settings | {"labels": None, "scorer": None}, "about": {}}
+
+
 def summary(scores, repeats=1):
     """Of each method's [questions, seeds] table. Each question is asked so many times, in another spelling."""
     questions, seeds = np.shape(scores["zero-shot"])
@@ -33,8 +39,7 @@ def summary(scores, repeats=1):
         for i, row in enumerate(np.asarray(table, float).tolist())
         for (seed, score), copy in product(enumerate(row), range(repeats))
     ]
-    settings = {"methods": list(scores), "seeds": list(range(seeds)), "questions": questions * repeats}
-    return summarise_samples({"settings": settings, "about": {}}, samples)
+    return summarise_samples(header(list(scores), seeds, questions * repeats), samples)
 
 
 def test_one_seed_gives_mcnemars_exact_test():
@@ -112,12 +117,11 @@ def test_a_repeated_question_counts_once():
 
     def accuracy(*turns):
         samples = [
-            {"method": "mean", "seed": 0, "id": str(i), "question": "And then?", "correct": i == 0, "chains": []}
+            {"method": "mean", "seed": 0, "id": str(i), "question": "And then?", "score": float(i == 0), "chains": []}
             | {"earlier_turns": [{"role": "user", "content": turn}]}
             for i, turn in enumerate(turns)
         ]
-        header = {"settings": {"methods": ["mean"], "seeds": [0], "questions": 4}, "about": {}}
-        return summarise_samples(header, samples)["methods"]["mean"]["accuracy"]
+        return summarise_samples(header(["mean"], 1, 4), samples)["methods"]["mean"]["accuracy"]
 
     assert (accuracy(*"abcd"), accuracy(*"abbb"), accuracy(*"aabc")) == pytest.approx((1 / 4, 1 / 2, 1 / 6))
 

@@ -10,7 +10,6 @@ import yaml
 from conftest import ROOT
 from scipy import stats
 from test_evaluation import texts
-from test_report import unmark
 from transformers import AutoModel
 
 from softcot_hf import evaluate_model
@@ -22,7 +21,6 @@ from softcot_hf.results import ResultFolder
 
 EXAMPLES = sorted((ROOT / "examples/sweeps").glob("*/*.yaml"))
 SPLITS = {"train": slice(4), "test": slice(4, None)}
-NO_OVERRIDES = {"train": {}, "eval": {}}
 
 
 @pytest.fixture
@@ -39,7 +37,7 @@ def sweep(tiny, data, tmp_path):
 
 
 def cells(command):
-    return make_plan(read_yaml(command[1]), command[1], command[3], NO_OVERRIDES).cells
+    return make_plan(read_yaml(command[1]), command[1], command[3]).cells
 
 
 def test_a_method_gets_a_cell_only_for_the_settings_that_it_depends_on(sweep):
@@ -80,6 +78,15 @@ def test_a_killed_sweep_goes_on_and_gives_what_the_commands_give(softcot, sweep,
     assert (model.config.assistant_name_or_path, model.config.num_thoughts) == (tiny("gpt2"), 2)
     evaluate_model(model, "demo", tmp_path / "alone", limit=3, max_new_tokens=4)
     assert texts(cell.results, "softcot") == texts(tmp_path / "alone", "softcot")
+
+
+def test_a_model_that_is_worse_than_zero_shot_is_kept_and_measured(softcot, sweep, harmful, data, tmp_path):
+    train = {"scorer": f"{tmp_path / 'rules.py'}:as_bare", "max_steps": 2, "validation_rows": 12, "max_new_tokens": 4}
+    command = sweep(data={"train": data, "test": data}, train=train, eval={"max_new_tokens": 4})
+    softcot(*command)
+    config = json.loads(Path(cells(command)[1].train["output_dir"], "config.json").read_text())
+    assert "softcot is worse than zero-shot" in " ".join(config["training"]["validation"])
+    assert json.loads((command[3] / "grid.json").read_text())["points"][1]["against_zero_shot"]["verdict"] == "worse"
 
 
 def test_each_vote_is_of_the_first_chains_and_stands_beside_its_published_figure(softcot, sweep, tiny, tmp_path):
@@ -158,16 +165,13 @@ def test_a_users_own_file_is_refused_before_any_cell_runs(refused, sweep, tmp_pa
     assert (tmp_path / name).read_text() == mine and not (tmp_path / "results").exists()
 
 
-def test_its_own_files_are_replaced_with_or_without_the_mark_but_not_with_a_users_notes(softcot, refused, sweep):
+def test_its_own_files_are_replaced_but_not_with_a_users_notes(softcot, refused, sweep):
     command = sweep(num_chains=[1, 2])
     for cell in cells(command):
         finish(cell, "ab", [("a", 1)] * 2)
     _, points = measured(softcot, command)
     table = command[3] / "grid.md"
-    table.write_text("| task | method |\n|---|---|\n\nAccuracy [...] mark one that the test detects.\n")
-    (command[3] / "grid.json").write_text(json.dumps({"format_version": 1, "backbone": "b", "points": []}, indent=2))
-    unmark(command[3] / "grid-num-chains.png")
-    assert measured(softcot, command)[1] == measured(softcot, command)[1] == points
+    assert measured(softcot, command)[1] == points
     table.write_bytes(table.read_bytes() + b"My notes.\n")
     assert "grid.md would be replaced" in refused(*command, "--report-only")
 
@@ -217,8 +221,8 @@ def stand_in_data(tmp_path_factory):
 def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_data, tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)  # a folder here that has a model's name stands in for it
     monkeypatch.setitem(TASKS, "strategyqa", replace(TASKS["strategyqa"], cuts=SPLITS))
-    monkeypatch.setattr("softcot_hf.cli.sweep.clear_device_cache", lambda **_: None)  # slower than a tiny cell
-    plan = make_plan(read_yaml(path), path, tmp_path, NO_OVERRIDES)
+    monkeypatch.setattr("softcot_hf.experiments.sweep.clear_device_cache", lambda **_: None)  # slower than a tiny cell
+    plan = make_plan(read_yaml(path), path, tmp_path)
     for name in {plan.backbone, *(cell.assistant for cell in plan.cells if cell.assistant)}:
         shutil.copytree(tiny("qwen2" if "Qwen" in name else "gpt2" if "gpt2" in name else "llama"), name)
     softcot(
@@ -239,7 +243,7 @@ def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_d
 def test_the_papers_files_have_a_cell_for_every_published_figure(tmp_path):
     covered = set()
     for path in EXAMPLES:
-        plan = make_plan(read_yaml(path), path, tmp_path, NO_OVERRIDES)
+        plan = make_plan(read_yaml(path), path, tmp_path)
         for cell in plan.cells if plan.published else ():
             covered |= {(plan.backbone, cell.assistant or "", cell.method, cell.task, str(n)) for n in plan.num_chains}
     with (ROOT / "examples/sweeps/paper/published.csv").open() as file:
@@ -249,6 +253,6 @@ def test_the_papers_files_have_a_cell_for_every_published_figure(tmp_path):
 
 def test_the_papers_files_sample_and_train_as_the_authors_do(tmp_path):
     paper = [path for path in EXAMPLES if path.parent.name == "paper" and path.stem != "gpt2"]
-    cells = [cell for path in paper for cell in make_plan(read_yaml(path), path, tmp_path, NO_OVERRIDES).cells]
+    cells = [cell for path in paper for cell in make_plan(read_yaml(path), path, tmp_path).cells]
     assert {(cell.eval["top_p"], cell.eval["penalize_prompt"]) for cell in cells} == {(1, False)}
     assert {cell.trained_on for cell in cells if cell.train and cell.task == "gsm8k"} == {"gsm8k-socratic"}

@@ -1,29 +1,40 @@
-"""The `softcot` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`.
-
-This module imports nothing that is slow, so that `softcot --help` answers at once.
-"""
+"""The `softcot` command. A subcommand's module is imported only when it is run."""
 
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
-from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
 
+# For each subcommand: what has its `add_arguments(parser)` and `run(arguments)`, and its line in the help.
 COMMANDS = {
-    "demo": "Train a small projector and test it, in minutes on a CPU.",
-    "compare": "Try prompting, prompt tuning, SoftCoT and LoRA on your data, and say which to deploy.",
-    "train": "Train a projector, or another method, on questions and answers.",
-    "ask": "Answer one question.",
-    "eval": "Compare a trained model with baselines and controls.",
-    "export": "Store a projector's mean thoughts as a tuned prompt, which needs no assistant.",
-    "serve": "Serve models behind an OpenAI-compatible endpoint.",
-    "sweep": "Train and evaluate a grid of settings, and give its table and plots.",
-    "report": "Turn result folders into tables, plots and a page.",
-    "inspect": "Show the tokens nearest to each thought, and how much the thoughts vary.",
-    "convert": "Turn a projection.bin from the authors' code into a model folder.",
+    "demo": ("demo", "Train a small projector and test it, in minutes on a CPU."),
+    "compare": (
+        "experiment_commands:COMPARE",
+        "Try prompting, prompt tuning, SoftCoT and LoRA on your data, and say which to deploy.",
+    ),
+    "train": ("train", "Train a projector, or another method, on questions and answers."),
+    "ask": ("model_commands:ASK", "Answer one question."),
+    "eval": ("result_commands:EVAL", "Compare a trained model with baselines and controls."),
+    "export": (
+        "model_commands:EXPORT",
+        "Store a projector's mean thoughts as a tuned prompt, which needs no assistant.",
+    ),
+    "serve": ("serve", "Serve models behind an OpenAI-compatible endpoint."),
+    "sweep": ("experiment_commands:SWEEP", "Train and evaluate a grid of settings, and give its table and plots."),
+    "report": ("result_commands:REPORT", "Turn result folders into tables, plots and a page."),
+    "inspect": ("model_commands:INSPECT", "Show the tokens nearest to each thought, and how much the thoughts vary."),
+    "convert": ("model_commands:CONVERT", "Turn a projection.bin from the authors' code into a model folder."),
 }
 
 
+def find_command(name: str) -> Any:
+    """The module or the `Command` that is the subcommand `name`."""
+    return resolve_name(f"{__name__}.{COMMANDS[name][0]}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the command line. `argv` defaults to the program's own arguments."""
     argv = list(sys.argv[1:] if argv is None else argv)
     top = ArgumentParser(
         prog="softcot",
@@ -33,7 +44,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     top.add_argument("--version", action="version", version=sys.modules["softcot_hf"].__version__)
     commands = top.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for name, description in COMMANDS.items():
+    for name, (_, description) in COMMANDS.items():
         commands.add_parser(name, help=description)
     name = top.parse_args(argv[:1]).command
-    import_module(".running", __name__).run_command(import_module(f".{name}", __name__), name, COMMANDS[name], argv[1:])
+
+    from .parser import Parser  # the first help needs none of its imports
+
+    Parser(prog=f"softcot {name}", description=COMMANDS[name][1]).run(find_command(name), argv[1:])

@@ -10,8 +10,8 @@ from transformers import AutoModel
 
 from ..data.generated import SYSTEM_PROMPT, ticket_rows
 from ..evaluation import evaluate_model
+from ..experiments.report import run_text
 from ..experiments.runs import Run
-from ..experiments.tables import run_text
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..projectors import PROBES
 from ..results import ResultFolder
@@ -22,6 +22,8 @@ from .parser import Parser
 
 @dataclass(frozen=True)
 class Demo:
+    """One task of the demo, and what is compared on it."""
+
     train: Any
     test: Any
     defaults: dict[str, Any]  # of the flags
@@ -68,7 +70,7 @@ def add_arguments(parser: Parser) -> None:
         default = f"Default: {first}, and {second} for {WORD_PROBLEMS}."
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, help=f"{text} {default}")
 
-    parser.add_argument("--task", choices=list(_DEMOS), help=f"Default: {TICKETS}, or the one begun in --output-dir.")
+    parser.add_argument("--task", choices=list(_DEMOS), help=f"Default: {TICKETS}, or the one in --output-dir.")
     parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="A Hub id or folder.")
     add("assistant", str, "A Hub id or folder.")
     parser.add_argument("--output-dir", default="softcot-demo", help="The folder for the model and its results.")
@@ -113,7 +115,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _train(model: SoftCoTForCausalLM, demo: Demo, folder: Path, steps: int) -> Any:
-    """Gives the device."""
+    """Train the model and save it in `folder`. Return the device that it was trained on."""
     options: dict[str, Any] = {"eval_strategy": "no", "logging_steps": 0.25, "save_steps": 0.25}
     args = ProjectorTrainingArguments(
         str(folder), max_steps=steps, per_device_train_batch_size=demo.batch_size, **options

@@ -20,11 +20,13 @@ DATA_FLAGS = ("data", "question_column", "answer_column", "question_template", "
 
 @dataclass
 class Loading:
+    """The flags that say which frozen models to load, and how."""
+
     backbone: str | None = option(
-        None, "The model that writes replies: a Hub id or folder. For MODEL, a copy of its own."
+        None, "The model that writes replies: a Hub id or folder. With MODEL, a copy of the one it was trained with."
     )
     assistant: str | None = option(
-        None, "The model that reads questions: a Hub id or folder. For MODEL, a copy of its own."
+        None, "The model that reads questions: a Hub id or folder. With MODEL, a copy of the one it was trained with."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "The frozen models' dtype. auto is the stored one, or float32 where that is faster."
@@ -37,6 +39,7 @@ class Loading:
     allow_other_weights: bool = option(False, "Load MODEL on frozen weights other than those it was trained with.")
 
     def saved(self, name: str, **options: Any) -> SoftCoTForCausalLM:
+        """The model in a folder or on the Hub. `options` are those of `from_pretrained`."""
         options |= self._options() | {"allow_other_weights": self.allow_other_weights}
         return SoftCoTForCausalLM.from_pretrained(name, self.backbone, self.assistant, **options)
 
@@ -54,6 +57,7 @@ class Loading:
         return SoftCoTForCausalLM.from_pretrained(name, **parts, **options)
 
     def new(self, **options: Any) -> SoftCoTForCausalLM:
+        """An untrained model. `options` are those of `from_models`."""
         assert self.backbone
         return SoftCoTForCausalLM.from_models(self.backbone, self.assistant, **self._options(), **options)
 
@@ -72,7 +76,7 @@ class Loading:
 
 
 def add_prompting(parser: Parser, saved: bool) -> None:
-    """`saved` says whether the command loads a model that has these settings already."""
+    """Add the flags that shape the prompt. `saved` says whether the command loads a model that has them already."""
     default = " Default: the model's." * saved
     parser.add_argument("--instruction", help=f"What the backbone reads before the question.{default}")
     parser.add_argument("--system-prompt", help=f"The system message of every chat that has none.{default}")

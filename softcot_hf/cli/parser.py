@@ -1,21 +1,39 @@
-"""Flags from dataclasses and from a YAML file, and their help in groups."""
+"""Parsing a subcommand's flags, from dataclasses and from a YAML file, showing their help, and running it."""
 
+import io
 import json
+import os
+import sys
 import textwrap
+import warnings
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from enum import Enum
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import yaml
+from huggingface_hub.errors import StrictDataclassError
+from huggingface_hub.utils import enable_progress_bars
+from tqdm.auto import tqdm
 from transformers import HfArgumentParser
+from transformers.utils import logging
 
 T = TypeVar("T")
+_WIDTH, _COLUMN = 120, 34  # of the help, and where its descriptions start
+
+
+class Command(NamedTuple):
+    """A subcommand that shares its module with others."""
+
+    add_arguments: Callable[["Parser"], None]
+    run: Callable[[Namespace], None]
 
 
 class Parser(ArgumentParser):
+    """The parser of one subcommand."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, add_help=False, **options)
         self.actions: list[Action] = []
@@ -35,6 +53,7 @@ class Parser(ArgumentParser):
         self.add_argument(name, metavar=name.upper(), **options)
 
     def add_options(self, *dataclasses: type) -> None:
+        """Add a flag for each field of the dataclasses."""
         _DataclassFlags(self, dataclasses)
 
     def describe(self, name: str, help: str | None = None, metavar: str | None = None) -> None:
@@ -47,7 +66,49 @@ class Parser(ArgumentParser):
         next(action for action in self.actions if action.dest == name).required = False
 
     def format_help(self, everything: bool = False) -> str:
-        return format_help(self.prog, self.description or "", self.actions, self.groups, everything)
+        """The options in `groups`, or all of them if `everything` is set or there are no groups."""
+        positionals = [action for action in self.actions if not action.option_strings]
+        flags = [action for action in self.actions if action.option_strings and action.help != "==SUPPRESS=="]
+        first = {action.dest: action for action in reversed(flags)}
+        sections = {"Arguments": positionals} | {
+            title: [first[name] for name in names] for title, names in self.groups.items()
+        }
+        others = [action for action in flags if not any(action in shown for shown in sections.values())]
+        if everything or not self.groups:
+            sections["Other options" if self.groups else "Options"], others = others, []
+        required = [_invocation(action) for action in (*positionals, *(flag for flag in flags if flag.required))]
+        lines = [f"usage: {' '.join([self.prog, *required])} [options]", "", self.description or ""]
+        for title, shown in sections.items():
+            lines += ["", f"{title}:", *_entries(shown)] if shown else []
+        if others:
+            lines += ["", f"{self.prog} --help-all shows the other {len(others)} options."]
+        return "\n".join(lines) + "\n"
+
+    def run(self, command: Command, argv: list[str]) -> None:
+        """Run the command on `argv`, with one line for each warning and for an error."""
+        command.add_arguments(self)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal lacks
+        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+            logging.disable_progress_bar()  # a bar for every model loaded and every file saved
+            enable_progress_bars()  # downloads keep theirs
+        shown: set[str] = set()
+
+        def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+            if (text := str(message)) not in shown:  # a file is read once to check it, and again to use it
+                shown.add(text)
+                tqdm.write(f"warning: {text}", file=sys.stderr)
+
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = show_warning
+                command.run(self.parse_with_config(argv))
+        except KeyboardInterrupt:
+            self.exit(130, "Stopped. The same command goes on from what was saved.\n")
+        except (ValueError, OSError, ImportError, MemoryError, StrictDataclassError) as error:
+            if os.environ.get("SOFTCOT_DEBUG"):
+                raise
+            self.error(str(error) or "Out of memory.", status=1)
 
     def error(self, message: str, status: int = 2) -> NoReturn:
         self.exit(status, f"{self.prog}: error: {' '.join(message.split())}\n")
@@ -63,10 +124,11 @@ class Parser(ArgumentParser):
         return self.parse_args(argv)
 
     def parse_values(self, values: dict[str, Any], path: Path) -> Namespace:
-        """Arguments that came from the file at `path`."""
+        """Parse arguments that came from the file at `path`."""
         return self.parse_args(self._flags(values, path))
 
     def _flags(self, values: dict[str, Any], path: Path) -> list[str]:
+        """A file's values as flags. Its positional arguments become their defaults."""
         flags, known = [], {flag for action in self.actions for flag in action.option_strings}
         positionals = {action.dest: action for action in self.actions if not action.option_strings}
         for key, value in values.items():
@@ -74,7 +136,9 @@ class Parser(ArgumentParser):
             if positional := positionals.get(key):
                 many = positional.nargs == "+"
                 positional.nargs, positional.required = "*" if many else "?", False
-                positional.default = [str(item) for item in _listed(value)] if many else str(value)
+                positional.default = (
+                    list(map(str, value if isinstance(value, list) else [value])) if many else str(value)
+                )
             elif flag not in known:
                 raise ValueError(f"{path} has {key!r}, which is not an argument of {self.prog}.")
             elif isinstance(value, list):
@@ -122,34 +186,19 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def build(dataclass: type[T], arguments: Namespace) -> T:
+    """Make a dataclass from the flags that `add_options` gave it."""
     return dataclass(**{field.name: getattr(arguments, field.name) for field in fields(dataclass) if field.init})  # type: ignore[arg-type]
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def as_flags(values: dict[str, Any]) -> list[str]:
+    """Arguments by name as they are typed, for a command that the user is advised to run."""
+    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in values.items()}
+    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
 
 
-_WIDTH, _COLUMN = 120, 34
-
-
-def format_help(
-    prog: str, description: str, actions: Sequence[Action], groups: Mapping[str, Sequence[str]], everything: bool
-) -> str:
-    """`groups` gives each heading the names of its options. Without any, a command shows all its options."""
-    positionals = [action for action in actions if not action.option_strings]
-    flags = [action for action in actions if action.option_strings and action.help != "==SUPPRESS=="]
-    first = {action.dest: action for action in reversed(flags)}
-    sections = {"Arguments": positionals} | {title: [first[name] for name in names] for title, names in groups.items()}
-    others = [action for action in flags if not any(action in shown for shown in sections.values())]
-    if everything or not groups:
-        sections["Other options" if groups else "Options"], others = others, []
-    required = [_invocation(action) for action in (*positionals, *(flag for flag in flags if flag.required))]
-    lines = [f"usage: {' '.join([prog, *required])} [options]", "", description]
-    for title, shown in sections.items():
-        lines += ["", f"{title}:", *_entries(shown)] if shown else []
-    if others:
-        lines += ["", f"{prog} --help-all shows the other {len(others)} options."]
-    return "\n".join(lines) + "\n"
+def changed_fields(options: Any) -> dict[str, Any]:
+    """The fields of a dataclass instance that do not have their default."""
+    return {own.name: value for own in fields(options) if (value := getattr(options, own.name)) != own.default}
 
 
 def _entries(actions: Iterable[Action]) -> list[str]:

@@ -16,7 +16,6 @@ from ..data.splits import row_key
 from ..engine import Request, Settings, open_engine
 from ..engine.solver import Prompt, Thoughts
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..projectors import STATE_CACHE_BYTES
 from ..prompting.examples import Turns
 from ..prompting.reader import PromptTooLongError, check_length
 from ..prompting.template import chat_text, dated_template, decode, encode
@@ -27,14 +26,15 @@ from ..upstream import embed_tokens
 
 ANY_QUESTION = "YOUR QUESTION"
 _MEAN_OVER = 256  # questions
+_KEPT_THOUGHTS_BYTES = 2**30
 
 
 @dataclass
-class Contender:
-    """One row of an evaluation's table."""
+class EvaluatedMethod:
+    """A way to prompt the backbone, which gets one row in an evaluation's table."""
 
     model: SoftCoTForCausalLM
-    rows: Sequence[Row]  # all that are evaluated, in every process
+    rows: Sequence[Row]  # all the rows of the evaluation, and not only this process's share
     marking: Marking
     num_thoughts: int
     worked_examples: Sequence[Row] = ()
@@ -48,24 +48,24 @@ class Contender:
     seeded: ClassVar[bool] = False  # whether the seed changes the prompt
 
     def check(self) -> None:
-        """Raise before anything has run if this cannot."""
+        """Raise if this method cannot run, before any other has."""
 
     def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
-        """Do at once what is slow one row at a time."""
+        """Do in batches the work that would be slow for one row at a time."""
 
     def prompt(self, row: Row, seed: int) -> Prompt:
-        """The question, after what the scorer tells an untrained model: trained ones must not win on format alone."""
-        return self._untrained(row, row["question"], self.earlier_turns(row, seed))
+        """The question with the scorer's instruction, so that a trained method cannot win on format alone."""
+        return self._untrained_prompt(row, row["question"], self.earlier_turns(row, seed))
 
     def earlier_turns(self, row: Row, seed: int) -> Turns:
         return _turns(row)
 
-    def _untrained(self, row: Row, question: str, turns: Turns, num_thoughts: int = 0) -> Prompt:
+    def _untrained_prompt(self, row: Row, question: str, turns: Turns, num_thoughts: int = 0) -> Prompt:
         told = with_instruction(self.marking.instruction(row), question)
         return Prompt.build(self.model.tokenizer, told, turns, num_thoughts)
 
 
-class ZeroShot(Contender):
+class ZeroShot(EvaluatedMethod):
     """The question alone."""
 
     def chat(self, seed: int) -> list[Mapping[str, str]]:
@@ -111,7 +111,7 @@ class FewShot(ZeroShot):
         return [*turns, *_dialogue(row)]
 
 
-class CoTUnk(Contender):
+class CoTUnk(EvaluatedMethod):
     """The slots hold a token with no meaning: the unknown token, or else a reserved one, or else the end token."""
 
     needs_slots = True
@@ -124,12 +124,12 @@ class CoTUnk(Contender):
         return next(i for i in choices if i is not None and i < self.model.config.vocab_size)
 
     def prompt(self, row: Row, seed: int) -> Prompt:
-        prompt = self._untrained(row, row["question"], _turns(row), self.num_thoughts)
+        prompt = self._untrained_prompt(row, row["question"], _turns(row), self.num_thoughts)
         return replace(prompt, ids=[self._token if i == self.model.slot_id else i for i in prompt.ids])
 
 
 @dataclass
-class AssistCoT(Contender):
+class AssistCoT(EvaluatedMethod):
     """The assistant writes a short hint, greedily, and it goes where the thoughts would."""
 
     needs_assistant = True
@@ -165,10 +165,10 @@ class AssistCoT(Contender):
 
     def prompt(self, row: Row, seed: int) -> Prompt:
         self._request(row["question"])
-        return self._untrained(row, with_hint(row["question"], self._hints[row["question"]]), _turns(row))
+        return self._untrained_prompt(row, with_hint(row["question"], self._hints[row["question"]]), _turns(row))
 
 
-class Trained(Contender):
+class Trained(EvaluatedMethod):
     """The model's own method."""
 
     needs_projector = True
@@ -180,7 +180,7 @@ class Trained(Contender):
     def prompt(self, row: Row, seed: int) -> Prompt:
         prompt = self.model.prompt_for(row["question"], _turns(row), self.num_thoughts)
         if prompt.thoughts and self.kept_thoughts is not None:
-            prompt.thoughts = partial(_kept, self.kept_thoughts, tuple(prompt.ids), prompt.thoughts)
+            prompt.thoughts = partial(_compute_once, self.kept_thoughts, tuple(prompt.ids), prompt.thoughts)
         return prompt
 
 
@@ -191,7 +191,7 @@ class Control(Trained):
 
     @cached_property
     def thoughts(self) -> dict[str, Thoughts]:
-        """Of each distinct question that fits the models."""
+        """The thoughts of each different question that fits the models."""
         found: dict[str, Thoughts] = {}
         for row in self.rows:
             with suppress(PromptTooLongError):
@@ -242,14 +242,18 @@ def _dialogue(row: Row) -> Turns:
     return [turn for turn in _turns(row) if turn["role"] != "system"]
 
 
-def _kept(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], compute: Thoughts) -> Tensor:
+def _compute_once(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], compute: Thoughts) -> Tensor:
     thoughts = kept[key] if key in kept else compute().cpu()
-    if len(kept) * thoughts.nbytes < STATE_CACHE_BYTES:
+    if len(kept) * thoughts.nbytes < _KEPT_THOUGHTS_BYTES:
         kept[key] = thoughts
     return thoughts
 
 
 _BASELINES = {"zero-shot": ZeroShot, "few-shot": FewShot, "cot-unk": CoTUnk, "assist-cot": AssistCoT}
 _CONTROLS = {"shuffled": Shuffled, "mean": Mean}
-METHODS: dict[str, type[Contender]] = {**_BASELINES, "softcot": Trained, **_CONTROLS}  # all that a SoftCoT model runs
-ALL_METHODS: dict[str, type[Contender]] = {**_BASELINES, **dict.fromkeys(TRAINED_METHODS, Trained), **_CONTROLS}
+METHODS: dict[str, type[EvaluatedMethod]] = {
+    **_BASELINES,
+    "softcot": Trained,
+    **_CONTROLS,
+}  # all that a SoftCoT model runs
+ALL_METHODS: dict[str, type[EvaluatedMethod]] = {**_BASELINES, **dict.fromkeys(TRAINED_METHODS, Trained), **_CONTROLS}

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -13,19 +13,21 @@ from ..data.splits import hold_out_rows, row_key
 from ..data.tasks import TASKS, MissingSplitError
 from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Solver
+from ..migrations_results import IMPLIED_SETTINGS  # noqa: F401 (training imports it from here)
 from ..migrations_rows import rows_of_stored_run
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.template import writes_date
 from ..prompting.texts import with_instruction
 from ..registry import METHODS
 from ..results import SUMMARY_NAME, ResultFolder, refuse_other_settings, sole_run, write_json
 from ..scoring.marking import Marking, UserScorer, as_labels
-from .baselines import ALL_METHODS, AssistCoT, Contender, FewShot, ZeroShot
-from .options import DEFAULT_METHODS, EvalOptions
+from .baselines import ALL_METHODS, EvaluatedMethod, ZeroShot
 from .preview import show_first_row
+from .settings import EvalOptions, prompt_settings, result_settings  # noqa: F401 (training imports from here)
 from .summary import summarise
+from .verdict import BASELINE, CONTROLS
 
-_WORDED = {"text", "label", "labels", "json", "math"}  # two files of one task may be taken for different ones
+# Two files of one task may be detected as different ones of these kinds.
+_WORDED_KINDS = {"text", "label", "labels", "json", "math"}
 
 
 def evaluate_model(
@@ -80,35 +82,34 @@ def evaluate_model(
     sizes: dict[str, Any] = {"limit": limit, "sample": sample, "num_examples": num_examples, "hint_tokens": hint_tokens}
     options = EvalOptions(methods=methods, seeds=list(seeds), split=split, **sizes, **decoding)  # type: ignore[arg-type]
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
-    models = _models(model, rivals, options.methods)
-    begun, keep_columns = folder.stored_settings(), scorer is not None
-    all_rows = rows_of_stored_run(source, split, begun.get("data"), limit, keep_columns)
+    models = _choose_models(model, rivals, options.methods)
+    stored_data, keep_columns = folder.stored_settings().get("data"), scorer is not None
+    all_rows = rows_of_stored_run(source, split, stored_data, limit, keep_columns)
     training_rows = _training_rows(source, split, train_data, keep_columns)
     known_labels = model.config.labels or Marking(training_rows).labels or []
-    all_rows = _with_labels(all_rows, known_labels, source, limit, begun)
+    all_rows = _with_labels(all_rows, known_labels, source, limit, stored_data)
     rows, marking = options.choose(all_rows), Marking(all_rows, known_labels, scorer)
-    examples = (training_rows or _borrowed_examples(source, all_rows)) if "few-shot" in models else []
-    if len(kinds := {row["kind"] for row in rows}) == 1 and kinds <= _WORDED:
-        examples = [row | {"kind": rows[0]["kind"]} if row["kind"] in _WORDED else row for row in examples]
+    examples = _of_one_kind(training_rows or _borrowed_examples(source, all_rows), rows) if "few-shot" in models else []
 
-    count = options.num_thoughts or model.config.num_thoughts
+    num_thoughts = options.num_thoughts or model.config.num_thoughts
     # The assistant reads each question once, however many controls and seeds need its thoughts.
     reads_again = len(options.seeds) > 1 or any(ALL_METHODS[name].needs_assistant for name in models)
-    kept: dict[SoftCoTForCausalLM, Any] = {own: {} if reads_again else None for own in models.values()}
-    contenders: dict[str, Contender] = {}
+    kept_thoughts: dict[SoftCoTForCausalLM, Any] = {own: {} if reads_again else None for own in models.values()}
+    evaluated: dict[str, EvaluatedMethod] = {}
     for name, own in models.items():
-        thoughts = count if own is model else own.config.num_thoughts
-        shared = examples, num_examples, hint_tokens or count, kept[own]
-        contenders[name] = ALL_METHODS[name](own.eval(), rows, marking, thoughts, *shared)
-        contenders[name].check()
+        count = num_thoughts if own is model else own.config.num_thoughts
+        evaluated[name] = ALL_METHODS[name](
+            own.eval(), rows, marking, count, examples, num_examples, hint_tokens or num_thoughts, kept_thoughts[own]
+        )
+        evaluated[name].check()
     labels = (marking.labels or []) if options.constrain_labels else None
+    # The trained methods come last. In reverse, one that the engine cannot run fails before any connects to a server.
     solvers = {
-        name: Solver(own.model, bare=not own.needs_projector, labels=labels, **options.for_solver())
-        for name, own in reversed(contenders.items())  # a method that the engine cannot run fails before any connects
+        name: Solver(method.model, bare=not method.needs_projector, labels=labels, **options.for_solver())
+        for name, method in reversed(evaluated.items())
     }
-    settings = result_settings(
-        source.name, split, options.seeds, model, count, contenders, next(iter(solvers.values()))
-    )
+    any_solver = next(iter(solvers.values()))
+    settings = result_settings(source.name, split, options.seeds, model, num_thoughts, evaluated, any_solver)
 
     trained_on = set(map(row_key, training_rows)).union(*(own.training_questions for own in (model, *rivals)))
     if leaked := sum(row_key(row) in trained_on for row in rows):
@@ -116,16 +117,19 @@ def evaluate_model(
     is_main = process_state().is_main_process
     with sole_run(folder.path) if is_main else nullcontext():
         if is_main:
-            chats = {name: own.chat(options.seeds[0]) for name, own in contenders.items() if isinstance(own, ZeroShot)}
-            about = {"model": model.name_or_path or None, "leaked": leaked, "chats": chats}
-            folder.claim(settings, about, IMPLIED_SETTINGS)
+            chats = {name: own.chat(options.seeds[0]) for name, own in evaluated.items() if isinstance(own, ZeroShot)}
+            folder.claim(settings, {"model": model.name_or_path or None, "leaked": leaked, "chats": chats})
             _renew_marks(folder, marking, rows)
-            if progress:
-                _show_first_row(model, rows[0], marking, count if "projector" in settings else None)
+            folder.update_about(holds_sketch=bool(model.config.sketch_fields))
+            if progress and settings["method"]:
+                show_first_row(model, rows[0], num_thoughts)
+            elif progress:  # as zero-shot reads it
+                question = with_instruction(marking.instruction(rows[0]), rows[0]["question"])
+                show_first_row(model, rows[0] | {"question": question}, 0)
         wait_for_everyone()
-        for name, contender in contenders.items():
+        for name, method in evaluated.items():
             bar = name if progress else None
-            store_samples(folder, name, contender, solvers[name], marking, rows, options.seeds, bar, on_answer)
+            store_samples(folder, name, method, solvers[name], marking, rows, options.seeds, bar, on_answer)
         wait_for_everyone()
         summary = summarise(folder)
         if is_main:
@@ -136,7 +140,7 @@ def evaluate_model(
 def mark_results_again(
     folder: ResultFolder, source: DataSource, options: EvalOptions, scorer: UserScorer | None
 ) -> None:
-    """What `evaluate_model` does in a finished folder, without the models.
+    """Mark a finished folder's replies again, as `evaluate_model` does, but without loading the models.
 
     Args:
         folder: The result folder.
@@ -144,13 +148,13 @@ def mark_results_again(
         options: The options that it was measured with.
         scorer: The user's function, if it has one.
     """
-    begun = folder.stored_settings()
-    labels = begun.get("labels") or []
-    all_rows = rows_of_stored_run(source, options.split, begun["data"], options.limit, scorer is not None)
-    all_rows = _with_labels(all_rows, labels, source, options.limit, begun)
+    stored = folder.stored_settings()
+    labels = stored["labels"] or []
+    all_rows = rows_of_stored_run(source, options.split, stored["data"], options.limit, scorer is not None)
+    all_rows = _with_labels(all_rows, labels, source, options.limit, stored["data"])
     rows, marking = options.choose(all_rows), Marking(all_rows, labels, scorer)
     now = {"data": rows_fingerprint(rows), "scorer": marking.settings()["scorer"]}
-    refuse_other_settings(folder.path, {name: begun.get(name) for name in now}, now, "Choose another --output-dir.")
+    refuse_other_settings(folder.path, {name: stored[name] for name in now}, now, "Choose another --output-dir.")
     with sole_run(folder.path):
         _renew_marks(folder, marking, rows)
         write_json(folder.path / SUMMARY_NAME, summarise(folder))
@@ -162,31 +166,35 @@ def _renew_marks(folder: ResultFolder, marking: Marking, rows: list[Row]) -> Non
 
 
 def _with_labels(
-    rows: list[Row], labels: Sequence[str], source: DataSource, limit: int | None, begun: dict[str, Any]
+    rows: list[Row], labels: Sequence[str], source: DataSource, limit: int | None, stored_data: str | None
 ) -> list[Row]:
-    """As the kind label if their answers are among `labels`, unless a kind was given or the folder began otherwise."""
-    is_settled = source.kind is not None or rows_fingerprint(rows[:limit]) == begun.get("data")
+    """Give the rows the kind label if their answers are among `labels`.
+
+    They stay as they are if the user gave a kind, or if they already match the folder's fingerprint, `stored_data`.
+    """
+    is_settled = source.kind is not None or rows_fingerprint(rows[:limit]) == stored_data
     return rows if is_settled else as_labels(rows, labels)
 
 
-def _models(
+def _choose_models(
     model: SoftCoTForCausalLM, rivals: Sequence[SoftCoTForCausalLM], chosen: list[str] | None
 ) -> dict[str, SoftCoTForCausalLM]:
     """The methods to run, in order, and the model that runs each."""
     own = model.config.method
     trained = {own: model}
     for rival in rivals:
-        if trained.setdefault(rival.config.method, rival) is not rival or rival is model:
+        if rival.config.method in trained:
             raise ValueError(f"Two of the models are {rival.config.method}. Evaluate them in separate folders.")
         if (other := rival.config.backbone_name_or_path) != model.config.backbone_name_or_path:
             raise ValueError(f"A rival needs the model's own backbone, and {rival.config.method} has {other}.")
+        trained[rival.config.method] = rival
     usable = [
         name
-        for name, contender in ALL_METHODS.items()
-        if (model.assistant is not None or not contender.needs_assistant)
-        and (model.method.needs_slots or not contender.needs_slots)
+        for name, method in ALL_METHODS.items()
+        if (model.assistant is not None or not method.needs_assistant)
+        and (model.method.needs_slots or not method.needs_slots)
     ]
-    names = chosen or [own if name in METHODS else name for name in DEFAULT_METHODS if name in usable]
+    names = chosen or [name for name in (BASELINE, own, *CONTROLS) if name in usable]
     for name in names:
         if name in METHODS and name not in trained:
             raise ValueError(f"This model was trained as {own}. For {name}, give its folder as MODEL or in --rivals.")
@@ -213,87 +221,16 @@ def _training_rows(
 
 
 def _borrowed_examples(source: DataSource, test_rows: list[Row]) -> list[Row]:
+    """Worked examples for data that has no training rows: those of a related task, or else the test rows."""
     if isinstance(source.data, str) and source.data in TASKS and (lender := TASKS[source.data].worked_examples):
         return DataSource(lender, source.data_dir).rows("train")
     warnings.warn("With no --train-data, few-shot takes its worked examples from the other test rows.", stacklevel=3)
     return test_rows
 
 
-def _show_first_row(model: SoftCoTForCausalLM, row: Row, marking: Marking, num_thoughts: int | None) -> None:
-    """As the trained method reads it or, if that is not run, as zero-shot does."""
-    if num_thoughts is None:
-        row = row | {"question": with_instruction(marking.instruction(row), row["question"])}
-    show_first_row(model, row, num_thoughts or 0)
-
-
-_BACKBONE = ("backbone_name_or_path", "backbone_revision", "instruction", "layout")
-_ASSISTANT = ("assistant_name_or_path", "assistant_revision", "assistant_instruction", "placeholder")
-# A folder records these only if they have another value.
-IMPLIED_SETTINGS = {
-    **dict.fromkeys(("system_prompt", "chat_template_kwargs", "labels", "scorer")),
-    **{"constrain_labels": False, "penalize_prompt": True},
-}
-
-
-def result_settings(
-    task: str,
-    split: str,
-    seeds: Sequence[int],
-    model: SoftCoTForCausalLM,
-    num_thoughts: int,
-    contenders: Mapping[str, Contender],
-    solver: Solver,
-) -> dict[str, Any]:
-    """The batch size and the engine are left out, because they change only the rounding."""
-    first, decoding = next(iter(contenders.values())), solver.settings
-    quantization: Any = model.quantization or getattr(model.backbone.config, "quantization_config", None)
-    settings = {
-        **{"task": task, "split": split, "questions": len(first.rows), "data": rows_fingerprint(first.rows)},
-        **{"methods": list(contenders), "seeds": list(seeds), **_fields(model, _BACKBONE)},
-        "backbone_fingerprint": model.frozen["backbone"].fingerprint,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
-        "num_thoughts": num_thoughts,
-        "num_chains": solver.num_chains,
-        "max_new_tokens": solver.max_new_tokens,
-        "do_sample": decoding.do_sample,
-        "repetition_penalty": decoding.repetition_penalty,
-    }
-    if decoding.do_sample:
-        settings |= {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": decoding.top_k}
-    optional = {"constrain_labels": bool(solver.labels), "penalize_prompt": decoding.penalize_prompt}
-    settings |= {name: value for name, value in optional.items() if value != IMPLIED_SETTINGS[name]}
-    settings |= {name: value for name, value in first.marking.settings().items() if value} | prompt_settings(model)
-
-    own = [contender for contender in contenders.values() if contender.model is model]
-    if any(contender.needs_projector for contender in own):
-        settings |= {"method": model.config.method, "projector": model.weights_fingerprint()}
-        settings["thought_position"] = model.config.thought_position
-    if any(contender.needs_projector or contender.needs_assistant for contender in own):
-        settings |= _fields(model, _ASSISTANT)
-        if "assistant" in model.frozen:
-            settings["assistant_fingerprint"] = model.frozen["assistant"].fingerprint
-    if any(isinstance(contender, AssistCoT) for contender in own):
-        settings["hint_tokens"] = first.hint_tokens
-    if any(isinstance(contender, FewShot) for contender in own):
-        settings |= {"num_examples": first.num_examples, "worked_examples": rows_fingerprint(first.worked_examples)}
-        settings["verbatim_examples"] = True
-    rivals = {name: contender.model for name, contender in contenders.items() if contender.model is not model}
-    return settings | {"rivals": {name: _rival_settings(rival) for name, rival in rivals.items()}}
-
-
-def prompt_settings(model: SoftCoTForCausalLM) -> dict[str, Any]:
-    """The chat template's settings that are in use."""
-    settings = _fields(
-        model, ("system_prompt", "chat_template_kwargs", *["prompt_date"] * writes_date(model.tokenizer))
-    )
-    return {name: value for name, value in settings.items() if value}
-
-
-def _rival_settings(rival: SoftCoTForCausalLM) -> dict[str, Any]:
-    settings = _fields(rival, ("num_thoughts", "instruction", *_ASSISTANT)) | {"weights": rival.weights_fingerprint()}
-    return settings | {name: value for name, value in prompt_settings(rival).items() if name in IMPLIED_SETTINGS}
-
-
-def _fields(model: SoftCoTForCausalLM, names: Sequence[str]) -> dict[str, Any]:
-    return {name: getattr(model.config, name) for name in names}
+def _of_one_kind(examples: list[Row], test_rows: list[Row]) -> list[Row]:
+    """The worked examples as the test rows' kind, so that they show the form of reply that is marked."""
+    kind, *other_kinds = {row["kind"] for row in test_rows}
+    if other_kinds or kind not in _WORDED_KINDS:
+        return examples
+    return [row | {"kind": kind} if row["kind"] in _WORDED_KINDS else row for row in examples]

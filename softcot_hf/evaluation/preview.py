@@ -13,6 +13,7 @@ _MOST_CHARACTERS, _MOST_THOUGHTS = 1200, 8
 
 
 def show_first_row(model: SoftCoTForCausalLM, row: Row, num_thoughts: int | None, reply: str | None = None) -> None:
+    """Print the row's prompt to stderr, with its answer and with the `reply` that is trained on, if there is one."""
     prompt = prompt_text(model.tokenizer, row["question"], num_thoughts, row.get("earlier_turns") or ())
     if (count := prompt.count(SLOT_TOKEN)) > _MOST_THOUGHTS:
         prompt = prompt.replace(SLOT_TOKEN * count, f"[{count} thoughts]")
@@ -26,7 +27,7 @@ def show_first_row(model: SoftCoTForCausalLM, row: Row, num_thoughts: int | None
 
 
 def _printable(text: str) -> str:
-    """Without its middle if it is long, and without the control characters that a terminal would obey."""
+    """Cut the middle out of a long text, and escape the control characters that a terminal would obey."""
     if (extra := len(text) - _MOST_CHARACTERS) > 0:
         text = f"{text[: _MOST_CHARACTERS // 2]} [{extra:,} more characters] {text[-_MOST_CHARACTERS // 2 :]}"
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text.rstrip("\n"))

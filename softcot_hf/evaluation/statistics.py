@@ -1,69 +1,18 @@
-"""The paired test between two methods, and the choice among several."""
+"""The paired test between two methods, and the interval of one method's score.
+
+The test flips the signs of the questions' differences. `scipy.stats.permutation_test` can do that only by random
+resampling once there are more than a few questions. Its p-value would then vary between runs, and it is too slow for
+the search that finds an interval's ends. So the tails are computed here.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import ceil, comb, lcm, sqrt
-from statistics import NormalDist, fmean
+from math import lcm, sqrt
 from typing import Any
 
 import numpy as np
 from scipy import optimize, special
-
-_TIE = 1e-9  # sums that are closer than this differ only by rounding
-_MAX_ENUMERATED = 20  # values
-_MAX_DENOMINATOR = 1000
-_MAX_ADDITIONS = 5e7  # a few hundredths of a second
-
-
-def exact_tail(values: np.ndarray) -> float:
-    """As `tail`, but exact for thousands of values too if they are simple fractions, as shares of seeds are."""
-    values = values[np.abs(values) > _TIE]
-    steps = _as_integers(values)
-    if steps is None:
-        return tail(values)
-    # The sum is as large if the negative values weigh no more. `chances[k]` is the chance that they weigh k.
-    chances = np.zeros(1 - steps[steps < 0].sum())
-    chances[0] = 1
-    for step in np.abs(steps):
-        chances[step:] += chances[:-step]
-        chances /= 2
-    return float(chances.sum())
-
-
-def tail(values: np.ndarray) -> float:
-    """The chance that the values, with random signs, add up to at least their sum. Exact for up to 20 values."""
-    values = values[np.abs(values) > _TIE]
-    total = values.sum()
-    if len(values) <= _MAX_ENUMERATED:
-        left, right = _signed_sums(values[::2]), np.sort(_signed_sums(values[1::2]))
-        return float(1 - np.searchsorted(right, total - left - _TIE).mean() / len(right))
-    # Pitman's approximation: the symmetric beta distribution that has the sum's own variance and kurtosis.
-    squares = values**2
-    variance = squares.sum()
-    shape = 1.5 * (variance**2 / (squares @ squares) - 1) + _TIE
-    reach = sqrt(variance * (2 * shape + 1))
-    return max(0.5 ** len(values), float(special.betainc(shape, shape, min(1, max(0, (1 - total / reach) / 2)))))
-
-
-def _signed_sums(values: np.ndarray) -> np.ndarray:
-    sums = np.zeros(1)
-    for value in values:
-        sums = np.concatenate([sums - value, sums + value])
-    return sums
-
-
-def _as_integers(values: np.ndarray) -> np.ndarray | None:
-    """The values times their common denominator. None if there is none that is small enough to count with."""
-    sizes, denominator = np.abs(values), 1
-    work = len(values) * sizes.sum()
-    for size in np.unique(sizes):
-        fraction = Fraction(size).limit_denominator(_MAX_DENOMINATOR)
-        denominator = lcm(denominator, fraction.denominator)
-        if abs(size - fraction) > _TIE or work * denominator > _MAX_ADDITIONS:
-            return None
-    return np.rint(values * denominator).astype(int)
-
 
 ALPHA = 0.05
 CANNOT_TELL = "cannot tell"  # the verdict where no reply is right and all have one score, as in 0% against 0%
@@ -72,6 +21,10 @@ CANNOT_TELL = "cannot tell"  # the verdict where no reply is right and all have 
 # seeds often agree by luck, so the bar is low where such noise is expected. Elsewhere a low bar would only cost power.
 _EXPECTED_NOISE, _UNEXPECTED_NOISE = 0.4, 0.95
 _DIGITS = 7  # of an interval's ends
+_TIE = 1e-9  # sums that are closer than this differ only by rounding
+_MAX_ENUMERATED = 20  # values
+_MAX_DENOMINATOR = 1000
+_MAX_ADDITIONS = 5e7  # a few hundredths of a second
 
 Scores = Mapping[str, float | Sequence[float]]
 
@@ -104,7 +57,7 @@ def compare(
     noise = _seed_noise([ours - theirs] if ours.shape == theirs.shape else [ours, theirs], shared_noise)
 
     sign, level = -1 if mean < 0 else 1, ALPHA / 2 / comparisons  # each side has half
-    by_questions = exact_tail(sign * differences)
+    by_questions = _exact_tail(sign * differences)
     one_sided = noise.add_to(by_questions, abs(mean))
     detected = one_sided < level
     near, far = _lower_end(sign * differences, noise, level, detected), _lower_end(-sign * differences, noise, level)
@@ -122,6 +75,16 @@ def compare(
         "verdict": ("better" if mean > 0 else "worse") if detected else undetected,
         "hidden_by_seeds": by_questions < level and not detected,
     }
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval of a mean score on `count` questions.
+
+    scipy's takes only a whole number of successes. Scores between 0 and 1 vary less, so this errs on the wide side.
+    """
+    extra = float(special.ndtri(1 - ALPHA / 2)) ** 2 / count
+    middle, half = share + extra / 2, sqrt(extra * share * (1 - share) + extra**2 / 4)
+    return max(0.0, min(share, (middle - half) / (1 + extra))), min(1.0, max(share, (middle + half) / (1 + extra)))
 
 
 @dataclass(frozen=True)
@@ -149,7 +112,7 @@ class _SeedNoise:
 
 
 def _seed_noise(tables: list[np.ndarray], shared_noise: bool) -> _SeedNoise:
-    """From the two-way analysis of variance of each table, which is [questions, seeds]."""
+    """The noise that a seed's answers share, by a two-way analysis of variance of each [questions, seeds] table."""
     variance, freedoms = 0.0, []
     for table in tables:
         questions, seeds = table.shape
@@ -169,7 +132,7 @@ def _lower_end(differences: np.ndarray, noise: _SeedNoise, level: float, detecte
     mean = float(differences.mean())
 
     def excess(shift: float) -> float:
-        return noise.add_to(tail(differences - shift), mean - shift) - level
+        return noise.add_to(_tail(differences - shift), mean - shift) - level
 
     # The test is blind to a kind of question that did not come up, so equal differences would give no width.
     unseen = mean - (1 - level ** (1 / len(differences))) * (1 + mean)
@@ -186,68 +149,50 @@ def _root(rising: Callable[[float], float], low: float, high: float) -> float:
     return float(high if rising(high) <= 0 else optimize.brentq(rising, low, high, xtol=1e-8))
 
 
-SAME_COST = 1.25  # times the fewest seconds. Timings that are closer may swap places in another run
-MARGIN = 0.05  # a gap that is worth knowing of
-POWER = 0.8
-
-ScoresByMethod = Mapping[str, list[float]]  # question -> seed
-
-
-@dataclass(frozen=True)
-class Doubt:
-    """The questions cannot tell whether `rival` is well ahead of the chosen method."""
-
-    rival: str
-    lead: float  # the most that it could be ahead
-    gap: float
-    questions: int  # that it would take to detect `gap`
+def _exact_tail(values: np.ndarray) -> float:
+    """As `_tail`, but exact for thousands of values too if they are simple fractions, as shares of seeds are."""
+    values = values[np.abs(values) > _TIE]
+    steps = _as_integers(values)
+    if steps is None:
+        return _tail(values)
+    # The sum is as large if the negative values weigh no more. `chances[k]` is the chance that they weigh k.
+    chances = np.zeros(1 - steps[steps < 0].sum())
+    chances[0] = 1
+    for step in np.abs(steps):
+        chances[step:] += chances[:-step]
+        chances /= 2
+    return float(chances.sum())
 
 
-@dataclass(frozen=True)
-class Choice:
-    best: str
-    chosen: str
-    candidates: list[str]  # not detectably worse than the best, which is among them
-    against_best: dict[str, dict[str, Any]]
-    comparisons: int
-    doubt: Doubt | None
+def _tail(values: np.ndarray) -> float:
+    """The chance that the values, with random signs, add up to at least their sum. Exact for up to 20 values."""
+    values = values[np.abs(values) > _TIE]
+    total = values.sum()
+    if len(values) <= _MAX_ENUMERATED:
+        left, right = _signed_sums(values[::2]), np.sort(_signed_sums(values[1::2]))
+        return float(1 - np.searchsorted(right, total - left - _TIE).mean() / len(right))
+    # Pitman's approximation: the symmetric beta distribution that has the sum's own variance and kurtosis.
+    squares = values**2
+    variance = squares.sum()
+    shape = 1.5 * (variance**2 / (squares @ squares) - 1) + _TIE
+    reach = sqrt(variance * (2 * shape + 1))
+    return max(0.5 ** len(values), float(special.betainc(shape, shape, min(1, max(0, (1 - total / reach) / 2)))))
 
 
-def choose(scores: Mapping[str, ScoresByMethod], seconds: Mapping[str, float]) -> Choice:
-    """Both give the methods from the simplest to deploy to the hardest, which settles ties in accuracy and in cost.
-
-    The best is known only afterwards, so the tests are corrected for every pair of methods.
-    """
-    best = max(scores, key=lambda name: round(fmean(map(fmean, scores[name].values())), 12))
-    comparisons = comb(len(scores), 2)
-
-    def against(other: str) -> dict[str, dict[str, Any]]:
-        paired = {
-            name: compare(scores[name], scores[other], comparisons=comparisons) for name in scores if name != other
-        }
-        return {name: found for name, found in paired.items() if found}
-
-    against_best = against(best)
-    candidates = [name for name in scores if name == best or against_best[name]["verdict"] != "worse"]
-    fewest = min(seconds[name] for name in candidates)
-    chosen = next(name for name in candidates if seconds[name] <= SAME_COST * fewest)
-
-    doubt, rivals = None, against(chosen)
-    if open_rivals := [name for name, found in rivals.items() if found["interval"][1] > MARGIN]:
-        rival = max(open_rivals, key=lambda name: rivals[name]["difference"])
-        differences = [fmean(scores[rival][key]) - fmean(own) for key, own in scores[chosen].items()]
-        gap = max(rivals[rival]["difference"], MARGIN)
-        needed = max(questions_needed(differences, gap, comparisons), len(differences) + 1)
-        doubt = Doubt(rival, rivals[rival]["interval"][1], gap, needed)
-    return Choice(best, chosen, candidates, against_best, comparisons, doubt)
+def _signed_sums(values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(1)
+    for value in values:
+        sums = np.concatenate([sums - value, sums + value])
+    return sums
 
 
-def questions_needed(differences: list[float], gap: float, comparisons: int = 1) -> int:
-    """For the paired test to detect a true `gap` in `POWER` of runs, if questions differ as these did.
-
-    It is Connor's (1987) formula for McNemar's test, with a continuity correction because the test is exact.
-    """
-    # A gap beyond the one that was seen takes more questions on which the two differ.
-    squares = fmean(value**2 for value in differences) + max(0.0, gap - abs(fmean(differences)))
-    level, power = NormalDist().inv_cdf(1 - ALPHA / 2 / comparisons), NormalDist().inv_cdf(POWER)
-    return ceil(((level * sqrt(squares) + power * sqrt(max(0.0, squares - gap**2))) / gap) ** 2 + 1 / gap)
+def _as_integers(values: np.ndarray) -> np.ndarray | None:
+    """The values times their common denominator. None if there is none that is small enough to count with."""
+    sizes, denominator = np.abs(values), 1
+    work = len(values) * sizes.sum()
+    for size in np.unique(sizes):
+        fraction = Fraction(size).limit_denominator(_MAX_DENOMINATOR)
+        denominator = lcm(denominator, fraction.denominator)
+        if abs(size - fraction) > _TIE or work * denominator > _MAX_ADDITIONS:
+            return None
+    return np.rint(values * denominator).astype(int)

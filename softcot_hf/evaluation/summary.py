@@ -10,15 +10,10 @@ from ..results import FORMAT_VERSION, ResultFolder, Sample
 from ..scoring import make_scorer
 from .baselines import ALL_METHODS
 from .statistics import compare
-from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, own_method, verdict
+from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, verdict
 
 # For each different question and each seed, the samples of its rows. A repeated question has several rows.
 Grid = dict[str, list[list[Sample]]]
-
-
-def method_order() -> list[str]:
-    """The names of all methods, in the order that tables show them."""
-    return list(ALL_METHODS)
 
 
 def is_seeded(method: str) -> bool:
@@ -47,9 +42,9 @@ def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict
     """The figures and the verdict of samples from anywhere. A method is scored on the rows that all its seeds have.
 
     Args:
-        header: `settings` and `about`, as `ResultFolder.header` gives them. The settings need `methods`, `seeds` and
-            `questions`.
-        samples: Lines of `samples.jsonl`. Those of methods that the settings do not name are ignored.
+        header: `settings` and `about`, as `ResultFolder.header` gives them. The settings need `method`, `methods`,
+            `seeds`, `questions`, `labels` and `scorer`.
+        samples: As `ResultFolder.samples` gives them. Those of methods that the settings do not name are ignored.
 
     Returns:
         The content of `summary.json`.
@@ -62,7 +57,7 @@ def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict
             metrics.add(sample.get("metric"))
     if len(metrics) > 1:
         raise ValueError("Some samples are scored by a text metric and some are not. Run their command again.")
-    measure = "score" if settings.get("scorer") else next(iter(metrics), None) or "accuracy"
+    measure = "score" if settings["scorer"] else next(iter(metrics), None) or "accuracy"
     grids = {name: grid for name in settings["methods"] if (grid := _grid(by_method[name], settings["seeds"]))}
     scores = {name: _scores(grid) for name, grid in grids.items()}
     methods = {name: _figures(grid, scores[name], settings) for name, grid in grids.items()}
@@ -80,19 +75,9 @@ def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict
 
 
 def marked_by(summary: dict[str, Any]) -> str:
-    """What gave the scores, in words. Those of two folders can be compared only if this is the same."""
-    name, fingerprint = summary["settings"].get("scorer"), summary["about"].get("scorer_fingerprint")
+    """What gave the scores, in words. Two folders can be compared only if this is the same for both."""
+    name, fingerprint = summary["settings"]["scorer"], summary["about"].get("scorer_fingerprint")
     return f"{name} ({fingerprint[:6]})" if name and fingerprint else name or summary["measure"]
-
-
-def score_of(sample: Sample) -> float:
-    """From 0 to 1. Older folders store only whether the answer was right."""
-    return float(sample["score" if "score" in sample else "correct"])
-
-
-def question_key(sample: Sample) -> str:
-    """The same for every repeat of a question."""
-    return row_key(sample) if "question" in sample else sample["id"]
 
 
 def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = ()) -> dict[str, list[float]]:
@@ -109,20 +94,20 @@ def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = ()) -> dic
 
 
 def _without_text(sample: Sample) -> Sample:
-    """What the figures need. The texts of a long run can take gigabytes."""
+    """The part of a sample that the figures need. The texts of a long run can take gigabytes."""
     chains = sample["chains"]
     return {
-        **{name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer", "metric")},
+        **{name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer", "score", "metric")},
         **{name: sample.get(name, 0) for name in ("too_long", "prompt_tokens", "seconds")},
         **{name: sum(chain.get(name, 0) for chain in chains) for name in ("truncated", "tokens")},
         "unparsed": sum(chain.get("answer") is None for chain in chains),
         "chains": len(chains),
-        "key": question_key(sample),
-        "score": score_of(sample),
+        "key": row_key(sample),
     }
 
 
 def _grid(samples: Iterable[Sample], seeds: Sequence[int]) -> Grid:
+    """Arrange the rows that every seed has answered by question and by seed."""
     by_seed: dict[int, dict[str, Sample]] = {seed: {} for seed in seeds}
     for sample in samples:
         by_seed.setdefault(sample["seed"], {})[sample["id"]] = sample
@@ -139,13 +124,14 @@ def _scores(grid: Grid) -> dict[str, list[float]]:
 
 def _planned_pairs(settings: dict[str, Any]) -> list[tuple[str, str]]:
     """Each method with zero-shot, and the model's own method with few-shot, its controls and its rivals."""
-    names, own = settings["methods"], own_method(settings)
+    names, own = settings["methods"], settings["method"]
     others = FEW_SHOT, *CONTROLS, *settings.get("rivals", ())
     pairs = [(name, BASELINE) for name in names] + [(own, other) for other in others]
     return [(name, other) for name, other in pairs if name != other and name in names and other in names]
 
 
 def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any]) -> dict[str, Any]:
+    """One method's entry in the summary, apart from its comparisons."""
     accuracies = [fmean(seed) for seed in zip(*scores.values(), strict=True)]
     cells = [rows for seeds in grid.values() for rows in seeds]
     samples = [sample for rows in cells for sample in rows]
@@ -170,7 +156,7 @@ def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any
     }
     if samples[0]["metric"]:
         figures["exact_match"] = fmean([fmean([sample["score"] == 1 for sample in rows]) for rows in cells])
-    if (kind := samples[0]["kind"]) and not settings.get("scorer"):
+    if (kind := samples[0]["kind"]) and not settings["scorer"]:
         pairs = [(first["answer"], first["gold"]) for first, *_ in cells]
-        figures |= make_scorer(kind, settings.get("labels")).figures(pairs)
+        figures |= make_scorer(kind, settings["labels"]).figures(pairs)
     return figures

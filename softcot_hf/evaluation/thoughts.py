@@ -19,13 +19,16 @@ from ..prompting.template import decode
 from ..rivals.prompt_tuning import PromptTuning
 from ..scoring.marking import Marking
 from .baselines import Mean
-from .options import EvalOptions
+from .settings import EvalOptions
 
 _CHUNK = 8192  # rows of the embedding table at a time
+_EXPORTED_FROM = "exported_from"  # the key in `config.training` that marks an export
 
 
 @dataclass(frozen=True)
 class Thought:
+    """What `inspect_thoughts` finds for one slot."""
+
     nearest: list[tuple[str, float]]  # tokens and their cosines, the nearest first
     norm: float  # in units of the mean token embedding's norm
     cosine: float  # the mean cosine between different questions' thoughts in this slot
@@ -70,21 +73,11 @@ def inspect_thoughts(
     similarity = torch.cat(similarities, 1)
     values, tokens = similarity.topk(min(top, similarity.shape[1]))
     lengths = thoughts[0].norm(dim=-1) / torch.cat(norms).mean()
-    return [
-        Thought(
-            [
-                (decode(model.tokenizer, [i]), value)
-                for i, value in zip(tokens[n].tolist(), values[n].tolist(), strict=True)
-            ],
-            float(lengths[n]),
-            float(cosines[n]),
-            float(varying[n]),
-        )
-        for n in range(len(tokens))
-    ]
-
-
-_SOURCE = "exported_from"  # in `config.training`
+    described = []
+    for slot, (ids, nearness) in enumerate(zip(tokens.tolist(), values.tolist(), strict=True)):
+        nearest = [(decode(model.tokenizer, [i]), cosine) for i, cosine in zip(ids, nearness, strict=True)]
+        described.append(Thought(nearest, float(lengths[slot]), float(cosines[slot]), float(varying[slot])))
+    return described
 
 
 def export_mean_thoughts(
@@ -134,7 +127,7 @@ def export_mean_thoughts(
     exported = _as_tuned_prompt(model, first)
     facts = {name: fact for name, fact in (model.config.training or {}).items() if name in ("data", "recipe", "rows")}
     origin = f"{model.config.method} with weights {model.weights_fingerprint()}"
-    exported.config.training = facts | {_SOURCE: origin, "mean_over": f"{averaged} of {whole}"}
+    exported.config.training = facts | {_EXPORTED_FROM: origin, "mean_over": f"{averaged} of {whole}"}
     exported.save_pretrained(folder)
     return SoftCoTForCausalLM.from_pretrained(folder, backbone=model.backbone)
 
@@ -149,7 +142,7 @@ def check_export(config: SoftCoTConfig, folder: Path) -> None:
             "its assistant. Serve it as it is, or take `model.method.sketches(questions)` from the probes alone."
         )
     refuse_foreign_files(folder)
-    if holds_our_model(folder) and _SOURCE not in (read_config(folder, {}, {}).training or {}):
+    if holds_our_model(folder) and _EXPORTED_FROM not in (read_config(folder, {}, {}).training or {}):
         raise FileExistsError(f"{folder} holds a model that is no earlier export. Choose another --output-dir.")
 
 
@@ -165,7 +158,7 @@ def _as_tuned_prompt(model: SoftCoTForCausalLM, thoughts: torch.Tensor) -> SoftC
     exported.config.update({name: copy.deepcopy(getattr(model.config, name)) for name in kept})
     exported.generation_config = copy.deepcopy(model.generation_config)
     exported.training_questions = set(model.training_questions)
-    prompt = exported.method.modules()["prompt"]
+    prompt = exported.method.prompt
     gain = 2.0 ** round(float(prompt.gain.log2()))  # a power of two, so that dividing and multiplying loses no bit
     prompt.load_state_dict({"gain": torch.tensor(gain), "weight": thoughts / gain})
     return exported

@@ -23,11 +23,6 @@ _ARTEFACTS = {
 }
 
 
-def own_method(settings: dict[str, Any]) -> str:
-    """The method of the model that was evaluated. Folders that name none are of SoftCoT."""
-    return settings.get("method", "softcot")
-
-
 def score_text(summary: dict[str, Any], method: str) -> str:
     """Call a method's figure what it is.
 
@@ -43,14 +38,9 @@ def score_text(summary: dict[str, Any], method: str) -> str:
     return in_words.get(measure, f"a mean {measure} of {100 * mean:.1f}")
 
 
-def capitalised(measure: str) -> str:
-    """For the start of a sentence. A name such as chrF keeps its spelling."""
-    return measure.capitalize() if measure.islower() else measure
-
-
 def conclusion(summary: dict[str, Any]) -> str:
     """The verdict in brief: how the model's own method stands against the others, and whether to keep its assistant."""
-    methods, own = summary["methods"], own_method(summary["settings"])
+    methods, own = summary["methods"], summary["settings"]["method"]
     sentences = []
     for name in [own] if own in methods else [name for name in methods if name not in CONTROLS]:
         against = {other: found for other, found in methods[name]["against"].items() if other not in CONTROLS}
@@ -63,26 +53,32 @@ def conclusion(summary: dict[str, Any]) -> str:
     if not sentences:
         scores = listed(_with_score(name, summary) for name in methods) or "nothing yet"
         sentences.append(f"There is no comparison. This run measured {scores}.")
-    if can_export(summary):
+    if _mean_does_no_worse(summary):
         sentences.append("The mean thoughts do no worse, so the assistant may not be needed.")
     return " ".join(sentences)
 
 
 def can_export(summary: dict[str, Any]) -> bool:
+    """Whether to advise `softcot export`. It refuses a model whose thoughts hold a sketch of the reply."""
+    return _mean_does_no_worse(summary) and not summary["about"].get("holds_sketch")
+
+
+def _mean_does_no_worse(summary: dict[str, Any]) -> bool:
     """Whether the model was compared with its mean thoughts, by a metric that can tell, and did not beat them."""
-    against = summary["methods"].get(own_method(summary["settings"]), {}).get("against", {})
+    against = summary["methods"].get(summary["settings"]["method"], {}).get("against", {})
     return "mean" in against and against["mean"]["verdict"] not in ("better", CANNOT_TELL)
 
 
 def verdict(summary: dict[str, Any]) -> list[str]:
     """What a summary shows, as sentences. Those that cast doubt on the others come last, and start with "Warning"."""
-    methods, own = summary["methods"], own_method(summary["settings"])
+    methods, own = summary["methods"], summary["settings"]["method"]
     lines = [difference_text(name, BASELINE, found) for name, found in _against_baseline(methods).items()]
     if BASELINE not in summary["settings"]["methods"]:
         lines.append(f"There is no verdict without {BASELINE} among the methods.")
     against = methods.get(own, {}).get("against", {})
     lines += [difference_text(own, other, against[other]) for other in against if other not in (BASELINE, *CONTROLS)]
-    return [*lines, *_controls(own, against), *_notes(summary), *(WARNING + line for line in cautions(summary))]
+    lines += _controls(own, against, can_export(summary))
+    return [*lines, *_notes(summary), *(WARNING + line for line in cautions(summary))]
 
 
 def prompt_differences(settings: dict[str, Any], other: dict[str, Any]) -> list[str]:
@@ -91,7 +87,7 @@ def prompt_differences(settings: dict[str, Any], other: dict[str, Any]) -> list[
 
 
 def listed(names: Iterable[str]) -> str:
-    """Such as `a, b and c`."""
+    """Join names as in `a, b and c`."""
     *others, last = list(names) or [""]
     return f"{', '.join(others)} and {last}" if others else last
 
@@ -113,10 +109,12 @@ def points_text(share: float) -> str:
 
 
 def interval_text(comparison: dict[str, Any]) -> str:
+    """The interval of a paired comparison, in percentage points."""
     return " to ".join(map(points_text, comparison["interval"]))
 
 
 def comparison_text(comparison: dict[str, Any]) -> str:
+    """The difference, the interval and the p-value of a paired comparison."""
     p = p_text(comparison["p_value"])
     p = p.replace("<", "< ") if "<" in p else f"= {p}"
     return f"{points_text(comparison['difference'])} points, 95% interval {interval_text(comparison)}, p {p}"
@@ -140,18 +138,18 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
             "The replies are written text, so each is scored by chrF, from 0 to 100. It measures how closely the "
             "characters match the gold answer's, and not whether the meaning does."
         )
-    if (comparisons := max((found.get("comparisons", 1) for found in pairs.values()), default=1)) > 1:
+    if (comparisons := max((found["comparisons"] for found in pairs.values()), default=1)) > 1:
         yield correction_text(comparisons)
     for (name, other), found in pairs.items():
-        if found.get("hidden_by_seeds"):
+        if found["hidden_by_seeds"]:
             yield f"The gap between {name} and {other} could be luck of the seeds. More --seeds would tell."
     for name, figures in methods.items():
-        if figures.get("seeded") and len(figures["accuracy_by_seed"]) == 1 and any(name in pair for pair in pairs):
+        if figures["seeded"] and len(figures["accuracy_by_seed"]) == 1 and any(name in pair for pair in pairs):
             yield (
                 f"{name} depends on the seed and had only one, so the noise between seeds cannot be seen. "
                 "Several --seeds would show it."
             )
-    most: dict[str, Any] = max(methods.values(), key=lambda figures: figures.get("repeats", 0), default={})
+    most: dict[str, Any] = max(methods.values(), key=lambda figures: figures["repeats"], default={})
     if repeats := most.get("repeats"):
         yield (
             f"{repeats} of the {most['questions']} questions are repeats. A question counts once, so the figures rest "
@@ -160,6 +158,7 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def difference_text(name: str, other: str, comparison: dict[str, Any]) -> str:
+    """A paired comparison's verdict and figures, as a sentence."""
     if comparison["verdict"] == CANNOT_TELL:
         return f"This metric cannot tell {name} from {other}: no reply of either is right, and all have one score."
     return f"{name} {_relation(comparison['verdict'])} {other} ({comparison_text(comparison)})."
@@ -185,12 +184,13 @@ def cautions(summary: dict[str, Any]) -> Iterator[str]:
     """What casts doubt on the figures: one line for each cause, however many methods it concerns."""
     methods, settings = summary["methods"], summary["settings"]
     yield from _artefacts(methods)
-    rivals = {name: prompt_differences(settings, own) for name, own in settings.get("rivals", {}).items()}
+    rivals = {name: prompt_differences(settings, rival) for name, rival in settings.get("rivals", {}).items()}
     if unlike := [name for name in rivals if rivals[name]]:
         what = listed(dict.fromkeys(words for name in unlike for words in rivals[name]))
+        own = f"{settings['method']} has" if settings["method"] else "the baselines have"
         yield (
             f"{listed(unlike)} {'were' if unlike[1:] else 'was'} trained with other {what} than "
-            f"{own_method(settings)} has here, so a gap between them may come from the prompt and not from the method."
+            f"{own} here, so a gap between them may come from the prompt and not from the method."
         )
     for too_long in dict.fromkeys(figures["too_long"] for figures in methods.values() if figures["too_long"]):
         names = listed(name for name, figures in methods.items() if figures["too_long"] == too_long)
@@ -214,7 +214,8 @@ def _artefacts(methods: dict[str, Any]) -> Iterator[str]:
             yield f"{cause} could explain the {between}: {shares} were wrong and {what}. {remedy}"
 
 
-def _controls(name: str, against: dict[str, Any]) -> list[str]:
+def _controls(name: str, against: dict[str, Any], advise_export: bool) -> list[str]:
+    """What the comparisons with the shuffled and the mean thoughts show."""
     blind = [control for control in CONTROLS if against.get(control, {}).get("verdict") == CANNOT_TELL]
     lines = [difference_text(name, control, against[control]) for control in blind]
     against = {other: found for other, found in against.items() if other not in blind}
@@ -230,6 +231,6 @@ def _controls(name: str, against: dict[str, Any]) -> list[str]:
             "the mean thought",
             "worse": f"The assistant does harm: the mean thought, the same for every question, beats {name}",
         }.get(mean["verdict"], f"No sign that the assistant is needed: {name} does not beat the mean thought")
-        export = " `softcot export` stores that thought as a tuned prompt." * (mean["verdict"] != "better")
+        export = " `softcot export` stores that thought as a tuned prompt." if advise_export else ""
         lines.append(f"{said} ({comparison_text(mean)}).{export}")
     return lines

@@ -17,6 +17,7 @@ from ..evaluation.verdict import BASELINE, FEW_SHOT
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..registry import METHODS
 from ..training.data import tokenize_rows
+from .grid import has_assistant
 
 FEWEST = 32  # questions to test on, and rows to train on, however short the time
 _ANSWERING_SHARE = 1 / 2  # of the whole, at most
@@ -28,7 +29,7 @@ _SPARE_ROWS = 4  # times as many as a method is expected to reach, because a few
 
 @dataclass
 class Pace:
-    """In seconds."""
+    """How long each kind of work takes on this machine, in seconds."""
 
     trial: float  # all that it took to find these
     loading: float
@@ -37,21 +38,26 @@ class Pace:
     answering: dict[str, float]  # zero-shot and few-shot, for each question
 
     def seconds_to_answer(self, methods: Sequence[str]) -> float:
-        """One question, by each. Until it is trained, a method is taken to write as much as zero-shot."""
+        """The time for all the methods to answer one question.
+
+        Until it is trained, a method is taken to write as much as zero-shot.
+        """
         return sum(
-            self.answering.get(name, self.answering[BASELINE]) + self.reading * _is_assisted(name) for name in methods
+            self.answering.get(name, self.answering[BASELINE]) + self.reading * has_assistant(name) for name in methods
         )
 
 
 @dataclass
 class Allowance:
+    """What each method may spend on training."""
+
     seconds: float  # of training, for each method
     rows: dict[str, int]
     overrun: float  # the seconds by which the whole is expected to be late
 
 
 def time_training(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> tuple[float, float]:
-    """`Pace.reading` and `Pace.learning`. The model is left with gradients."""
+    """Measure `Pace.reading` and `Pace.learning`. The model is left with gradients."""
     fitting = tokenize_rows(model, sample_rows(rows, FEWEST), False)
     examples = [stages[-1] for stages in fitting.examples[:_TRIAL_ROWS]]
     prompts = [model.prompt_for(row["question"]) for row in fitting.rows[-_TRIAL_ROWS:]]
@@ -77,7 +83,7 @@ def time_training(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> tuple[float
 
 
 def time_answers(model: SoftCoTForCausalLM, source: DataSource, **options: Any) -> dict[str, float]:
-    """`Pace.answering`, on training questions. `options` are those of `evaluate_model`."""
+    """Measure `Pace.answering` on training questions. `options` are those of `evaluate_model`."""
     options |= {"split": "train", "sample": _TRIAL_ANSWERS, "train_data": source, "progress": False}
     with TemporaryDirectory() as folder:
         return seconds_per_answer(evaluate_model(model, source, folder, methods=[BASELINE, FEW_SHOT], **options))
@@ -88,7 +94,8 @@ def seconds_per_answer(summary: dict[str, Any]) -> dict[str, float]:
 
 
 def questions_in_time(budget: float, pace: Pace, methods: Sequence[str], available: int) -> int:
-    affordable = _count(_ANSWERING_SHARE * budget, pace.seconds_to_answer(methods))
+    """How many of the `available` questions to test on, in a budget of so many seconds."""
+    affordable = _fitting_in(_ANSWERING_SHARE * budget, pace.seconds_to_answer(methods))
     return min(available, affordable)
 
 
@@ -101,29 +108,29 @@ def share_training(
     chains_per_row: float,
     probes: bool = False,
 ) -> Allowance:
-    """What loading and answering leave, in equal parts. `chains_per_row` are sampled once, for all to learn from."""
+    """Share out equally the seconds that loading and answering leave.
+
+    `chains_per_row` are sampled once, for all the methods to learn from.
+    """
     trained = [name for name in methods if name in METHODS]
     loading = (len(methods) + len(trained)) * pace.loading
     left = budget - pace.trial - loading - questions * pace.seconds_to_answer(methods)
     planned = max(left, _LEAST_TRAINING_SHARE * budget)
     sampling = chains_per_row * pace.answering[BASELINE]
-    rows = min(rows, _count(_SAMPLING_SHARE * planned, sampling))
+    rows = min(rows, _fitting_in(_SAMPLING_SHARE * planned, sampling))
     seconds = max(planned - rows * sampling, (1 - _SAMPLING_SHARE) * planned) / len(trained)
 
     # The assistant takes at most half of the time. Unless probes are fitted to them, it reads no more rows than there
     # is time to learn from.
-    assisted = _count(seconds, pace.reading + max(pace.reading, 0 if probes else pace.learning))
-    alone = _count(_SPARE_ROWS * seconds, pace.learning)
-    counts = {name: min(rows, assisted if _is_assisted(name) else alone) for name in trained}
+    assisted = _fitting_in(seconds, pace.reading + max(pace.reading, 0 if probes else pace.learning))
+    alone = _fitting_in(_SPARE_ROWS * seconds, pace.learning)
+    counts = {name: min(rows, assisted if has_assistant(name) else alone) for name in trained}
     if chains_per_row:
         counts = dict.fromkeys(trained, min(counts.values()))
     needed = len(trained) * seconds + max(counts.values()) * sampling
     return Allowance(seconds, counts, max(0.0, needed - left))
 
 
-def _count(seconds: float, each: float) -> int:
+def _fitting_in(seconds: float, each: float) -> int:
+    """How many things that take `each` fit in `seconds`, or `FEWEST` if that is more."""
     return max(FEWEST, int(seconds / max(each, 1e-9)))
-
-
-def _is_assisted(method: str) -> bool:
-    return method in METHODS and "assistant" in METHODS[method].roles

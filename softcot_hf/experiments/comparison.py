@@ -1,196 +1,331 @@
-"""The figures of `softcot compare`, its table and plot, and its recommendation."""
+"""`softcot compare`: training and testing each method within one budget of time, and saying which to deploy."""
 
-from dataclasses import dataclass
-from math import ceil, floor, log10
+import json
+import shlex
+import textwrap
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
-from tqdm.auto import tqdm
-from transformers.utils import SAFE_WEIGHTS_NAME
+from accelerate.utils.memory import clear_device_cache
+from transformers.trainer import TRAINING_ARGS_NAME
 
-from ..checkpoints.config import read_config
-from ..evaluation.statistics import CANNOT_TELL, POWER, SAME_COST, Choice, choose
-from ..evaluation.summary import question_scores, summarise
-from ..evaluation.verdict import (
-    BASELINE,
-    FEW_SHOT,
-    capitalised,
-    cautions,
-    comparison_text,
-    interval_text,
-    listed,
-    points_text,
-)
-from ..results import ResultFolder
-from ..training.time_limit import training_seconds
-from .budget import seconds_per_answer
-from .grid import Cell, Plan
-from .outputs import png
-from .points import wilson_interval
-from .tables import MARKS, Table
+from ..checkpoints.card import markdown_text
+from ..checkpoints.model_folder import holds_our_model
+from ..data.source import DataSource, rows_fingerprint
+from ..data.splits import row_key
+from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..engine.samples import process_state
+from ..evaluation.baselines import ANY_QUESTION
+from ..evaluation.summary import summarise
+from ..evaluation.verdict import BASELINE, FEW_SHOT, WARNING, listed
+from ..flags import option, require_positive
+from ..migrations_results import upgrade_comparison_plan
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..registry import METHODS
+from ..results import ResultFolder, read_json, refuse_other_settings, sole_run
+from ..scoring.marking import function_scorer
+from ..training.data import commonest_kind
+from ..training.probes import suits_probes
+from ..training.recipes import RECIPES, recipe_class, recipe_settings
+from ..training.run import pick_recipe
+from ..training.run_folder import refuse_foreign_work
+from ..training.trainer import DivergedError
+from . import budget, outputs, recommendation
+from .grid import Arguments, Cell, Commands, Plan, make_plan
 
+_LORA = "lora"
 # From the simplest to deploy. LoRA changes the backbone's layers, and SoftCoT needs a second model.
-UNTRAINED, TRAINED = (BASELINE, FEW_SHOT), ("prompt-tuning", "lora", "softcot")
+_UNTRAINED, _TRAINED = (BASELINE, FEW_SHOT), ("prompt-tuning", _LORA, "softcot")
 # The others take the rate of `softcot train`. LoRA's, 1e-4, suits long runs and holds it back in short ones.
-LEARNING_RATES = {"lora": 5e-4}
-_MANY_TRUNCATED = 0.1
+LEARNING_RATES = {_LORA: 5e-4}
+_PLAN = "plan.json"
+REPORT_NAMES = _TABLE, _FIGURES, _PLOT, _REQUEST = "compare.md", "compare.json", "compare.png", "request.json"
+_URL = "http://127.0.0.1:8000/v1/chat/completions"
+_DECODING = ("max_new_tokens", "batch_size", "constrain_labels")
+# These may change when a run is resumed. The data is known by its rows, wherever they are kept.
+_MAY_CHANGE = ("output_dir", "data_dir", "device_map")
 
 
-@dataclass(frozen=True)
-class Measured:
-    method: str
-    accuracy: float
-    interval: tuple[float, float]
-    prompt_tokens: float
-    reply_tokens: float
-    seconds_per_answer: float
-    model: str | None = None  # the folder, and all below, of a trained method
-    stored_bytes: int | None = None
-    training_seconds: float | None = None
-    training: dict[str, Any] | None = None
+@dataclass
+class CompareOptions:
+    """The flags that `softcot compare` does not share with other commands."""
+
+    output_dir: str = field(metadata={"help": "After a kill, the same command goes on from this folder."})
+    test_data: str | None = option(None, "The questions that decide. Default: the test split of --data.")
+    minutes: float = option(30, "For the whole command, from when the models have first loaded.")
+    methods: list[str] | None = option(None, "Those to train. Default: all that can be.", choices=_TRAINED)
+    recipe: str | None = option(None, "What they learn from. Default: chosen from the data.", choices=RECIPES)
+    num_train_epochs: float = option(10, "A method stops early after so many passes over its rows.")
+    lora_learning_rate: float = option(LEARNING_RATES[_LORA], "LoRA's learning rate. A short run may gain from more.")
+    num_thoughts: int | None = option(None, "For SoftCoT and prompt tuning. Default: as for `softcot train`.")
+    num_examples: int = option(4, "Worked examples for few-shot.")
+    seed: int = option(0, "The seed for training, and for drawing the worked examples.")
+    limit: int | None = option(None, "Test on this many rows, from the start.")
+    sample: int | None = option(
+        None, "Test on a random sample of this many rows. Default: as many as there is time for."
+    )
+    max_new_tokens: int = option(DEFAULT_MAX_NEW_TOKENS, "The most tokens in a reply.")
+    constrain_labels: bool = option(False, "Allow no reply but one of the labels.")
+    batch_size: int = option(DEFAULT_BATCH_SIZE, "Replies written at once.")
+    per_device_train_batch_size: int = option(8, "Rows in a training step.")
+
+    def __post_init__(self) -> None:
+        for name in ("minutes", "num_train_epochs", "lora_learning_rate"):
+            if not 0 < getattr(self, name) < inf:
+                raise ValueError(f"{name} must be a number above 0, not {getattr(self, name)}.")
+        require_positive(self, "num_thoughts", "num_examples", "limit", "sample")
+        require_positive(self, "per_device_train_batch_size", "max_new_tokens", "batch_size")
 
 
-@dataclass(frozen=True)
-class Comparison:
-    measure: str  # accuracy, chrF, or score under a user's scorer
-    questions: int  # without the repeats
-    methods: list[Measured]
-    choice: Choice
-    warnings: list[str]
+@dataclass
+class ComparisonRun:
+    """A sweep with one cell for each method, whose sizes follow from the time allowed.
 
-    def __getitem__(self, method: str) -> Measured:
-        return next(own for own in self.methods if own.method == method)
+    Making one reads the data and checks the arguments. It writes nothing.
 
+    Args:
+        options: The command's own flags.
+        source: The training data.
+        loading: The flags that load the models, among them `backbone` and `assistant`.
+        prompting: The flags that shape the prompt. Those that were not given are None.
+        scorer: The user's scorer, as `file.py:name`.
+        commands: Runs the cells.
+        new_model: Builds an untrained model as `loading` says, from the options of `from_models`.
+    """
 
-def measure_cells(plan: Plan) -> Comparison:
-    folders = {cell.method: ResultFolder(cell.results) for cell in plan.cells}
-    summaries = {name: summarise(folder) for name, folder in folders.items()}
-    scores = {name: question_scores(folder.samples()) for name, folder in folders.items()}
-    methods = [_measured(cell, summaries[cell.method], len(scores[cell.method])) for cell in plan.cells]
-    choice = choose(scores, {own.method: own.seconds_per_answer for own in methods})
+    options: CompareOptions
+    source: DataSource
+    loading: Arguments
+    prompting: Arguments
+    scorer: str | None
+    commands: Commands
+    new_model: Callable[..., SoftCoTForCausalLM]
 
-    figures = {name: summary["methods"][name] for name, summary in summaries.items()}
-    warnings = list(cautions(summaries[BASELINE] | {"methods": figures}))
-    lost = {name: own["wrong_and_truncated"] for name, own in figures.items()}
-    if cut := [f"{share:.0%} of {name}'s" for name, share in lost.items() if share >= _MANY_TRUNCATED]:
-        warnings.append(f"some answers were wrong and ran out of tokens: {', '.join(cut)}. Raise --max-new-tokens.")
-    warnings += [f"{own.method}: {stop}" for own in methods if (stop := (own.training or {}).get("stopped"))]
-    if not any(own.accuracy for own in methods):
-        warnings.append("no method scored at all. Read the replies, and check --kind or --scorer.")
-    return Comparison(summaries[BASELINE]["measure"], len(scores[BASELINE]), methods, choice, warnings)
+    def __post_init__(self) -> None:
+        if process_state().num_processes > 1:
+            raise ValueError("softcot compare times one process, so run it without a launcher.")
+        self.folder = Path(self.options.output_dir).expanduser()
+        self.trained = _methods_to_train(self.options.methods, self.loading)
+        self.methods = [*_UNTRAINED, *self.trained]
+        if self.scorer:
+            function_scorer(self.scorer)
+        self.rows = self.source.rows("train", bool(self.scorer))
+        if not self.options.test_data and self.source.is_single_split:
+            raise ValueError(
+                f"{self.source.name} has no test split. Give --test-data, with questions that are not trained on."
+            )
+        self.test_source = replace(self.source, data=self.options.test_data or self.source.data)
+        self.test_rows = self.test_source.rows("test", bool(self.scorer))
+        if set(map(row_key, self.test_rows)) <= set(map(row_key, self.rows)):
+            raise ValueError("Every test question is also a training question. Give other --test-data.")
+        self.recipe, _ = pick_recipe(self.rows, self.trained[-1], self.options.recipe, {})
+        self.stored: dict[str, Any] = {}  # the content of plan.json
 
+    def run(self, serve_flags: Sequence[str]) -> str:
+        """Train and test each method, or go on with that, and write the report's files.
 
-def _measured(cell: Cell, summary: dict[str, Any], questions: int) -> Measured:
-    figures, trained = summary["methods"][cell.method], {}
-    if cell.train:
-        folder = Path(cell.train["output_dir"])
-        trained = {
-            "model": str(folder),
-            "stored_bytes": (folder / SAFE_WEIGHTS_NAME).stat().st_size,
-            "training_seconds": training_seconds(folder),
-            "training": read_config(folder, {}, {}).training,
+        Args:
+            serve_flags: The flags with which `softcot serve` loads a model as it was tested here.
+
+        Returns:
+            The report as text.
+        """
+        self._open_folder()  # before the lock is written
+        with sole_run(self.folder):
+            self._open_folder()
+            self._run_cells()
+            return self._report(serve_flags)
+
+    def _open_folder(self) -> None:
+        """Read the plan of the run in the folder, if there is one. Raise if this run would destroy anything."""
+        outputs.check_outputs("compare", self.folder, [_PLAN, *REPORT_NAMES])
+        flags = asdict(self.options) | asdict(self.source) | self.loading | self.prompting
+        settings = {name: value for name, value in flags.items() if name not in _MAY_CHANGE}
+        settings |= {"methods": self.trained, "used_recipe": self.recipe, "scorer": self.scorer}
+        settings |= {"data": rows_fingerprint(self.rows), "test_data": rows_fingerprint(self.test_rows)}
+        self.stored = {"settings": settings}
+        if (self.folder / _PLAN).exists():
+            self.stored = upgrade_comparison_plan(read_json(self.folder / _PLAN))
+            refuse_other_settings(self.folder, self.stored["settings"], settings, "Choose another --output-dir.")
+        for cell in self._plan().cells:
+            if model := cell.train and Path(cell.train["output_dir"]):
+                refuse_foreign_work(model)
+            if "pace" not in self.stored and (
+                ResultFolder(cell.results).stored_settings() or (model and holds_our_model(model))
+            ):
+                raise FileExistsError(
+                    f"{self.folder} holds {cell.method} from another command. Choose another --output-dir."
+                )
+
+    def _plan(self) -> Plan:
+        """The sweep, with as much of the budget as has been decided."""
+        options, allowance = asdict(self.options), self.stored.get("training", {"rows": {}})
+
+        def own(*names: str) -> Arguments:
+            return {name: options[name] for name in names}
+
+        shared = _given(asdict(self.source) | self.loading | own(*_DECODING))
+        models = {name: shared.pop(name, None) for name in ("backbone", "assistant")}
+        data = {"train": shared.pop("data"), "test": self.test_source.data}
+        training = shared | self.prompting | own("recipe", "seed", "num_train_epochs", "per_device_train_batch_size")
+        training |= {"scorer": self.scorer, "eval_strategy": "no", "validation_rows": 0}
+        if len(set(allowance["rows"].values())) == 1:  # with the same rows, the methods can share their sampled chains
+            training["samples_dir"] = str(self.folder / "samples")
+        testing = shared | own("limit", "num_examples") | {"sample": self.stored.get("questions")}
+        testing |= {"train_data": data["train"], "seeds": [self.options.seed]}
+
+        methods: Arguments = dict.fromkeys(self.methods)
+        for name, rows in allowance["rows"].items():
+            rate = self.options.lora_learning_rate if name == _LORA else None
+            methods[name] = {
+                "train": {"train_minutes": allowance["seconds"] / 60, "max_rows": rows, "learning_rate": rate}
+            }
+        values = models | own("num_thoughts") | {"data": data, "methods": methods}
+        values |= {"train": _given(training), "eval": _given(testing)}
+        return make_plan(_given(values), self.folder / _PLAN, self.folder, named_by_method=True)
+
+    def _run_cells(self) -> None:
+        """Each part of the budget is stored once it is decided, so that a resumed run keeps it."""
+        options, seconds = self.options, 60 * self.options.minutes
+        if "pace" not in self.stored:
+            print("Timing the models on a few training rows.", flush=True)
+            pace, available = self._find_pace(), len(self.test_rows[: options.limit])
+            count = options.sample or options.limit or budget.questions_in_time(seconds, pace, self.methods, available)
+            self._store(pace=asdict(pace), questions=min(count, available), available=available)
+        untrained = [cell for cell in self._plan().cells if not cell.train]
+        for cell in untrained:
+            self._run_cell(cell)
+
+        if "training" not in self.stored:
+            pace = budget.Pace(**self.stored["pace"] | {"answering": {}})
+            for cell in untrained:  # a whole run shows the pace better than the trial did
+                pace.answering |= budget.seconds_per_answer(summarise(ResultFolder(cell.results)))
+            sizes = self.stored["questions"], len(self.rows), recipe_class(self.recipe).shared_chains(self.rows)
+            allowance = budget.share_training(seconds, pace, self.methods, *sizes, suits_probes(self.rows, self.recipe))
+            if allowance.overrun >= 1:
+                late = recommendation.duration_text(allowance.overrun)
+                warnings.warn(
+                    f"--minutes is too short for these models, and will be passed by about {late}.", stacklevel=2
+                )
+            self._store(training=asdict(allowance))
+        for cell in self._plan().cells:
+            if cell.train:
+                self._run_cell(cell)
+
+    def _store(self, **decided: Any) -> None:
+        self.stored |= decided
+        outputs.write_outputs("compare", self.folder, {_PLAN: self.stored})
+
+    def _find_pace(self) -> budget.Pace:
+        method, prompting = self.trained[-1], _given(self.prompting)  # the one that has an assistant, if any has
+        model = self.new_model(method=method, **recipe_settings(self.recipe, method) | prompting)
+        start = time.perf_counter()  # after any download
+        with warnings.catch_warnings(action="ignore"):  # the real runs warn, of the real rows
+            model.config.kind = commonest_kind(self.rows)
+            reading, learning = budget.time_training(model, self.rows)
+            del model
+            clear_device_cache(garbage_collection=True)
+            unloaded = time.perf_counter()
+            model = self.new_model(method=_TRAINED[0], **prompting)
+            loading = time.perf_counter() - unloaded
+            options = {name: getattr(self.options, name) for name in (*_DECODING, "num_examples")}
+            answering = budget.time_answers(model, self.source, scorer=self.scorer, **options)
+        return budget.Pace(time.perf_counter() - start, loading, reading, learning, answering)
+
+    def _run_cell(self, cell: Cell) -> None:
+        if cell.is_finished():
+            self.commands.mark_again(cell.eval)  # the scorer may have been edited
+            return
+        print(f"\n[{self.methods.index(cell.method) + 1}/{len(self.methods)}] {cell.method}", flush=True)
+        is_answering = ResultFolder(cell.results).stored_settings()
+        if cell.train and not is_answering and not Path(cell.train["output_dir"], TRAINING_ARGS_NAME).exists():
+            clear_device_cache(garbage_collection=True)
+            with suppress(DivergedError):  # its last good weights are tested, and the report says so
+                self.commands.run("train", cell.train)
+        clear_device_cache(garbage_collection=True)
+        self.commands.run("eval", cell.eval)
+
+    def _report(self, serve_flags: Sequence[str]) -> str:
+        plan, stored = self._plan(), self.stored
+        comparison = recommendation.measure_cells(plan)
+        table, legend = recommendation.table(comparison), recommendation.legend(comparison)
+        if stored["questions"] < stored["available"]:
+            legend += f" The questions are a random sample of {stored['available']} rows."
+            legend += "" if self.options.sample else " More --minutes would test more."
+        chosen = next(cell for cell in plan.cells if cell.method == comparison.choice.chosen)
+        request, how_to_ask = self._request(chosen)
+        paragraphs = [
+            legend,
+            recommendation.effort(comparison, stored["training"]["seconds"], self.options.num_train_epochs),
+            *(WARNING + line for line in comparison.warnings),
+            *recommendation.recommend(comparison),
+            how_to_ask,
+        ]
+        # A server offers the bare backbone beside any model.
+        served = next(cell.train["output_dir"] for cell in (chosen, *plan.cells) if cell.train)
+        serve = shlex.join(["softcot", "serve", served, *serve_flags])
+        ask = shlex.join(["curl", _URL, "-H", "Content-Type: application/json", "-d", f"@{self.folder / _REQUEST}"])
+
+        markdown = [
+            *map(markdown_text, paragraphs),
+            textwrap.indent(f"{serve}\n{ask}", "    "),
+            f"![The plot]({_PLOT})",
+        ]
+        files: dict[str, Any] = {
+            _TABLE: outputs.markdown_file("compare", table, markdown),
+            _FIGURES: asdict(comparison),
+            _PLOT: recommendation.draw_tradeoff(comparison),
+            _REQUEST: json.dumps(request, indent=2, ensure_ascii=False) + "\n",
         }
-    return Measured(
-        cell.method,
-        figures["accuracy"],
-        wilson_interval(figures["accuracy"], questions),
-        figures["prompt_tokens"],
-        figures["tokens_per_answer"],
-        seconds_per_answer(summary)[cell.method],
-        **trained,  # type: ignore[arg-type]
-    )
+        outputs.write_outputs("compare", self.folder, files)
+        text = "\n\n".join([outputs.text_table(table), *(outputs.wrapped([paragraph]) for paragraph in paragraphs)])
+        return f"{text}\n" + textwrap.indent(f"{serve}\n{ask}", "  ")
+
+    def _request(self, chosen: Cell) -> tuple[dict[str, Any], str]:
+        """The body of a request to the chosen method as it was tested, and a paragraph on how to use it."""
+        name, messages = chosen.method, [{"role": "user", "content": ANY_QUESTION}]
+        how = f'To serve it, and to ask it once you have put a question in place of "{ANY_QUESTION}" in {_REQUEST}:'
+        if not chosen.train:
+            header = ResultFolder(chosen.results).header()
+            backbone, messages = header["settings"]["backbone_name_or_path"], header["about"]["chats"][chosen.method]
+            name = Path(backbone).name if Path(backbone).is_absolute() else backbone
+            examples = ", with its worked examples" * any(message["role"] == "assistant" for message in messages)
+            given = self.prompting | asdict(self.options)
+            lost = [flag for flag in ("chat_template_kwargs", "prompt_date", "constrain_labels") if given[flag]]
+            flags = listed(f"--{flag.replace('_', '-')}" for flag in lost)
+            caveat = f"The bare backbone is served without {flags}, so its replies may differ. " if lost else ""
+            how = (
+                f"It needs only the backbone, which is served beside any model as {name}. {_REQUEST} holds the chat "
+                f"that was tested{examples}. Send all of it with each question. {caveat}{how}"
+            )
+        request: dict[str, Any] = {"user": "softcot compare", "model": name, "messages": messages}  # `user` is the mark
+        request |= {"temperature": 0, "max_tokens": self.options.max_new_tokens}
+        if self.options.constrain_labels and chosen.train:
+            request["constrain_labels"] = True
+        return request, how
 
 
-_BLUE, _GREY = "#0072b2", "#6e6e6e"
+def _methods_to_train(asked: list[str] | None, loading: Arguments) -> list[str]:
+    """Those that were asked for or, by default, all that the given models allow."""
+    if not loading["backbone"]:
+        raise ValueError("Give --backbone.")
+    wanted = [name for name in _TRAINED if name in (asked or _TRAINED)]
+    possible = [name for name in wanted if all(loading[role] for role in METHODS[name].roles)]
+    if impossible := listed(name for name in wanted if name not in possible):
+        if asked:
+            raise ValueError(f"{impossible} needs --assistant.")
+        warnings.warn(f"With no --assistant, {impossible} is left out.", stacklevel=2)
+    if _LORA in possible and not find_spec("peft"):
+        raise ImportError("LoRA needs peft: pip install 'softcot_hf[lora]'. Or leave lora out of --methods.")
+    return possible
 
 
-def table(comparison: Comparison) -> Table:
-    header = ["method", comparison.measure, "against the best", "prompt tokens", "reply tokens", "s/answer"]
-    return [[*header, "stored", "training"], *(_row(own, comparison) for own in comparison.methods)]
-
-
-def _row(own: Measured, comparison: Comparison) -> list[str]:
-    against = "the best"
-    if found := comparison.choice.against_best.get(own.method):
-        against = f"{points_text(found['difference'])} ({interval_text(found)}){MARKS.get(found['verdict'], '')}"
-    return [
-        own.method,
-        f"{100 * own.accuracy:.1f} ({100 * own.interval[0]:.1f} to {100 * own.interval[1]:.1f})",
-        against,
-        f"{own.prompt_tokens:.0f}",
-        f"{own.reply_tokens:.0f}",
-        f"{own.seconds_per_answer:.3g}",
-        "" if own.stored_bytes is None else tqdm.format_sizeof(own.stored_bytes, "B"),
-        "" if own.training_seconds is None else duration_text(own.training_seconds),
-    ]
-
-
-def legend(comparison: Comparison) -> str:
-    return (
-        f"{capitalised(comparison.measure)} in per cent on {comparison.questions} questions, with Wilson's 95% "
-        f"interval. The difference from the best is paired, and corrected for {comparison.choice.comparisons} "
-        "comparisons. ↓ marks one that the test detects. Seconds are for answers written in batches, and include the "
-        "assistant's work. Stored is the size of the trained weights."
-    )
-
-
-def effort(comparison: Comparison, allowance: float, epochs: float) -> str:
-    """How the methods were trained."""
-    facts = {own.method: own.training for own in comparison.methods if own.training}
-    each = (
-        f"{name} took {own['steps']} steps on {own['rows']} rows, at a learning rate of {own['learning_rate']:g}"
-        for name, own in facts.items()
-    )
-    return (
-        f"Each method could train for {duration_text(allowance)}, with any assistant's pass, or until it had been "
-        f"through its rows {epochs:g} times, by the recipe {next(iter(facts.values()))['recipe']}: {'; '.join(each)}. "
-        "Nothing was tuned, and each kept its last weights."
-    )
-
-
-def recommendation(comparison: Comparison) -> list[str]:
-    choice, measure = comparison.choice, comparison.measure
-    if {found["verdict"] for found in choice.against_best.values()} == {CANNOT_TELL}:
-        return [f"No recommendation: this metric cannot tell the methods apart. {choice.chosen} is the cheapest."]
-    if len(choice.candidates) == 1:
-        reason = "Every other method is detectably worse."
-    else:
-        reason = f"It has the best {measure}."
-        if found := choice.against_best.get(choice.chosen):
-            reason = f"It is not detectably worse than the best, {choice.best} ({comparison_text(found)})."
-        reason += (
-            f" Of {listed(choice.candidates)}, which the test cannot tell from the best, it is the cheapest: the "
-            f"simplest to deploy of those within {SAME_COST - 1:.0%} of the fewest seconds per answer."
-        )
-    lines = []
-    if doubt := choice.doubt:
-        step = 10 ** max(0, floor(log10(doubt.questions)) - 1)  # two digits are all that the estimate has
-        lines.append(
-            f"{comparison.questions} questions are too few to tell: {doubt.rival} could be as much as "
-            f"{100 * doubt.lead:.1f} points ahead of {choice.chosen}. It would take about "
-            f"{step * ceil(doubt.questions / step):,} to detect a gap of {100 * doubt.gap:.1f} points in {POWER:.0%} "
-            "of runs."
-        )
-    return [*lines, f"Recommendation{', on this evidence' * bool(doubt)}: {choice.chosen}. {reason}"]
-
-
-def duration_text(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds / 60:.1f} min"
-
-
-def draw_tradeoff(comparison: Comparison) -> bytes:
-    """Accuracy against seconds. The names are in a key, because points often lie close together."""
-    figure = Figure((7.2, 4.2), dpi=120, layout="constrained")
-    axes = figure.add_subplot()
-    for own, marker in zip(comparison.methods, "os^Dv", strict=False):
-        chosen = own.method == comparison.choice.chosen
-        colour, seconds = _BLUE if chosen else _GREY, own.seconds_per_answer
-        axes.vlines(seconds, 100 * own.interval[0], 100 * own.interval[1], color=colour, linewidth=1.2)
-        label = own.method + " (recommended)" * chosen
-        axes.plot(seconds, 100 * own.accuracy, marker, color=colour, markersize=9, label=label, clip_on=False)
-    axes.set(xlabel="Seconds per answer", ylabel=f"{capitalised(comparison.measure)}, % (95% interval)")
-    axes.set_xlim(0, 1.1 * max(own.seconds_per_answer for own in comparison.methods) or 1)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside right center")
-    return png(figure)
+def _given(arguments: Arguments) -> Arguments:
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -14,9 +14,13 @@ from ..evaluation.summary import expects_shared_noise, marked_by, question_score
 from ..evaluation.verdict import BASELINE, CONTROLS, WARNING, difference_text, listed, prompt_differences
 from ..results import SAMPLES_NAME, ResultFolder, Sample
 
+_MAX_PAIRS = 10  # beyond which only the pairs with the best method are tested
+
 
 @dataclass(eq=False)
 class Run:
+    """A result folder and its figures."""
+
     folder: ResultFolder
     summary: dict[str, Any]
     column: str  # in the table of methods by tasks
@@ -39,21 +43,22 @@ class Run:
         return self.column + self.suffix
 
     def prompt_settings(self, method: str) -> dict[str, Any]:
-        """A rival has its own."""
-        return self.settings.get("rivals", {}).get(method, self.settings)
+        """The settings that hold the method's prompt. A rival has its own."""
+        return self.settings["rivals"].get(method, self.settings)
 
     def description(self) -> str:
-        s = self.settings
-        decoding = f"sampled at temperature {s['temperature']}" if s["do_sample"] else "greedy"
-        seeds = f"seed{'s' * (len(s['seeds']) > 1)} {' '.join(map(str, s['seeds']))}"
+        settings = self.settings
+        decoding = f"sampled at temperature {settings['temperature']}" if settings["do_sample"] else "greedy"
+        seeds = f"seed{'s' * (len(settings['seeds']) > 1)} {' '.join(map(str, settings['seeds']))}"
+        scorer = f", scored by {settings['scorer']}" if settings["scorer"] else ""
         return (
-            f"{s['questions']} {s['split']} questions, {decoding}, up to {s['max_new_tokens']} new tokens, "
-            f"N = {s['num_thoughts']}, {s['dtype']}, {seeds}"
-        ) + (f", scored by {s['scorer']}" if s.get("scorer") else "")
+            f"{settings['questions']} {settings['split']} questions, {decoding}, up to {settings['max_new_tokens']} "
+            f"new tokens, N = {settings['num_thoughts']}, {settings['dtype']}, {seeds}{scorer}"
+        )
 
 
-def folder_names(runs: Sequence[Run]) -> list[str]:
-    """Short, and different for each."""
+def _folder_names(runs: Sequence[Run]) -> list[str]:
+    """The shortest paths that tell the runs' folders apart."""
     paths = [run.folder.path.resolve() for run in runs]
     parent = os.path.commonpath([path.parent for path in paths])
     return [path.relative_to(parent).as_posix() for path in paths]
@@ -85,16 +90,15 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
         # Runs share a column only if they can be compared, and fill different cells of it.
         conditions = {(marked_by(run.summary), *map(run.settings.get, keys)) for run in same}
         if max(cells.values()) > 1 or len(conditions) > 1:
-            for run, name in zip(same, folder_names(same), strict=True):
+            for run, name in zip(same, _folder_names(same), strict=True):
                 run.column = f"{task} ({name})"
     return runs
 
 
-_MAX_PAIRS = 10  # beyond which only the pairs with the best method are tested
-
-
 @dataclass(frozen=True)
 class Pair:
+    """The paired test between two methods of different folders."""
+
     first: str  # the one with the higher mean score
     second: str
     comparison: dict[str, Any]
@@ -112,7 +116,10 @@ class _Entry:
 
 
 def pair_folders(runs: Sequence[Run]) -> list[Pair]:
-    """Each set of questions is corrected for all its pairs, even untested ones: the best is known only afterwards."""
+    """Test the methods of different folders against each other.
+
+    Each set of questions is corrected for all its pairs, even untested ones, because the best is known only afterwards.
+    """
     pairs = []
     for entries in _by_questions(runs) if len(runs) > 1 else ():
         entries.sort(key=lambda entry: -fmean(map(fmean, entry.scores.values())))
@@ -129,7 +136,7 @@ def pair_folders(runs: Sequence[Run]) -> list[Pair]:
 def _by_questions(runs: Sequence[Run]) -> list[list[_Entry]]:
     """Methods go together if they have one scorer, and share half of the questions of the one that has fewer."""
     groups: list[list[_Entry]] = []
-    for run, folder in zip(runs, folder_names(runs), strict=True):
+    for run, folder in zip(runs, _folder_names(runs), strict=True):
         for method, scores in _scores(run).items():
             group = next((group for group in groups if _is_comparable(group[0], run, scores)), None)
             if group is None:
@@ -144,7 +151,7 @@ def _by_questions(runs: Sequence[Run]) -> list[list[_Entry]]:
 
 
 def _is_trained(run: Run, method: str) -> bool:
-    return method == run.settings.get("method") or method in run.settings.get("rivals", ())
+    return method == run.settings["method"] or method in run.settings["rivals"]
 
 
 def _is_comparable(entry: _Entry, run: Run, scores: dict[str, list[float]]) -> bool:
@@ -156,17 +163,17 @@ def _scores(run: Run) -> dict[str, dict[str, list[float]]]:
     samples: dict[str, list[Sample]] = defaultdict(list)
     for sample in run.folder.samples():
         # With its answer, because two tasks may ask different things of one text.
-        question = f"{sample.get('question', sample['id'])}\0{sample['gold']}"
+        question = f"{sample['question']}\0{sample['gold']}"
         samples[sample["method"]].append(sample | {"question": question, "chains": []})
     names = (name for name in run.summary["methods"] if name not in CONTROLS)
     return {name: question_scores(samples[name], run.settings["seeds"]) for name in names}
 
 
 def conclusions(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> list[str]:
-    """Of the leading pair between folders, and of each run."""
+    """The conclusion of the leading pair between folders, and then that of each run."""
     lines = [difference_text(pair.first, pair.second, pair.comparison) for pair in pairs[:1]]
     titles = [run.title for run in runs]
-    for run, folder in zip(runs, folder_names(runs), strict=True):
+    for run, folder in zip(runs, _folder_names(runs), strict=True):
         if pairs and not any(figures["against"] for figures in run.summary["methods"].values()):
             continue  # it has no comparison but those with other folders
         title = run.title if titles.count(run.title) == 1 else f"{run.title} ({folder})"
@@ -175,9 +182,9 @@ def conclusions(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> list[str]:
 
 
 def warnings_of(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> list[str]:
-    """One that does not hold for every run names the folders that it holds for."""
+    """Each warning once. One that does not hold for every run names the folders that it holds for."""
     folders = defaultdict(list)
-    for run, folder in zip(runs, folder_names(runs), strict=True):
+    for run, folder in zip(runs, _folder_names(runs), strict=True):
         for line in run.summary["verdict"]:
             if line.startswith(WARNING):
                 folders[line].append(folder)
@@ -190,4 +197,5 @@ def warnings_of(runs: Sequence[Run], pairs: Sequence[Pair] = ()) -> list[str]:
 
 
 def details_of(run: Run) -> list[str]:
+    """The lines of a run's verdict that are not warnings."""
     return [line for line in run.summary["verdict"] if not line.startswith(WARNING)]

@@ -1,28 +1,30 @@
-"""`softcot eval`"""
+"""The commands that write and read result folders: `softcot eval` and `report`."""
 
-import json
 import shlex
+import sys
 import warnings
 from argparse import Namespace
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from ..data.source import DataSource
 from ..engine.samples import process_state
 from ..evaluation.baselines import ALL_METHODS
-from ..evaluation.evaluate import evaluate_model, mark_results_again
-from ..evaluation.options import EvalOptions
-from ..evaluation.verdict import can_export
-from ..experiments.runs import Run
-from ..experiments.tables import run_text
+from ..evaluation.evaluate import evaluate_model
+from ..evaluation.settings import EvalOptions
+from ..evaluation.verdict import BASELINE, can_export
+from ..experiments.report import PAGE_NAME, Report, run_text
+from ..experiments.runs import Run, load_runs
 from ..results import ResultFolder
 from ..scoring.marking import function_scorer
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
-from .parser import Parser, build
+from .parser import Command, Parser, as_flags, build, changed_fields
+
+_REPORT_FORMATS = {"text": Report.as_text, "markdown": Report.as_markdown}
 
 
-def add_arguments(parser: Parser) -> None:
+def _add_eval_arguments(parser: Parser) -> None:
     parser.add_positional("model", nargs="?", help="A model folder or Hub id. The baselines need only --backbone.")
     parser.add_argument("--output-dir", required=True, metavar="DIR", help="The result folder.")
     parser.add_argument(
@@ -40,14 +42,14 @@ def add_arguments(parser: Parser) -> None:
     }
 
 
-def check(arguments: Namespace) -> None:
-    """A mistake in the data or the scorer shows before the models are fetched."""
+def check_eval(arguments: Namespace) -> None:
+    """Raise for a mistake in the data or the scorer, before the models are fetched."""
     if arguments.scorer:
         function_scorer(arguments.scorer)
     build(DataSource, arguments).rows(build(EvalOptions, arguments).split, keep_columns=bool(arguments.scorer))
 
 
-def run(arguments: Namespace) -> None:
+def _run_eval(arguments: Namespace) -> None:
     summary = evaluate(arguments)
     if process_state().is_main_process:
         print(run_text(Run(ResultFolder(arguments.output_dir), summary, summary["settings"]["task"])))
@@ -57,13 +59,13 @@ def run(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> dict[str, Any]:
-    """Gives the summary."""
+    """Run `softcot eval` without printing its verdict, and return the summary."""
     source, options, loading = build(DataSource, arguments), build(EvalOptions, arguments), build(Loading, arguments)
     if not arguments.model:
         if arguments.rivals:
             raise ValueError("--rivals go beside a trained MODEL. Give it first.")
         options.methods = _baselines(options.methods, loading)
-    check(arguments)
+    check_eval(arguments)
     process_state()  # under a launcher, this joins the other processes
     settings = {"embeddings_only": options.engine == "vllm", **prompting(arguments)}
     if arguments.model:
@@ -80,31 +82,44 @@ def evaluate(arguments: Namespace) -> dict[str, Any]:
         )
 
 
-def mark_again(arguments: Namespace) -> None:
-    """Bring the marks of a finished run up to date. No model is loaded."""
-    source, options = build(DataSource, arguments), build(EvalOptions, arguments)
-    mark_results_again(ResultFolder(arguments.output_dir), source, options, arguments.scorer)
-
-
 def _export_command(arguments: Namespace) -> str:
-    """With every flag that decided the mean thoughts."""
-    defaults = {field.name: field.default for options in (DataSource, Loading) for field in fields(options)}
-    defaults |= {"split": "test", **dict.fromkeys(("limit", "sample", "num_thoughts", *PROMPTING))}
-    given = {name: value for name in defaults if (value := getattr(arguments, name)) != defaults[name]}
-    folder = f"{Path(arguments.model).resolve().name}-mean"
-    return shlex.join(["softcot", "export", arguments.model, *as_flags(given | {"output_dir": folder})])
-
-
-def as_flags(values: dict[str, Any]) -> list[str]:
-    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in values.items()}
-    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
+    """The command that exports the mean thoughts, with every flag that decided them."""
+    chosen = changed_fields(build(EvalOptions, arguments))
+    flags = changed_fields(build(DataSource, arguments)) | changed_fields(build(Loading, arguments))
+    flags |= {name: chosen[name] for name in ("split", "limit", "sample", "num_thoughts") if name in chosen}
+    flags |= prompting(arguments) | {"output_dir": f"{Path(arguments.model).resolve().name}-mean"}
+    return shlex.join(["softcot", "export", arguments.model, *as_flags(flags)])
 
 
 def _baselines(chosen: list[str] | None, loading: Loading) -> list[str]:
+    """The methods to run where there is no trained model."""
     if not loading.backbone:
         raise ValueError("Give a trained MODEL or, for the baselines alone, --backbone.")
     if trained := [name for name in chosen or () if ALL_METHODS[name].needs_projector]:
         raise ValueError(f"{trained[0]} needs a trained projector. Give its MODEL folder.")
     if "assist-cot" in (chosen or ()) and not loading.assistant:
         raise ValueError("assist-cot needs --assistant.")
-    return chosen or ["zero-shot"]
+    return chosen or [BASELINE]
+
+
+def _add_report_arguments(parser: Parser) -> None:
+    parser.add_positional("dirs", nargs="+", help="Result folders, or folders that hold them.")
+    parser.add_argument("--format", choices=list(_REPORT_FORMATS), default="text", help="Format of the printed tables.")
+    parser.add_argument("--output-dir", help="Folder for the plots and the page. Default: the first folder given.")
+    parser.add_argument("--card", metavar="MODEL", help="Add the tables to the model card in this folder.")
+    parser.add_argument(
+        "--max-questions", type=int, default=50, help="How many won and lost questions the page shows for each method."
+    )
+
+
+def _run_report(arguments: Namespace) -> None:
+    if arguments.max_questions < 0:
+        raise ValueError("--max-questions must be at least 0.")
+    report, folder = Report(load_runs(arguments.dirs)), Path(arguments.output_dir or arguments.dirs[0]).expanduser()
+    print(_REPORT_FORMATS[arguments.format](report))
+    plots = report.write(folder, arguments.max_questions, Path(arguments.card).expanduser() if arguments.card else None)
+    print(f"\nWrote {folder / PAGE_NAME}, with {' and '.join(plots)} beside it.", file=sys.stderr)
+
+
+EVAL = Command(_add_eval_arguments, _run_eval)
+REPORT = Command(_add_report_arguments, _run_report)

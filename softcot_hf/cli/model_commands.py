@@ -1,0 +1,155 @@
+"""The commands that work on one model: `softcot ask`, `inspect`, `export` and `convert`."""
+
+import shlex
+from argparse import Namespace
+from pathlib import Path
+
+from ..checkpoints.config import read_config
+from ..checkpoints.convert import convert_projection
+from ..checkpoints.model_folder import holds_our_model, refuse_foreign_files
+from ..data.rows import check_text
+from ..data.source import SPLITS, DataSource
+from ..evaluation.preview import show_first_row
+from ..evaluation.settings import DecodingOptions
+from ..evaluation.thoughts import check_export, export_mean_thoughts, inspect_thoughts
+from ..flags import require_positive
+from ..prompting.texts import CALIBRATION_QUESTIONS
+from ..scoring import KINDS
+from .loading import PROMPTING, Loading, add_prompting, prompting
+from .parser import Command, Parser, build
+
+_CONVERT_FLAGS = {
+    "backbone": "The Hub id or folder that it was trained for.",
+    "assistant": "The Hub id or folder that it was trained from.",
+    "instruction": "The backbone's prompt in training. {question} and {thoughts} show where those go.",
+    "assistant_instruction": "The assistant's prompt in training. {question} shows where that goes.",
+    "placeholder": "The token that the assistant read once for each thought.",
+}
+
+
+def _add_ask_arguments(parser: Parser) -> None:
+    parser.add_positional("model", help="A model folder or Hub id.")
+    parser.add_positional("question", help="The text to answer.")
+    parser.add_argument("--kind", choices=KINDS, help="The kind of answer to look for. Default: the model's.")
+    parser.add_argument("--seed", type=int, help="The seed for sampling. Default: a random one.")
+    parser.add_options(DecodingOptions, Loading)
+    add_prompting(parser, saved=True)
+    parser.groups = {
+        "Decoding": ["num_chains", "max_new_tokens", "temperature", "seed", "kind", "constrain_labels"],
+        "Prompt": ["num_thoughts", *PROMPTING[:-1]],
+        "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "repetition_penalty", "config"],
+    }
+
+
+def _run_ask(arguments: Namespace) -> None:
+    options = build(DecodingOptions, arguments)
+    check_text(arguments.question, "the question")
+    loading = build(Loading, arguments)
+    model = loading.saved(arguments.model, embeddings_only=options.engine == "vllm", **prompting(arguments))
+    (solution,) = model.solve(
+        [arguments.question],
+        kind=arguments.kind,
+        num_thoughts=options.num_thoughts,
+        seed=arguments.seed,
+        constrain_labels=options.constrain_labels,
+        **options.for_solver(),
+    )
+    for number, chain in enumerate(solution.chains, 1):
+        if len(solution.chains) > 1:
+            print(f"--- Chain {number}: {chain.answer or 'no answer'}")
+        print(chain.text.strip())
+        if chain.truncated:
+            print("[truncated: raise --max-new-tokens]")
+    print(f"\nAnswer: {'none found' if solution.answer is None else solution.answer}")
+
+
+def _add_inspect_arguments(parser: Parser) -> None:
+    parser.add_positional("model", help="A model folder or Hub id.")
+    parser.add_positional("question", help="The question whose thoughts to show.")
+    parser.add_argument("--top", type=int, default=5, help="Tokens shown for each thought.")
+    parser.add_argument("--num-thoughts", type=int, help="The number of thoughts. Default: the model's.")
+    parser.add_argument("--limit", type=int, default=64, help="Rows of --data to use.")
+    parser.add_options(DataSource, Loading)
+    parser.describe("data", "Questions to compare with, as for eval. Default: a dozen built-in ones.")
+    parser.make_optional("data")
+
+
+def _run_inspect(arguments: Namespace) -> None:
+    others, rows = list(CALIBRATION_QUESTIONS), []
+    if arguments.data:
+        rows = build(DataSource, arguments).rows("test")
+        others = [row["question"] for row in rows[: arguments.limit]]
+    model = build(Loading, arguments).saved(arguments.model, embeddings_only=True)
+    if rows:
+        show_first_row(model, rows[0], arguments.num_thoughts)
+    thoughts = inspect_thoughts(model, arguments.question, others, arguments.num_thoughts, arguments.top)
+    print("Nearest tokens, by cosine:")
+    for number, thought in enumerate(thoughts, 1):
+        nearest = "  ".join(f"{token!r} {cosine:.2f}" for token, cosine in thought.nearest)
+        print(f"  thought {number} ({thought.norm:.1f} times a token's norm): {nearest}")
+    print(f"\nVariation between {len({arguments.question, *others})} questions:")
+    for number, thought in enumerate(thoughts, 1):
+        print(
+            f"  thought {number}: mean cosine {thought.cosine:.3f}; {thought.varying:.1%} of its squared length varies"
+        )
+    print("\nA cosine near 1 means nearly the same thought for every question. softcot eval tells if the rest helps.")
+
+
+def _add_export_arguments(parser: Parser) -> None:
+    parser.add_positional("model", help="The folder or Hub id of a SoftCoT or SoftCoT++ model.")
+    parser.add_argument("--output-dir", required=True, metavar="DIR", help="The folder for the prompt-tuning model.")
+    parser.add_options(DataSource, Loading)
+    parser.add_argument("--split", choices=SPLITS, default="test", help="The split whose questions are averaged.")
+    parser.add_argument("--limit", type=int, help="Take only this many rows, from the start. Default: all.")
+    parser.add_argument("--sample", type=int, help="Take only a fixed random sample of this many rows. Default: all.")
+    parser.add_argument("--num-thoughts", type=int, help="The number of thoughts. Default: the model's.")
+    add_prompting(parser, saved=True)
+    parser.groups = {
+        "Required": ["data", "output_dir"],
+        "Questions": ["split", "limit", "sample", "question_column", "question_template"],
+        "Running": ["num_thoughts", "dtype", "device_map", "config"],
+    }
+
+
+def _run_export(arguments: Namespace) -> None:
+    source, folder = build(DataSource, arguments), Path(arguments.output_dir).expanduser()
+    chosen = {name: getattr(arguments, name) for name in ("split", "limit", "sample")}
+    # A mistake shows before the models are fetched.
+    require_positive(arguments, "limit", "sample")
+    check_export(read_config(Path(arguments.model).expanduser().as_posix(), {}, {}), folder)
+    source.rows(arguments.split, keep_columns=True)
+
+    count = {} if arguments.num_thoughts is None else {"num_thoughts": arguments.num_thoughts}
+    model = build(Loading, arguments).saved(arguments.model, **count, **prompting(arguments))
+    facts = export_mean_thoughts(model, source, folder, **chosen).config.training or {}
+    print(f"The thoughts are the mean over {facts['mean_over']}.")
+    print(f"Saved in {folder}, as a prompt-tuning model that needs no assistant. To serve it:")
+    print(f"  softcot serve {shlex.quote(str(folder))}")
+
+
+def _add_convert_arguments(parser: Parser) -> None:
+    parser.add_positional("file", help="The projection.bin.")
+    for name, description in (_CONVERT_FLAGS | {"output_dir": "The model folder to write."}).items():
+        parser.add_argument(f"--{name.replace('_', '-')}", required=True, help=description)
+    parser.add_argument(
+        "--assistant-reply",
+        help="If the assistant read a chat: the text of its own turn before the placeholders.",
+    )
+    parser.add_argument("--num-thoughts", type=int, default=4, help="The number of thoughts, for answering.")
+    parser.add_argument("--kind", choices=KINDS, default="number", help="The kind of answer.")
+
+
+def _run_convert(arguments: Namespace) -> None:
+    folder = Path(arguments.output_dir).expanduser()
+    refuse_foreign_files(folder)
+    if holds_our_model(folder):
+        raise FileExistsError(f"{folder} already holds a model. Choose another --output-dir.")
+    options = {name: getattr(arguments, name) for name in (*_CONVERT_FLAGS, "assistant_reply", "num_thoughts", "kind")}
+    convert_projection(arguments.file, **options, embeddings_only=True).save_pretrained(folder)
+    print(f"Saved in {shlex.quote(str(folder))}. softcot eval tells whether it helps with these prompts.")
+
+
+ASK = Command(_add_ask_arguments, _run_ask)
+INSPECT = Command(_add_inspect_arguments, _run_inspect)
+EXPORT = Command(_add_export_arguments, _run_export)
+CONVERT = Command(_add_convert_arguments, _run_convert)
