@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Some chat templates put today's date in the prompt. They get this one, so that a result does not depend on the day.
 DEFAULT_PROMPT_DATE = "2026-01-01"
 
@@ -66,13 +66,14 @@ class SoftCoTConfig(PreTrainedConfig):
     kind: str = "number"
     labels: list[str] | None = None
     projector_init: str = "scaled"
-    sketch_fields: list[dict[str, Any]] | None = None  # what the `probes` projector finds: `probing.fields.Field`
+    projector_slots: int | None = None  # that a fitted projector has a centre and a bias for
+    sketch_fields: list[dict[str, Any]] | None = None  # what the `probes` projector finds: `probes.fields.Field`
     thought_position: str = "question"  # the thoughts end the question, or open the "reply"
     num_sets: int = 1  # softcot++: K, the sets of thoughts for one question
     contrastive_weight: float | int | None = None  # softcot++
     lora_rank: int | None = None  # lora and coconut; 0 tunes every weight
     thoughts_per_step: int | None = None  # coconut: c
-    layout: dict[str, str] | None = None  # the fields of `prompts.Layout`, for a projector trained on other prompts
+    layout: dict[str, str] | None = None  # the fields of `Layout`, for a projector trained on other prompts
     training: dict[str, Any] | None = None
 
     slot_id: int | None = None

@@ -1,13 +1,9 @@
-"""What the model asks of a trained method."""
+"""What the model asks of a trained method, and what a method asks of its projector."""
 
-import threading
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
-from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +12,13 @@ from transformers import PreTrainedModel
 from .configuration_softcot import SoftCoTConfig
 from .prompting.examples import Turns
 from .prompting.reader import QuestionReader
-from .prompting.slots import embed_with_thoughts
 from .prompting.template import encode
-from .prompting.texts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
+from .prompting.texts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, NEUTRAL_TEXT, PLACEHOLDER
+from .upstream import embed_tokens
 
-REGISTERED: dict[str, type["Method"]] = {}
+# Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
+# quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
+GAIN = 5000.0
 
 
 @dataclass(frozen=True)
@@ -51,121 +49,97 @@ THOUGHT_POSITION = Setting(
 
 @dataclass(frozen=True)
 class Question:
-    """What thoughts can be made from."""
+    """What thoughts are made from."""
 
     text: str
     ids: Sequence[int] = ()  # the backbone's prompt, up to the first slot
     earlier: str = ""  # the turns before it, for a method that reads them
-    slots: int = 0  # that its thoughts need, if `ThoughtMethod.measured` has found that it needs more than it has
+    slots: int = 0  # the number that its thoughts need, if `Method.count_slots` found that it has too few
     summary: tuple[Tensor, str] | None = None  # what was read to find that out, so that it is not read again
 
 
-class Method:
-    """Trained weights, and how they change what the backbone writes.
+@dataclass
+class FrozenModels:
+    """The models that a method works with. They are no part of it, so they are neither trained nor saved."""
 
-    The model registers each module in `parts` under its attribute's name, which is also its name in the stored file.
-    """
+    backbone: PreTrainedModel
+    assistant: PreTrainedModel  # None, for a method that needs none
+    reader: QuestionReader
+    quantization: str | None = None  # applies wherever no gradient passes through them
+
+    def embed_text(self, text: str) -> Tensor:
+        """The backbone's embeddings of a text, `[tokens, hidden]`."""
+        return embed_tokens(self.backbone, torch.tensor(encode(self.reader.tokenizer, text)))
+
+    def pause(self) -> Tensor:
+        """A thought that says nothing, `[hidden]`."""
+        return self.embed_text(NEUTRAL_TEXT).float().mean(0)
+
+    def embedding_size(self) -> Tensor:
+        """The typical entry of a token's embedding, which sets the scale of a thought."""
+        return self.embed_text(" ".join(CALIBRATION_QUESTIONS)).float().square().mean().sqrt()
+
+
+class Method(nn.Module):
+    """The trained weights, and how they change what the backbone writes. Its `state_dict()` is what is saved."""
 
     name: ClassVar[str]
     description: ClassVar[str]  # opens the model card, in Markdown
     settings: ClassVar[dict[str, Setting]]
-    parts: ClassVar[tuple[str, ...]]
-    order: ClassVar[int] = 100  # in tables and help
     roles: ClassVar[tuple[str, ...]] = ("backbone",)  # the frozen models that it needs
     learning_rate: ClassVar[float] = 5e-5
-    tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
-    needs_slots: ClassVar[bool] = False  # whether a prompt without any is a mistake
-    has_curriculum: ClassVar[bool] = False
-    takes_encoder: ClassVar[bool] = False  # as its assistant
-    encoder_settings: ClassVar[dict[str, Any]] = {}  # the defaults that change with such an assistant
+    needs_slots: ClassVar[bool] = True  # whether a prompt without any is a mistake
     num_markers: ClassVar[int] = 0  # slots that hold no thought
+    tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
+    has_curriculum: ClassVar[bool] = False
+    reads_in_batches: ClassVar[bool] = False  # whether `thoughts` is much faster for many questions at once
     auto_class: ClassVar[str] = "AutoModel"  # for the model card's example
 
-    language_model: PreTrainedModel  # reads the prompt and writes the reply
-    reader: QuestionReader
-    reads_earlier_turns = False
-    quantization: str | None = None  # of the frozen models, where no gradient passes through them
-
-    def __init_subclass__(cls, registered: bool = True) -> None:
-        if registered and "name" in vars(cls):
-            REGISTERED[cls.name] = cls
-
-    def __init__(self, config: SoftCoTConfig) -> None:
-        """Build the parts that need no frozen model."""
-        self.config = config
-
-    @classmethod
-    def variant(cls, config: SoftCoTConfig) -> type["Method"]:
-        """The class that does the work for this config."""
-        return cls
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__()
+        self.config, self.frozen = config, frozen
 
     @classmethod
     def check_config(cls, config: SoftCoTConfig) -> None:
         for name, setting in cls.settings.items():
             setting.check(name, getattr(config, name))
 
-    def attach(self, reader: QuestionReader, backbone: PreTrainedModel, assistant: PreTrainedModel | None) -> None:
-        self.reader, self.language_model = reader, backbone
+    @property
+    def language_model(self) -> PreTrainedModel:
+        """The model that reads the prompt and writes the reply."""
+        return self.frozen.backbone
 
-    def modules(self) -> dict[str, nn.Module]:
-        return {name: vars(self)[name] for name in self.parts if name in vars(self)}
+    @property
+    def reads_earlier_turns(self) -> bool:
+        return False
+
+    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
+        """`[len(questions), sets, count, hidden]`. Chain i of a question reads its set i mod `config.num_sets`."""
+        raise ValueError(f"{self.name} has no thoughts, so its prompts take no slots. Leave out num_thoughts.")
+
+    def check(self, question: Question, count: int) -> None:
+        """Raise now if `thoughts` would raise later."""
+
+    def count_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
+        """Give the questions back, each with the `slots` that it needs if `count` are too few."""
+        return questions
 
     def calibrate(self) -> None:
-        """Give new parts their first weights, in units that suit the frozen models."""
+        """Set the first weights, in units that suit the frozen models."""
 
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
-        """Fit untrained parts to the training questions, and start near their `thoughts`, if those are given."""
+        """Fit the first weights to the training questions, and start near their `thoughts` if those are given."""
+
+    def read_ahead(self, questions: Sequence[str], count: int, progress: bool = False) -> None:
+        """Compute now, for questions that will be trained on, whatever stays the same in every epoch."""
 
     def curriculum(self, answer: str | None, rationale: str | None) -> list[tuple[int | None, str | None]]:
         """For each stage of training, the number of thoughts (None for the model's own) and the rationale."""
         return [(None, rationale)]
 
     def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
-        """What to train on in place of a gold answer, or of a reply that is nothing else. None leaves it as it is."""
+        """What to train on in place of a gold answer, or None to leave it as it is."""
         return None
-
-    def kept_weights(self) -> str | None:
-        """The start of the names of any weights that `load_state_dict` leaves as they are."""
-        return None
-
-    def save_extra_files(self, folder: Path) -> None:
-        """Write what other libraries need to load the model."""
-
-    def embed(self, input_ids: Tensor, thoughts: Tensor | None = None, attention_mask: Tensor | None = None) -> Tensor:
-        assert self.config.slot_id is not None
-        return embed_with_thoughts(self.language_model, input_ids, self.config.slot_id, thoughts, attention_mask)
-
-    def pause(self) -> Tensor:
-        """`[hidden]`: a thought that says nothing."""
-        return self._embed_text(NEUTRAL_TEXT).float().mean(0)
-
-    def ordinary_embeddings(self) -> Tensor:
-        """`[tokens, hidden]`, which give the scale of a thought."""
-        return self._embed_text(" ".join(CALIBRATION_QUESTIONS))
-
-    def _embed_text(self, text: str) -> Tensor:
-        return self.embed(torch.tensor([encode(self.reader.tokenizer, text)]))[0]
-
-
-class ThoughtMethod(Method, ABC):
-    """A method that fills the slots of a prompt."""
-
-    needs_slots = True
-    reads_in_batches: ClassVar[bool] = False  # whether `thoughts` is much faster for many questions at once
-
-    def read_ahead(self, questions: Sequence[str], count: int) -> None:
-        """Do now, for questions that will be trained on, whatever stays the same in every epoch."""
-
-    @abstractmethod
-    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
-        """`[len(questions), sets, count, hidden]`. Chain i of a question reads its set i mod `config.num_sets`."""
-
-    def measured(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
-        """The questions, each with the `slots` that it needs if `count` are too few."""
-        return questions
-
-    def check(self, question: Question, count: int) -> None:
-        """Raise now if `thoughts` would."""
 
     def training_thoughts(
         self, questions: Sequence[Question], count: int, labels: Tensor | None, num_items_in_batch: Tensor | int | None
@@ -173,53 +147,136 @@ class ThoughtMethod(Method, ABC):
         """`[len(questions), count, hidden]`, and any term that the method adds to the loss."""
         return self.thoughts(questions, count)[:, 0], None
 
-    def method_loss(
+    def fast_loss(
         self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: int, num_items_in_batch: Tensor | int | None
     ) -> Tensor | None:
         """The next-token loss, if the method has a faster way to it than the model's."""
         return None
 
+    def save_extra_files(self, folder: Path) -> None:
+        """Write what other libraries need to load the model."""
 
-_QUESTIONS_AT_A_TIME = 32  # which bounds the memory of thoughts that wait
+    def train(self, mode: bool = True) -> Self:
+        """A tuned copy of the backbone stays in eval mode, so its dropout stays off."""
+        self.training = mode
+        for part in self.children():
+            if not isinstance(part, PreTrainedModel):
+                part.train(mode)
+            elif part.training:
+                part.eval()
+        return self
 
 
-class ThoughtQueue:
-    """The prompts that have been built and not yet read, oldest first. One that is dropped leaves the queue."""
+class Projector(nn.Module):
+    """Has the assistant read questions (`read`), and turns what it read into thoughts (`forward`).
 
-    def __init__(self) -> None:
-        self.waiting: WeakValueDictionary[int, DeferredThoughts] = WeakValueDictionary()
-        self.numbers, self.lock = count(), threading.Lock()
+    The other functions are those of `Method`, which hands them on.
+    """
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), ()  # a copy of the model has no prompts
+    weight: Tensor
+    reads_earlier_turns = False
+    fits_start = False  # whether `fit_start` does anything, which makes it worth reading the training questions
+
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__()
+        assert config.assistant_hidden_size and config.hidden_size
+        self.config, self.frozen = config, frozen
+        self.in_features, self.out_features = config.assistant_hidden_size, config.hidden_size
+
+    def read(self, questions: Sequence[Question], count: int) -> Any:
+        raise NotImplementedError
+
+    def calibrate(self, states: Any) -> None:
+        """`states` is what `read` gave for a dozen built-in questions."""
+
+    def fit_start(self, states: Any, thoughts: Tensor | None) -> None:
+        """`states` is what `read` gave for the training questions."""
+
+    def check(self, question: Question, count: int) -> None: ...
+
+    def read_ahead(self, questions: Sequence[str], count: int, progress: bool) -> None: ...
+
+    def count_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
+        return questions
+
+    def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
+        return None
+
+    def sketches(self, questions: Sequence[Any]) -> list[str]:
+        raise ValueError(f"Only the projector `probes` sketches replies, and this is `{self.config.projector_init}`.")
 
 
-class DeferredThoughts:
-    """Call it for `[sets, count, hidden]`."""
+class ProjectorMethod(Method):
+    """A method whose thoughts come from an assistant, through a projector."""
 
-    def __init__(self, queue: ThoughtQueue, method: ThoughtMethod, question: Question, count: int) -> None:
-        method.check(question, count)
-        self.queue, self.method, self.question, self.count = queue, method, question, count
-        self.ready: Tensor | None = None
-        with queue.lock:
-            self.number = next(queue.numbers)
-            queue.waiting[self.number] = self
+    roles = ("backbone", "assistant")
+    settings: ClassVar = {
+        "num_thoughts": NUM_THOUGHTS,
+        "assistant_instruction": Setting(ASSISTANT_INSTRUCTION, str, "What the assistant reads before the question."),
+        "placeholder": Setting(PLACEHOLDER, str, "The text whose tokens the assistant reads, one for each thought."),
+        "projector_init": Setting(
+            "scaled",
+            str,
+            "The projector. plain is the paper's, and probes sketch the reply.",
+            choices=("scaled", "fitted", "plain"),
+        ),
+        "thought_position": THOUGHT_POSITION,
+        "layout": Setting(None, dict),
+    }
+    projector: Projector
 
-    def __call__(self) -> Tensor:
-        if (thoughts := self.ready) is not None:
-            self.ready = None
-            return thoughts
-        with self.queue.lock:
-            self.queue.waiting.pop(self.number, None)
-            following = map(self.queue.waiting.get, range(self.number + 1, self.number + _QUESTIONS_AT_A_TIME))
-            others = [other for other in following if other and self._goes_with(other)]
-            for other in others:
-                del self.queue.waiting[other.number]
-        own, *rest = self.method.thoughts([deferred.question for deferred in (self, *others)], self.count)
-        for other, thoughts in zip(others, rest, strict=True):
-            other.ready = thoughts.clone()
-        return own
+    @property
+    def reads_earlier_turns(self) -> bool:
+        return self.projector.reads_earlier_turns
 
-    def _goes_with(self, other: "DeferredThoughts") -> bool:
-        alike = (other.method, other.count) == (self.method, self.count)
-        return alike and self.method.reads_in_batches and not torch.is_grad_enabled()
+    def read(self, questions: Sequence[Question], count: int) -> Any:
+        return self.projector.read(questions, count)
+
+    def check(self, question: Question, count: int) -> None:
+        self.projector.check(question, count)
+
+    def count_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
+        return self.projector.count_slots(questions, count)
+
+    def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
+        return self.projector.reply_to_teach(question, earlier_turns, reply)
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        self.projector.calibrate(self._read_texts(CALIBRATION_QUESTIONS))
+
+    @torch.no_grad()
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
+        if self.projector.fits_start and len(questions) >= len(CALIBRATION_QUESTIONS):
+            self.projector.fit_start(self._read_texts(questions), thoughts)
+
+    def _read_texts(self, questions: Sequence[str]) -> Any:
+        as_in_prompts = [Question(self.frozen.reader.as_in_prompt(text)) for text in questions]
+        return self.read(as_in_prompts, self.config.num_thoughts)
+
+
+class Vectors(nn.Module):
+    """Learned embeddings, `gain * weight`. At a `pace` of 1 they learn as fast as a scaled projector's bias."""
+
+    gain: Tensor
+
+    def __init__(self, count: int, width: int, pace: float = 1) -> None:
+        super().__init__()
+        self.pace = pace
+        self.weight = nn.Parameter(torch.zeros(count, width, dtype=torch.float32))
+        self.register_buffer("gain", torch.ones((), dtype=torch.float32))
+
+    @torch.no_grad()
+    def calibrate(self, start: Tensor, embedding_size: Tensor) -> None:
+        """Fit the units to the typical entry of a token's embedding, and begin at `start`."""
+        self.gain.copy_(self.pace * GAIN * embedding_size)
+        self.weight.copy_(start.to(self.weight) / self.gain)
+
+    def forward(self) -> Tensor:
+        return self.gain * self.weight
+
+
+def spread_of(states: Tensor) -> Tensor:
+    """The spread of `[samples, ..., width]`. Half the variance is pooled, so no still dimension is blown up."""
+    variance = states.float().var(0, correction=0)
+    return ((variance + variance.mean(-1, keepdim=True)) / 2).sqrt().clamp_min(1e-6)

@@ -1,9 +1,9 @@
-"""SoftCoT as a causal language model.
+"""SoftCoT (Xu et al., 2025) as a causal language model. The paper's four steps:
 
-assistant reads  [assistant instruction, question, N placeholders]       `methods/softcot.py`
-thoughts       = projector(its last hidden states at the placeholders)   `methods/assisted.py`
-backbone reads   [instruction, question, N thoughts]                     `embed`
-backbone writes  a rationale, then an answer                             `forward`, `generate`, `solve`
+1. The assistant reads [instruction, question, N placeholders].     `assistant_states`, in projectors.py
+2. The projector turns its last N hidden states into thoughts.      `PlainProjector.forward`, in projectors.py
+3. The thoughts fill the N slots of the backbone's prompt.          `embed`
+4. The backbone reads that, and writes a rationale and an answer.   `forward`, `generate` and `solve`
 """
 
 import warnings
@@ -21,25 +21,24 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
-from .earlier_names import EarlierNames
 from .engine import DEFAULT_BATCH_SIZE, generate_from_embeds, refuse_unsupported
 from .engine.int8 import int8_copy
 from .engine.loss import checkpointing_in_eval_mode, packed_loss, packs_loss, weighted_loss
 from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
-from .engine.solver import Prompt, Solution, Solver, Thoughts
-from .methods import DeferredThoughts, Question, ThoughtMethod, ThoughtQueue
+from .engine.solver import Prompt, Solution, Solver
+from .methods import Question
 from .prompting.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
 from .prompting.reader import check_length
-from .prompting.slots import embed_with_thoughts
-from .prompting.template import configure_tokenizer, decode
+from .prompting.template import decode
 from .scoring import make_scorer
-from .upstream import cached_length, declare_causal_lm, input_device
+from .thought_queue import DeferredThoughts, ThoughtQueue
+from .upstream import cached_length, declare_causal_lm, embed_tokens, input_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
 
 
-class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
+class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
     """A frozen backbone and a trained method, behind the interface of a causal language model.
 
     Build one with `from_models`, or load one with `from_pretrained` or the Auto classes.
@@ -52,6 +51,17 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         self._warned_of_plain_prompt = False
         self._thought_queue = ThoughtQueue()
         self._cached_prompts: dict[tuple[torch.dtype, torch.device], Any] = {}
+
+    def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
+        """Step 3: the backbone's embeddings, `[batch, length, hidden]`, with `thoughts` in the slots' places."""
+        slots = input_ids == self.slot_id
+        # The slot has no row in the embedding table, so any id stands in for the look-up.
+        embeds = embed_tokens(self.language_model, input_ids.masked_fill(slots, 0))
+        if thoughts is None:
+            return embeds
+        if attention_mask is not None:
+            slots = slots & attention_mask.bool()
+        return embeds.masked_scatter(slots[..., None].to(embeds.device), thoughts.to(embeds))
 
     def forward(
         self,
@@ -76,58 +86,46 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         Returns:
             The backbone's output.
         """
-        self.require_whole_backbone()
         if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
             raise ValueError("The thoughts come from `input_ids`. For `inputs_embeds`, call model.backbone.")
-        length, cached = input_ids.shape[1], cached_length(kwargs)
-        mask = input_ids.new_ones(len(input_ids), cached + length) if attention_mask is None else attention_mask
-        if mask.shape != (len(input_ids), cached + length):
-            raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
-        slots = input_ids == self.slot_id
-        if not self.thoughts_enabled:
-            mask = torch.cat([mask[:, :cached], mask[:, cached:] * ~slots], 1)
-        check_length(int(mask.sum(1).max()), self.backbone.config, "backbone")
-
-        new, num_items = mask[:, cached:], kwargs.get("num_items_in_batch")
-        if labels is not None:
-            # A slot is no word to predict, and padding neither predicts nor is predicted.
-            labels = labels.masked_fill(slots | (new == 0) | (new.roll(1, 1) == 0), IGNORED)
+        cached, num_items = cached_length(kwargs), kwargs.get("num_items_in_batch")
+        mask, labels = self._mask_and_labels(input_ids, attention_mask, labels, cached)
+        new = mask[:, cached:]
         if skip_logits is None:
             skip_logits = self.training and "num_items_in_batch" in kwargs
-        fast = skip_logits and self.thoughts_enabled and set(kwargs) <= {"num_items_in_batch"}
+        loss_only = skip_logits and self.thoughts_enabled and set(kwargs) <= {"num_items_in_batch"}
 
-        questions, count = self._read(input_ids, new) if self._thinks(input_ids, cached) else ([], 0)
-        if self.training and torch.is_grad_enabled():
-            self._note_training(questions)
+        # Steps 1 and 2: from the questions to their thoughts.
         thoughts = extra_loss = None
-        if questions:
-            method = self._thought_method
-            if fast and labels is not None and row_weights is None:
-                loss = method.method_loss(input_ids, mask, labels, count, num_items)
+        if self._takes_thoughts(input_ids, cached):
+            questions, count = self._read(input_ids, new)
+            if self.training and torch.is_grad_enabled():
+                self.training_questions.update(fingerprint(question.text) for question in questions)
+            if loss_only and labels is not None and row_weights is None:
+                loss = self.method.fast_loss(input_ids, mask, labels, count, num_items)
                 if loss is not None:
                     return CausalLMOutputWithPast(loss=loss)
             if self.training:
-                thoughts, extra_loss = method.training_thoughts(questions, count, labels, num_items)
+                thoughts, extra_loss = self.method.training_thoughts(questions, count, labels, num_items)
             else:  # a loss is measured as in training, where the backbone writes what does not fit in the slots
-                thoughts = method.thoughts(self._with_room(questions, count) if labels is None else questions, count)
-                thoughts = thoughts[:, 0]
+                questions = self._refuse_too_few_slots(questions, count) if labels is None else questions
+                thoughts = self.method.thoughts(questions, count)[:, 0]
+            if self.is_untrained and thoughts.requires_grad:  # a forward pass alone teaches nothing
+                thoughts.register_hook(lambda _: setattr(self, "is_untrained", False))
+
+        # Step 3: the thoughts fill the slots.
         embeds = self.embed(input_ids, thoughts, new)
 
-        if fast and labels is not None and packs_loss(self.language_model):
-            # In a frozen backbone, nothing before the first slot needs gradients.
-            first_trained = self.slot_id if self.language_model is self.backbone else None
-            known = self._cached_prompts.get((self.dtype, embeds.device))
-            loss = packed_loss(
-                self.language_model, embeds, input_ids, mask, labels, first_trained, num_items, row_weights, known
-            )
-            output = CausalLMOutputWithPast(loss=loss)
+        # Step 4: the backbone reads them. The engine has a faster way to the same loss and gradients.
+        if loss_only and labels is not None and packs_loss(self.language_model):
+            output = self._packed_loss(embeds, input_ids, mask, labels, num_items, row_weights)
         else:
             if kwargs.get("position_ids") is None:
                 kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
             if labels is not None:
                 kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
-            with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as writer:
-                output = writer(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
+            with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as backbone:
+                output = backbone(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
             if labels is not None and row_weights is not None:
                 output.loss = weighted_loss(output.logits, labels, row_weights, num_items)
         if extra_loss is not None:
@@ -166,14 +164,14 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             if cached:
                 thoughts = self.soft_thoughts(ids, mask)
             else:
-                ids, mask, thoughts = self._think(ids, mask, *self._read(ids, mask))
+                ids, mask, thoughts = self._thoughts_with_room(ids, mask, *self._read(ids, mask))
         elif self.thoughts_enabled and self.config.num_thoughts:
             if cached:
                 raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
             questions = self._read_plain_prompts(ids, mask)
             slots = ids.new_full((len(ids), self.config.num_thoughts + self.method.num_markers), self.slot_id)
             ids, mask = torch.cat([ids, slots], 1), torch.cat([mask, torch.ones_like(slots)], 1)
-            ids, mask, thoughts = self._think(ids, mask, questions, slots.shape[1])
+            ids, mask, thoughts = self._thoughts_with_room(ids, mask, questions, slots.shape[1])
         if not cached:  # move the padding to the left, where decoding needs it
             order = mask.long().argsort(dim=1, stable=True)
             ids, mask = ids.gather(1, order), mask.gather(1, order)
@@ -249,7 +247,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             `[batch, slots, hidden]`.
         """
         questions, count = self._read(input_ids, attention_mask)
-        return self._thought_method.thoughts(self._with_room(questions, count), count)[:, 0]
+        return self.method.thoughts(self._refuse_too_few_slots(questions, count), count)[:, 0]
 
     def prompt_embeds(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Compute all that the backbone reads, which is what an inference engine takes.
@@ -261,7 +259,7 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         Returns:
             `[batch, length, hidden]`.
         """
-        if self._thinks(input_ids):
+        if self._takes_thoughts(input_ids):
             return self.embed(input_ids, self.soft_thoughts(input_ids, attention_mask), attention_mask)
         if (input_ids == self.slot_id).any():
             raise ValueError("With thoughts disabled, embeddings cannot mask out slots. Prompt with num_thoughts=0.")
@@ -305,16 +303,10 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         ]
         if rows and self.language_model is self.backbone:
             questions = [self.reader.questions([ids])[0][0] for ids in rows]
-            self._thought_method.read_ahead(questions, rows[0].count(self.slot_id))
+            self.method.read_ahead(questions, rows[0].count(self.slot_id))
             if packs_loss(self.backbone):
                 prompts = cache_prompts(self.backbone, [ids[: ids.index(self.slot_id)] for ids in rows], budget_bytes)
                 self._cached_prompts = {(self.dtype, input_device(self.backbone)): prompts}
-
-    def add_thoughts(self, count: int) -> None:
-        """Have at least `count` thoughts from now on, unless `from_models` was given their number."""
-        if not self._as_built or "num_thoughts" in self._as_built[1]:
-            self.config.num_thoughts = max(self.config.num_thoughts, count)
-            configure_tokenizer(self.tokenizer, self.config, self.method.num_markers)
 
     def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel:
         """The backbone or its tuned copy, as it writes replies: in int8, if the model was loaded so."""
@@ -328,10 +320,6 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         A sketch that needs more slots gets them. With `fixed_slots`, it ends in `...` in their place.
         """
         return self._prompts_for([(question, earlier_turns)], num_thoughts, fixed_slots)[0]
-
-    def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
-        """`[batch, length, hidden]`: the backbone's embeddings, with `thoughts` in the slots' places."""
-        return embed_with_thoughts(self.language_model, input_ids, self.slot_id, thoughts, attention_mask)
 
     def require_whole_backbone(self) -> None:
         if not self.backbone.can_generate():
@@ -358,20 +346,38 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         """The language model that reads the prompt and writes the reply: the backbone, or a tuned copy of it."""
         return self.method.language_model if self.thoughts_enabled else self.backbone
 
-    @property
-    def _thought_method(self) -> ThoughtMethod:
-        if not isinstance(self.method, ThoughtMethod):
-            raise ValueError(
-                f"{self.method.name} has no thoughts, so its prompts take no slots. Leave out num_thoughts."
-            )
-        return self.method
+    def _mask_and_labels(
+        self, input_ids: Tensor, mask: Tensor | None, labels: Tensor | None, cached: int
+    ) -> tuple[Tensor, Tensor | None]:
+        """Check a batch. Its mask leaves out disabled slots, and its labels leave out slots and padding."""
+        self.require_whole_backbone()
+        shape, slots = (len(input_ids), cached + input_ids.shape[1]), input_ids == self.slot_id
+        mask = input_ids.new_ones(shape) if mask is None else mask
+        if mask.shape != shape:
+            raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
+        if not self.thoughts_enabled:
+            mask = torch.cat([mask[:, :cached], mask[:, cached:] * ~slots], 1)
+        check_length(int(mask.sum(1).max()), self.backbone.config, "backbone")
+        if labels is not None:
+            padding = mask[:, cached:] == 0  # it neither predicts nor is predicted
+            labels = labels.masked_fill(slots | padding | padding.roll(1, 1), IGNORED)
+        return mask, labels
 
-    def _thinks(self, input_ids: Tensor, cached: int = 0) -> bool:
+    def _packed_loss(
+        self, embeds: Tensor, ids: Tensor, mask: Tensor, labels: Tensor, num_items: Any, row_weights: Tensor | None
+    ) -> CausalLMOutputWithPast:
+        model, known = self.language_model, self._cached_prompts.get((self.dtype, embeds.device))
+        # In a frozen backbone, nothing before the first slot needs gradients.
+        first_trained = self.slot_id if model is self.backbone else None
+        loss = packed_loss(model, embeds, ids, mask, labels, first_trained, num_items, row_weights, known)
+        return CausalLMOutputWithPast(loss=loss)
+
+    def _takes_thoughts(self, input_ids: Tensor, cached: int = 0) -> bool:
         """Whether this input gets thoughts. If the method needs them it must, unless it continues a cache."""
         required = self.method.needs_slots and not cached
         return self.thoughts_enabled and (required or bool((input_ids == self.slot_id).any()))
 
-    def _read(self, input_ids: Tensor, mask: Tensor | None) -> tuple[list[Question], int]:
+    def _read(self, input_ids: Tensor, mask: Tensor | None) -> tuple[Sequence[Question], int]:
         """The questions that these prompts hold, and the number of slots."""
         rows = unpadded(input_ids, mask)
         texts, count = self.reader.questions(rows)
@@ -381,9 +387,9 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         earlier = self.reader.earlier_in(ids) if self.method.reads_earlier_turns else ""
         return Question(text, ids[: ids.index(self.slot_id)], earlier)
 
-    def _with_room(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
+    def _refuse_too_few_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
         """For a caller who has fixed the number of slots, and who would not see that a sketch had lost its end."""
-        questions = self._thought_method.measured(questions, count)
+        questions = self.method.count_slots(questions, count)
         if needed := max(question.slots for question in questions):
             raise ValueError(
                 f"The sketch of a reply does not fit in {count} slots. Build the prompt with num_thoughts={needed}, or "
@@ -391,12 +397,12 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             )
         return questions
 
-    def _think(
+    def _thoughts_with_room(
         self, ids: Tensor, mask: Tensor, questions: Sequence[Question], count: int
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The ids and the mask, with any more slots that a row needs, and the thoughts for all the slots in order."""
-        method = self._thought_method
-        questions = method.measured(questions, count)
+        method = self.method
+        questions = method.count_slots(questions, count)
         if any(question.slots for question in questions):
             thoughts = torch.cat([method.thoughts([own], own.slots or count)[0, 0] for own in questions])
             rows = map(self._with_slots, unpadded(ids, mask), questions)
@@ -423,15 +429,12 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
         questions: Sequence[Question] = list(map(self._question, texts, (prompt.ids for prompt in prompts)))
         if not fixed_slots:
             with self._thought_queue.lock:  # a server's threads take turns, which bounds the assistant's memory
-                questions = self._thought_method.measured(questions, count)
+                questions = self.method.count_slots(questions, count)
         for prompt, question in zip(prompts, questions, strict=True):
             prompt.ids = self._with_slots(prompt.ids, question)
             check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
-            prompt.thoughts = self._deferred(question, question.slots or count)
+            prompt.thoughts = DeferredThoughts(self._thought_queue, self.method, question, question.slots or count)
         return prompts
-
-    def _deferred(self, question: Question, count: int) -> Thoughts:
-        return DeferredThoughts(self._thought_queue, self._thought_method, question, count)
 
     def _read_plain_prompts(self, input_ids: Tensor, mask: Tensor) -> list[Question]:
         if not self._warned_of_plain_prompt:
@@ -443,11 +446,6 @@ class SoftCoTForCausalLM(EarlierNames, SoftCoTPreTrainedModel, GenerationMixin):
             )
         rows = unpadded(input_ids, mask)
         return [Question(decode(self.tokenizer, row, skip_special_tokens=True).strip(), row) for row in rows]
-
-    def _note_training(self, questions: list[Question]) -> None:
-        """The weights are changing, so the last run's record is out of date. `ProjectorTrainer` writes a new one."""
-        self.training_questions.update(fingerprint(question.text) for question in questions)
-        self.config.training = {"settings": "not recorded"}
 
 
 class PromptTuningForCausalLM(SoftCoTForCausalLM):

@@ -13,8 +13,7 @@ import torch
 from tiny import make_encoder, make_model
 from transformers import TrainerCallback
 
-from softcot_hf import SoftCoTForCausalLM
-from softcot_hf import projectors as softcot_method
+from softcot_hf import SoftCoTForCausalLM, projectors
 from softcot_hf.cli import main
 from softcot_hf.data.generated import demo_rows
 
@@ -138,8 +137,8 @@ def kill_after(monkeypatch):
 @pytest.fixture
 def read(monkeypatch):
     """A list that gains the size of each batch of questions that an assistant reads."""
-    sizes, states = [], softcot_method.last_states
-    monkeypatch.setattr(softcot_method, "last_states", lambda *args: sizes.append(len(args[1])) or states(*args))
+    sizes, states = [], projectors.last_states
+    monkeypatch.setattr(projectors, "last_states", lambda *args: sizes.append(len(args[1])) or states(*args))
     return sizes
 
 

@@ -3,6 +3,8 @@
 import torch
 from transformers import AutoTokenizer
 
+from softcot_hf.methods import Question
+
 QUESTIONS = [
     "Ava has 3 cards and buys 4 more. How many cards does Ava have now?",
     "What is 9 - 2?",
@@ -68,3 +70,8 @@ def greedy(model, ids, question, steps, given=None):
         new.append(next(i for i in scores.topk(2).indices.tolist() if i != model.config.slot_id))
         sequence = torch.cat([sequence, model.backbone.get_input_embeddings()(torch.tensor(new[-1:]))])
     return new
+
+
+def thoughts_for(model, questions, count):
+    """The model's own first set of thoughts for each question."""
+    return model.method.thoughts([Question(question) for question in questions], count)[:, 0]

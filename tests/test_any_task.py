@@ -174,7 +174,8 @@ def test_each_validation_reaches_the_terminal_and_the_loggers(tiny, data, tmp_pa
     settings = {"max_steps": 2, "eval_steps": 1, "report_to": "tensorboard", "disable_tqdm": False}
     train_projector(model, data, args(tmp_path / "out", **settings), max_new_tokens=2)
     (events,) = tmp_path.glob("out/runs/*")
-    assert [event.step for event in EventAccumulator(str(events)).Reload().Scalars("train/held_out_accuracy")] == [1, 2]
+    logged = EventAccumulator(str(events)).Reload().Scalars("train/held_out_accuracy")
+    assert [event.step for event in logged] == [0, 1, 2]
     shown = capsys.readouterr()
     assert shown.out.startswith("Training by the recipe gold, because 24 of 24 rows have a rationale")
     for text in (

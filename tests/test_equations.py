@@ -9,7 +9,7 @@ from itertools import cycle, islice
 import plain
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModel
 
@@ -22,8 +22,8 @@ from softcot_hf import (
 )
 from softcot_hf.engine.solver import Chain, Solver
 from softcot_hf.prompting.texts import TERSE_EXAMPLES
-from softcot_hf.training.equations import find_equations
-from softcot_hf.training.general import QUESTIONS, general_examples
+from softcot_hf.training.recipes.equation_search import find_equations
+from softcot_hf.training.recipes.general_questions import QUESTIONS, general_examples
 
 SUMS = {f"Ava has {a} cards and buys {b}. How many now?": (a, "+", b, a + b) for a in (13, 17, 19) for b in range(3, 8)}
 SUMS |= {f"Ben loses {b} of {a} beads. How many stay?": (a, "-", b, a - b) for a in (23, 29, 31) for b in range(3, 8)}
@@ -115,9 +115,9 @@ def test_the_thoughts_start_as_the_regression_on_each_rows_operations_unless_the
         hat = x @ x.T @ torch.linalg.inv(x @ x.T + 0.3 * 132 * torch.eye(132))  # the dual form
         expected = expected + (hat @ (targets - expected).flatten(0, 1)).view_as(targets)
         assert (expected - targets).norm() < 0.8 * (targets.mean(0) - targets).norm()
-    assert_close(model.thoughts_for(questions, 4).double(), expected, atol=1e-4, rtol=1e-3)
+    assert_close(plain.thoughts_for(model, questions, 4).double(), expected, atol=1e-4, rtol=1e-3)
     if method == "softcot":
-        six = model.thoughts_for(list(SUMS)[:1], 6)
+        six = plain.thoughts_for(model, list(SUMS)[:1], 6)
         assert six.shape[1] == 6 and torch.allclose(six[:, :4], expected[:1].float(), atol=1e-4)
 
 
@@ -226,9 +226,7 @@ def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_
     assert cut
 
 
-def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
-    softcot, tiny, sums, tmp_path, kill_after, read
-):
+def test_word_problems_need_no_flag_and_a_killed_run_ends_alike(softcot, tiny, sums, tmp_path, kill_after, read):
     command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
     command += ["--save-steps=2", "--max-new-tokens=4", "--output-dir"]
     assert re.search(
@@ -244,27 +242,24 @@ def test_word_problems_need_no_flag_and_a_killed_run_reads_no_question_again(
     kill_after(3)
     with pytest.raises(SystemExit):
         softcot(*command, tmp_path / "two")
-    before = len(read)
     softcot(*command, tmp_path / "two")
-    assert read[before:] == [12, 12]  # the built-in questions, for a new projector and for the recipe's
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     assert all(torch.equal(one[name], two[name]) for name in one)
 
 
-def test_a_run_goes_on_in_another_dtype_with_its_states_and_best_weights(softcot, tiny, sums, tmp_path, kill_after):
+def test_a_run_goes_on_in_another_dtype_with_its_best_weights(softcot, tiny, sums, tmp_path, kill_after):
     out = tmp_path / "out"
     command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
     command += ["--eval-steps=2", "--save-steps=1", "--max-new-tokens=4", "--output-dir", out]
     kill_after(3)
     with pytest.raises(SystemExit):
         softcot(*command, "--dtype=bfloat16")
-    (best,), states = out.glob("_validation/*/best-0.safetensors"), set((out / "_states").iterdir())
-    save_file(load_file(best), best, {"accuracy": "1.0", "step": "2"})
+    (best,) = out.glob("_validation/*/best-0.safetensors")
     for _ in ("resumed", "already finished"):
-        assert "weights of step 2 were kept" in softcot(*command, "--dtype=float32")
-    assert set((out / "_states").iterdir()) == states
+        assert "Trained for 4 steps" in softcot(*command, "--dtype=float32")
+    assert list(out.glob("_validation/*/best-0.safetensors")) == [best]
     history = json.loads((out / "checkpoint-4/trainer_state.json").read_text())["log_history"]
-    assert [entry["step"] for entry in history if "held_out_accuracy" in entry] == [2, 4]
+    assert [entry["step"] for entry in history if "held_out_accuracy" in entry] == [0, 2, 4]
 
 
 def test_a_trained_model_is_not_started_again(tiny, sums, tmp_path):

@@ -73,7 +73,7 @@ def test_checkpointing_keeps_fewer_activations(pair, skip_logits):
 
 
 def test_only_the_projector_is_trained_or_stored(model):
-    assert {n for n, p in model.named_parameters() if p.requires_grad} == {"projector.weight", "projector.bias"}
+    assert [p for p in model.parameters() if p.requires_grad] == [model.projector.weight, model.projector.bias]
     assert {name.partition(".")[0] for name in model.state_dict()} == {"projector"}
 
 

@@ -154,7 +154,7 @@ def test_python_trains_the_model_that_the_command_does(softcot, tiny, tmp_path):
     assert (chosen.config.thought_position, chosen.config.projector_init) == ("question", "fitted")
 
     changed = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
-    changed.projector.weight.data += 1
+    changed.load_state_dict(changed.state_dict() | {"projector.weight": changed.projector.weight + 1})
     with pytest.warns(UserWarning, match="trains best with .*projector_init='fitted'"):
         train_projector(changed, rows, args("d"))
     assert changed.projector.weight.mean() > 0.9

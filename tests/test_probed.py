@@ -18,7 +18,7 @@ from softcot_hf.data.generated import demo_rows, ticket_rows
 from softcot_hf.data.source import as_source
 from softcot_hf.methods import Question
 from softcot_hf.prompting.texts import BEFORE_SKETCH
-from softcot_hf.training.probes import sketches_whole_reply
+from softcot_hf.training.plan import sketches_whole_reply
 
 TICKETS = ticket_rows("train")[:60]
 LABELS = [row | {"answer": json.loads(row["answer"])["queue"]} for row in TICKETS]
@@ -93,7 +93,7 @@ def test_in_training_a_sketch_that_does_not_fit_ends_in_dots(probed):
 
 
 def test_training_reads_the_sketches_of_probes_that_did_not_see_the_row(probed):
-    unseen = {question: sketch for question, (_, sketch) in probed.method.for_training.items()}
+    unseen = {question: sketch for question, (_, sketch) in probed.projector.for_training.items()}
     row = next(row for row in TICKETS if unseen[row["question"]] != row["answer"])
     assert probed.method.sketches([row["question"]]) == [row["answer"]]
     example = probed.training_examples(row["question"], row["answer"])[0]
@@ -149,8 +149,8 @@ def test_any_encoder_or_decoder_is_read_alike_in_a_batch_and_past_its_limit(tiny
 
 def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
     specials = set(probed.tokenizer.added_tokens_decoder)
-    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
-    assert probed.method._tokens(Question("a [SEP] b")).windows[0].ids.count(3) == 1
+    assert not specials & set(probed.projector.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
+    assert probed.projector._tokens(Question("a [SEP] b")).windows[0].ids.count(3) == 1
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from softcot_hf import SoftCoTForCausalLM, fit_probes
 from softcot_hf.data.source import DataSource, as_source
 from softcot_hf.probes.fields import stored_value_fields
 from softcot_hf.probes.reading import read, tokenize
-from softcot_hf.training.probes import sketches_whole_reply
+from softcot_hf.training.plan import sketches_whole_reply
 
 TOPICS = {"card": "my card is late", "refund": "send the money back", "login": "i cannot log in"}
 

@@ -45,7 +45,7 @@ def guesser(tmp_path_factory):
         batch = DataCollatorForSeq2Seq(model.tokenizer)(
             [example(draw.choice(QUESTIONS), None, r, count) for r in replies]
         )
-        thoughts = model.prompt().detach() + torch.tensor(leans)[:, None, None] * lean
+        thoughts = model.method.prompt().detach() + torch.tensor(leans)[:, None, None] * lean
         embeds = model.embed(batch.pop("input_ids"), thoughts if count else None)
         backbone(inputs_embeds=embeds, **batch).loss.backward()
         optimiser.step()

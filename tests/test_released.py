@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 from plain import QUESTIONS, prompt, prompts
-from released.write import MODELS, STOPPED, STOPPED_RESULTS, TICKETS, behaviour, frozen_models_by_name
+from released.write import (
+    MODELS,
+    ORDERS,
+    STOPPED,
+    STOPPED_PLAIN,
+    STOPPED_RESULTS,
+    TICKETS,
+    behaviour,
+    frozen_models_by_name,
+)
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
@@ -54,6 +63,34 @@ def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, sof
     assert len(begun) == 2 and behaviour(name) == recorded(name)
     kinds = {json.loads(path.read_text())["kind"] for path in Path(name).glob("**/config.json")}
     assert kinds == {kind}
+
+
+@pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
+@pytest.mark.parametrize(("name", "questions"), [("probes", TICKETS), ("labels", ORDERS), ("penalised", None)])
+def test_the_last_models_of_version_1_give_what_they_gave_and_are_saved_as_version_2(released, name, questions):
+    AutoModel.from_pretrained(name).save_pretrained("again")
+    assert json.loads(Path("again/config.json").read_text())["format_version"] == 2
+    for folder in (name, "again"):
+        sketches = {"sketches": AutoModel.from_pretrained(folder).method.sketches(questions)} if questions else {}
+        assert behaviour(folder) | sketches == recorded(name)
+
+
+@pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
+def test_a_fitted_projector_of_version_1_loads_with_another_number_of_thoughts(released):
+    fewer, stored = AutoModel.from_pretrained("fitted", num_thoughts=2), AutoModel.from_pretrained("fitted")
+    assert fewer.solve(QUESTIONS, max_new_tokens=4) == stored.solve(QUESTIONS, num_thoughts=2, max_new_tokens=4)
+
+
+@pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
+@pytest.mark.parametrize("name", STOPPED_PLAIN)
+def test_a_stopped_run_with_probes_or_written_replies_takes_its_last_steps(released, softcot, kill_after, name):
+    """Their sketches and targets have been corrected since, so the weights are not the recorded ones."""
+    steps, before = kill_after(99), AutoModel.from_pretrained(f"{name}/checkpoint-2").config
+    assert "Trained for 4 steps" in softcot(*STOPPED_PLAIN[name].split(), "--output-dir", name) and len(steps) == 2
+    model = AutoModel.from_pretrained(name)
+    assert (model.config.kind, model.config.num_thoughts) == (before.kind, before.num_thoughts)
+    if name == "stopped-labels":
+        assert model.method.sketches(["Box 3 is red", "Box 4 is wet"]) == ["red", "wet"]
 
 
 def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):

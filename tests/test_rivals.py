@@ -49,11 +49,11 @@ def plain_embeds(model, ids):
     first = ids.index(model.slot_id)
     before, after = (table(torch.tensor(part)) for part in (ids[:first], ids[first + count :]))
     if model.config.method == "prompt-tuning":
-        return torch.cat([before, model.prompt.gain * model.prompt.weight, after])
-    start, end = (model.markers.gain * model.markers.weight)[:, None]
+        return torch.cat([before, model.method.prompt.gain * model.method.prompt.weight, after])
+    start, end = (model.method.markers.gain * model.method.markers.weight)[:, None]
     sequence = torch.cat([before, start])
     for _ in range(count - 2):
-        states = model.tuned(inputs_embeds=sequence[None], output_hidden_states=True).hidden_states[-1]
+        states = model.method.tuned(inputs_embeds=sequence[None], output_hidden_states=True).hidden_states[-1]
         sequence = torch.cat([sequence, states[0, -1:]])
     return torch.cat([sequence, end, after])
 
@@ -124,7 +124,7 @@ def test_a_reloaded_rival_solves_and_generates_the_plain_tokens(rival, tmp_path,
 def test_the_stock_trainer_leaves_the_backbone_bare_and_stores_none_of_it(tiny, tmp_path, method):
     backbone, bare = (AutoModelForCausalLM.from_pretrained(tiny("llama")) for _ in range(2))
     model = SoftCoTForCausalLM.from_models(backbone, method=method)
-    before = {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+    before = {name: weight.detach().clone() for name, weight in model.method.named_parameters() if weight.requires_grad}
     data = [model.training_examples(question, "6", RATIONALE)[-1] for question in QUESTIONS]
     args = TrainingArguments(str(tmp_path), max_steps=3, use_cpu=True, disable_tqdm=True)
     Trainer(model, args, DataCollatorForSeq2Seq(model.tokenizer), data).train()
@@ -162,7 +162,9 @@ def test_coconut_takes_lora_above_a_size(rival, monkeypatch):
     assert rival("coconut").config.lora_rank == 0
     monkeypatch.setattr(coconut, "_LARGEST_TUNED_WHOLE", 1000)
     model = rival("coconut")
-    assert model.config.lora_rank == 16 and all("lora_" in name for name in model.tuned_keys)
+    assert model.config.lora_rank == 16 and all(
+        "lora_" in name for name in model.state_dict() if name.startswith("tuned.")
+    )
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def test_a_reloaded_model_gives_the_same_logits(pair, tmp_path, loader, backbone
     again, tokenizer = loader.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     inputs = prompts(model, QUESTIONS)
     assert torch.equal(again(**inputs).logits, model(**inputs).logits)
-    assert {name.split(".")[0] for name, p in again.named_parameters() if p.requires_grad} == {"projector"}
+    assert {name.split(".")[0] for name, p in again.named_parameters() if p.requires_grad} == {"method"}
     again.tokenizer = tokenizer
     assert tokenizer.padding_side == "left" and torch.equal(prompts(again, QUESTIONS).input_ids, inputs.input_ids)
 
@@ -32,7 +32,7 @@ def test_a_reloaded_model_gives_the_same_logits(pair, tmp_path, loader, backbone
 def test_a_folder_holds_the_projector_and_no_frozen_weight_or_pickle(saved):
     assert all(key.startswith("projector.") for key in load_file(Path(saved, "model.safetensors")))
     assert {path.suffix for path in Path(saved).iterdir()} == {".json", ".safetensors", ".jinja", ".md", ".py"}
-    assert json.loads(Path(saved, "config.json").read_text())["format_version"] == 1
+    assert json.loads(Path(saved, "config.json").read_text())["format_version"] == 2
 
 
 def test_local_copies_stand_in_and_a_new_save_keeps_the_original_names(saved, tiny, tmp_path):
@@ -61,8 +61,8 @@ def test_a_model_of_the_wrong_width_is_refused(saved, tiny, role):
 
 def test_a_newer_format_is_refused(copy):
     config = copy / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 2}))
-    with pytest.raises(ValueError, match=r"format_version 2.*Upgrade"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 3}))
+    with pytest.raises(ValueError, match=r"format_version 3.*Upgrade"):
         AutoModel.from_pretrained(copy)
 
 

@@ -24,7 +24,7 @@ def plain_sets(model, question):
     ids = text + tokenizer.encode(config.placeholder, add_special_tokens=False)[:4]
     words = model.assistant.get_input_embeddings()(torch.tensor(ids))
     sets = []
-    for learned in model.placeholders.gain * model.placeholders.weight:
+    for learned in model.method.placeholders.gain * model.method.placeholders.weight:
         embeds = torch.cat([words[:-4], words[-4:] + learned])
         sets.append(model.projector(model.assistant.base_model(inputs_embeds=embeds[None]).last_hidden_state[0, -4:]))
     return sets
@@ -66,7 +66,7 @@ def test_the_loss_adds_the_plain_contrastive_term(pair, skip_logits):
         terms += [0.7 * apart - words[i, label] for i, label in enumerate(example["labels"][1:]) if label != -100]
     expected = torch.stack(terms).mean()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    trained = [model.projector.weight, model.placeholders.weight]
+    trained = [model.projector.weight, model.method.placeholders.weight]
     for ours, theirs in zip(torch.autograd.grad(loss, trained), torch.autograd.grad(expected, trained), strict=True):
         assert (ours - theirs).norm() < 0.002 * theirs.norm()
 

@@ -9,7 +9,7 @@ from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer, TrainerCall
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
 from softcot_hf.data.generated import demo_rows
-from softcot_hf.training import held_out_losses
+from softcot_hf.training.trainer import held_out_losses
 
 ROWS = [row | {"rationale": row["rationale"] * (1 + i % 3)} for i, row in enumerate(demo_rows("train")[:16])]
 SGD = {"optim": "sgd", "learning_rate": 1e-6, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
@@ -46,10 +46,10 @@ def test_a_step_follows_the_plain_gradient_and_leaves_the_frozen_weights(pair, t
     before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     result = trainer(model, tmp_path, max_steps=1, **SGD, **settings).train()
     assert result.training_loss == pytest.approx(loss.item(), rel=1e-5)
-    step = (before["projector.weight"] - model.projector.weight) / SGD["learning_rate"]
+    step = (before["method.projector.weight"] - model.projector.weight) / SGD["learning_rate"]
     assert (step - gradient).norm() < 0.002 * gradient.norm()
     changed = {name for name, parameter in model.named_parameters() if not torch.equal(parameter, before[name])}
-    assert changed == {"projector.weight", "projector.bias"}
+    assert changed == {"method.projector.weight", "method.projector.bias"}
 
 
 def test_resuming_is_exact_and_checkpoints_hold_no_frozen_weight(pair, tmp_path):

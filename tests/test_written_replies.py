@@ -16,7 +16,7 @@ from softcot_hf.evaluation.summary import summarise
 from softcot_hf.evaluation.verdict import can_export, score_text
 from softcot_hf.results import ResultFolder
 from softcot_hf.scoring.marking import Marking
-from softcot_hf.training.arguments import RunOptions
+from softcot_hf.training.arguments import TrainingOptions
 from softcot_hf.training.sampling import Sampler
 
 QUERIES = [{"question": f"Who is above {i}?", "answer": f"SELECT * FROM users WHERE id > {i};"} for i in range(6)]
@@ -130,8 +130,8 @@ def test_names_are_right_or_wrong_and_nothing_against_nothing_cannot_tell(model,
 def test_self_distill_takes_no_near_miss_for_a_right_chain(model, writes, tmp_path):
     writes(reply := "SELECT * FROM users WHERE id > 2;")
     rows = as_source(QUERIES).rows("train")
-    sampler = Sampler(model, "queries", Marking(rows), RunOptions(), False)
-    folder = sampler.answer("zero-shot", rows, "train", tmp_path, description="", on_answer=lambda _: None)
+    sampler = Sampler(model, Marking(rows), TrainingOptions(), False)
+    folder = sampler.answer(rows, tmp_path, "", bare=True)
     samples = list(folder.samples())
     assert all(sample["score"] > 0.5 for sample in samples)
     assert list(map(sampler.right_chains, rows, samples)) == [[], [], [reply], [], [], []]
@@ -185,10 +185,10 @@ def test_trainings_samples_are_marked_again(model, writes, tmp_path):
     rows, asked = as_source(NAMES).rows("train"), writes("Yes.")
 
     def sampler(score):
-        return Sampler(model, "names", Marking(rows, (), constant(score)), RunOptions(), False)
+        return Sampler(model, Marking(rows, (), constant(score)), TrainingOptions(), False)
 
     for score in (0, 1):
-        folder = sampler(score).answer("softcot", rows, "train", tmp_path, description="", on_answer=lambda _: None)
+        folder = sampler(score).answer(rows, tmp_path, "")
         assert sampler(score).right_chains(rows[0], next(folder.samples())) == ["Yes."] * score
     assert {sample["score"] for sample in sampler(0.5).stored(tmp_path, rows).samples()} == {0.5} and len(asked) == 6
 

@@ -22,6 +22,11 @@ _LIMITS = (
     "Only the trained weights are stored here. The frozen models load from their own repos, under their own licences. "
     "Training does not always help: `softcot eval` compares the result with the bare backbone."
 )
+_PROBES = (
+    "# SoftCoT projector\n\nA frozen assistant reads the question, probes on its hidden states sketch the reply, "
+    "and a frozen backbone writes it from soft thoughts that hold the sketch. The projector is not the one of "
+    "[Xu et al., 2025](https://arxiv.org/abs/2502.12134)."
+)
 # Made up, because a row of the training data may be private.
 _EXAMPLE_QUESTIONS = {
     "number": "A crate holds 6 jars. How many jars are in 7 crates?",
@@ -123,7 +128,7 @@ def hub_models(config: SoftCoTConfig) -> list[str]:
 
 
 def _about(config: SoftCoTConfig, name: str) -> str:
-    method = method_class(config.method).variant(config)
+    method = method_class(config.method)
     settings: dict[str, Any] = {}
     for role in method.roles:
         source, revision = getattr(config, f"{role}_name_or_path"), getattr(config, f"{role}_revision")
@@ -139,7 +144,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
     verdict = "\n".join(f"- {markdown_text(line)}" for line in training.pop("validation", ()))
     return "\n\n".join(
         [
-            f"{method.description} {_LIMITS}",
+            f"{_PROBES if config.projector_init == 'probes' else method.description} {_LIMITS}",
             _table(settings),
             *(["## Against zero-shot", verdict] if verdict else []),
             "## Use",

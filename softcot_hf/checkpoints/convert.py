@@ -65,8 +65,8 @@ def convert_projection(
             f"{path} maps width {given_in} to {given_out}, and this assistant and backbone have {width_in} and "
             f"{width_out}. Give the two models that it was trained between."
         )
-    model.projector.load_state_dict(weights)
-    model.config.training = {"converted_from": Path(path).name}
+    model.load_state_dict({f"projector.{name}": weight for name, weight in weights.items()})
+    model.record_training({"converted_from": Path(path).name})
     return model
 
 

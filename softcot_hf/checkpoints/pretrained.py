@@ -2,22 +2,25 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
-from ..projectors import FittedProjector
-from ..prompting import texts as prompts
+from ..methods import FrozenModels, Method
+from ..migrations import upgrade_model
+from ..probes.projector import PROBES_SETTINGS
 from ..prompting.examples import end_of_turn_id
 from ..prompting.reader import QuestionReader, context_length
 from ..prompting.template import configure_tokenizer
+from ..prompting.texts import INSTRUCTION, SLOT_TOKEN
 from ..registry import METHODS, method_class
 from ..scoring import check_kind
 from ..upstream import AUTO_CLASS_ARGUMENTS, ModelHooks, input_device, keep_4bit_trainable, optional_file
@@ -26,7 +29,7 @@ from .config import check_frozen, read_config, record_frozen, stored_source
 from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
 from .hub import TRAINER_METHODS, prepare_repo, push_model
 from .model_folder import ASSISTANT_TOKENIZER_FOLDER, QUESTIONS_NAME, finish_saving, saving_to
-from .weights import all_finite, keep_frozen_out, read_weights, weights_fingerprint
+from .weights import all_finite, load_trained_weights, read_weights, weights_fingerprint
 
 MODEL_CLASSES: dict[str, Any] = {}  # by method, for those that have a class name of their own
 
@@ -42,6 +45,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
     backbone: PreTrainedModel
     assistant: PreTrainedModel  # None, for a method that needs none
     tokenizer: PreTrainedTokenizerBase
+    method: Method
     reader: QuestionReader
     quantization: str | None
 
@@ -55,19 +59,11 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         if config.hidden_size is None:
             raise ValueError("Build a model with SoftCoTForCausalLM.from_models(...) or .from_pretrained(...).")
         super().__init__(config)
-        self.method = method_class(config.method).variant(config)(config)
-        self.tuned_keys: set[str] = set()
-        self.training_questions: set[str] = set()  # fingerprints, so that evaluation can warn of a leak
-        self._as_built: tuple[str, set[str]] | None = None  # the first weights, and the settings left at default
-        self._register_parts()
-        keep_frozen_out(self)
+        self.is_untrained = False  # true from `from_models` until something is fitted, learned or loaded
+        self.given_settings: set[str] = set()  # those of its method's settings that the user chose
+        self.training_questions: set[str] = set()  # hashes, so that evaluation can warn of a leak
+        self._recorded_weights: str | None = None  # the fingerprint of the weights that `config.training` describes
         self.post_init()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Replacing a part, such as `model.projector`, replaces it in the method too."""
-        super().__setattr__(name, value)
-        if (method := vars(self).get("method")) and name in method.parts:
-            setattr(method, name, value)
 
     @classmethod
     def from_models(
@@ -110,7 +106,8 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
                 `assistant_kwargs`.
 
         Returns:
-            The model, in eval mode.
+            The model, in eval mode. It works as it is, with defaults for the settings that were not given.
+            `train_projector` and `fit_probes` choose those from the data, which starts its weights afresh.
         """
         _check_quantization(quantization)
         chosen = method_class(method or cls.default_method)
@@ -125,24 +122,22 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         shared = {"system_prompt": system_prompt, "chat_template_kwargs": chat_template_kwargs, "labels": labels}
         shared |= {"prompt_date": prompt_date, "kind": kind or ("label" if labels else None)}
         settings |= {name: value for name, value in shared.items() if value is not None}
-        config = SoftCoTConfig(method=chosen.name, instruction=instruction or prompts.INSTRUCTION, **settings)
+        config = SoftCoTConfig(method=chosen.name, instruction=instruction or INSTRUCTION, **settings)
         chosen.check_config(config)
         check_kind(config.kind)
 
         sources = zip(chosen.roles, (backbone, assistant), strict=False)
         frozen = find_frozen({role: (source, {}) for role, source in sources}, kwargs)
-        tokenizer, free = frozen[0].tokenizer(), set(chosen.settings) - given.keys()
-        if frozen[1:] and frozen[1].is_encoder:
-            config.update({name: value for name, value in chosen.encoder_settings.items() if name in free})
-            free -= chosen.encoder_settings.keys()
-        only_embeddings = embeddings_only and not chosen.tunes_backbone
-        models = load_models(frozen, only_embeddings, chosen.variant(config).takes_encoder)
+        if frozen[1:] and frozen[1].is_encoder and "sketch_fields" in chosen.settings:
+            config.update(given := PROBES_SETTINGS | given)
+        tokenizer, models = frozen[0].tokenizer(), _load(frozen, config, embeddings_only)
         record_frozen(config, frozen, models)
+        config.name_or_path = config.backbone_name_or_path or ""
         model = cls._class_for(chosen.name)(config)
         model._attach(frozen, models, tokenizer, quantization)
         model._adopt_generation_config()
-        model._calibrate(free)
-        config.name_or_path = config.backbone_name_or_path or ""
+        model.method.calibrate()
+        model.is_untrained, model.given_settings = True, set(given)
         return model
 
     @classmethod
@@ -186,15 +181,16 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
         hub |= {"revision": revision, "subfolder": subfolder or ""}
         finish_saving(Path(repo, subfolder or ""))
+        given = kwargs.keys() & {"num_thoughts"}
         config = read_config(repo, hub, kwargs)
         chosen = method_class(config.method)
         chosen.check_config(config)
         weights = read_weights(repo, hub)
+        upgrade_model(config, weights)
 
         overrides = zip(chosen.roles, (backbone, assistant), strict=False)
         frozen = find_frozen({role: stored_source(config, role, override) for role, override in overrides}, kwargs)
-        only_embeddings = embeddings_only and not chosen.tunes_backbone
-        models = load_models(frozen, only_embeddings, chosen.variant(config).takes_encoder)
+        models = _load(frozen, config, embeddings_only)
         check_frozen(config, frozen, models, allow_other_weights)
         if config.stores_assistant_tokenizer and frozen[1].given_tokenizer is None:
             place = hub | {"subfolder": Path(subfolder or "", ASSISTANT_TOKENIZER_FOLDER).as_posix()}
@@ -205,14 +201,14 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             tokenizer = frozen[0].tokenizer()
         model = cls._class_for(config.method)(config)
         model._attach(frozen, models, tokenizer, quantization)
-        if isinstance(projector := getattr(model, "projector", None), FittedProjector) and "projector.bias" in weights:
-            projector.resize(len(weights["projector.bias"]))  # it keeps its slots, whatever the number of thoughts
         model.load_state_dict(weights)
         model.generation_config = generation_config or GenerationConfig.from_pretrained(
             repo, GENERATION_CONFIG_NAME, **hub
         )
         model.name_or_path = config.name_or_path = repo
-        if config.training and (path := optional_file(repo, QUESTIONS_NAME, **hub)):
+        model.given_settings = given
+        model.record_training(config.training)
+        if path := optional_file(repo, QUESTIONS_NAME, **hub):
             model.training_questions = set(Path(path).read_text(encoding="utf-8").split())
         return model
 
@@ -292,45 +288,47 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             repo_id: The name that the card's example loads. Default: the folder.
             keep_text: Whether to keep the text outside our marked parts.
         """
+        self._drop_outdated_record()
         write_card(Path(folder), self.config, self.weights_fingerprint(), repo_id, keep_text)
 
     def weights_fingerprint(self) -> str:
         """A short hash of the trained weights."""
         return weights_fingerprint(self.state_dict())
 
-    @property
-    def is_as_built(self) -> bool:
-        """Whether the model still has the weights that `from_models` gave it."""
-        return self._as_built is not None and self._as_built[0] == self.weights_fingerprint()
+    def record_training(self, facts: dict[str, Any] | None) -> None:
+        """Describe the present weights in `config.training`. A save drops the record once they have changed."""
+        self.config.training, self._recorded_weights = facts, self.weights_fingerprint()
 
     @property
     def open_settings(self) -> set[str]:
-        """The settings that `change_defaults` can still change."""
-        return self._as_built[1] if self._as_built and self.is_as_built else set()
+        """The settings of its method that training may still choose."""
+        return self.method.settings.keys() - self.given_settings if self.is_untrained else set()
 
-    def change_defaults(self, **settings: Any) -> list[str]:
-        """Rebuild an untrained model with `settings`, except for those that `from_models` was given.
+    def fill_in(self, **settings: Any) -> None:
+        """Take those of `settings` that are open. If any differs from its default, the method starts afresh."""
+        changes = {name: settings[name] for name in self.open_settings & settings.keys()}
+        if any(getattr(self.config, name) != value for name, value in changes.items()):
+            self.config.update(changes | {"projector_slots": None})
+            self._build_method(self.reader.assistant_tokenizer)
+            self.method.calibrate()
 
-        Args:
-            **settings: Settings of the model's method.
+    def add_thoughts(self, count: int) -> None:
+        """Have at least `count` thoughts from now on, unless their number was given."""
+        if "num_thoughts" not in self.given_settings:
+            self.config.num_thoughts = max(self.config.num_thoughts, count)
+            configure_tokenizer(self.tokenizer, self.config, self.method.num_markers)
 
-        Returns:
-            The names of the settings that it is too late to change, because the model was loaded or has changed.
-        """
-        changes = {name: value for name, value in settings.items() if getattr(self.config, name) != value}
-        if not changes:
-            return []
-        if self._as_built is None or self._as_built[0] != self.weights_fingerprint():
-            return [name for name in changes if self._as_built is None or name in self._as_built[1]]
-        if changes := {name: value for name, value in changes.items() if name in self._as_built[1]}:
-            self.config.update(changes)
-            self.method = method_class(self.config.method).variant(self.config)(self.config)
-            self._connect(self.reader.assistant_tokenizer)
-            self.eval()._calibrate(self._as_built[1])
-        return []
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """The method's weights. The frozen models are never stored."""
+        return self.method.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        result = load_trained_weights(self.method, state_dict, strict, assign)
+        self.is_untrained = False
+        return result
 
     def train(self, mode: bool = True) -> Self:
-        """Set training mode. The language models stay in eval mode, so their dropout stays off."""
+        """Set training mode. The frozen models stay in eval mode, so their dropout stays off."""
         self.training = mode
         for part in self.children():
             if not isinstance(part, PreTrainedModel):
@@ -338,6 +336,10 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             elif part.training:
                 part.eval()
         return self
+
+    @property
+    def projector(self) -> Any:
+        return self.method.projector
 
     @property
     def dtype(self) -> torch.dtype:
@@ -361,10 +363,6 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         wanted = MODEL_CLASSES.get(method, MODEL_CLASSES["softcot"])
         return cls if cls.default_method == wanted.default_method else wanted
 
-    def _register_parts(self) -> None:
-        for name, module in self.method.modules().items():
-            self.add_module(name, module)
-
     def _attach(
         self,
         frozen: list[Frozen],
@@ -377,7 +375,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         for model in models if quantization else ():
             check_int8(model)
         self.frozen, self.tokenizer, self.assistant = {part.role: part for part in frozen}, tokenizer, None
-        device_map = dict.fromkeys(self.method.modules(), _device_name(input_device(models[0])))
+        device_map = {"method": _device_name(input_device(models[0]))}
         for role, model in zip(self.frozen, models, strict=True):
             setattr(self, role, model.requires_grad_(False))
             own = getattr(model, "hf_device_map", None) or {"": _device_name(model.device)}
@@ -391,28 +389,25 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         if self.backbone.can_generate():
             check_embeddings(self.backbone)
         self.config.max_position_embeddings = context_length(self.backbone.config)
-        self._connect(frozen[1].tokenizer() if frozen[1:] else None)
+        self._build_method(frozen[1].tokenizer() if frozen[1:] else None)
         self.config.stores_assistant_tokenizer = any(part.given_tokenizer is not None for part in frozen[1:])
-        self.eval()
 
-    def _connect(self, assistant_tokenizer: PreTrainedTokenizerBase | None) -> None:
-        """Join the method, the tokenizers and the frozen models, as the config says."""
-        config, method = self.config, self.method
-        escaped = configure_tokenizer(self.tokenizer, config, method.num_markers)
-        config.slot_id = self.tokenizer.convert_tokens_to_ids(prompts.SLOT_TOKEN)
+    def _build_method(self, assistant_tokenizer: PreTrainedTokenizerBase | None) -> None:
+        """Make the method and the chat template that the config describes."""
+        config, chosen = self.config, method_class(self.config.method)
+        escaped = configure_tokenizer(self.tokenizer, config, chosen.num_markers)
+        config.slot_id = self.tokenizer.convert_tokens_to_ids(SLOT_TOKEN)
         assistant_config = getattr(self.assistant, "config", None)
         self.reader = QuestionReader(config, self.tokenizer, assistant_tokenizer, assistant_config, escaped)
-        for module in method.modules().values():
-            module.to(input_device(self.backbone))
-        method.quantization = self.quantization
-        method.attach(self.reader, self.backbone, self.assistant)
-        self._register_parts()
-        trained = (name for name, weight in self.named_parameters() if weight.requires_grad)
-        self.tuned_keys = {name for name in trained if name.startswith("tuned.")}
+        self.method = chosen(config, FrozenModels(self.backbone, self.assistant, self.reader, self.quantization))
+        for part in self.method.children():
+            if not isinstance(part, PreTrainedModel):  # a tuned copy lies where the backbone does
+                part.to(input_device(self.backbone))
+        self.eval()
 
-    def _calibrate(self, left_at_default: set[str]) -> None:
-        self.method.calibrate()
-        self._as_built = self.weights_fingerprint(), left_at_default
+    def _drop_outdated_record(self) -> None:
+        if self._recorded_weights not in (None, self.weights_fingerprint()):
+            self.record_training(None)
 
     def _adopt_generation_config(self) -> None:
         """The backbone's, as far as every engine applies it, with the chat template's end of turn as an end token."""
@@ -431,6 +426,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
                 "The trained weights hold NaN or infinity, so they were not saved. Training has diverged: go back to "
                 "an earlier checkpoint, and lower the learning rate."
             )
+        self._drop_outdated_record()
         with saving_to(folder) as staging:
             card = updated_card(folder, self.config, self.weights_fingerprint(), str(folder), tags=tags)
             (staging / CARD_NAME).write_text(card, encoding="utf-8")
@@ -442,6 +438,11 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             if self.training_questions:
                 (staging / QUESTIONS_NAME).write_text("\n".join(sorted(self.training_questions)), encoding="utf-8")
             self.method.save_extra_files(staging)
+
+
+def _load(frozen: list[Frozen], config: SoftCoTConfig, embeddings_only: bool) -> list[PreTrainedModel]:
+    needs_layers = method_class(config.method).tunes_backbone
+    return load_models(frozen, embeddings_only and not needs_layers, takes_encoder=config.projector_init == "probes")
 
 
 def _check_quantization(quantization: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..upstream import optional_file
 
-_FROZEN = ("backbone.", "assistant.", "tuned.")  # of `tuned`, a copy of the backbone, `model.tuned_keys` are stored
 _REMEDY = "Copy or download it again, or load an earlier checkpoint."
 
 
@@ -38,37 +37,16 @@ def all_finite(weights: Iterable[Tensor]) -> bool:
     return bool(torch.stack([weight.isfinite().all().cpu() for weight in weights]).all())
 
 
-def keep_frozen_out(model: nn.Module) -> None:
-    """Leave the frozen models out of `state_dict()`, and ask only for the trained weights in `load_state_dict()`."""
-    model.register_state_dict_post_hook(_drop_frozen)
-    model.register_load_state_dict_pre_hook(_check_trained)
-    model.register_load_state_dict_post_hook(_excuse_frozen)
-
-
-def _drop_frozen(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    for key in [key for key in state if key.startswith(tuple(prefix + name for name in _FROZEN))]:
-        if key.removeprefix(prefix) not in model.tuned_keys:
-            del state[key]
-
-
-def _check_trained(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    own = model.state_dict(prefix=prefix)
-    if kept := model.method.kept_weights():  # `state` is a copy of the caller's
-        for key in [key for key in state if key.startswith(prefix + kept)]:
-            del state[key]
-        state |= {key: weight for key, weight in own.items() if key.startswith(prefix + kept)}
-    # The Trainer loads with strict=False, which would go on with an untrained projector.
-    for key, expected in own.items():
-        if key not in state:
-            raise ValueError(f"The projector's weights lack {key!r}. {_REMEDY}")
-        if state[key].shape != expected.shape:
-            raise ValueError(
-                f"The stored {key!r} has shape {list(state[key].shape)}, and this model's has {list(expected.shape)}: "
-                "it was trained between other models."
-            )
-
-
-def _excuse_frozen(model: nn.Module, result: Any) -> None:
-    result.missing_keys[:] = [
-        key for key in result.missing_keys if not any(f".{name}" in f".{key}" for name in _FROZEN)
-    ]
+def load_trained_weights(method: nn.Module, weights: Mapping[str, Tensor], strict: bool, assign: bool) -> Any:
+    """Load a method's weights. A missing one is always an error, because the Trainer loads with `strict=False`."""
+    try:
+        result = method.load_state_dict(weights, strict=False, assign=assign)
+    except RuntimeError as error:
+        detail = str(error).splitlines()[1].strip()
+        raise ValueError(f"These weights do not fit, so they were trained between other models: {detail}") from error
+    own = method.state_dict()  # which lacks what a tuned copy borrows from the backbone
+    if missing := [name for name in result.missing_keys if name in own]:
+        raise ValueError(f"The projector's weights lack {missing[0]!r}. {_REMEDY}")
+    if strict and result.unexpected_keys:
+        raise ValueError(f"The weights hold {result.unexpected_keys[0]!r}, so they belong to another sort of model.")
+    return result._replace(missing_keys=[])

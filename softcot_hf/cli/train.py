@@ -15,12 +15,12 @@ from ..data.source import DataSource
 from ..methods import Setting
 from ..registry import METHODS
 from ..scoring.marking import function_scorer
-from ..training import ProjectorTrainer, ProjectorTrainingArguments, RecipeOptions, held_out_losses, train_projector
-from ..training.arguments import refuse_sharding
-from ..training.data import commonest_kind, read_validation_rows
-from ..training.recipes import RECIPE_CLASSES, RECIPES
-from ..training.run import pick_recipe
-from ..training.run_folder import begun_settings, refuse_foreign_work
+from ..training import ProjectorTrainer, ProjectorTrainingArguments, train_projector
+from ..training.arguments import TrainingOptions, refuse_sharding
+from ..training.recipes import RECIPES
+from ..training.run_folder import refuse_foreign_work
+from ..training.trainer import held_out_losses
+from ..training.training_rows import commonest_kind, read_validation_rows
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
 
@@ -63,11 +63,11 @@ _REWORDED = {
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--method", choices=list(METHODS), default="softcot", help="What is trained.")
     parser.add_argument(
-        "--recipe", choices=RECIPES, help="What it learns from. grpo is unmeasured. Default: from the data."
+        "--recipe", choices=list(RECIPES), help="What it learns from. grpo is unmeasured. Default: from the data."
     )
     parser.add_argument("--validation-data", help="Rows to validate on. Default: some of --data are held out.")
     parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, at most 200.")
-    parser.add_options(Loading, DataSource, RecipeOptions, ProjectorTrainingArguments)
+    parser.add_options(Loading, DataSource, TrainingOptions, ProjectorTrainingArguments)
     add_prompting(parser, saved=False)
     add_scorer(parser)
     for name in _SETTINGS:
@@ -103,11 +103,11 @@ def train(arguments: Namespace) -> ProjectorTrainer:
         arguments.learning_rate = method.learning_rate
     if missing := [name for name in (*method.roles, "output_dir") if not getattr(arguments, name)]:
         raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
-    args, options = build(ProjectorTrainingArguments, arguments), asdict(build(RecipeOptions, arguments))
+    args, options = build(ProjectorTrainingArguments, arguments), asdict(build(TrainingOptions, arguments))
     refuse_sharding(args)
     with args.main_process_first():
-        refuse_foreign_work(folder := Path(args.output_dir))
-        pick_recipe(check(arguments), method.name, arguments.recipe, begun_settings(folder))
+        refuse_foreign_work(Path(args.output_dir))
+        check(arguments)
     given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
     set_seed(args.seed)
     model = build(Loading, arguments).new(method=method.name, **given, **prompting(arguments))
@@ -120,7 +120,7 @@ def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> No
     defaults = {method: setting.default for method, setting in by_method.items() if setting.default is not None}
     by_recipe = [
         f"; {recipe.model_settings[name]!r} with the recipe {recipe.name}"
-        for recipe in RECIPE_CLASSES.values()
+        for recipe in RECIPES.values()
         if name in recipe.model_settings
     ]
     scope = f" For {', '.join(by_method)}." if len(by_method) <= len(METHODS) / 2 else ""
@@ -146,7 +146,7 @@ def _report(trainer: ProjectorTrainer, facts: dict[str, Any], scorer: str | None
         f"\nTrained for {trainer.state.global_step} steps{each} by {facts['recipe']}, drawing on {facts['rows']} rows."
     )
     if "usable_rows" in facts:
-        print(f"{facts['usable_rows']} of them {RECIPE_CLASSES[facts['recipe']].usable}.")
+        print(f"{facts['usable_rows']} of them {RECIPES[facts['recipe']].usable}.")
     if "own_chain_rows" in facts:
         print(
             f"{facts['equation_rows']} taught their equations, and {facts['own_chain_rows']} the backbone's own chain."

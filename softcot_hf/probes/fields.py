@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from ..configuration_softcot import SoftCoTConfig
-from .personal import is_contact, surely_personal
 
 # What leads to a value: an object's key, a fixed position in a list, or None for any item of a list.
 Path = tuple[str | int | None, ...]
@@ -61,23 +59,7 @@ def last_key(path: Path) -> str:
 
 def read_fields(config: SoftCoTConfig) -> list[Field]:
     stored = config.sketch_fields or []
-    fields = [replace(Field(**own), path=tuple(own["path"]), values=tuple(own["values"])) for own in stored]
-    return fields if all("is_personal" in own for own in stored) else _upgraded(fields)
-
-
-def _upgraded(fields: Sequence[Field]) -> list[Field]:
-    """Fields of format 1, with what can be told without their rows: each list's anchor, and what is personal."""
-    upgraded, anchored = [], set()
-    for field in fields:
-        items = list_of(field.path)
-        is_in_item = field.path.count(None) == 1 and field.path != items
-        if is_anchor := field.probe == "span" and is_in_item and items not in anchored:
-            anchored.add(items)
-        texts = [str(json.loads(value)) for value in field.values if value not in (*CONSTANTS, OPEN_VALUE)]
-        key = last_key(field.path)  # a label has none
-        is_personal = bool(key and surely_personal(key, texts)) or any(is_contact(str(own)) for own in field.path)
-        upgraded.append(replace(field, is_anchor=is_anchor, is_personal=is_personal))
-    return upgraded
+    return [replace(Field(**own), path=tuple(own["path"]), values=tuple(own["values"])) for own in stored]
 
 
 def stored_value_fields(config: SoftCoTConfig) -> list[str]:

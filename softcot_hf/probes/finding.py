@@ -10,9 +10,9 @@ from itertools import pairwise
 from statistics import median_low
 from typing import Any, NamedTuple, TypeVar
 
+from ..data.personal import are_names, is_contact, personal_if_quoted
 from .fields import CONSTANTS, OPEN, OPEN_VALUE, Field, Path, last_key, list_of
 from .gold import Gold, Part
-from .personal import are_names, is_contact, personal_if_quoted
 from .spans import as_json, copied, gap, is_plain, locate
 
 Item = TypeVar("Item", bound=Hashable)

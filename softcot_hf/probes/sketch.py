@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from ..data.personal import is_contact
 from .fields import CONSTANTS, OPEN_VALUE, Field, Found, Span, list_of
-from .personal import is_contact
 from .spans import as_json, gap, occurrences
 
 _Position = tuple[int, int]  # in a list: 0 or else the number of the field that appends the value, and an index

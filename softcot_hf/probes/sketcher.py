@@ -39,6 +39,7 @@ class Sketcher(nn.ModuleDict):
         needed = {field.probe for field in fields}
         super().__init__({probe.name: probe(fields, width) for probe in PROBES if probe.name in needed})
         self.fields = fields
+        self.register_load_state_dict_pre_hook(_keep_own_weights)
 
     @property
     def probes(self) -> dict[str, Probe]:
@@ -130,3 +131,11 @@ class Sketcher(nn.ModuleDict):
         for probe in self.probes.values():
             probe(inputs[probe.source], row, found)
         return sketch(self.fields, found, row.text)
+
+
+def _keep_own_weights(sketcher: Sketcher, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A checkpoint's probes may be for other fields, or the same in another order, and no step changes them."""
+    if sketcher.has_weights:
+        for name in [name for name in state if name.startswith(prefix)]:
+            del state[name]  # `state` is a copy of the caller's
+        state |= sketcher.state_dict(prefix=prefix)

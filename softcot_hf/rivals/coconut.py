@@ -16,12 +16,10 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.loss import checkpointed_layers
-from ..methods import NUM_THOUGHTS, Question, Setting, ThoughtMethod
-from ..projectors import Vectors
+from ..methods import NUM_THOUGHTS, FrozenModels, Question, Setting, Vectors
 from ..prompting.examples import IGNORED, unpadded
-from ..prompting.reader import QuestionReader
-from ..upstream import with_cache
-from .lora import tuned_copy
+from ..upstream import embed_tokens, with_cache
+from .lora import TunedMethod
 
 _LARGEST_TUNED_WHOLE = 130_000_000  # parameters; GPT-2 has 124 million
 _MARKER_PACE = 0.002  # about that of an ordinary embedding
@@ -45,34 +43,27 @@ class _Reading:
         )
 
 
-class Coconut(ThoughtMethod):
-    name, order = "coconut", 2
+class Coconut(TunedMethod):
+    name = "coconut"
     description = "# Coconut model\n\nThe backbone was tuned to read its own hidden states as thoughts."
-    parts = ("markers", "tuned")
     settings: ClassVar = {
         "num_thoughts": replace(NUM_THOUGHTS, default=6),
         "thoughts_per_step": Setting(2, int, "Thoughts for each line of the rationale.", minimum=1),
         "lora_rank": Setting(None, int, "0 tunes every weight, the default up to GPT-2's size.", minimum=0),
     }
-    learning_rate = 1e-4
-    tunes_backbone = has_curriculum = True
-    needs_slots = False  # the first stage has none
+    has_curriculum = True  # whose first stage has no slots
     num_markers = 2
 
-    def __init__(self, config: SoftCoTConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__(config, frozen)
+        if config.lora_rank is None:
+            config.lora_rank = 16 if frozen.backbone.num_parameters() > _LARGEST_TUNED_WHOLE else 0
         assert config.hidden_size
         self.markers = Vectors(self.num_markers, config.hidden_size, _MARKER_PACE)
+        self.copy_backbone()
 
-    def attach(self, reader: QuestionReader, backbone: PreTrainedModel, assistant: PreTrainedModel | None) -> None:
-        if self.config.lora_rank is None:
-            self.config.lora_rank = 16 if backbone.num_parameters() > _LARGEST_TUNED_WHOLE else 0
-        self.tuned = tuned_copy(backbone, self.config.lora_rank)
-        super().attach(reader, self.tuned, assistant)
-
-    @torch.no_grad()
     def calibrate(self) -> None:
-        self.markers.calibrate(self.pause(), self.ordinary_embeddings())
+        self.markers.calibrate(self.frozen.pause(), self.frozen.embedding_size())
 
     def curriculum(self, answer: str | None, rationale: str | None) -> list[tuple[int | None, str | None]]:
         count, per_step = self.config.num_thoughts, self.config.thoughts_per_step or 1
@@ -93,16 +84,16 @@ class Coconut(ThoughtMethod):
         """What fills the `count` slots after each row, and the reading so far, which lacks the last two."""
         if count <= self.num_markers:
             raise ValueError(f"Coconut needs a slot for each marker and each thought, and this prompt has {count}.")
-        assert self.config.slot_id is not None
-        ids, mask = _padded([[*row, self.config.slot_id] for row in rows], "left")
+        ids, mask = _padded([[*row, 0] for row in rows], "left")  # the start marker takes the last place
         start, end = self.markers().to(self.tuned.dtype)[:, None, None].expand(-1, len(rows), 1, -1)
         body, reading = self.tuned.base_model, _Reading(self.tuned, len(rows))
-        thoughts = [reading.read(body, self.embed(ids, start, mask), mask).last_hidden_state[:, -1:].to(start)]
+        embeds = torch.cat([embed_tokens(self.tuned, ids[:, :-1]), start], 1)
+        thoughts = [reading.read(body, embeds, mask).last_hidden_state[:, -1:].to(start)]
         while len(thoughts) < count - self.num_markers:
             thoughts.append(reading.read(body, thoughts[-1]).last_hidden_state.to(start))
         return torch.cat([start, *thoughts, end], 1), reading
 
-    def method_loss(
+    def fast_loss(
         self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: int, num_items_in_batch: Tensor | int | None
     ) -> Tensor | None:
         """Go on from the cache that made the thoughts, so that the question is read once."""
@@ -118,7 +109,8 @@ class Coconut(ThoughtMethod):
             _padded([row[first + count - 2 :] for row, first in zip(table, firsts, strict=True)], "right", fill)
             for table, fill in ((rows, 0), (targets, IGNORED))
         )
-        logits = reading.read(self.tuned, self.embed(ids, thoughts[:, -2:], mask), mask).logits[:, :-1]
+        embeds = torch.cat([thoughts[:, -2:], embed_tokens(self.tuned, ids[:, 2:])], 1)
+        logits = reading.read(self.tuned, embeds, mask).logits[:, :-1]
         labels = labels[:, 1:].to(logits.device)
         total = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
         items = (labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch

@@ -7,31 +7,20 @@ import torch
 from torch import Tensor
 
 from ..configuration_softcot import SoftCoTConfig
-from ..methods import NUM_THOUGHTS, THOUGHT_POSITION, Question, ThoughtMethod
-from ..projectors import Vectors
+from ..methods import NUM_THOUGHTS, THOUGHT_POSITION, FrozenModels, Method, Question, Vectors
 
 
-class PromptTuning(ThoughtMethod):
+class PromptTuning(Method):
     """The vectors start and learn as a scaled projector's bias does, so the assistant is all that it lacks."""
 
-    name, order = "prompt-tuning", 4
+    name = "prompt-tuning"
     description = "# Tuned prompt\n\nThe same learned vectors follow every question."
-    parts = ("prompt",)
     settings: ClassVar = {"num_thoughts": NUM_THOUGHTS, "thought_position": THOUGHT_POSITION}
 
-    def __init__(self, config: SoftCoTConfig) -> None:
-        super().__init__(config)
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__(config, frozen)
         assert config.hidden_size
         self.prompt = Vectors(config.num_thoughts, config.hidden_size)
-
-    @torch.no_grad()
-    def calibrate(self) -> None:
-        self.prompt.calibrate(self.pause(), self.ordinary_embeddings())
-
-    @torch.no_grad()
-    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
-        if thoughts is not None:
-            self.prompt.weight.copy_(thoughts.to(self.prompt.gain).mean(0) / self.prompt.gain)
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         self.check(questions[0], count)
@@ -40,3 +29,11 @@ class PromptTuning(ThoughtMethod):
     def check(self, question: Question, count: int) -> None:
         if count != len(self.prompt.weight):
             raise ValueError(f"This prompt has {len(self.prompt.weight)} vectors, so it cannot fill {count} slots.")
+
+    def calibrate(self) -> None:
+        self.prompt.calibrate(self.frozen.pause(), self.frozen.embedding_size())
+
+    @torch.no_grad()
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
+        if thoughts is not None:
+            self.prompt.weight.copy_(thoughts.to(self.prompt.gain).mean(0) / self.prompt.gain)

@@ -9,77 +9,82 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine import check_embeddings
-from ..methods import Question, Setting
-from ..projectors import DESCRIPTION, AssistedMethod, Vectors
+from ..methods import FrozenModels, ProjectorMethod, Question, Setting, Vectors
+from ..projectors import PROJECTORS, ScaledProjector
 from ..prompting.examples import IGNORED
-from ..prompting.reader import QuestionReader
-from ..prompting.texts import NEUTRAL_TEXT
+from ..prompting.texts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
 from ..upstream import embed_tokens, input_device, with_cache
 
 _PLACEHOLDER_PACE = 0.1  # slower than the projector, which has to keep up with the states that they give
 _TEMPERATURE = 0.1
 
 
-class SoftCoTPlusPlus(AssistedMethod):
-    name, order = "softcot++", 1
+class SoftCoTPlusPlus(ProjectorMethod):
+    name = "softcot++"
     description = (
-        f"# SoftCoT++ projector\n\n{DESCRIPTION} Learned placeholders give several sets of thoughts, and "
-        "`model.solve` spreads its chains over them."
+        "# SoftCoT++ projector\n\nA frozen assistant reads the question, this projector turns its hidden states into "
+        "several sets of soft thoughts, and a frozen backbone reasons from them "
+        "([Xu et al., 2025](https://arxiv.org/abs/2505.11484)). `model.solve` spreads its chains over the sets."
     )
-    parts = ("projector", "placeholders")
-    settings: ClassVar = AssistedMethod.settings | {
+    settings: ClassVar = ProjectorMethod.settings | {
         "num_sets": Setting(4, int, "The number of sets of thoughts for one question.", minimum=2),
         "contrastive_weight": Setting(0.1, float, "Weight of the contrastive loss.", minimum=0),
     }
 
-    def __init__(self, config: SoftCoTConfig) -> None:
-        super().__init__(config)
-        assert config.assistant_hidden_size
-        self.placeholders = Vectors(config.num_sets, config.assistant_hidden_size, _PLACEHOLDER_PACE)
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__(config, frozen)
+        check_embeddings(frozen.assistant)  # which reads its placeholders as embeddings
+        self.projector = PROJECTORS[config.projector_init](config, frozen)
+        self.placeholders = Vectors(config.num_sets, self.projector.in_features, _PLACEHOLDER_PACE)
 
-    def attach(self, reader: QuestionReader, backbone: PreTrainedModel, assistant: PreTrainedModel | None) -> None:
-        super().attach(reader, backbone, assistant)
-        check_embeddings(self.assistant)  # which reads its placeholders as embeddings
+    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
+        states = self.read(questions, count)
+        with torch.autocast(states.device.type, enabled=False):
+            return self.projector(states)
 
-    def states(self, questions: Sequence[str], count: int) -> Tensor:
-        return torch.stack([self._sets(question, count) for question in questions])
+    def read(self, questions: Sequence[Question], count: int) -> Tensor:
+        """The assistant's states, `[len(questions), sets, count, assistant hidden]`."""
+        return torch.stack([self._sets(question.text, count) for question in questions]).to(self.projector.weight)
 
     def _sets(self, question: str, count: int) -> Tensor:
         """Set k adds learned vector k to each placeholder's embedding.
 
         The question is read once, with no gradients, and the K sets go on from it in one batch.
         """
-        ids = torch.tensor([self.reader.assistant_ids(question, count)], device=input_device(self.assistant))
-        body, cache, learned = (
-            self.assistant.base_model,
-            DynamicCache(config=self.assistant.config),
-            self.placeholders(),
-        )
+        assistant, learned = self.frozen.assistant, self.placeholders()
+        ids = torch.tensor([self.frozen.reader.assistant_ids(question, count)], device=input_device(assistant))
+        body, cache = assistant.base_model, DynamicCache(config=assistant.config)
         with torch.autocast(ids.device.type, enabled=False):
             with torch.no_grad():
                 body(input_ids=ids[:, :-count], **with_cache(body, cache))
             cache.batch_repeat_interleave(len(learned))
-            words = embed_tokens(self.assistant, ids[:, -count:])
+            words = embed_tokens(assistant, ids[:, -count:])
             return body(inputs_embeds=words + learned[:, None].to(words), **with_cache(body, cache)).last_hidden_state
 
     @torch.no_grad()
     def calibrate(self) -> None:
         """The learned vectors start at random, as large as the assistant's own embeddings."""
-        words = embed_tokens(self.assistant, torch.tensor(self.reader.assistant_ids(NEUTRAL_TEXT, 0))).float().cpu()
-        self.placeholders.calibrate(torch.randn(self.placeholders.weight.shape) * words.square().mean().sqrt(), words)
-        super().calibrate()
+        ids = torch.tensor(self.frozen.reader.assistant_ids(NEUTRAL_TEXT, 0))
+        size = embed_tokens(self.frozen.assistant, ids).float().square().mean().sqrt().cpu()
+        self.placeholders.calibrate(torch.randn(self.placeholders.weight.shape) * size, size)
+        if isinstance(self.projector, ScaledProjector):
+            states = self._read_texts(CALIBRATION_QUESTIONS)
+            self.projector.calibrate(states)
+            self.projector.regress(states, self._parted(None, len(states)))
 
-    def start_at(self, states: Tensor, thoughts: Tensor | None) -> None:
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
+        super().fit_start(questions, self._parted(thoughts, len(questions)))
+
+    def _parted(self, thoughts: Tensor | None, questions: int) -> Tensor:
         """Each set starts in a random direction from `thoughts`. Between equal sets, the loss would have no slope."""
-        pause, (questions, sets, count, _) = self.pause().float().cpu(), states.shape
-        size = self.ordinary_embeddings().float().square().mean().sqrt().cpu()
-        directions = size * torch.randn(sets, 1, pause.shape[-1], generator=torch.Generator().manual_seed(0))
-        shared = pause.expand(questions, count, -1) if thoughts is None else thoughts.cpu()
-        super().start_at(states, shared[:, None] + directions)
+        pause, seeded = self.frozen.pause().cpu(), torch.Generator().manual_seed(0)
+        directions = torch.randn(self.config.num_sets, 1, len(pause), generator=seeded)
+        shared = pause.expand(questions, self.config.num_thoughts, -1) if thoughts is None else thoughts.cpu()
+        return shared[:, None] + self.frozen.embedding_size().cpu() * directions
 
     def training_thoughts(
         self, questions: Sequence[Question], count: int, labels: Tensor | None, num_items_in_batch: Tensor | int | None

@@ -1,9 +1,9 @@
-"""The options of a training run that every recipe shares."""
+"""The options of a training run."""
 
 import os
-from dataclasses import dataclass
-from math import inf
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from math import ceil, inf
+from typing import Any, Literal, Self
 
 import torch
 from transformers import TrainingArguments
@@ -61,8 +61,8 @@ class ProjectorTrainingArguments(TrainingArguments):
 
 
 @dataclass
-class RunOptions:
-    """How chains are written for sampling and validation, which weights are kept, and how much is trained."""
+class TrainingOptions:
+    """The options of `train_projector`, and the flags of `softcot train`, beside the Trainer's."""
 
     select_by: Literal["accuracy", "last"] = option(
         "accuracy", "Keep the weights with the best validation accuracy, or the last ones."
@@ -77,17 +77,51 @@ class RunOptions:
     repetition_penalty: float | None = option(None, "Validate and store the model with this penalty. Default: none.")
     keep_worse: bool = option(False, "Save and push the model even if validation finds it worse than zero-shot.")
 
+    # Each of these is for the recipes that its help names.
+    num_samples: int = option(4, "Chains sampled for each question (self-distill, grpo).")
+    temperature: float = option(0.7, "Sampling temperature (self-distill).")
+    keep: Literal["shortest", "all"] = option("shortest", "Which of a question's right chains to learn (self-distill).")
+    rounds: int = option(1, "Rounds of sampling and training. Later ones sample from the trained model (self-distill).")
+    samples_dir: str | None = option(
+        None, "A folder in which runs share the bare backbone's samples (equations, self-distill)."
+    )
+    general_share: float = option(0.06, "Built-in general questions for each row, against forgetting (equations).")
+    own_chains: int | None = option(
+        None, "Chains sampled for each row that two equations do not solve, or 0 (equations). Default: 4."
+    )
+    length_penalty: float = option(0.0, "The share of its reward that a chain of --max-new-tokens loses (grpo).")
+
     def __post_init__(self) -> None:
-        require_positive(self, "max_new_tokens", "batch_size", "max_rows")
-        if self.train_minutes is not None and not 0 < self.train_minutes < inf:
-            raise ValueError(f"train_minutes must be a number above 0, not {self.train_minutes}.")
-        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < inf:
-            raise ValueError(f"repetition_penalty must be a number above 0, not {self.repetition_penalty}.")
-        if self.select_by not in ("accuracy", "last"):
-            raise ValueError(f"select_by must be accuracy or last, not {self.select_by!r}.")
+        require_positive(self, "max_new_tokens", "batch_size", "max_rows", "num_samples", "rounds")
+        for name in ("train_minutes", "repetition_penalty", "temperature"):
+            if (value := getattr(self, name)) is not None and not 0 < value < inf:
+                raise ValueError(f"{name} must be a number above 0, not {value}.")
+        for name in ("general_share", "length_penalty"):
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise ValueError(f"{name} must be at least 0 and below 1, not {value}.")
+        for name, choices in {"select_by": ("accuracy", "last"), "keep": ("shortest", "all")}.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
+        if (self.own_chains or 0) < 0:
+            raise ValueError(f"own_chains must be at least 0, not {self.own_chains}.")
+
+    @classmethod
+    def from_keywords(cls, options: dict[str, Any]) -> Self:
+        if unknown := options.keys() - {field.name for field in fields(cls)}:
+            raise TypeError(f"No recipe has the option {min(unknown)!r}.")
+        return cls(**options)
 
     def decoding(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "batch_size", "engine", "base_url")}
+
+
+def rows_per_step(args: TrainingArguments) -> int:
+    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def count_steps(args: TrainingArguments, examples: int) -> int:
+    """The steps of one stage."""
+    return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * ceil(examples / rows_per_step(args)))
 
 
 def refuse_sharding(args: TrainingArguments) -> None:

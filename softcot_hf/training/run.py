@@ -1,55 +1,41 @@
 """One training run, from the rows to the saved model and its verdict."""
 
 import copy
+import shutil
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils.memory import clear_device_cache
 from transformers import GenerationConfig, TrainingArguments
 
 from ..checkpoints.hub import prepare_repo, repo_name
 from ..checkpoints.model_folder import holds_our_model, stored_questions
-from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
 from ..data.splits import row_key, sample_rows
-from ..engine.samples import wait_for_everyone
 from ..engine.solver import Solver
 from ..evaluation.evaluate import prompt_settings
 from ..evaluation.preview import show_first_row
-from ..migrations_rows import rows_of_stored_run
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED
 from ..prompting.template import decode
-from ..results import sole_run
-from ..scoring.marking import Marking, UserScorer, as_labels
+from ..scoring.marking import Marking, UserScorer
 from ..upstream import use_one_gpu
-from .arguments import SKETCH_STEPS, RunOptions, refuse_sharding
-from .clock import Clock, count_steps
-from .data import Rows, commonest_kind, hold_some_out, read_validation_rows, tokenize_rows, without_validation_questions
-from .probes import choose_projector, sketches_whole_reply, start_probes
-from .recipes import Recipe, choose_recipe, recipe_class, recipe_settings, split_options
-from .recipes.gold import Gold
-from .run_folder import (
-    begun_settings,
-    find_checkpoint,
-    has_other_rows,
-    keep_as_checkpoint,
-    refuse_foreign_work,
-    running_in,
-    trains_again,
-)
+from .arguments import SKETCH_STEPS, TrainingOptions, count_steps, refuse_sharding, rows_per_step
+from .plan import Plan, make_plan, sketches_whole_reply
+from .recipes import Recipe, recipe_class
+from .recipes.equations import OWN_CHAINS
+from .run_folder import RunFolder, keep_as_checkpoint, last_checkpoint, train_from
 from .sampling import Sampler
-from .stages import run_stages, stage_folders
-from .states import read_ahead, worth_reading
-from .time_limit import TimeLimit, training_seconds
-from .trainer import DivergedError, ProjectorTrainer, held_out_losses
-from .validation import Validation, WorseThanZeroShotError
+from .time_limit import TimeLimit, estimate_seconds, training_seconds
+from .trainer import CachePrompts, DivergedError, ProjectorTrainer, held_out_losses
+from .training_rows import Rows, commonest_kind, read_validation_rows, split_rows, tokenize_rows
+from .validation import Validation
 
-_FIRST_KINDS = ("number", "choice", "yes_no", "text")  # all that a run which records no fingerprint can have begun with
 # A run is the same run if these agree. The others, such as logging, may change when it is resumed.
 _CONFIG_SETTINGS = (
     *("backbone_name_or_path", "assistant_name_or_path", "num_thoughts", "projector_init"),
@@ -99,93 +85,36 @@ def train_projector(
     Returns:
         The last stage's Trainer, which has its logs.
     """
-    args, folder, source = copy.copy(args), Path(args.output_dir), as_source(data)
-    use_one_gpu(args)
-    refuse_sharding(args)
-    with args.main_process_first():
-        refuse_foreign_work(folder)
-        begun = begun_settings(folder)
-    chosen, progress = split_options(options), not args.disable_tqdm and args.should_log
-    rows, most_rows = _read_rows(source, model, begun, scorer is not None), chosen[RunOptions].max_rows
-    if is_again := trains_again(folder, sample_rows(rows, most_rows), model.config, args):
-        begun, rows = {}, _read_rows(source, model, {}, scorer is not None)
-    has_encoder = model.assistant is not None and not model.assistant.can_generate()
-    name, reason = pick_recipe(rows, model.config.method, recipe, begun, has_encoder)
-    _fit_model_to_recipe(model, name, begun, args)
+    args, source, chosen = copy.copy(args), as_source(data), TrainingOptions.from_keywords(options)
+    _check_arguments(model, args)
 
-    kind, given = commonest_kind(rows), []
+    # Read the rows, and see whether the folder holds a run that this one goes on with.
+    folder = RunFolder(args)
+    all_rows = folder.read_rows(source, model.config, scorer is not None, chosen.max_rows)
+    rows, given = sample_rows(all_rows, chosen.max_rows), []
     if validation_data is not None:
-        given = read_validation_rows(validation_data, source, kind, scorer is not None)[:validation_rows]
-    marking = Marking([*rows, *given], model.config.labels or (), scorer)
-    model.config.kind, model.config.labels = kind, marking.labels
-    rows = sample_rows(rows, most_rows)
-    projector = choose_projector(model, rows, name, begun)
-    minutes = chosen[RunOptions].train_minutes
-    fitting = tokenize_rows(model, rows, progress)
-    if given:
-        held = tokenize_rows(model, given, progress)
-        trained = without_validation_questions(fitting, held)
-    else:
-        trained, held = hold_some_out(fitting, validation_rows, args)
-    if not held.rows:
-        if args.load_best_model_at_end:
-            raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")
-        args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
+        given = read_validation_rows(validation_data, source, commonest_kind(all_rows), scorer is not None)
+        given = given[:validation_rows]
+    marking = Marking([*all_rows, *given], model.config.labels or (), scorer)
 
-    if not minutes and getattr(args, "has_default_length", False) and sketches_whole_reply(model, trained.rows):
+    # Decide what is trained, and fill in what the model was not given.
+    plan = make_plan(model, rows, marking.labels, recipe, folder.saved_choices)
+    plan.apply(model)
+    if chosen.own_chains is None:
+        chosen = replace(chosen, own_chains=folder.saved_choices.get("own_chains", OWN_CHAINS))
+
+    # Tokenize, and hold some rows out.
+    sampler = Sampler(model, marking, chosen, progress=not args.disable_tqdm and args.should_log)
+    fitting = tokenize_rows(model, rows, sampler.progress)
+    held = tokenize_rows(model, given, sampler.progress) if given else None
+    trained, held = split_rows(fitting, held, validation_rows, args)
+    has_default_length = getattr(args, "has_default_length", False) and not chosen.train_minutes
+    if has_default_length and sketches_whole_reply(model, trained.rows):
         args.max_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
 
-    sampler, cls = Sampler(model, source.name, marking, chosen[RunOptions], progress), recipe_class(name)
-    earlier = {key: value for key, value in cls.earlier_options.items() if begun and key not in begun}
-    clock = Clock(progress and not minutes)
-    plan = cls(sampler, trained.rows, trained.examples, args, replace(chosen[cls.Options], **earlier), clock)
-    own = {key: (asdict(sampler.options) | asdict(plan.options))[key] for key in plan.settings if key not in earlier}
-    settings = {"data": rows_fingerprint(fitting.rows), "recipe": name, "rows": len(trained.rows), **own}
-    settings |= _run_settings(model, args, marking, given, begun)
-    if (penalty := sampler.options.repetition_penalty) is not None:
-        settings["repetition_penalty"] = penalty
-    if minutes:
-        settings["train_minutes"] = minutes
-        if args.world_size > 1 or plan.workload().stages > 1:
-            raise ValueError("train_minutes needs one process and one stage or round. Use max_steps in its place.")
-    validation = None
-    if sampler.options.select_by == "accuracy" and args.eval_strategy != "no":
-        validation = Validation(sampler, held.rows, folder, settings, plan.clock)
-
-    stages = stage_folders(folder, plan.workload().stages)
-    checkpoint = None if is_again else find_checkpoint(folder, stages, settings, args)
-    if checkpoint and stages[1:] and has_other_rows(folder, rows):
-        raise ValueError("A run of several stages or rounds cannot go on with other rows. Choose another --output-dir.")
-    if checkpoint:
-        model.training_questions |= stored_questions(checkpoint)
-        model.generation_config = GenerationConfig.from_pretrained(checkpoint)
-    if penalty:
-        model.generation_config.repetition_penalty = penalty
-    # What the engine or the Hub would refuse shows now, and not after hours of training.
-    if sampler.options.base_url:
-        Solver(model, **sampler.options.decoding())
-    if args.push_to_hub and args.process_index == 0:
-        prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token)
-
-    wait_for_everyone()  # each process has read the folder as it was
-    with ExitStack() as stack:
-        if args.should_save:
-            stack.enter_context(sole_run(folder))
-            stack.enter_context(running_in(folder, settings, rows, checkpoint))
-        wait_for_everyone()
-        limit = TimeLimit(60 * minutes, folder) if minutes else None
-        if is_again and args.should_log:
-            print(f"The rows have changed, so this trains again. {folder} keeps its model until the new one is whole.")
-        if args.should_log:
-            print(f"Training by the recipe {name}, because {reason}.", *filter(None, [projector]), sep="\n", flush=True)
-        if progress:
-            _show_first_row(plan)
-        _prepare(plan, validation, limit, resuming=bool(checkpoint))
-        model.training_questions |= set(map(row_key, trained.rows))
-        facts = {"data": source.name, "recipe": name, "rows": len(trained.rows), "held_out_rows": len(held.rows), **own}
-        extra = {"stages": len(stages) > 1 and len(stages), "scorer": marking.settings()["scorer"]}
-        model.config.training = facts | {key: value for key, value in extra.items() if value}
-        return _train_and_save(plan, stages, checkpoint, held, validation, limit)
+    run = Run(plan, recipe_class(plan.recipe)(sampler, trained, args), held, folder)
+    hashes = {"data": rows_fingerprint(fitting.rows), "validation_data": rows_fingerprint(given) if given else None}
+    return run.train(source.name, hashes | run.settings())
 
 
 def _with_recipe(recipe: str) -> Callable[..., ProjectorTrainer]:
@@ -200,39 +129,174 @@ train_self_distill = _with_recipe("self-distill")
 train_grpo = _with_recipe("grpo")
 
 
-def pick_recipe(
-    rows: Sequence[Row], method: str, asked: str | None, begun: dict[str, Any], has_encoder: bool = False
-) -> tuple[str, str]:
-    """The recipe's name, and the reason for it."""
-    if asked:
-        return recipe_class(asked).name, "it was asked for"
-    if begun:
-        return begun["recipe"], "the run in this folder began with it"
-    if has_encoder and all(row["answer"] for row in rows) and commonest_kind(rows) in ("yes_no", "choice"):
-        return Gold.name, "the assistant is an encoder, whose probes choose among the answers"
-    return choose_recipe(rows, method)
+@dataclass
+class Run:
+    """Trains a recipe's stages one after another, each with a new `Trainer`, and delivers the best weights."""
+
+    plan: Plan
+    recipe: Recipe
+    held_out: Rows
+    folder: RunFolder
+
+    def __post_init__(self) -> None:
+        self.model, self.args, self.sampler = self.recipe.model, self.recipe.args, self.recipe.sampler
+        self.options, self.stages = self.sampler.options, self.folder.stage_folders(self.recipe.stages)
+        validates = self.options.select_by == "accuracy" and self.args.eval_strategy != "no"
+        self.validation = Validation(self.sampler, self.held_out.rows, self.folder.path) if validates else None
+        if self.options.train_minutes and (self.args.world_size > 1 or self.recipe.stages > 1):
+            raise ValueError("train_minutes needs one process and one stage or round. Use max_steps in its place.")
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides what is learned, apart from the data."""
+        model, options = self.model, self.options
+        own = [name for name, setting in model.method.settings.items() if setting.help]
+        return {
+            **{"recipe": self.recipe.name, "rows": len(self.recipe.rows), **self.recipe.settings()},
+            **{name: getattr(model.config, name) for name in (*_CONFIG_SETTINGS, *own)},
+            **{name: getattr(self.args, name) for name in _TRAINER_SETTINGS},
+            **{f"{role}_fingerprint": part.fingerprint for role, part in model.frozen.items()},
+            **{"scorer": self.sampler.marking.settings()["scorer"], "quantization": model.quantization},
+            **{"train_minutes": options.train_minutes, "repetition_penalty": options.repetition_penalty},
+            **prompt_settings(model),
+        }
+
+    def train(self, data_name: str, settings: dict[str, Any]) -> ProjectorTrainer:
+        checkpoint = self.folder.find_checkpoint(self.stages, settings)
+        self._check_before_writing(checkpoint)
+        facts = {"data": data_name, "recipe": self.recipe.name, "rows": len(self.recipe.rows)}
+        facts |= {"held_out_rows": len(self.held_out.rows), **self.recipe.settings()}
+        optional = {"stages": self.recipe.stages if self.stages[1:] else None, "scorer": settings["scorer"]}
+        facts |= {name: fact for name, fact in optional.items() if fact}
+
+        with self.folder.running(settings, checkpoint):
+            minutes = self.options.train_minutes
+            limit = TimeLimit(60 * minutes, self.folder.path) if minutes else None
+            self._announce()
+            self._prepare_weights(resuming=bool(checkpoint))
+            try:
+                trainer, kept_step = self._train_stages(facts, checkpoint, limit)
+            except DivergedError as error:
+                folder = self.folder.path / "_diverged" if holds_our_model(self.folder.path) else self.folder.path
+                self.model.eval().record_training(facts | {"stopped": str(error)})
+                self.model.save_pretrained(folder, is_main_process=self.args.should_save)
+                raise DivergedError(f"{error} They are in {folder}.") from None
+            self._deliver(trainer, kept_step)
+        return trainer
+
+    def _check_before_writing(self, checkpoint: str | None) -> None:
+        """What the engine or the Hub would refuse shows now, and not after hours of training."""
+        model, args = self.model, self.args
+        if checkpoint:
+            model.training_questions |= stored_questions(checkpoint)
+            model.generation_config = GenerationConfig.from_pretrained(checkpoint)
+        if self.options.repetition_penalty:
+            model.generation_config.repetition_penalty = self.options.repetition_penalty
+        if self.options.base_url:
+            Solver(model, **self.options.decoding())
+        if args.push_to_hub and args.process_index == 0:
+            prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token)
+
+    def _announce(self) -> None:
+        if not hasattr(self.model, "hf_device_map"):
+            self.model.to(self.args.device)  # as the Trainer will, too late for the assistant's pass and the sampling
+        if self.args.should_log:
+            if self.folder.trains_again:
+                print(f"The rows have changed, so this trains again. {self.folder.path} keeps its model until then.")
+            print(self.plan.describe(self.model), flush=True)
+        if not self.sampler.progress:
+            return
+        reply = [token for token in self.recipe.examples[0][0]["labels"][:-1] if token != IGNORED]
+        shown = decode(self.model.tokenizer, reply) if self.recipe.imitates_gold else None
+        show_first_row(self.model, self.recipe.rows[0], None, shown)
+        if not self.options.train_minutes:
+            validated = len(self.held_out.rows) if self.validation else 0
+            seconds = estimate_seconds(self.model, self.args, self.recipe.workload(), validated, self.options)
+            if minutes := round(seconds / 60):
+                print(f"The whole run should take roughly {minutes} min. To set a time, give --train-minutes.")
+
+    def _prepare_weights(self, resuming: bool) -> None:
+        """Have the assistant read the questions, fit any probes, and choose the first weights."""
+        model, args, questions = self.model, self.args, self.recipe.questions()
+        starts_afresh = model.is_untrained and not resuming
+        # A short run would read more questions than it trains on.
+        rows_read = count_steps(args, len(questions)) * rows_per_step(args)
+        is_long = not self.options.train_minutes and rows_read >= len(questions)
+        ahead = [row["question"] for row in self.held_out.rows] if self.validation else []
+        ahead += questions if is_long or model.config.projector_init == "fitted" else []
+        count = model.config.num_thoughts
+        model.method.read_ahead(list(map(model.reader.as_in_prompt, ahead)), count, self.sampler.progress)
+        right = self.plan.fit_probes(model, self.recipe.rows, self.sampler.progress)
+        if right is not None and args.should_log:
+            print(f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly.")
+        if starts_afresh:
+            self.recipe.start()
+        model.training_questions |= set(map(row_key, self.recipe.rows))
+
+    def _train_stages(
+        self, facts: dict[str, Any], checkpoint: str | None, limit: TimeLimit | None
+    ) -> tuple[ProjectorTrainer, int]:
+        """Gives the last stage's Trainer, and the step of the weights that the model is left with."""
+        recipe, args, stages, last = self.recipe, self.args, self.stages, len(self.stages) - 1
+        held = recipe.held_out(self.held_out)
+        parent = Path(checkpoint).resolve().parent if checkpoint else stages[0].resolve()
+        first = next((number for number, stage in enumerate(stages) if stage.resolve() == parent), last)
+        for number in range(first, last + 1):
+            start = checkpoint if number == first else None
+            with limit.paused() if limit else nullcontext():
+                dataset = recipe.dataset(number, resuming=bool(start))
+            trainer = recipe.trainer(
+                _stage_arguments(args, stages[number], last - number),
+                train_dataset=dataset,
+                callbacks=[limit] if limit else None,  # ahead of those that ask whether this step is the last
+                eval_dataset=[examples[min(number, len(examples) - 1)] for examples in held] or None,
+            )
+            trainer.facts, trainer.awaits_verdict = facts | recipe.facts, self.validation is not None
+            if limit:
+                trainer.remove_callback(CachePrompts)  # it would go by epochs that the time may not allow
+            if number > first:
+                clear_device_cache(garbage_collection=True)  # of the last stage's optimiser
+            kept_step = self._train_stage(trainer, number, start)
+            if number and args.save_total_limit and args.should_save and last_checkpoint([stages[number]]):
+                shutil.rmtree(stages[number - 1], ignore_errors=True)  # its checkpoints are now older than the limit
+        return trainer, kept_step
+
+    def _train_stage(self, trainer: ProjectorTrainer, number: int, checkpoint: str | None) -> int:
+        # A curriculum's earlier stages are trained on other prompts than the model is tested on.
+        validation = self.validation if number >= len(self.recipe.examples[0]) - 1 else None
+        if validation:
+            validation.stage, validation.log = number, trainer.log
+            trainer.add_callback(validation)
+        train_from(trainer, checkpoint, last_stage=number == len(self.stages) - 1)
+        if validation:
+            trainer.remove_callback(validation)
+        if self.args.load_best_model_at_end:
+            return trainer.state.best_global_step or trainer.state.global_step
+        best = validation.load_best() if validation else None
+        return trainer.state.global_step if best is None else best
+
+    def _deliver(self, trainer: ProjectorTrainer, kept_step: int) -> None:
+        """Save the model, and push it if the run pushes, unless it is worse than zero-shot."""
+        if self.recipe.imitates_gold and (losses := held_out_losses(trainer)):
+            loss = losses[kept_step] if kept_step in losses else trainer.evaluate()["eval_loss"]
+            trainer.facts["held_out_loss"] = round(loss, 4)
+        if self.options.train_minutes:
+            trainer.facts["seconds"] = round(training_seconds(self.folder.path), 1)
+        self.model.eval()
+        if self.validation:
+            lines, is_worse = self.validation.verdict()
+            trainer.facts["validation"] = lines
+            if is_worse and not self.options.keep_worse:
+                raise ValueError(
+                    f"{' '.join(lines[:2])} So no model was saved or pushed. The run is in "
+                    f"{keep_as_checkpoint(trainer)}. Try a lower --learning-rate, more rows or another --recipe, in "
+                    "another --output-dir. To save it all the same, run the same command with --keep-worse."
+                )
+        trainer.save_model()
 
 
-def _read_rows(source: DataSource, model: SoftCoTForCausalLM, begun: dict[str, Any], keep_columns: bool) -> list[Row]:
-    rows = rows_of_stored_run(source, "train", begun.get("data"), keep_columns=keep_columns)
-    if source.kind is not None:
-        return rows
-    if begun and "backbone_fingerprint" not in begun:
-        return [row if row["kind"] in _FIRST_KINDS else row | {"kind": "text"} for row in rows]
-    return as_labels(rows, model.config.labels or ())
-
-
-def _fit_model_to_recipe(
-    model: SoftCoTForCausalLM, recipe: str, begun: dict[str, Any], args: TrainingArguments
-) -> None:
-    """So that Python trains the model that the command would."""
-    suited = recipe_settings(recipe, model.config.method)
-    if fixed := model.change_defaults(**{key: begun.get(key, value) for key, value in suited.items()}):
-        warnings.warn(
-            f"The recipe {recipe} trains best with {', '.join(f'{key}={suited[key]!r}' for key in fixed)}, and this "
-            f"model is past taking them. Build a new one, or pass **recipe_settings({recipe!r}) to from_models.",
-            stacklevel=3,
-        )
+def _check_arguments(model: SoftCoTForCausalLM, args: TrainingArguments) -> None:
+    use_one_gpu(args)
+    refuse_sharding(args)
     if args.learning_rate == TrainingArguments.learning_rate != (rate := model.method.learning_rate):
         warnings.warn(
             f"The learning rate is the Trainer's default, {args.learning_rate:g}. For {model.config.method}, "
@@ -241,84 +305,12 @@ def _fit_model_to_recipe(
         )
 
 
-def _run_settings(
-    model: SoftCoTForCausalLM, args: TrainingArguments, marking: Marking, given: list[Row], begun: dict[str, Any]
-) -> dict[str, Any]:
-    own = [name for name, setting in model.method.settings.items() if setting.help]
-    settings = {name: getattr(model.config, name) for name in (*_CONFIG_SETTINGS, *own)}
-    settings |= {name: getattr(args, name) for name in _TRAINER_SETTINGS}
-    optional = prompt_settings(model) | {"scorer": marking.settings()["scorer"], "quantization": model.quantization}
-    optional["validation_data"] = given and rows_fingerprint(given)
-    optional |= {f"{role}_fingerprint": part.fingerprint for role, part in model.frozen.items()}
-    # The settings also name the run's validation folder, so a run that began without these goes on without them.
-    unrecorded = {"prompt_date", "backbone_fingerprint", "assistant_fingerprint"} - begun.keys() if begun else set()
-    return settings | {name: value for name, value in optional.items() if value and name not in unrecorded}
-
-
-def _show_first_row(plan: Recipe) -> None:
-    reply = None
-    if plan.imitates_gold:
-        labels = plan.examples[0][0]["labels"]
-        reply = decode(plan.model.tokenizer, [token for token in labels[:-1] if token != IGNORED])
-    show_first_row(plan.model, plan.rows[0], None, reply)
-
-
-def _prepare(plan: Recipe, validation: Validation | None, limit: TimeLimit | None, resuming: bool) -> None:
-    """Before the first step: set the clock, have the assistant read the questions, and choose the first weights."""
-    model, args, options = plan.model, plan.args, plan.sampler.options
-    is_untrained = model.is_as_built or not model.config.training
-    if not hasattr(model, "hf_device_map"):
-        model.to(args.device)  # as the Trainer will, too late for the assistant's pass and the sampling
-    held, taught = [row["question"] for row in validation.rows] if validation else [], plan.questions()
-    batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-    # A short run would read more questions than it trains on.
-    is_long = not limit and count_steps(args, len(taught)) * batch >= len(taught)
-    whole = is_long or model.config.projector_init == "fitted"
-    ahead = worth_reading(model, held + taught * whole)
-    sizes = {"max_new_tokens": options.max_new_tokens, "batch_size": options.batch_size}
-    plan.clock.plan(model, args, plan.workload(), read_ahead=len(ahead), validation_rows=len(held), **sizes)
-    with plan.clock.part("assistant", len(ahead)) as one_done:
-        each = limit.recording(one_done) if limit else one_done
-        read_ahead(model, ahead, Path(args.output_dir, "_states"), plan.sampler.progress, each)
-    if (right := start_probes(model, plan.rows)) is not None and args.should_log:
-        print(f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly.")
-    if is_untrained and not resuming:
-        plan.start()
-
-
-def _train_and_save(
-    plan: Recipe,
-    stages: list[Path],
-    checkpoint: str | None,
-    held: Rows,
-    validation: Validation | None,
-    limit: TimeLimit | None,
-) -> ProjectorTrainer:
-    model, facts = plan.model, plan.model.config.training or {}
-    try:
-        trainer, kept = run_stages(plan, stages, checkpoint, plan.held_out(held.rows, held.examples), validation, limit)
-    except DivergedError as error:
-        model.config.training = facts | {"stopped": str(error)}
-        folder = Path(plan.args.output_dir)
-        folder = folder / "_diverged" if holds_our_model(folder) else folder  # an earlier run's model stays
-        model.eval().save_pretrained(folder, is_main_process=plan.args.should_save)
-        raise DivergedError(f"{error} They are in {folder}.") from None
-    assert model.config.training is not None
-    if plan.imitates_gold and (losses := held_out_losses(trainer)):
-        loss = losses[kept] if kept in losses else trainer.evaluate()["eval_loss"]
-        model.config.training["held_out_loss"] = round(loss, 4)
-    if limit:
-        model.config.training["seconds"] = round(training_seconds(Path(plan.args.output_dir)), 1)
-    if validation:
-        lines, is_worse = validation.verdict()
-        model.config.training["validation"] = lines
-        if is_worse and not plan.sampler.options.keep_worse:
-            model.eval()
-            raise WorseThanZeroShotError(
-                f"{' '.join(lines[:2])} So no model was saved or pushed. The run is in {keep_as_checkpoint(trainer)}. "
-                "Try a lower --learning-rate, more rows or another --recipe, in another --output-dir. To save it all "
-                "the same, run the same command with --keep-worse."
-            )
-    trainer.save_model()  # with push_to_hub, this pushes too
-    model.eval()
-    return trainer
+def _stage_arguments(args: TrainingArguments, folder: Path, stages_left: int) -> TrainingArguments:
+    if not stages_left:
+        return args
+    own = copy.copy(args)
+    own.output_dir, own.push_to_hub = str(folder), False
+    own.ddp_find_unused_parameters = True  # an early stage may not use every weight
+    # Or short stages would all draw the same rows.
+    own.seed, own.data_seed = (None if seed is None else seed + stages_left for seed in (args.seed, args.data_seed))
+    return own

@@ -1,14 +1,14 @@
 """A run's output folder: going on with the run that it holds, and destroying nothing that another wrote."""
 
+import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
@@ -26,33 +26,141 @@ from ..checkpoints.model_folder import (
 from ..checkpoints.weights import read_weights
 from ..configuration_softcot import SoftCoTConfig
 from ..data.rows import Row
-from ..data.source import rows_fingerprint
-from ..data.splits import row_key
-from ..results import read_json, refuse_other_settings, write_atomically, write_json
+from ..data.source import DataSource, rows_fingerprint
+from ..data.splits import row_key, sample_rows
+from ..engine.samples import wait_for_everyone
+from ..migrations import upgrade_run_settings, upgrade_validation_folders
+from ..migrations_rows import rows_of_stored_run
+from ..results import read_json, refuse_other_settings, sole_run, write_atomically, write_json
+from ..scoring.marking import as_labels
 
 _RUN_NAME, TIME_NAME = "training_run.json", "_time.json"
 _EARLIER_RUN = "_earlier-run"  # holds a finished run's work until the run that replaces it has saved its model
-_WORK_ON_ROWS = ("_stage-*", "_samples", "_validation", TIME_NAME)
-_WORKING_FOLDERS = (*_WORK_ON_ROWS, "_states", _EARLIER_RUN)
-# A run records these only if they have another value.
-_IMPLIED: dict[str, Any] = dict.fromkeys(
-    ("system_prompt", "chat_template_kwargs", "scorer", "quantization", "validation_data", "train_minutes")
-)
-_IMPLIED |= {"method": "softcot", "repetition_penalty": None}
+VALIDATION_FOLDER = "_validation"
+_WORK_ON_ROWS = ("_stage-*", "_samples", VALIDATION_FOLDER, TIME_NAME)
+_WORKING_FOLDERS = (*_WORK_ON_ROWS, _EARLIER_RUN)
 # Training again on other rows replaces a folder's model only with one of the same sort.
 _SAME_SORT = ("method", "backbone_name_or_path", "assistant_name_or_path")
 
 
-def begun_settings(folder: Path) -> dict[str, Any]:
-    """The settings of the run that has a checkpoint or a finished model here, or none."""
-    begun = (folder / _RUN_NAME).is_file() and (holds_our_model(folder) or any(_checkpoints(folder)))
-    return read_json(folder / _RUN_NAME)["settings"] if begun else {}
+class RunFolder:
+    """Nothing in the folder changes until `running` is entered."""
+
+    def __init__(self, args: TrainingArguments) -> None:
+        self.args, self.path = args, Path(args.output_dir)
+        refuse_foreign_work(self.path)
+        self._record = read_json(self.path / _RUN_NAME) if (self.path / _RUN_NAME).is_file() else {}
+        self._recorded = upgrade_run_settings(self._record["settings"]) if self._record else {}
+        # The settings of the run that has a checkpoint or a finished model here.
+        self.saved_settings = self._recorded if holds_our_model(self.path) or _checkpoints(self.path) else {}
+        self.has_other_rows = self.trains_again = False  # `read_rows` finds out
+
+    @property
+    def saved_choices(self) -> dict[str, Any]:
+        """The saved settings that this run keeps to. Other rows may need more thoughts."""
+        outdated = {"num_thoughts"} if self.has_other_rows else set()
+        kept = {name: value for name, value in self.saved_settings.items() if name not in outdated}
+        return {} if self.trains_again else kept
+
+    def read_rows(self, source: DataSource, config: SoftCoTConfig, keep_columns: bool, most: int | None) -> list[Row]:
+        """Read the training rows as the saved run did, and see whether they are still its rows."""
+
+        def read(fingerprint: str | None) -> list[Row]:
+            rows = rows_of_stored_run(source, "train", fingerprint, keep_columns=keep_columns)
+            rows = rows if source.kind else as_labels(rows, config.labels or ())
+            self._rows_fingerprint = rows_fingerprint(sample_rows(rows, most))
+            return rows
+
+        rows, known = read(self.saved_settings.get("data")), (self._recorded.get("data"), self._record.get("all_rows"))
+        self.has_other_rows = bool(self.saved_settings) and self._rows_fingerprint not in known
+        self.trains_again = self.has_other_rows and self._may_replace(sample_rows(rows, most), config)
+        return rows
+
+    def stage_folders(self, count: int) -> list[Path]:
+        return [*(self.path / f"_stage-{number}" for number in range(count - 1)), self.path]
+
+    def find_checkpoint(self, stages: list[Path], settings: dict[str, Any]) -> str | None:
+        """The checkpoint to go on from, if any. A run with other settings is refused, unless it is resumed by name."""
+        if self.trains_again:
+            return None
+        checkpoint = _named_checkpoint(self.args)
+        if checkpoint is None:
+            checkpoint = last_checkpoint(stages)
+            if checkpoint or (self.path / CONFIG_NAME).exists() or any(self.path.glob("_stage-*/checkpoint-*")):
+                remedy = "Choose another --output-dir, or train on from a checkpoint with --resume-from-checkpoint."
+                if not self._record:
+                    raise FileExistsError(f"{self.path} already holds a model. {remedy}")
+                refuse_other_settings(self.path, self._recorded, settings, remedy)
+        elif checkpoint.lower() == "true":
+            checkpoint = last_checkpoint(stages)
+            if checkpoint is None:
+                raise FileNotFoundError(f"{self.path} has no checkpoint to resume from.")
+        elif not Path(checkpoint, TRAINER_STATE_NAME).is_file():
+            raise FileNotFoundError(f"{checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
+        if checkpoint and stages[1:] and self.has_other_rows:
+            raise ValueError("A run of several stages or rounds cannot go on with other rows. Give a new --output-dir.")
+        return checkpoint
+
+    @contextmanager
+    def running(self, settings: dict[str, Any], checkpoint: str | None) -> Iterator[None]:
+        """Lock the folder and record the run. Every process enters this."""
+        wait_for_everyone()  # each process has read the folder as it was
+        with ExitStack() as stack:
+            if self.args.should_save:
+                stack.enter_context(sole_run(self.path))
+                stack.enter_context(self._replacing_earlier_work(settings, checkpoint))
+            wait_for_everyone()
+            yield
+
+    def _may_replace(self, rows: Sequence[Row], config: SoftCoTConfig) -> bool:
+        """Whether the run here has finished, and these are its rows with some added or corrected."""
+        checkpoint = last_checkpoint([*sorted(self.path.glob("_stage-*")), self.path])
+        is_finished = not checkpoint or (Path(checkpoint).parent == self.path and _is_last_step(checkpoint))
+        earlier = stored_questions(checkpoint or self.path)
+        is_same_task = 2 * len(earlier.intersection(map(row_key, rows))) > len(earlier)
+        is_same_sort = all(self.saved_settings[name] == getattr(config, name) for name in _SAME_SORT)
+        return is_finished and is_same_task and is_same_sort and not _named_checkpoint(self.args)
+
+    @contextmanager
+    def _replacing_earlier_work(self, settings: dict[str, Any], checkpoint: str | None) -> Iterator[None]:
+        """Set aside what was worked out from other rows or settings. The folder's model is not touched.
+
+        If the run is refused before it has a checkpoint of its own, the earlier run is put back as it was.
+        """
+        folder, record, aside = self.path, self.path / _RUN_NAME, self.path / _EARLIER_RUN
+        earlier_record, was_aside = record.read_bytes() if self.saved_settings else None, aside.exists()
+        stored = json.loads(json.dumps(settings))
+        is_another_run = any(stored.get(name) != value for name, value in self._recorded.items())
+        outdated = [VALIDATION_FOLDER] if is_another_run else []
+        if self.has_other_rows:
+            outdated = [*_WORK_ON_ROWS] if checkpoint else [*_WORK_ON_ROWS, "checkpoint-*"]
+        # The last checkpoint goes last, because it shows that the earlier run had finished.
+        moved = sorted((path for pattern in outdated for path in folder.glob(pattern)), key=os.path.getmtime)
+        for path in moved:
+            aside.mkdir(exist_ok=True)
+            _remove(aside / path.name)
+            path.replace(aside / path.name)
+        upgrade_validation_folders(folder / VALIDATION_FOLDER, validation_name)
+        before, checkpoints = set(folder.iterdir()), set(_checkpoints(folder))
+        write_json(record, {"settings": settings, "all_rows": self._rows_fingerprint})
+        try:
+            yield
+        except (ValueError, OSError, MemoryError):
+            if earlier_record and is_another_run and set(_checkpoints(folder)) == checkpoints:
+                for path in {path for pattern in _WORKING_FOLDERS for path in folder.glob(pattern)} - before:
+                    _remove(path)
+                for path in moved:
+                    (aside / path.name).replace(path)
+                if not was_aside:
+                    _remove(aside)
+                write_atomically(record, earlier_record)
+            raise
+        _remove(aside)
 
 
-def begun_in(path: Callable[[torch.dtype], Path], dtype: torch.dtype) -> Path:
-    """The path that exists for any dtype, or else for this one. A run may go on where `auto` is another dtype."""
-    paths = map(path, (dtype, torch.float32, torch.bfloat16, torch.float16))
-    return next(filter(Path.exists, paths), path(dtype))
+def validation_name(max_new_tokens: int, constrain_labels: bool) -> str:
+    """A resumed run may change these two, and its answers are then not comparable with the earlier ones."""
+    return f"{max_new_tokens}-tokens" + "-labels" * constrain_labels
 
 
 def refuse_foreign_work(folder: Path) -> None:
@@ -68,76 +176,6 @@ def refuse_foreign_work(folder: Path) -> None:
             f"{folder} holds {', '.join(sorted(path.name for path in foreign))}, which softcot did not write and "
             "training could delete. Move that away, or choose another --output-dir."
         )
-
-
-def has_other_rows(folder: Path, rows: Sequence[Row]) -> bool:
-    """Whether a run began here on other rows than these."""
-    if not (begun := begun_settings(folder)):
-        return False
-    return rows_fingerprint(rows) not in (begun["data"], read_json(folder / _RUN_NAME).get("all_rows"))
-
-
-def trains_again(folder: Path, rows: Sequence[Row], config: SoftCoTConfig, args: TrainingArguments) -> bool:
-    """Whether a new run replaces the finished one here, because rows were added to its data or corrected."""
-    if _named_checkpoint(args) or not has_other_rows(folder, rows):
-        return False
-    begun, checkpoint = _IMPLIED | begun_settings(folder), last_checkpoint([*sorted(folder.glob("_stage-*")), folder])
-    if checkpoint and (Path(checkpoint).parent != folder or not _is_last_step(checkpoint)):
-        return False
-    earlier = stored_questions(checkpoint or folder)
-    is_same_task = 2 * len(earlier.intersection(map(row_key, rows))) > len(earlier)
-    return is_same_task and all(begun[name] == getattr(config, name) for name in _SAME_SORT)
-
-
-def find_checkpoint(folder: Path, stages: list[Path], settings: dict[str, Any], args: TrainingArguments) -> str | None:
-    """The checkpoint to go on from, if any. A run with other settings is refused, unless it is resumed by name."""
-    checkpoint = _named_checkpoint(args)
-    if checkpoint is None:
-        checkpoint = last_checkpoint(stages)
-        if checkpoint or (folder / CONFIG_NAME).exists() or any(folder.glob("_stage-*/checkpoint-*")):
-            remedy = "Choose another --output-dir, or train on from a checkpoint with --resume-from-checkpoint."
-            if not (folder / _RUN_NAME).exists():
-                raise FileExistsError(f"{folder} already holds a model. {remedy}")
-            refuse_other_settings(folder, _IMPLIED | read_json(folder / _RUN_NAME)["settings"], settings, remedy)
-    elif checkpoint.lower() == "true":
-        checkpoint = last_checkpoint(stages)
-        if checkpoint is None:
-            raise FileNotFoundError(f"{folder} has no checkpoint to resume from.")
-    elif not Path(checkpoint, TRAINER_STATE_NAME).is_file():
-        raise FileNotFoundError(f"{checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
-    return checkpoint
-
-
-@contextmanager
-def running_in(folder: Path, settings: dict[str, Any], rows: Sequence[Row], checkpoint: str | None) -> Iterator[None]:
-    """Record a run, and set aside what an earlier one worked out from other rows. The folder's model is not touched.
-
-    If the run is refused before it has a checkpoint of its own, the earlier run is put back as it was.
-    """
-    record, aside = folder / _RUN_NAME, folder / _EARLIER_RUN
-    earlier_record, was_aside = record.read_bytes() if begun_settings(folder) else None, aside.exists()
-    outdated = (*_WORK_ON_ROWS, *["checkpoint-*"] * (not checkpoint)) if has_other_rows(folder, rows) else ()
-    # The last checkpoint goes last, because it shows that the earlier run had finished.
-    moved = sorted((path for pattern in outdated for path in folder.glob(pattern)), key=os.path.getmtime)
-    for path in moved:
-        aside.mkdir(exist_ok=True)
-        _remove(aside / path.name)
-        path.replace(aside / path.name)
-    before = set(folder.iterdir()), set(_checkpoints(folder))
-    write_json(record, {"settings": settings, "all_rows": rows_fingerprint(rows)})
-    try:
-        yield
-    except (ValueError, OSError, MemoryError):
-        if earlier_record and set(_checkpoints(folder)) == before[1] and record.read_bytes() != earlier_record:
-            for path in {path for pattern in _WORKING_FOLDERS for path in folder.glob(pattern)} - before[0]:
-                _remove(path)
-            for path in moved:
-                (aside / path.name).replace(path)
-            if not was_aside:
-                _remove(aside)
-            write_atomically(record, earlier_record)
-        raise
-    _remove(aside)
 
 
 def last_checkpoint(stages: list[Path]) -> str | None:
@@ -157,7 +195,6 @@ def train_from(trainer: Trainer, checkpoint: str | None, last_stage: bool) -> No
         best = state.best_global_step if trainer.args.load_best_model_at_end else None
         kept = Path(checkpoint).with_name(f"checkpoint-{best}") if best else checkpoint
         trainer.model.load_state_dict(read_weights(kept, {}))
-        trainer.model.config.training = SoftCoTConfig.from_pretrained(kept).training
         state.is_world_process_zero = trainer.state.is_world_process_zero
         state.is_local_process_zero = trainer.state.is_local_process_zero
         trainer.state = state

@@ -1,63 +1,105 @@
 """Marked chains for training and validation rows: stored as they finish, and shared out among the processes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from ..data.rows import Row
+from ..data.source import rows_fingerprint
 from ..engine.samples import chain_scores, mark_again, process_state, store_samples, wait_for_everyone
-from ..engine.solver import Solver
-from ..evaluation.baselines import ALL_METHODS
-from ..evaluation.evaluate import IMPLIED_SETTINGS, result_settings
+from ..engine.solver import Prompt, Solver
+from ..evaluation.evaluate import prompt_settings
+from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..results import ResultFolder, Sample, sole_run
+from ..prompting.texts import with_instruction
+from ..results import ResultFolder, Sample, refuse_other_settings, sole_run
 from ..scoring.marking import Marking
-from .arguments import RunOptions
+from .arguments import TrainingOptions
+
+
+@dataclass
+class _Prompts:
+    """Asks each row of the trained model or, with `bare`, of the backbone alone, after any worked examples."""
+
+    model: SoftCoTForCausalLM
+    marking: Marking
+    bare: bool
+    worked_examples: Sequence[Row]
+    seeded: bool = False
+
+    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+        """Nothing is computed ahead."""
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        turns = row.get("earlier_turns") or ()
+        if not self.bare:
+            return self.model.prompt_for(row["question"], turns)
+        shown = []
+        for example in Random(seed).sample(self.worked_examples, len(self.worked_examples)):
+            asked = with_instruction(self.model.config.instruction or "", example["question"])
+            shown += [{"role": "user", "content": asked}, {"role": "assistant", "content": self.marking.reply(example)}]
+        start = sum(turn["role"] == "system" for turn in turns[:1])
+        question = with_instruction(self.marking.instruction(row), row["question"])
+        return Prompt.build(self.model.tokenizer, question, [*turns[:start], *shown, *turns[start:]], 0)
 
 
 @dataclass
 class Sampler:
     model: SoftCoTForCausalLM
-    task: str  # the data's name
     marking: Marking
-    options: RunOptions
+    options: TrainingOptions
     progress: bool
     _marked: set[Path] = field(default_factory=set, init=False)  # the folders whose marks are this run's
 
     def answer(
         self,
-        method: str,
         rows: Sequence[Row],
-        split: str,
         path: Path,
-        *,
         description: str,
-        on_answer: Callable[[int], None],
-        seed: int = 0,
-        num_thoughts: int | None = None,
+        *,
+        bare: bool = False,
         worked_examples: Sequence[Row] = (),
+        seed: int = 0,
         **decoding: Any,
     ) -> ResultFolder:
-        """Give the result folder at `path` a sample for each row, by a baseline or by the model's own method."""
-        model, folder, count = self.model.eval(), ResultFolder(path), num_thoughts or self.model.config.num_thoughts
-        contender = ALL_METHODS[method](model, rows, self.marking, count, worked_examples, len(worked_examples))
-        solver = Solver(model, bare=not contender.needs_projector, **self.options.decoding() | decoding)
-        settings = result_settings(self.task, split, [seed], model, count, {method: contender}, solver)
+        """Give the folder at `path` a marked sample for each row that lacks one.
+
+        Args:
+            rows: The rows to answer.
+            path: The folder. If it holds samples that were drawn in another way, it is refused.
+            description: For the progress bar.
+            bare: Ask the backbone alone, and not the trained model.
+            worked_examples: Rows that the bare backbone is shown first.
+            seed: For sampling.
+            **decoding: Arguments of `Solver`, on top of the run's.
+
+        Returns:
+            The folder.
+        """
+        solver = Solver(self.model.eval(), bare=bare, **self.options.decoding() | decoding)
+        name = "few-shot" if worked_examples else BASELINE if bare else self.model.config.method
+        folder, settings = ResultFolder(path), self._settings(name, rows, seed, solver, bare)
         is_main = process_state().is_main_process
         with sole_run(folder.path) if is_main else nullcontext():
-            if is_main:
-                folder.claim(settings, {"model": None}, IMPLIED_SETTINGS)
+            if is_main and (stored := folder.stored_settings()):
+                shared = {key: stored[key] for key in settings.keys() & stored.keys()}
+                refuse_other_settings(folder.path, shared, settings, "Choose another --samples-dir or --output-dir.")
                 self._mark_once(folder, rows)
+            elif is_main:
+                folder.claim(settings, {"model": None})
+                self._marked.add(folder.path)
             wait_for_everyone()
+            prompts = _Prompts(self.model, self.marking, bare, worked_examples)
             bar = description if self.progress else None
-            store_samples(folder, method, contender, solver, self.marking, rows, [seed], bar, on_answer)
+            store_samples(folder, name, prompts, solver, self.marking, rows, [seed], bar)
             wait_for_everyone()
         return folder
 
     def stored(self, path: Path, rows: Sequence[Row]) -> ResultFolder:
-        """The result folder that `answer` wrote for `rows`, perhaps in an earlier run, with this run's marks."""
+        """The folder that `answer` wrote for `rows`, perhaps before a kill, with this run's marks."""
         folder = ResultFolder(path)
         if process_state().is_main_process:
             with sole_run(folder.path):
@@ -65,13 +107,8 @@ class Sampler:
         wait_for_everyone()
         return folder
 
-    def _mark_once(self, folder: ResultFolder, rows: Sequence[Row]) -> None:
-        if folder.path not in self._marked:
-            mark_again(folder, self.marking, rows)
-            self._marked.add(folder.path)
-
     def right_chains(self, row: Row, sample: Sample) -> list[str]:
-        """The different ones that finished, shortest first. A near miss by a text metric is not right.
+        """The different right chains that finished, shortest first. A near miss by a text metric is not right.
 
         Where the user's scorer gives fractions, they are the best, if above 0.
         """
@@ -83,3 +120,22 @@ class Sampler:
         ]
         best = [chain for chain, score in finished if score == max(score for _, score in finished)]
         return list(dict.fromkeys(chain["text"] for chain in sorted(best, key=lambda chain: chain["tokens"])))
+
+    def _mark_once(self, folder: ResultFolder, rows: Sequence[Row]) -> None:
+        if folder.path not in self._marked:
+            mark_again(folder, self.marking, rows)
+            self._marked.add(folder.path)
+
+    def _settings(self, name: str, rows: Sequence[Row], seed: int, solver: Solver, bare: bool) -> dict[str, Any]:
+        """What decides the chains. The dtype does not count, so that a run can move to another machine."""
+        model, decoding = self.model, solver.settings
+        sampling = ("temperature", "top_p", "top_k") if decoding.do_sample else ()
+        return {
+            **{"methods": [name], "seeds": [seed], "questions": len(rows), "data": rows_fingerprint(rows)},
+            **{key: getattr(model.config, key) for key in ("backbone_name_or_path", "instruction", "layout")},
+            **{"backbone_fingerprint": model.frozen["backbone"].fingerprint, **prompt_settings(model)},
+            **{"num_chains": solver.num_chains, "max_new_tokens": solver.max_new_tokens},
+            **{key: getattr(decoding, key) for key in ("do_sample", "repetition_penalty", *sampling)},
+            **self.marking.settings(),
+            **({} if bare else {"method": name, "projector": model.weights_fingerprint()}),
+        }

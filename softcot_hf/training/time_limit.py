@@ -1,23 +1,72 @@
-"""Training for a given time."""
+"""How long a run will take, and training for a given time."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..prompting.examples import IGNORED, Example
 from ..results import read_json, write_json
+from ..upstream import input_device
+from .arguments import TrainingOptions, count_steps, rows_per_step
 from .run_folder import TIME_NAME
 
 _LEAST_SHARE = 0.25  # of the time, which the steps get however long the work before them took
 _CHECKPOINTS = 10
-_RECORD_EVERY = 1  # seconds
+_BARE_REPLY_TOKENS = 150  # a guess at the length of an untrained backbone's reply
+_TIMED_TOKENS = 256
+_VALIDATIONS = 5  # by default: one before the first step, and four in the run
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a recipe does in all its stages."""
+
+    examples: Sequence[Example]  # that it trains on, or that are as long as those
+    stages: int = 1
+    sampled_chains: int = 0  # before the steps
+    chains_in_step: int = 0  # sampled for each row of a step
 
 
 def now() -> float:
     return time.monotonic()
+
+
+def estimate_seconds(
+    model: SoftCoTForCausalLM, args: TrainingArguments, work: Workload, validation_rows: int, options: TrainingOptions
+) -> float:
+    """A rough time for the whole run: its tokens and its decoding steps, at the pace of two timed passes."""
+    prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
+    bare_reply = min(_BARE_REPLY_TOKENS, options.max_new_tokens)
+    reply = fmean(len(example["labels"]) for example in work.examples) - prompt
+    if work.chains_in_step or work.sampled_chains >= len(work.examples):  # it learns chains of its own
+        reply = bare_reply
+    steps = work.stages * count_steps(args, len(work.examples))
+    trained = steps * rows_per_step(args) * max(work.chains_in_step, 1)
+    validated = _VALIDATIONS * work.stages * validation_rows
+    untrained = work.sampled_chains + validation_rows + trained * bool(work.chains_in_step)
+    written = untrained * bare_reply + validated * reply
+    # A backward pass costs as much as a forward one, and a validation measures the loss too.
+    tokens = trained * (prompt + 2 * reply) + validated * (prompt + reply) + (untrained + validated) * prompt + written
+    seconds = tokens * _time_pass(model, _TIMED_TOKENS) / _TIMED_TOKENS
+    return (seconds + written / options.batch_size * _time_pass(model, 1)) / args.world_size
+
+
+@torch.no_grad()
+def _time_pass(model: SoftCoTForCausalLM, tokens: int) -> float:
+    ids, seconds = torch.ones(tokens, 1, dtype=torch.long, device=input_device(model.backbone)), []
+    for _ in range(2):  # the first warms up
+        start = time.perf_counter()
+        model.backbone(input_ids=ids, use_cache=False).logits[0, 0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
 
 
 def training_seconds(folder: Path) -> float:
@@ -35,7 +84,7 @@ class TimeLimit(TrainerCallback):
     def __init__(self, seconds: float, folder: Path) -> None:
         self.seconds, self.folder = seconds, folder
         self.by_step = _recorded(folder)  # step 0 has the work before the first step
-        self._start = now() - self.by_step.get(0, 0.0)
+        self._start = now()
 
     @property
     def spent(self) -> float:
@@ -46,16 +95,6 @@ class TimeLimit(TrainerCallback):
         spent = self.spent
         yield
         self._start = now() - spent
-
-    def recording(self, one_done: Callable[[int], None]) -> Callable[[int], None]:
-        """`one_done`, for work before the first step that a resumed run will find on disk."""
-
-        def record(left: int) -> None:
-            one_done(left)
-            if self.by_step.keys() <= {0} and self.spent >= self.by_step.get(0, 0.0) + _RECORD_EVERY:
-                self._record(0)
-
-        return record
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.by_step = {step: seconds for step, seconds in self.by_step.items() if step <= state.global_step}

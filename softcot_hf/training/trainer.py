@@ -26,7 +26,10 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import Example
 from ..results import write_atomically, writing_to
 from ..upstream import use_one_gpu
-from .arguments import refuse_sharding
+from .arguments import refuse_sharding, rows_per_step
+
+_ABOUT_WEIGHTS = ("validation", "held_out_loss", "stopped", "settings")  # true only until the weights change
+_LEAST_READINGS = 1.5  # of each row by one process, below which caching its prompt saves too little
 
 
 class ProjectorTrainer(Trainer):
@@ -56,17 +59,27 @@ class ProjectorTrainer(Trainer):
         args = copy.copy(args)
         args.auto_find_batch_size = False  # the stock Trainer would meet a lack of memory by starting again
         use_one_gpu(args)
+        # What the model card says beside the Trainer's settings.
+        self.facts = {name: fact for name, fact in (model.config.training or {}).items() if name not in _ABOUT_WEIGHTS}
         self._most_rows: int | None = None  # that fit in memory at once
         super().__init__(model, args, data_collator or _Collator(model.tokenizer), *parts, **named_parts)
         if self.pop_callback(ProgressCallback):
             self.add_callback(LabelledProgress())
-        self.add_callback(RecordSettings())
         self.add_callback(StopIfDiverged())
         self.add_callback(CachePrompts())
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with writing_to(Path(self.args.output_dir)):
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
+        self.model.record_training(self.record())
+        return output
+
+    def record(self) -> dict[str, Any]:
+        """What `config.training` says of the weights that this Trainer has trained."""
+        args = self.args
+        settings = {"learning_rate": args.learning_rate, "lr_scheduler": args.lr_scheduler_type.value}
+        settings |= {"optimizer": args.optim.value, "batch_size": rows_per_step(args)}
+        return self.facts | settings | {"steps": self.state.max_steps, "seed": args.seed}
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Out of memory, take the same step in smaller parts. Their losses are shares of the whole, so they add up."""
@@ -97,6 +110,8 @@ class ProjectorTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model in `output_dir`. Without one, save it in the run's folder, and push it if the run pushes."""
         folder = Path(output_dir or self.args.output_dir)
+        if self.state.global_step:
+            self.model.record_training(self.record())
         if self.args.push_to_hub and output_dir is None and not _internal_call:
             self.push_to_hub("Model save")  # which saves first
         elif self.args.should_save:
@@ -128,33 +143,8 @@ def _rows(batch: dict[str, Any], rows: slice) -> dict[str, Any]:
     return {name: value[rows] if isinstance(value, Tensor) else value for name, value in batch.items()}
 
 
-_ABOUT_WEIGHTS = ("validation", "held_out_loss", "stopped", "settings")  # true only until the weights change
-
-
 class DivergedError(ValueError):
     """Training gave NaN or infinity. The model holds the last weights that gave a finite loss."""
-
-
-class RecordSettings(TrainerCallback):
-    """Keeps the run's settings in `config.training`, from which the model card is written."""
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        config = kwargs["model"].config
-        self.facts = {name: fact for name, fact in (config.training or {}).items() if name not in _ABOUT_WEIGHTS} | {
-            "learning_rate": args.learning_rate,
-            "lr_scheduler": args.lr_scheduler_type.value,
-            "optimizer": args.optim.value,
-            "batch_size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
-            "steps": state.max_steps,
-            "seed": args.seed,
-        }
-        config.training = dict(self.facts)
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        # A forward pass in training has cleared the record, and a time limit may have cut the steps.
-        kwargs["model"].config.training = self.facts | {"steps": state.max_steps}
 
 
 class StopIfDiverged(TrainerCallback):
@@ -217,10 +207,9 @@ class LabelledProgress(ProgressCallback):
             self.prediction_bar.set_description("Measuring the held-out loss")
 
 
-_LEAST_READINGS = 1.5  # of each row by one process, below which the cache saves too little
-
-
 class CachePrompts(TrainerCallback):
+    """Computes once what several epochs would compute again."""
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:

@@ -1,6 +1,5 @@
 """Choosing the weights by the answers that they give to held-out questions, and the verdict against zero-shot."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
@@ -21,13 +19,8 @@ from ..engine.samples import wait_for_everyone
 from ..evaluation.summary import summarise, summarise_samples
 from ..evaluation.verdict import BASELINE, score_text
 from ..results import ResultFolder, write_atomically
-from .clock import Clock
-from .run_folder import begun_in
+from .run_folder import VALIDATION_FOLDER, validation_name
 from .sampling import Sampler
-
-
-class WorseThanZeroShotError(ValueError):
-    """The best weights of a run answer the held-out questions detectably worse than the bare backbone."""
 
 
 @dataclass(eq=False)
@@ -37,14 +30,14 @@ class Validation(TrainerCallback):
     sampler: Sampler
     rows: Sequence[Row]
     output_dir: Path
-    settings: dict[str, Any]  # of the run
-    clock: Clock
     stage: int = 0
     log: Callable[[dict[str, float]], None] | None = None  # the stage's `Trainer.log`
     kept: str | None = None  # which weights were chosen, in words
 
     def __post_init__(self) -> None:
-        self.model = self.sampler.model
+        self.model, options = self.sampler.model, self.sampler.options
+        name = validation_name(options.max_new_tokens, options.constrain_labels)
+        self.folder = self.output_dir / VALIDATION_FOLDER / name
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_step = state.global_step
@@ -108,24 +101,15 @@ class Validation(TrainerCallback):
 
     def _accuracy_of(self, weights: Path) -> float:
         """From their stored answers, because the scorer may have been edited since."""
-        answers = self.sampler.stored(weights.parent / weights_fingerprint(load_file(weights)), self.rows)
+        answers = self.sampler.stored(self.folder / weights_fingerprint(load_file(weights)), self.rows)
         return summarise(answers)["methods"][self.model.config.method]["accuracy"]
 
     def _answers(self, method: str) -> ResultFolder:
         bare = method == BASELINE
-        path = self._folder(self.model.dtype) / (method if bare else self.model.weights_fingerprint())
+        path = self.folder / (method if bare else self.model.weights_fingerprint())
         labels = (self.sampler.marking.labels or []) if self.sampler.options.constrain_labels else None
-        with self.clock.part(BASELINE if bare else "validation", len(self.rows)) as one_done:
-            bar = f"Answering held-out questions ({method})"
-            return self.sampler.answer(
-                method, self.rows, "validation", path, description=bar, on_answer=one_done, labels=labels
-            )
-
-    def _folder(self, dtype: torch.dtype) -> Path:
-        """Of this run alone."""
-        options = self.sampler.options
-        key = repr((self.settings, options.max_new_tokens, str(dtype))) + "constrained" * options.constrain_labels
-        return self.output_dir / "_validation" / hashlib.sha256(key.encode()).hexdigest()[:12]
+        description = f"Answering held-out questions ({method})"
+        return self.sampler.answer(self.rows, path, description, bare=bare, labels=labels)
 
     def _best(self, stage: int) -> Path:
-        return begun_in(lambda dtype: self._folder(dtype) / f"best-{stage}.safetensors", self.model.dtype)
+        return self.folder / f"best-{stage}.safetensors"

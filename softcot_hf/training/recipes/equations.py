@@ -5,7 +5,6 @@ A backbone that solves half of those loses by equations, and learns its own chai
 """
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,18 +12,17 @@ import torch
 from torch import Tensor
 
 from ...data.rows import Row
-from ...data.source import rows_fingerprint
-from ...flags import option
 from ...methods import Method
 from ...prompting.examples import Example, tokenize_example
 from ...prompting.template import encode
 from ...prompting.texts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
-from ...results import ResultFolder
-from ..clock import Workload
-from ..equations import MAX_NUMBERS, find_equations, operations
-from ..general import general_examples, general_questions
-from .base import SAMPLES_DIR_HELP, Recipe
+from ..time_limit import Workload
+from ..training_rows import Rows
+from .equation_search import MAX_NUMBERS, find_equations, operations
+from .general_questions import general_examples, general_questions
+from .recipe import Recipe
 
+OWN_CHAINS = 4
 _MOST = 2 / 3  # where equations fit fewer rows, the problems need more steps than they teach
 _TRUSTED_LINES = 2  # more are often right only by chance
 # A rule of thumb: SmolLM2-360M finds chains for a third of ASDiv's hard rows and SmolLM2-1.7B for three fifths, and
@@ -37,26 +35,11 @@ _TERSE: list[Row] = [
 ]
 
 
-@dataclass
-class EquationsOptions:
-    general_share: float = option(0.06, "Built-in general questions for each row, against forgetting (equations).")
-    _: KW_ONLY
-    own_chains: int = option(4, "Chains sampled for each row that two equations do not solve, or 0 (equations).")
-    samples_dir: str | None = option(None, SAMPLES_DIR_HELP)
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.general_share < 1:
-            raise ValueError(f"general_share must be at least 0 and below 1, not {self.general_share}.")
-        if self.own_chains < 0:
-            raise ValueError(f"own_chains must be at least 0, not {self.own_chains}.")
-
-
 class Equations(Recipe):
-    name, order, Options = "equations", 1, EquationsOptions
+    name = "equations"
     usable = "had equations that lead to the answer"
     imitates_gold = True
-    settings = ("general_share", "own_chains")
-    earlier_options: ClassVar = {"own_chains": 0}
+    option_names = ("general_share", "own_chains")
     model_settings: ClassVar = {
         "assistant_instruction": "",
         "placeholder": ANSWER_PLACEHOLDER,
@@ -73,7 +56,7 @@ class Equations(Recipe):
 
     @classmethod
     def shared_chains(cls, rows: Sequence[Row]) -> float:
-        return EquationsOptions.own_chains * sum(_is_hard(_equations(row)) for row in rows) / len(rows)
+        return OWN_CHAINS * sum(_is_hard(_equations(row)) for row in rows) / len(rows)
 
     def prepare(self) -> None:
         self.found: dict[int, str] = {}  # row -> its equations
@@ -88,18 +71,18 @@ class Equations(Recipe):
     def workload(self) -> Workload:
         examples = [self.examples[index][0] for index in self.found]
         examples += examples[: len(self._general(len(examples)))]
-        return Workload(examples, chains_before_stage=self.options.own_chains, sampled_rows=len(self.hard))
+        return Workload(examples, sampled_chains=(self.options.own_chains or 0) * len(self.hard))
 
     def questions(self) -> list[str]:
         return [self.rows[index]["question"] for index in self._taught()] + self._general(len(self.found))
 
-    def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
-        return [worked[1] for row in rows if (worked := self._worked(row))] or examples
+    def held_out(self, data: Rows) -> list[list[Example]]:
+        return [worked[1] for row in data.rows if (worked := self._worked(row))] or data.examples
 
     def start(self) -> None:
         rows, method = self._taught()[: self.fit_size], self.model.method
         general, thoughts = self._general(len(self.found.keys() & rows)), self._first_thoughts(rows)
-        thoughts = torch.cat([thoughts, method.pause().to(thoughts).expand(len(general), *thoughts.shape[1:])])
+        thoughts = torch.cat([thoughts, method.frozen.pause().to(thoughts).expand(len(general), *thoughts.shape[1:])])
         if "assistant" in method.roles and self.model.assistant.num_parameters() < self.model.backbone.num_parameters():
             # Its guess at the operation is good only on the rows it was fitted to, where the backbone learns to obey.
             thoughts = thoughts.mean(0).expand_as(thoughts)
@@ -107,13 +90,13 @@ class Equations(Recipe):
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         count, folder = len(self._general(len(self.found))), Path(self.args.output_dir, "_samples", "general")
-        general = general_examples(self.model, count, folder, resuming, **self.sampler.options.decoding())
+        general = general_examples(self.model, count, folder, resuming, **self.options.decoding())
         equations = {index: self.examples[index][0] for index in self.found}
         sampled = {"num_chains": self.options.own_chains, "do_sample": True, "temperature": _TEMPERATURE}
-        chains = self._own_chains(self.hard, "own-chains", resuming, description="Sampling the harder rows", **sampled)
+        chains = self._own_chains(self.hard, "own-chains", "Sampling the harder rows", **sampled)
         if len(self.hard) >= _ENOUGH_TO_TELL and len(chains) >= _ABLE_SHARE * len(self.hard):
             easy, equations = sorted(self.found.keys() - set(self.hard)), {}
-            chains |= self._own_chains(easy, "easy-chains", resuming, description="Answering the easier rows")
+            chains |= self._own_chains(easy, "easy-chains", "Answering the easier rows")
         if self.hard:
             self.facts |= {"equation_rows": len(equations.keys() - chains.keys()), "own_chain_rows": len(chains)}
         return [*(equations | chains).values(), *general]
@@ -121,25 +104,19 @@ class Equations(Recipe):
     def _taught(self) -> list[int]:
         return sorted({*self.found, *self.hard})
 
-    def _own_chains(self, indices: list[int], name: str, resuming: bool, **decoding: Any) -> dict[int, Example]:
+    def _own_chains(self, indices: list[int], name: str, description: str, **decoding: Any) -> dict[int, Example]:
         """Each row's shortest right chain. One of a single line shows no working, and may be a lucky guess."""
         if not (rows := [self.rows[index] for index in indices]):
             return {}
-        samples, chosen = {own["id"]: own for own in self._samples(rows, name, resuming, decoding).samples()}, {}
+        folder = Path(self.options.samples_dir or Path(self.args.output_dir, "_samples"), name).expanduser()
+        decoding |= {"max_new_tokens": min(_CHAIN_TOKENS, self.options.max_new_tokens), "seed": self.args.seed}
+        stored = self.sampler.answer(rows, folder, description, bare=True, worked_examples=_TERSE, **decoding)
+        samples, chosen = {sample["id"]: sample for sample in stored.samples()}, {}
         for index, row in zip(indices, rows, strict=True):
             worked = [chain for chain in self.sampler.right_chains(row, samples[row["id"]]) if "\n" in chain.strip()]
             if examples := self.imitating(row, worked):
                 chosen[index] = examples[0]
         return chosen
-
-    def _samples(self, rows: list[Row], name: str, resuming: bool, decoding: dict[str, Any]) -> ResultFolder:
-        folder = Path(self.options.samples_dir or Path(self.args.output_dir, "_samples"), name).expanduser()
-        options = {"max_new_tokens": min(_CHAIN_TOKENS, self.sampler.options.max_new_tokens), "seed": self.args.seed}
-        options |= decoding | {"worked_examples": _TERSE, "num_thoughts": 1}  # so that runs with any number can share
-        with self.clock.part("sampling", len(rows)) as one_done:
-            if resuming and ResultFolder(folder).stored_settings().get("data") == rows_fingerprint(rows):
-                return self.sampler.stored(folder, rows)
-            return self.sampler.answer("few-shot", rows, "train", folder, on_answer=one_done, **options)
 
     def _worked(self, row: Row) -> tuple[str, list[Example]] | None:
         """The row's equations, and its example."""

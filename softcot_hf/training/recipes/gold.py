@@ -6,14 +6,13 @@ from typing import Any
 
 from ...data.rows import Row
 from ...methods import Method
-from ..clock import Workload
-from .base import Recipe
+from .recipe import Recipe
 
 _REASONED = ("number", "choice", "yes_no", "math")  # kinds whose answers a backbone has to work out
 
 
 class Gold(Recipe):
-    name, order = "gold", 0
+    name = "gold"
     imitates_gold = follows_curriculum = True
 
     @classmethod
@@ -30,6 +29,7 @@ class Gold(Recipe):
         return next((f"{n} of {len(rows)} rows {what}" for what, n in counts.items() if 2 * n >= len(rows)), None)
 
     def prepare(self) -> None:
+        self.stages = len(self.examples[0])
         if self.model.method.has_curriculum and not any(row["rationale"] or row.get("completion") for row in self.rows):
             raise ValueError(
                 f"{self.model.config.method} replaces the steps of a rationale with thoughts, and no row has one. If "
@@ -43,9 +43,6 @@ class Gold(Recipe):
                 "If the rationales' column has another name, give --rationale-column.",
                 stacklevel=5,
             )
-
-    def workload(self) -> Workload:
-        return Workload([examples[-1] for examples in self.examples], stages=len(self.examples[0]))
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         return [examples[stage] for examples in self.examples]

@@ -6,7 +6,7 @@ needs no clipping. There is no KL term.
 
 import copy
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -16,11 +16,10 @@ from transformers import TrainingArguments
 
 from ...data.rows import Row
 from ...engine.solver import Chain, Solver
-from ...flags import option
 from ...prompting.examples import IGNORED, Example
-from ..clock import Workload
+from ..time_limit import Workload
 from ..trainer import ProjectorTrainer
-from .base import Recipe, SamplingOptions
+from .recipe import Recipe
 
 # The gradient is that of the sampling distribution, so nothing may bend it.
 _ON_POLICY: dict[str, Any] = {
@@ -34,21 +33,11 @@ _ON_POLICY: dict[str, Any] = {
 }
 
 
-@dataclass
-class GRPOOptions(SamplingOptions):
-    length_penalty: float = option(0.0, "The share of its reward that a chain of --max-new-tokens loses (grpo).")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 <= self.length_penalty < 1:
-            raise ValueError(f"length_penalty must be at least 0 and below 1, not {self.length_penalty}.")
-
-
 class GRPO(Recipe):
     """Make the chains that beat the others of their question more likely."""
 
-    name, order, Options = "grpo", 901, GRPOOptions
-    settings = ("num_samples", "length_penalty", "max_new_tokens")
+    name = "grpo"
+    option_names = ("num_samples", "length_penalty", "max_new_tokens")
 
     def prepare(self) -> None:
         if self.model.config.num_sets > 1:
@@ -76,7 +65,7 @@ class GroupTrainer(ProjectorTrainer):
         args.remove_unused_columns = False  # or `row` would go
         super().__init__(recipe.model, args, **parts)
         self.rows, self.options, self.marking = recipe.rows, recipe.options, recipe.sampler.marking
-        self.solver = Solver(recipe.model, self.options.num_samples, **recipe.sampler.options.decoding(), **_ON_POLICY)
+        self.solver = Solver(recipe.model, self.options.num_samples, **self.options.decoding(), **_ON_POLICY)
         self._groups: list[list[float]] = []  # the rewards since the last log
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:

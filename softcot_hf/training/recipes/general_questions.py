@@ -10,10 +10,10 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from ..engine.samples import process_state, wait_for_everyone
-from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.examples import Example, tokenize_example
-from ..results import SAMPLES_NAME, ResultFolder, write_atomically
+from ...engine.samples import process_state, wait_for_everyone
+from ...modeling_softcot import SoftCoTForCausalLM
+from ...prompting.examples import Example, tokenize_example
+from ...results import SAMPLES_NAME, ResultFolder, write_atomically
 
 _REPLY_TOKENS = 32  # the opening of a reply decides its manner
 

@@ -7,7 +7,7 @@ from math import gcd, lcm
 
 from text_to_num import alpha2digit
 
-from ..scoring import make_scorer
+from ...scoring import make_scorer
 
 MAX_NUMBERS = 4  # with more, some equation gives almost any answer by chance
 

@@ -3,72 +3,41 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from transformers import TrainingArguments
 
 from ...data.rows import Row
-from ...flags import option, require_positive
 from ...methods import Method
 from ...prompting.examples import Example, tokenize_example
 from ...prompting.reader import context_length
-from ..clock import Clock, Workload
 from ..sampling import Sampler
+from ..time_limit import Workload
 from ..trainer import ProjectorTrainer
-
-REGISTERED: dict[str, type["Recipe"]] = {}
-SAMPLES_DIR_HELP = "A folder in which runs share the bare backbone's samples (equations, self-distill)."
+from ..training_rows import Rows
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
 _FIT_STATES = 16384  # which bounds the memory of the fit
 
 
-@dataclass
-class NoOptions:
-    """For a recipe that has none."""
-
-
-@dataclass
-class SamplingOptions:
-    num_samples: int = option(4, "Chains sampled for each question (self-distill, grpo).")
-
-    def __post_init__(self) -> None:
-        require_positive(self, "num_samples")
-
-
 class Recipe(ABC):
-    """`examples` holds each row's gold example for each stage of the method's curriculum."""
+    """What a run trains on. `examples` holds each row's gold example for each stage of the method's curriculum."""
 
     name: ClassVar[str]
-    Options: ClassVar[type] = NoOptions
-    order: ClassVar[int] = 100  # in which recipes are asked whether they suit the data
-    model_settings: ClassVar[dict[str, Any]] = {}  # for `from_models`
-    settings: ClassVar[tuple[str, ...]] = ()  # its own and the run's options that decide what is learned
-    earlier_options: ClassVar[dict[str, Any]] = {}  # what a run goes on with, if it began before they were settings
+    model_settings: ClassVar[dict[str, Any]] = {}  # that it trains best with
+    option_names: ClassVar[tuple[str, ...]] = ()  # the options that decide what it learns
     usable: ClassVar[str] = ""  # what a row needs, if some are left out
     imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
     follows_curriculum: ClassVar[bool] = False
 
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            REGISTERED[cls.name] = cls
-
-    def __init__(
-        self,
-        sampler: Sampler,
-        rows: Sequence[Row],
-        examples: Sequence[list[Example]],
-        args: TrainingArguments,
-        options: Any,
-        clock: Clock,
-    ) -> None:
-        self.model, self.sampler, self.rows, self.examples = sampler.model, sampler, rows, list(examples)
-        self.args, self.options, self.clock = args, options, clock
+    def __init__(self, sampler: Sampler, data: Rows, args: TrainingArguments) -> None:
+        self.model, self.sampler, self.options, self.args = sampler.model, sampler, sampler.options, args
+        self.rows, self.examples = data.rows, list(data.examples)
+        self.stages = 1
         self.facts: dict[str, Any] = {}  # for the model card
         if self.model.method.has_curriculum and not self.follows_curriculum:
             raise ValueError(f"{self.model.config.method} has a curriculum of rationales, so it needs --recipe gold.")
-        if self.imitates_gold and not all(row["answer"] for row in rows):
+        if self.imitates_gold and not all(row["answer"] for row in self.rows):
             raise ValueError(f"{self.name} learns from answers, and some rows have none. Use self-distill or grpo.")
         self.prepare()
 
@@ -89,16 +58,19 @@ class Recipe(ABC):
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         """What a stage trains on. Unless `resuming` from within it, the model is as the stage before left it."""
 
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self.options, name) for name in self.option_names}
+
     def workload(self) -> Workload:
-        return Workload([examples[-1] for examples in self.examples])
+        return Workload([examples[-1] for examples in self.examples], self.stages)
 
     def questions(self) -> list[str]:
         """All that may be trained on."""
         return [row["question"] for row in self.rows]
 
-    def held_out(self, rows: Sequence[Row], examples: list[list[Example]]) -> list[list[Example]]:
-        """What the held-out loss is measured on, given those rows and their gold examples."""
-        return examples
+    def held_out(self, data: Rows) -> list[list[Example]]:
+        """What the held-out loss is measured on, given the held-out rows."""
+        return data.examples
 
     def start(self) -> None:
         """Give an untrained model its first weights."""

@@ -68,19 +68,28 @@ def tokenize_rows(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool
     return fitting
 
 
-def hold_some_out(data: Rows, size: int | None, args: TrainingArguments) -> tuple[Rows, Rows]:
-    """The rows to train on, and those to validate on."""
+def split_rows(data: Rows, given: Rows | None, size: int | None, args: TrainingArguments) -> tuple[Rows, Rows]:
+    """The rows to train on, and those to validate on: the `given` ones, or else `size` of `data`.
+
+    With none to validate on, `args` stops evaluating.
+    """
+    if given:
+        return _without_questions_of(given, data), given
     trained, held = hold_out_rows(data.rows, size)
     if size is None and args.max_steps > 0:  # a short run must not spend its time validating
         held = held[: max(16, args.max_steps * args.train_batch_size * args.gradient_accumulation_steps // 8)]
+    if not held:
+        if args.load_best_model_at_end:
+            raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")
+        args.set_evaluate("no", batch_size=args.per_device_eval_batch_size).eval_on_start = False
     return data.take(trained), data.take(held)
 
 
-def without_validation_questions(data: Rows, held: Rows) -> Rows:
+def _without_questions_of(held: Rows, data: Rows) -> Rows:
     keys = set(map(row_key, held.rows))
     kept = [i for i, row in enumerate(data.rows) if row_key(row) not in keys]
     if not kept:
         raise ValueError("Every training question is also in the validation data. Give other questions to validate on.")
     if repeated := len(data.rows) - len(kept):
-        warnings.warn(f"{repeated} training rows are also in the validation data, and are left out.", stacklevel=3)
+        warnings.warn(f"{repeated} training rows are also in the validation data, and are left out.", stacklevel=4)
     return data.take(kept)
