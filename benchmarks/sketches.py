@@ -1,6 +1,6 @@
 """The `probes` projector against its rivals, on labels and on JSON replies. After a kill, it goes on where it stopped.
 
-Every trained rival gets the time that SoftCoT's default training took, with the fit of its probes. Choose their
+Every trained rival gets the time that SoftCoT's short training took, with the fit of its probes. Choose their
 learning rates with `--split validation`: each rate has a folder of its own.
 """
 
@@ -24,6 +24,7 @@ from softcot_hf.results import ResultFolder, read_json, write_json
 from softcot_hf.saving.frozen import fast_dtype
 from softcot_hf.scoring.json import json_fields
 from softcot_hf.sweep.comparison import LEARNING_RATES
+from softcot_hf.training.arguments import SKETCH_STEPS
 
 METHODS = ("softcot", "probes", "pasted", "lora", "prompt-tuning", "few-shot", "zero-shot", "mean", "lora-long")
 RIVALS = ("lora", "lora-long", "prompt-tuning")
@@ -92,8 +93,9 @@ class Bench:
             model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant, method=method, **settings)
             rate = self._rate(name) or LEARNING_RATES.get(method, model.method.learning_rate)
             epochs: Any = 100 if options else None
+            steps = -1 if options else SKETCH_STEPS
             args = ProjectorTrainingArguments(
-                str(folder), eval_strategy="no", learning_rate=rate, num_train_epochs=epochs
+                str(folder), eval_strategy="no", learning_rate=rate, num_train_epochs=epochs, max_steps=steps
             )
             start = time.perf_counter()
             trainer = train_projector(model, self.train, args, validation_rows=0, **options)

@@ -128,6 +128,10 @@ SHAPES = {
     "a default": lambda random: random.choice(
         [(f"{(n := random.randrange(999))} cups", {"n": n})] * 3 + [("a cup", {"n": 1})]
     ),
+    "no person": lambda random: (
+        random.choice(["on off", "on off", "?"]),
+        {"microphone": random.choice(["on", "off"])},
+    ),
     "other case": lambda random: ((dish := random.choice(["tea", "pie"])), {"dish": dish.title()}),
 }
 
@@ -153,7 +157,8 @@ def test_what_the_fields_cannot_hold_is_marked_for_the_backbone():
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [("to", "p{}@inn.example"), ("to", "+44 20 7946 000{}"), ("customer", "ann{}"), ("name", "Ann{}")]
+    ("key", "value"),
+    [("to", "p{}@inn.example"), ("to", "+44 20 7946 000{}"), ("newCustomerId", "ann{}"), ("name", "Ann{}")],
 )
 def test_a_value_that_identifies_someone_is_copied_or_left_out_and_never_stored(key, value):
     answers = [{"ok": True, key: value.format(number % 5)} for number in range(60)]

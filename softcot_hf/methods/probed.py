@@ -154,7 +154,7 @@ class ProbedSoftCoT(ThoughtMethod, registered=False):
         return encode(self.reader.tokenizer, self.reader.as_in_prompt(text))
 
     def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
-        """The reply is spelt as its sketch is, such as a bare `yes`. And the backbone is not taught to guess at people."""
+        """The reply as its sketch spells it, such as a bare `yes`, and without guesses at who someone is."""
         kind = self.config.kind
         if self.fields and kind in RESPELT_KINDS:
             return make_scorer(kind).normalise(reply)
