@@ -10,7 +10,7 @@ from random import Random
 
 from softcot_hf import SoftCoTForCausalLM, fit_probes
 
-SIZES = ("labels:2000:50", "labels:8000:50", "labels:2000:200", "labels:2000:800", "orders:1000:8", "orders:16000:8")
+SIZES = ("labels:2000:50", "labels:8000:50", "labels:2000:200", "orders:1000:8", "orders:16000:8")
 SYLLABLES = "ba de ki lo mu na pe ri so tu".split()
 
 
