@@ -111,6 +111,8 @@ def train_projector(
     has_default_length = getattr(args, "has_default_length", False) and not chosen.train_minutes
     if has_default_length and sketches_whole_reply(model, trained.rows):
         args.max_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
+    if has_default_length:
+        args.max_steps = folder.saved_choices.get("max_steps", args.max_steps)
 
     run = Run(plan, recipe_class(plan.recipe)(sampler, trained, args), held, folder)
     hashes = {"data": rows_fingerprint(fitting.rows), "validation_data": rows_fingerprint(given) if given else None}

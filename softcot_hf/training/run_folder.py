@@ -57,8 +57,8 @@ class RunFolder:
 
     @property
     def saved_choices(self) -> dict[str, Any]:
-        """The saved settings that this run keeps to. Other rows may need more thoughts."""
-        outdated = {"num_thoughts"} if self.has_other_rows else set()
+        """The saved settings that this run keeps to. Other rows may need more thoughts and steps."""
+        outdated = {"num_thoughts", "max_steps"} if self.has_other_rows else set()
         kept = {name: value for name, value in self.saved_settings.items() if name not in outdated}
         return {} if self.trains_again else kept
 
