@@ -13,8 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
-from softcot_hf.engine import Request, Settings, open_engine
-from softcot_hf.engine import attention as batched
+from softcot_hf.engine import Request, Settings, attention, open_engine
 from softcot_hf.engine.loss import packed_loss
 
 SLOT, PROMPT, REPLY = 500, 24, 8
@@ -80,7 +79,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
     llama = LlamaForCausalLM(LlamaConfig(vocab_size=512, eos_token_id=None, **shape)).eval().requires_grad_(False)
-    with patch.object(batched, "rows_run_together", lambda _: True):
+    with patch.object(attention, "rows_run_together", lambda _: True):
         for step in (training, decoding):
             for size in (8, 64):
                 theirs, packed = step(llama, size)

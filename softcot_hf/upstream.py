@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any, ClassVar, NoReturn
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
-# What the Auto classes, pipelines and lm-eval pass to every `from_pretrained`, and ours has no use for.
+# The Auto classes, pipelines and lm-eval pass these to every `from_pretrained`. Ours ignores them.
 AUTO_CLASS_ARGUMENTS = (
     *("_from_auto", "_from_pipeline", "_commit_hash", "adapter_kwargs", "code_revision", "name_or_path"),
     *("trust_remote_code", "gguf_file", "low_cpu_mem_usage", "use_safetensors", "weights_only", "tqdm_class"),
@@ -28,21 +29,29 @@ AUTO_CLASS_ARGUMENTS = (
 _CALLS = ("forward", "_compiled_call_impl")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 
+Change = Callable[[PreTrainedModel], None]
+Int8Product = Callable[[Tensor, float], Tensor]
+
+# For each model, its `structure` when it was last copied, and its copies by the changes that were made to them.
+_copies: WeakKeyDictionary[PreTrainedModel, tuple[list[Any], dict[tuple[Change, ...], PreTrainedModel]]]
+_copies = WeakKeyDictionary()
+_originals: WeakKeyDictionary[PreTrainedModel, ref[PreTrainedModel]] = WeakKeyDictionary()
+
 
 def input_device(model: PreTrainedModel) -> torch.device:
-    """Where the model takes its ids. accelerate keeps an offloaded table on "meta", and fetches ids from anywhere."""
+    """Return the device for the model's ids. An offloaded embedding table is on "meta", and takes ids from the CPU."""
     device = model.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device
 
 
 def embed_tokens(model: PreTrainedModel, ids: Tensor) -> Tensor:
-    """The `inputs_embeds` that the model reads exactly as it reads `ids`. Use this, not the table itself."""
+    """Return the `inputs_embeds` that the model reads exactly as it reads `ids`. The table alone may lack a scale."""
     embeds, scale = model.get_input_embeddings()(ids.to(input_device(model))), embedding_scale(model)
     return embeds if scale == 1 else embeds * scale
 
 
 def embedding_scale(model: PreTrainedModel) -> float:
-    """The factor by which the model multiplies its table's rows when it is given ids, but not `inputs_embeds`.
+    """Return the factor that the model applies to the embeddings of ids, but not to `inputs_embeds`.
 
     Other models scale inside the table (Gemma), or scale `inputs_embeds` too (Granite).
     """
@@ -55,13 +64,41 @@ def reads_padding(model: PreTrainedModel) -> bool:
 
 
 def with_cache(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
-    """The arguments that make `model` continue from `cache`, which transformers 5.17 calls `past_key_values`."""
+    """Return the arguments that make `model` continue from `cache`, which transformers 5.17 calls `past_key_values`."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return {name: cache, "use_cache": True}
 
 
+def module_copy(model: PreTrainedModel, *changes: Change) -> PreTrainedModel:
+    """Return an adapted copy of the model's modules on the same weights, so that the user's model is never changed.
+
+    The copy is built once, and again only if the model's modules, hooks or config have changed. It lives as long as
+    the model does. Nothing in it changes while it runs, so threads can share it.
+
+    Args:
+        model: The user's model. A copy that was made here stands for the model that it was made from.
+        *changes: Functions that adapt a new copy in place.
+
+    Returns:
+        The copy, in eval mode, with the changes made.
+    """
+    if model in _originals and (original := _originals[model]()) is not None:
+        model = original
+    present = structure(model)
+    known, copies = _copies.get(model, ([], {}))
+    if known != present:
+        copies = {}
+        _copies[model] = present, copies
+    if changes not in copies:
+        copied = copy_modules(model)
+        for change in changes:
+            change(copied)
+        _originals[copied], copies[changes] = ref(model), copied
+    return copies[changes]
+
+
 def copy_modules(model: PreTrainedModel) -> PreTrainedModel:
-    """New modules and configs, in eval mode, on the model's own weights. The copy does not refer to `model` itself.
+    """Build new modules and configs, in eval mode, on the model's own weights. They hold no reference to `model`.
 
     `copy.deepcopy` can share the tensors, but not the dictionaries that hold them. Sharing those is what makes the
     copy follow `.to()` and accelerate's offloading, which both put new tensors there.
@@ -99,7 +136,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def structure(model: PreTrainedModel) -> list[Any]:
-    """A value that changes whenever a copy made by `copy_modules` would no longer act like the model."""
+    """Return a value that changes whenever a copy made by `copy_modules` would no longer act like the model."""
     found: list[Any] = []
     for module in model.modules():
         state = vars(module)
@@ -119,14 +156,14 @@ def set_attention(model: PreTrainedModel, name: str) -> None:
 
 
 def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
-    """What checkpoints this layer's activations, if the user enabled that. The layer calls it only in training mode."""
+    """Return the layer's checkpointing function, if the user enabled it. The layer calls it only in training mode."""
     if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
         return layer._gradient_checkpointing_func
     return None
 
 
 def logits_at(positions: Sequence[int]) -> dict[str, Any]:
-    """The argument that makes a model compute logits at these positions only.
+    """Return the argument that makes a model compute logits at these positions only.
 
     It is documented as a tensor. But accelerate would move a tensor to the first device, and the hidden states that it
     indexes are on the last. A list indexes as well, and has no device.
@@ -135,15 +172,12 @@ def logits_at(positions: Sequence[int]) -> dict[str, Any]:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer through oneDNN. The public `linear` always gives fp32 to MKL. This has no backward pass."""
+    """Apply a linear layer through oneDNN, with no backward pass. The public `linear` always uses MKL for fp32."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-Int8Product = Callable[[Tensor, float], Tensor]
-
-
 def int8_product(weights: Tensor, scales: Tensor) -> Int8Product:
-    """A function of fp32 `inputs` and a `step`: `inputs @ (scales * weights).T`, with the inputs rounded to steps.
+    """Return a function that rounds fp32 `inputs` to multiples of `step`, then gives `inputs @ (scales * weights).T`.
 
     `weights` are int8, with a scale for each row. No input may be more than 127 steps from 0. torch has no public int8
     product that is fast on a CPU. On a few rows FBGEMM's is twice as fast as oneDNN's, but it takes its weights as a
@@ -175,7 +209,7 @@ def _onednn_product(weights: Tensor, scales: Tensor) -> Int8Product:
 
 
 def generating_view(model: PreTrainedModel, generation_config: GenerationConfig) -> PreTrainedModel:
-    """The same model with another generation config, and with a `generate` that takes ids and embeddings together.
+    """Return the same model with another generation config, and a `generate` that takes both ids and embeddings.
 
     `generate` refuses embeddings unless `prepare_inputs_for_generation` names them in its signature, which that of
     Gemma 3 or Falcon-H1 does not. For those, the step's inputs are prepared from ids, and then the embeddings go in.
@@ -198,11 +232,11 @@ def generating_view(model: PreTrainedModel, generation_config: GenerationConfig)
 
 
 class ModelHooks:
-    """The private names through which transformers and torch ask things of a model class."""
+    """The private attributes and methods that transformers and torch look up on a model class."""
 
     _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
 
-    trainer_methods: ClassVar[dict[str, Callable[..., Any]]]  # by name, what a Trainer calls in place of its own
+    trainer_methods: ClassVar[dict[str, Callable[..., Any]]]  # a Trainer calls these in place of its own methods
 
     @property
     def accepts_loss_kwargs(self) -> bool:
@@ -279,11 +313,11 @@ def chosen_attention(config: PreTrainedConfig) -> str | None:
 
 
 def optional_file(repo: str | os.PathLike[str], name: str, **hub_options: Any) -> str | None:
-    """A file of a folder or repo, or None. Only this private flag tells a missing file from a failed download."""
+    """Return the path of a file in a folder or repo, or None. Only a private flag tells that from a failed download."""
     return cached_file(repo, name, _raise_exceptions_for_missing_entries=False, **hub_options)
 
 
 def cached_length(kwargs: dict[str, Any]) -> int:
-    """The tokens in the cache among a call's arguments, which transformers 5.17 calls `past_key_values`."""
+    """Count the tokens in the cache among a call's arguments, which transformers 5.17 calls `past_key_values`."""
     caches = (kwargs.get(name) for name in ("cache", "past_key_values"))
     return next((int(cache.get_seq_length()) for cache in caches if cache is not None), 0)

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from softcot_hf import upstream
 from softcot_hf.engine import check_embeddings, open_engine
-from softcot_hf.engine import module_copies as tree
 from softcot_hf.engine.loss import checkpointed_layers, checkpointing_in_eval_mode, packed_loss, weighted_loss
 from softcot_hf.upstream import keep_4bit_trainable
 
@@ -75,9 +75,9 @@ def test_the_users_model_is_not_changed_even_while_it_runs():
     assert len(seen) > 8 and all(during == before for during in seen)
 
 
-def test_trees_are_built_once_and_follow_the_model(monkeypatch):
-    model, built, copy_modules = stock_model("llama"), [], tree.copy_modules
-    monkeypatch.setattr(tree, "copy_modules", lambda model: built.append(1) or copy_modules(model))
+def test_module_copies_are_built_once_and_follow_the_model(monkeypatch):
+    model, built, copy_modules = stock_model("llama"), [], upstream.copy_modules
+    monkeypatch.setattr(upstream, "copy_modules", lambda model: built.append(1) or copy_modules(model))
     assert_acts_plainly(model)
     count = len(built)
     model.model.layers[0].mlp.up_proj.weight = torch.nn.Parameter(torch.randn(64, 32), requires_grad=False)

@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from softcot_hf.engine import Choices, Request, Settings, Written, kernels, open_engine
 from softcot_hf.engine.architectures import can_pack
-from softcot_hf.engine.cache import RowCache, Step
+from softcot_hf.engine.continuous import RowCache, Step
 from softcot_hf.upstream import embed_tokens
 
 SLOT = 500

@@ -14,13 +14,9 @@ from transformers import DataCollatorForSeq2Seq
 
 from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_projector
 from softcot_hf.data.generated import demo_rows
-from softcot_hf.engine import Choices, cache, continuous, loss, open_engine
-from softcot_hf.engine import attention as batched
-from softcot_hf.engine import attention as packed
-from softcot_hf.engine import kernels as lean
-from softcot_hf.engine.cache import Step
+from softcot_hf.engine import Choices, attention, continuous, kernels, loss, open_engine
+from softcot_hf.engine.continuous import Step
 from softcot_hf.engine.loss import packed_loss
-from softcot_hf.engine.module_copies import module_copy
 from softcot_hf.engine.prefill import last_states
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -28,24 +24,34 @@ CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 @pytest.fixture(params=[False, True], ids=["as on a CPU", "as on a GPU"])
 def together(request, monkeypatch):
-    monkeypatch.setattr(batched, "rows_run_together", lambda _: request.param)
+    monkeypatch.setattr(attention, "rows_run_together", lambda _: request.param)
     return request.param
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])
 def test_rows_attended_together_give_the_plain_tokens_loss_and_gradients(model_type, monkeypatch):
-    monkeypatch.setattr(batched, "rows_run_together", lambda _: True)
+    monkeypatch.setattr(attention, "rows_run_together", lambda _: True)
     model, inputs = stock_model(model_type), batch(stock_model(model_type))
     requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in PROMPTS]
     assert decoded(open_engine(model, 3), requests) == expected(model, requests)
     assert_close(*(loss_and_gradient(own, model, inputs) for own in (packed_loss, plain_loss)), **CLOSE)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gemma3_text", "gpt2"])
+def test_last_states_come_from_the_fast_kernels_and_are_the_plain_ones(model_type, monkeypatch):
+    model, used = stock_model(model_type), []
+    rows = [[7, 8, 9, *range(20, 20 + length)] for length in (3, 9, 5)]
+    wanted = torch.cat([model.base_model(torch.tensor([row])).last_hidden_state[:, -3:] for row in rows])
+    monkeypatch.setattr(kernels, "best_kernel", lambda: lambda layer, x: used.append(1) or kernels.blocked(layer, x))
+    assert_close(last_states(model, rows, 3), wanted, **CLOSE)
+    assert bool(used) == (model_type != "gpt2")  # whose layers are Conv1D
+
+
 def test_rows_of_any_lengths_give_their_own_last_states(together, monkeypatch):
     model, draw, calls = stock_model("mistral"), Random(0), []
-    attend = batched.scaled_dot_product_attention
+    attend = attention.scaled_dot_product_attention
     monkeypatch.setattr(
-        batched, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a[0])) or attend(*a, **k)
+        attention, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a[0])) or attend(*a, **k)
     )
     for start, lengths in [(0, [2]), (0, [2, 9]), (5, [2, 2, 7]), (3, [150, *[4] * 12])]:
         rows = [[7] * start + [draw.randrange(8, 96) for _ in range(length)] for length in lengths]
@@ -62,7 +68,7 @@ def test_chains_of_uneven_lengths_give_the_plain_tokens_row_by_row(model_type, t
     requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in [[30, 31], *PROMPTS]]
     wanted = expected(model, requests)
     assert decoded(open_engine(model, 3), requests) == wanted and not calls  # so little padding is not worth it
-    monkeypatch.setattr(cache, "_KEYS_IN_A_CALL", 0)
+    monkeypatch.setattr(continuous, "_KEYS_IN_A_CALL", 0)
     assert decoded(open_engine(model, 3), requests) == wanted and bool(calls) != together
 
 
@@ -138,7 +144,7 @@ def test_several_epochs_read_each_prompt_once_and_resume_exactly(pair, data, tmp
 
 def test_a_gpu_trains_by_transformers_own_path(model, monkeypatch):
     monkeypatch.setattr(loss, "input_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(packed.Packing, "run", None)
+    monkeypatch.setattr(attention.Packing, "run", None)
     inputs = DataCollatorForSeq2Seq(model.tokenizer)([tokenize_example(model.tokenizer, "Why?", "7")])
     assert model.train()(**inputs, skip_logits=True).logits is not None
 
@@ -146,7 +152,7 @@ def test_a_gpu_trains_by_transformers_own_path(model, monkeypatch):
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "smollm3"])
 def test_lean_layers_give_the_models_own_logits(model_type):
     model, ids = stock_model(model_type), torch.arange(1, 20)
-    tree = module_copy(model, packed.use_packed_attention, lean.use_lean_layers)
-    assert {type(layer) for layer in tree.model.layers} == {lean._LeanLayer}
-    found = packed.Packing([packed.Segment(model.get_input_embeddings()(ids))]).run(tree, range(19))
+    copied = kernels.inference_copy(model)
+    assert {type(layer) for layer in copied.model.layers} == {kernels._LeanLayer}
+    found = attention.Packing([attention.Segment(model.get_input_embeddings()(ids))]).run(copied, range(19))
     assert_close(found, model(ids[None]).logits[0], **CLOSE)

@@ -29,7 +29,7 @@ from softcot_hf.cli.loading import Loading
 from softcot_hf.cli.serve import load
 from softcot_hf.engine import Request
 from softcot_hf.serving import app
-from softcot_hf.serving.completion import Completion
+from softcot_hf.serving.app import Completion
 from softcot_hf.serving.options import ServingOptions
 from softcot_hf.serving.server import Server, warn_if_open
 from softcot_hf.serving.worker import Order

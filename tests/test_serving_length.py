@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from softcot_hf.prompting.reader import PromptTooLongError
-from softcot_hf.serving import protocol as length
+from softcot_hf.serving import protocol
 from softcot_hf.serving.protocol import LONG_CHARACTERS, ApiError, ChatRequest, refuse_long_text
 
 LONG = "a " * 100_000
@@ -64,7 +64,7 @@ def test_a_text_passes_at_its_exact_length_wherever_it_is_cut(tiny, monkeypatch,
     pieces = [" crates", " the", "   ", "\n", "é", "🙂", "12", tokenizer.eos_token]
     for _ in range(20):
         text = "".join(random.choices(pieces, k=2000))
-        monkeypatch.setattr(length, "LONG_CHARACTERS", len(text) - random.randint(1, 12))
+        monkeypatch.setattr(protocol, "LONG_CHARACTERS", len(text) - random.randint(1, 12))
         refuse_long_text(tokenizer, text, count := len(tokenizer.encode(text, add_special_tokens=False)))
     with pytest.raises(PromptTooLongError):
         refuse_long_text(tokenizer, text * 4, count)

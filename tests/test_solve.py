@@ -10,7 +10,7 @@ from tiny import CONTEXT, FAMILIES
 
 from softcot_hf import extract_answer
 from softcot_hf.data.generated import demo_rows
-from softcot_hf.engine.cache import Step
+from softcot_hf.engine.continuous import Step
 
 
 def tokens(solutions):

@@ -4,12 +4,14 @@ import base64
 import io
 import json
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 import torch
 from plain import QUESTIONS
+from released.write import frozen_models_by_name
 from test_evaluation import samples
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.engine import vllm
@@ -113,3 +115,13 @@ def test_training_validates_on_the_server(server, softcot, train, tmp_path):
     flags = ["--max-steps=1", "--engine=vllm", "--base-url", server.url]
     assert "held-out questions" in softcot(*train, *flags, "--output-dir", tmp_path / "out")
     assert server.requests
+
+
+def test_a_released_model_is_refused_until_its_stored_penalty_is_turned_off(server, tmp_path):
+    with frozen_models_by_name(tmp_path):
+        model = AutoModel.from_pretrained(Path(__file__).parent / "released/19e75b3/penalised")
+    server.name, server.backbone = "tiny/llama", model.backbone
+    with pytest.raises(ValueError, match=r"repetition_penalty=1\.5.*--repetition-penalty 1"):
+        model.solve(QUESTIONS, **server.options)
+    local = model.solve(QUESTIONS, max_new_tokens=6, repetition_penalty=1.0)
+    assert model.solve(QUESTIONS, repetition_penalty=1.0, **server.options) == local

@@ -1,11 +1,10 @@
-"""`softcot serve`"""
+"""`softcot serve` puts trained models behind OpenAI's chat API."""
 
 import gc
 import logging
 import os
 from argparse import Namespace
 from collections.abc import Sequence
-from typing import Any
 
 from ..checkpoints.config import read_config
 from ..configuration_softcot import SoftCoTConfig
@@ -37,34 +36,33 @@ def run(arguments: Namespace) -> None:
     if arguments.api_key is None:
         arguments.api_key = os.environ.get("SOFTCOT_API_KEY")
     options = build(ServingOptions, arguments)
-    listen(options).close()  # a port that is taken shows before the models load
+    listen(options).close()  # report a port that is taken before the models load
     server = Server(load(arguments.model, build(Loading, arguments), options.engine == "vllm"), options)
     for name in ("uvicorn", "softcot_hf.serving"):
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logging.getLogger(name).handlers = [handler]
     logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-    gc.freeze()  # or a body of many small values would have the collector walk all of torch, again and again
+    gc.freeze()  # otherwise a body of many small values makes the collector walk all of torch again and again
     print(f"Serving {', '.join(server.models)} at {server.url}/v1", flush=True)
     server.run()
 
 
 def load(names: Sequence[str], loading: Loading, embeddings_only: bool) -> dict[str, SoftCoTForCausalLM]:
-    """The models by id, on one backbone and one copy of each assistant. A clash shows before any weights are read."""
+    """Load the models by id, with one backbone and one copy of each assistant. Clashes are refused before loading."""
     from ..serving.models import check_ids, model_id
 
     configs = {name: read_config(os.path.expanduser(name), {}, {}) for name in names}
     first = configs[names[0]]
     for name, config in configs.items():
         if _source(config, "backbone") != _source(first, "backbone"):
-            theirs, ours = (" ".join(map(str, _source(own, "backbone"))) for own in (config, first))
             raise ValueError(
-                f"One server has one backbone, but {names[0]} needs {ours} and {name} needs {theirs}. "
-                "Start a server for each."
+                f"One server has one backbone, but {names[0]} needs {_source(first, 'backbone')} and {name} needs "
+                f"{_source(config, 'backbone')}. Start a server for each."
             )
     check_ids([*map(model_id, names), model_id(first.backbone_name_or_path or "backbone")])
     loaded: dict[str, SoftCoTForCausalLM] = {}
-    # One with an assistant comes first, because --assistant applies to the first alone.
+    # A model with an assistant comes first, because --assistant applies to the first alone.
     for name in sorted(names, key=lambda name: not configs[name].assistant_name_or_path):
         assistant = _source(configs[name], "assistant")
         nearest = min(loaded.values(), key=lambda model: _source(model.config, "assistant") != assistant, default=None)
@@ -75,5 +73,7 @@ def load(names: Sequence[str], loading: Loading, embeddings_only: bool) -> dict[
     return {model_id(name): loaded[name] for name in names}
 
 
-def _source(config: SoftCoTConfig, role: str) -> list[Any]:
-    return [value for key in ("name_or_path", "revision", "location") if (value := getattr(config, f"{role}_{key}"))]
+def _source(config: SoftCoTConfig, role: str) -> str:
+    """Describe where the backbone or the assistant is loaded from."""
+    parts = (getattr(config, f"{role}_{key}") for key in ("name_or_path", "revision", "location"))
+    return " ".join(str(part) for part in parts if part)

@@ -1,7 +1,7 @@
-"""What each architecture can do: read soft thoughts, and run packed.
+"""Checks of whether a model can read soft thoughts, and whether it can run on packed rows.
 
 A model can run packed if softmax attention, full or windowed, is its only exchange between tokens, and if it takes its
-positions from `position_ids`. There is no list of such models. Each is asked what it needs, and then has to give its
+positions from `position_ids`. There is no list of such models. Its config is checked first, and then it has to give its
 own logits on a short packed input.
 """
 
@@ -16,41 +16,46 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..upstream import copy_modules, embed_tokens, input_device
-from .attention import Packing, Segment, use_packed_attention
-from .module_copies import module_copy
+from ..upstream import copy_modules, embed_tokens, input_device, module_copy
+from .attention import KeyValues, Packing, Segment, use_packed_attention
 
 _LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
-# What a few tokens would not show: limits on distant keys, attention to later tokens, and a loss for the router.
+# A short trial would not reveal these: limits on distant keys, attention to later tokens, and a loss for the router.
 _UNSUPPORTED = ("attention_chunk_size", "index_topk", "use_bidirectional_attention", "output_router_logits")
 _LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}  # their rotations depend on the longest row in the call
-_TOKENS = 6
-_EXACT, _ROUNDED = 1e-3, 0.1  # relative errors of the logits: in fp32, and in fewer bits
+_PACKING_TRIAL_TOKENS, _EMBEDDING_TRIAL_TOKENS = 6, 4
+# These are relative errors of the logits. Both passes of the embedding trial do the same arithmetic, in any dtype.
+_FULL_PRECISION_TOLERANCE, _LOW_PRECISION_TOLERANCE, _EMBEDDING_TOLERANCE = 1e-3, 0.1, 0.02
 
-_obstacles: WeakKeyDictionary[PreTrainedModel, str | None] = WeakKeyDictionary()  # by tree, so a change is seen
-_told: WeakKeyDictionary[PreTrainedModel, set[str]] = WeakKeyDictionary()
+# The key is the model's packed copy, which is replaced when the model changes.
+_obstacles: WeakKeyDictionary[PreTrainedModel, str | None] = WeakKeyDictionary()
+_warned: WeakKeyDictionary[PreTrainedModel, set[str]] = WeakKeyDictionary()
 
 
 def can_pack(model: PreTrainedModel) -> bool:
-    """Whether packed attention gives this model's own results. If it does not, the first call says why."""
-    tree = module_copy(model, use_packed_attention)
-    if tree not in _obstacles:
-        _obstacles[tree] = _unmet_need(model) or _failed_trial(model, tree)
-    if obstacle := _obstacles[tree]:
-        tell_of_slow_path(model, obstacle)
+    """Whether packed attention gives this model's own results. If not, the first call warns with the reason."""
+    packed = module_copy(model, use_packed_attention)
+    if packed not in _obstacles:
+        _obstacles[packed] = _unsupported_feature(model) or _failed_trial(model, packed)
+    if obstacle := _obstacles[packed]:
+        warn_of_slow_path(model, obstacle)
     return not obstacle
 
 
-def tell_of_slow_path(model: PreTrainedModel, reason: str) -> None:
-    """Once for each model and reason."""
-    if reason not in _told.setdefault(model, set()):
-        _told[model].add(reason)
+def warn_of_slow_path(model: PreTrainedModel, reason: str) -> None:
+    """Warn that the model cannot take the fast path, once for each model and reason."""
+    if reason not in _warned.setdefault(model, set()):
+        _warned[model].add(reason)
         name = model.config.model_type
         warnings.warn(f"The {name} model takes transformers' own, slower path, because {reason}.", stacklevel=3)
 
 
+def has_full_precision(model: PreTrainedModel) -> bool:
+    return model.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
+
+
 def sliding_windows(model: PreTrainedModel) -> list[int | None]:
-    """How many tokens each layer sees, by the config. None is all of them."""
+    """Return how many tokens each layer sees according to the config. None means all of them."""
     config = model.config.get_text_config()
     types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [(name == "sliding_attention" and getattr(config, "sliding_window", None)) or None for name in types]
@@ -61,7 +66,7 @@ def rope_depends_on_length(model: PreTrainedModel) -> bool:
     return not _LENGTH_DEPENDENT_ROPE.isdisjoint(_rope_types(parameters))
 
 
-def _unmet_need(model: PreTrainedModel) -> str | None:
+def _unsupported_feature(model: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         return f"it has layers of the type {min(others)}"
@@ -75,8 +80,10 @@ def _unmet_need(model: PreTrainedModel) -> str | None:
 
 
 @dataclass
-class _Watched(Packing):
-    windows: list[int | None] = field(default_factory=list)  # of each call
+class _TrialPacking(Packing):
+    """A packed pass that records the window that each layer asks for."""
+
+    windows: list[int | None] = field(default_factory=list)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if k.shape != v.shape:
@@ -85,16 +92,16 @@ class _Watched(Packing):
         return super().attend(layer, q, k, v, scale, window)
 
 
-def _failed_trial(model: PreTrainedModel, tree: PreTrainedModel) -> str | None:
-    """Run one row in two parts, with another row between them."""
-    spacing = len(model.get_input_embeddings().weight) // (3 * _TOKENS)
+def _failed_trial(model: PreTrainedModel, packed: PreTrainedModel) -> str | None:
+    """Run one row in two parts with another row between them. Return what went wrong, if anything did."""
+    length, half = _PACKING_TRIAL_TOKENS, _PACKING_TRIAL_TOKENS // 2
+    spacing = len(model.get_input_embeddings().weight) // (3 * length)
     with torch.no_grad(), torch.autocast(model.device.type if model.device.type != "meta" else "cpu", enabled=False):
-        embeds = embed_tokens(model, spacing * torch.arange(1, 2 * _TOKENS + 1))
-        row, other, half = embeds[:_TOKENS], embeds[_TOKENS:], _TOKENS // 2
-        start = Segment(row[:half], keep={})
-        packing = _Watched([start, Segment(other), Segment(row[half:], half, [start.keep])])  # type: ignore[list-item]
+        embeds = embed_tokens(model, spacing * torch.arange(1, 2 * length + 1))
+        row, other, kept = embeds[:length], embeds[length:], KeyValues()
+        packing = _TrialPacking([Segment(row[:half], keep=kept), Segment(other), Segment(row[half:], half, [kept])])
         try:
-            found = packing.run(tree, range(half + _TOKENS, 2 * _TOKENS)).float()
+            found = packing.run(packed, range(half + length, 2 * length)).float()
         except Exception as error:
             if should_reduce_batch_size(error):
                 raise
@@ -103,10 +110,10 @@ def _failed_trial(model: PreTrainedModel, tree: PreTrainedModel) -> str | None:
     config = model.config.get_text_config()
     if len(packing.windows) != getattr(config, "num_hidden_layers", None):
         return "not all of its layers use transformers' attention interface"
-    if [own or None for own in packing.windows] != sliding_windows(model):
+    if [window or None for window in packing.windows] != sliding_windows(model):
         return "it does not tell its attention function of its sliding window"
-    exact = embeds.dtype in (torch.float32, torch.float64) and not getattr(model, "is_quantized", False)
-    if not (found - expected).norm() <= (_EXACT if exact else _ROUNDED) * expected.norm():
+    tolerance = _FULL_PRECISION_TOLERANCE if has_full_precision(model) else _LOW_PRECISION_TOLERANCE
+    if not (found - expected).norm() <= tolerance * expected.norm():
         return "it gives other logits on packed rows"
     return None
 
@@ -117,10 +124,6 @@ def _rope_types(parameters: Any) -> Iterator[str | None]:
         yield parameters.get("rope_type")
         for nested in parameters.values():
             yield from _rope_types(nested)
-
-
-_EMBEDDING_TRIAL_TOKENS = 4
-_TOLERANCE = 0.02  # both passes do the same arithmetic, so even bf16 and quantised models agree far better
 
 
 @torch.no_grad()
@@ -134,12 +137,12 @@ def check_embeddings(model: PreTrainedModel) -> None:
     """
     if not model.can_generate():
         return
-    tree, refusal = copy_modules(model), f"The {model.config.model_type} architecture cannot read soft thoughts"
+    copied, refusal = copy_modules(model), f"The {model.config.model_type} architecture cannot read soft thoughts"
 
     def logits(**inputs: Tensor) -> Tensor:
-        return tree(**inputs, use_cache=False).logits.float().nan_to_num(0, 0, 0)
+        return copied(**inputs, use_cache=False).logits.float().nan_to_num(0, 0, 0)
 
-    # Ordinary tokens: special ones are at the ends of a vocabulary.
+    # The trial takes ordinary tokens. Special ones are at the ends of a vocabulary.
     spacing = len(model.get_input_embeddings().weight) // (2 * _EMBEDDING_TRIAL_TOKENS)
     ids = spacing * torch.arange(1, _EMBEDDING_TRIAL_TOKENS + 1, device=input_device(model))[None]
     expected, embeds = logits(input_ids=ids), embed_tokens(model, ids)
@@ -151,5 +154,5 @@ def check_embeddings(model: PreTrainedModel) -> None:
             raise
         cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
         raise ValueError(f"{refusal}: it needs token ids, and fails on embeddings alone ({cause}).") from error
-    if (found - expected).norm() > _TOLERANCE * expected.norm():
+    if (found - expected).norm() > _EMBEDDING_TOLERANCE * expected.norm():
         raise ValueError(f"{refusal}: it gives other logits from a prompt's embeddings than from its token ids.")

@@ -17,77 +17,17 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from .. import upstream
 
-_MOST_PADDING = 4  # a batch's scores, as a multiple of those that its rows need
-
-
-def rows_run_together(device: torch.device) -> bool:
-    return device.type != "cpu"
-
-
-@dataclass(frozen=True)
-class Span:
-    """One row: where its queries are among the packed tokens, and its keys in a pool of all keys, in order."""
-
-    queries: range
-    keys: Sequence[range]
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return len(self.queries), sum(map(len, self.keys))
-
-
-class Batches:
-    """The indices and masks of one forward pass, which every layer uses. One long row does not pad the short ones."""
-
-    def __init__(self, spans: Sequence[Span], device: torch.device, window: int | None) -> None:
-        self.batches: list[tuple[Tensor, Tensor, Tensor]] = []
-        places, first = torch.empty(spans[-1].queries.stop, dtype=torch.long), 0
-        for batch in _similar(spans):
-            queries = pad_sequence([torch.tensor(span.queries) for span in batch], batch_first=True)
-            keys = pad_sequence([torch.tensor([i for run in span.keys for i in run]) for span in batch], True)
-            own, seen = torch.tensor([span.size for span in batch]).T[..., None]
-            # A query that is padding reads what the row's last one does, so that no row of the mask is empty.
-            position = seen - own + torch.arange(queries.shape[1]).minimum(own - 1)
-            distance = position[..., None] - torch.arange(keys.shape[1])
-            visible = (distance >= 0) & (distance < window) if window else distance >= 0
-            self.batches.append((queries.to(device), keys.to(device), visible.to(device)))
-            for row, span in enumerate(batch):
-                places[span.queries] = first + row * queries.shape[1] + torch.arange(len(span.queries))
-            first += queries.numel()
-        self.places, self._masks = places.to(device), dict[tuple[int, int], Tensor]()
-
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """`[heads, tokens, size]` and two of `[kv heads, pool, size]` in, `[tokens, heads, size]` out."""
-        outputs, group = [], len(q) // len(keys)
-        for number, (at, seen, visible) in enumerate(self.batches):
-            if (number, group) not in self._masks:
-                mask = torch.zeros_like(visible, dtype=q.dtype).masked_fill_(~visible, -torch.inf)
-                self._masks[number, group] = mask.repeat(1, group, 1)[:, None]
-            # The query heads of a group go in as one longer row: with a mask, `enable_gqa` takes CUDA's slowest kernel.
-            queries = q[:, at].unflatten(0, (-1, group)).permute(2, 0, 1, 3, 4).flatten(2, 3)
-            own = keys[:, seen].transpose(0, 1), values[:, seen].transpose(0, 1)
-            output = scaled_dot_product_attention(queries, *own, self._masks[number, group], scale=scale)
-            outputs.append(output.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).reshape(-1, len(q), q.shape[-1]))
-        return (torch.cat(outputs) if outputs[1:] else outputs[0])[self.places]
-
-
-def _similar(spans: Sequence[Span]) -> list[list[Span]]:
-    batches: list[list[Span]] = []
-    for span in sorted(spans, key=lambda span: span.size, reverse=True):
-        sizes = [own.size for own in (*(batches[-1] if batches else ()), span)]
-        padded = len(sizes) * max(queries for queries, _ in sizes) * max(keys for _, keys in sizes)
-        if batches and padded <= _MOST_PADDING * sum(queries * keys for queries, keys in sizes):
-            batches[-1].append(span)
-        else:
-            batches.append([span])
-    return batches
-
-
 KeyValues = dict[int, tuple[Tensor, Tensor]]  # layer number -> keys, values: [kv heads, length, head size]
 
 _IMPLEMENTATION = "softcot_packed_attention"
-# What models pass on to their attention function although it has no bearing on the result.
-_BYSTANDERS = {"position_ids", "cache_position", "use_cache", "return_dict"}
+# Models pass these on to their attention function, although they have no bearing on the result.
+_IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict"}
+_MAX_PADDING_FACTOR = 4  # a padded batch may compute this many times the scores that its rows need
+
+
+def rows_run_together(device: torch.device) -> bool:
+    """Whether rows attend in padded batches, which saves kernel launches. A CPU is faster on one row at a time."""
+    return device.type != "cpu"
 
 
 @dataclass
@@ -108,17 +48,17 @@ class Packing:
     shared: dict[Any, Any] = field(default_factory=dict, init=False)  # the masks and indices that layers share
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """[heads, tokens, head size] in, [tokens, heads, head size] out."""
+        """Attend within each row. The inputs are `[heads, tokens, size]`, and the output is `[tokens, heads, size]`."""
         lengths = [len(segment.embeds) for segment in self.segments]
-        own = list(zip(k.split(lengths, 1), v.split(lengths, 1), strict=True))
-        for segment, pair in zip(self.segments, own, strict=True):
+        pairs = list(zip(k.split(lengths, 1), v.split(lengths, 1), strict=True))
+        for segment, pair in zip(self.segments, pairs, strict=True):
             if segment.keep is not None:
                 segment.keep[layer] = pair
         if rows_run_together(q.device):
             return self._attend_together(layer, q, k, v, scale, window)
         # A CPU's backward pass through attention takes less than half the time in fp32 that it takes in bf16.
         outputs, dtype = [], torch.promote_types(q.dtype, torch.float32) if q.requires_grad else q.dtype
-        for segment, queries, (keys, values) in zip(self.segments, q.to(dtype).split(lengths, 1), own, strict=True):
+        for segment, queries, (keys, values) in zip(self.segments, q.to(dtype).split(lengths, 1), pairs, strict=True):
             if segment.past:
                 keys = torch.cat([*(past[layer][0] for past in segment.past), keys], 1)
                 values = torch.cat([*(past[layer][1] for past in segment.past), values], 1)
@@ -127,42 +67,39 @@ class Packing:
                 visible = visible.triu(segment.start - window + 1) if window else visible
                 self.shared[shape] = torch.zeros(shape[:2], dtype=dtype).masked_fill_(~visible, -torch.inf)
             parts = queries[None], keys[None].to(dtype), values[None].to(dtype), self.shared[shape]
-            outputs.append(
-                scaled_dot_product_attention(*parts, scale=scale, enable_gqa=True).squeeze(0).transpose(0, 1)
-            )
+            output = scaled_dot_product_attention(*parts, scale=scale, enable_gqa=True)
+            outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 
     def _attend_together(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """The pool of keys holds the packed tokens' own, then each past once."""
+        """Attend in padded batches, over one pool that holds the packed tokens' keys and then each past once."""
         pasts = {id(past): past[layer] for segment in self.segments for past in segment.past}
         if (key := ("together", q.device, window)) not in self.shared:
-            sizes = [
-                *(len(segment.embeds) for segment in self.segments),
-                *(keys.shape[1] for keys, _ in pasts.values()),
-            ]
+            sizes = [len(segment.embeds) for segment in self.segments] + [keys.shape[1] for keys, _ in pasts.values()]
             runs = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-            of_past = dict(zip(pasts, runs[len(self.segments) :], strict=True))
+            past_runs = dict(zip(pasts, runs[len(self.segments) :], strict=True))
             spans = [
-                Span(run, [*(of_past[id(past)] for past in segment.past), run])
+                _Span(run, [*(past_runs[id(past)] for past in segment.past), run])
                 for segment, run in zip(self.segments, runs, strict=False)
             ]
-            self.shared[key] = Batches(spans, q.device, window)
+            self.shared[key] = _PaddedBatches(spans, q.device, window)
         if pasts:
-            k, v = (torch.cat([own, *(pair[i] for pair in pasts.values())], 1) for i, own in enumerate((k, v)))
+            k = torch.cat([k, *(keys for keys, _ in pasts.values())], 1)
+            v = torch.cat([v, *(values for _, values in pasts.values())], 1)
         return self.shared[key].attend(q, k, v, scale)
 
     def inputs(self) -> tuple[list[Tensor], list[int]]:
-        """The embeddings and the positions of the packed tokens."""
+        """Return the embeddings and the positions of the packed tokens."""
         positions = [segment.start + i for segment in self.segments for i in range(len(segment.embeds))]
         return [segment.embeds for segment in self.segments], positions
 
-    def run(self, tree: PreTrainedModel, logits_at: Sequence[int] = ()) -> Tensor:
-        """The logits `[len(logits_at), vocabulary]` at those indices, from a tree that has `use_packed_attention`."""
-        return tree(**self._arguments(), **upstream.logits_at(logits_at)).logits[0]
+    def run(self, model: PreTrainedModel, logits_at: Sequence[int] = ()) -> Tensor:
+        """Return the logits of the tokens at the indices `logits_at`. The model must use packed attention."""
+        return model(**self._arguments(), **upstream.logits_at(logits_at)).logits[0]
 
-    def hidden_states(self, tree: PreTrainedModel) -> Tensor:
-        """`[tokens, hidden]`, without the head, whose weights torch copies on a CPU for even one position's logits."""
-        return tree.base_model(**self._arguments()).last_hidden_state[0]
+    def hidden_states(self, model: PreTrainedModel) -> Tensor:
+        """Return `[tokens, hidden]`. This skips the head, whose weights a CPU would copy for even one position."""
+        return model.base_model(**self._arguments()).last_hidden_state[0]
 
     def _arguments(self) -> dict[str, Any]:
         parts, positions = self.inputs()
@@ -171,32 +108,74 @@ class Packing:
         return {"inputs_embeds": embeds, "position_ids": position_ids, "use_cache": False, "packing": self}
 
 
-def after_shared_start(embeds: Sequence[Tensor], ids: Sequence[Sequence[int]]) -> list[Segment]:
-    """A segment for any start that all of `ids` share, then one for the rest of each row. They can run in one pass."""
-    length = shared_length(ids) if len(ids) > 1 else 0
-    start: KeyValues = {}
-    rests = [Segment(row[length:], length, [start] if length else []) for row in embeds]
-    return [Segment(embeds[0][:length], keep=start), *rests] if length else rests
+@dataclass(frozen=True)
+class _Span:
+    """The places of one row's queries among the packed tokens, and of its keys in the pool of all keys."""
+
+    queries: range
+    keys: Sequence[range]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.queries), sum(map(len, self.keys))
 
 
-def key_values(tree: PreTrainedModel, segments: list[Segment]) -> list[KeyValues]:
-    """Each segment's keys and values, with no gradients. An empty segment gives none."""
-    kept: list[KeyValues] = [{} for _ in segments]
-    filled = [Segment(s.embeds, s.start, s.past, keep) for s, keep in zip(segments, kept, strict=True) if len(s.embeds)]
-    if filled:
-        with torch.no_grad():
-            Packing(filled).hidden_states(tree)
-    return kept
+class _PaddedBatches:
+    """Padded batches of rows of similar size. Every layer of a forward pass reuses their indices and masks."""
+
+    def __init__(self, spans: Sequence[_Span], device: torch.device, window: int | None) -> None:
+        self.batches: list[tuple[Tensor, Tensor, Tensor]] = []
+        places, first = torch.empty(spans[-1].queries.stop, dtype=torch.long), 0
+        for batch in _batches_by_size(spans):
+            queries = pad_sequence([torch.tensor(span.queries) for span in batch], batch_first=True)
+            keys = pad_sequence([torch.tensor([i for run in span.keys for i in run]) for span in batch], True)
+            num_queries, num_keys = torch.tensor([span.size for span in batch]).T[..., None]
+            # A query that is padding reads what the row's last one does, so that no row of the mask is empty.
+            position = num_keys - num_queries + torch.arange(queries.shape[1]).minimum(num_queries - 1)
+            distance = position[..., None] - torch.arange(keys.shape[1])
+            visible = (distance >= 0) & (distance < window) if window else distance >= 0
+            self.batches.append((queries.to(device), keys.to(device), visible.to(device)))
+            for row, span in enumerate(batch):
+                places[span.queries] = first + row * queries.shape[1] + torch.arange(len(span.queries))
+            first += queries.numel()
+        self.places, self._masks = places.to(device), dict[tuple[int, int], Tensor]()
+
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Attend from `[heads, tokens, size]` to `[kv heads, pool, size]`, and return `[tokens, heads, size]`."""
+        outputs, group = [], len(q) // len(keys)
+        for number, (query_indices, key_indices, visible) in enumerate(self.batches):
+            if (number, group) not in self._masks:
+                mask = torch.zeros_like(visible, dtype=q.dtype).masked_fill_(~visible, -torch.inf)
+                self._masks[number, group] = mask.repeat(1, group, 1)[:, None]
+            # The query heads of a group go in as one longer row: with a mask, `enable_gqa` takes CUDA's slowest kernel.
+            queries = q[:, query_indices].unflatten(0, (-1, group)).permute(2, 0, 1, 3, 4).flatten(2, 3)
+            gathered = keys[:, key_indices].transpose(0, 1), values[:, key_indices].transpose(0, 1)
+            output = scaled_dot_product_attention(queries, *gathered, self._masks[number, group], scale=scale)
+            outputs.append(output.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).reshape(-1, len(q), q.shape[-1]))
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[self.places]
+
+
+def _batches_by_size(spans: Sequence[_Span]) -> list[list[_Span]]:
+    batches: list[list[_Span]] = []
+    for span in sorted(spans, key=lambda span: span.size, reverse=True):
+        sizes = [member.size for member in (*(batches[-1] if batches else ()), span)]
+        padded = len(sizes) * max(queries for queries, _ in sizes) * max(keys for _, keys in sizes)
+        if batches and padded <= _MAX_PADDING_FACTOR * sum(queries * keys for queries, keys in sizes):
+            batches[-1].append(span)
+        else:
+            batches.append([span])
+    return batches
 
 
 def shared_length(rows: Sequence[Sequence[int]]) -> int:
-    """How many leading tokens all the rows have in common."""
+    """Count the leading tokens that all the rows have in common."""
     columns = zip(*rows, strict=False)
     return next((i for i, column in enumerate(columns) if len(set(column)) > 1), min(map(len, rows)))
 
 
-def use_packed_attention(tree: PreTrainedModel) -> None:
-    upstream.set_attention(tree, _IMPLEMENTATION)
+def use_packed_attention(model: PreTrainedModel) -> None:
+    """A change for `module_copy`, after which the copy runs only through a `Packing`."""
+    upstream.set_attention(model, _IMPLEMENTATION)
 
 
 def _attention(
@@ -214,7 +193,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     others |= {"attention_mask": attention_mask, "is_causal=False": not is_causal}
     for name, value in others.items():
-        if name not in _BYSTANDERS and not name.startswith("output_") and (isinstance(value, Tensor) or value):
+        if name not in _IGNORED_ARGUMENTS and not name.startswith("output_") and (isinstance(value, Tensor) or value):
             raise ValueError(f"{type(layer).__name__} uses `{name}`, which packed attention does not implement.")
     scaling = q.shape[-1] ** -0.5 if scaling is None else scaling
     return packing.attend(layer.layer_idx, q[0], k[0], v[0], scaling, sliding_window)[None], None

@@ -1,4 +1,4 @@
-"""What the three ways of decoding have in common, and how a local one chooses the next token."""
+"""The base classes of the three decoders, and the choice of the next token, which the two local ones share."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
 
+import proclimits
+import psutil
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
@@ -24,13 +26,15 @@ from transformers import (
 
 from .request import Event, Request, Settings
 
+_LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other options have done to its score
+
 
 @dataclass(eq=False)
 class RunningChain:
     """A chain that is waiting or being written."""
 
     request_id: int
-    number: int
+    number: int  # an index into the request's seeds
     request: Request
     stream: bool  # whether its tokens are wanted before it ends
     tokens: list[int] = field(default_factory=list)
@@ -38,7 +42,7 @@ class RunningChain:
     _draws: list[float] = field(default_factory=list)
 
     def draw(self) -> float:
-        """The random number in (0, 1] for the next token. It depends only on the seed and the token's position."""
+        """Return the random number in (0, 1] for the next token. It depends only on the seed and the position."""
         while len(self._draws) <= len(self.tokens):
             self._draws.append(1 - self._random.random())
         return self._draws[len(self.tokens)]
@@ -70,20 +74,23 @@ class Decoder(ABC):
         """Raise a ValueError for settings that this decoder cannot apply."""
 
     def accepts(self, settings: Settings) -> bool:
-        """False leaves the request to the engine's next decoder."""
+        """Whether this decoder takes a request with these settings. If not, the engine asks its next decoder."""
         return True
+
+    def wake(self) -> None:  # noqa: B027
+        """Make a `step` that is waiting for a server return. Any thread may call this."""
 
     @abstractmethod
     def step(self) -> list[Event]:
-        """Do some of the work. A chain that was stopped from outside is dropped."""
+        """Write more tokens, and drop the chains that were aborted."""
 
     @abstractmethod
-    def rest(self) -> None:
-        """Every chain has stopped: free the memory, and keep nothing that was computed from the weights."""
+    def free_memory(self) -> None:
+        """Drop everything that was computed from the weights. The engine calls this once every chain has stopped."""
 
 
 class LocalDecoder(Decoder):
-    """A decoder on this machine. Out of memory, it goes on with half the batch, and keeps every token written."""
+    """A decoder on this machine. When memory runs out, it halves the batch and keeps every token written."""
 
     def __init__(self, model: PreTrainedModel, batch_size: int) -> None:
         super().__init__(batch_size)
@@ -96,7 +103,7 @@ class LocalDecoder(Decoder):
         """Move chains from `waiting` to `running`, write tokens, and add to `events`."""
 
     @abstractmethod
-    def release(self) -> None:
+    def drop_batch(self) -> None:
         """Drop what has been computed for the running chains."""
 
     def step(self) -> list[Event]:
@@ -107,27 +114,27 @@ class LocalDecoder(Decoder):
             self.advance()
         except Exception as error:
             if self._should_halve(error):
-                self.batch_size = min(batch_size, len(self.running) + sum(map(len, self.waiting))) // 2
+                self.batch_size = self._largest_batch() // 2
                 warnings.warn(f"Out of memory: going on with batch_size={self.batch_size}.", stacklevel=2)
             else:
                 # With nothing running, it was the first waiting request that could not start.
                 failed = self.running or (self.waiting.popleft() if self.waiting else [])
                 self.events += [chain.fail(error) for chain in failed if not chain.stopped]
-            self._start_again()
+            self._requeue()
         except BaseException:  # an interrupt, which may have left the batch half written
-            self._start_again()
+            self._requeue()
             raise
         if self.batch_size < batch_size:  # outside the handler, whose traceback holds the failed batch's tensors
             clear_device_cache(garbage_collection=True)
         events, self.events = self.events, []
         return events
 
-    def rest(self) -> None:
-        self.release()
+    def free_memory(self) -> None:
+        self.drop_batch()
         self.running, self.batch_size = [], self.full_batch_size
 
-    def admit(self, most: int) -> tuple[list[RunningChain], Tensor] | None:
-        """Start up to `most` chains of the first waiting group. Gives them and their prompt, unless they are over."""
+    def admit(self, limit: int) -> tuple[list[RunningChain], Tensor] | None:
+        """Start up to `limit` chains of the first waiting group. Return them and their prompt, unless they stopped."""
         group = [chain for chain in self.waiting[0] if not chain.stopped]
         try:
             embeds = group[0].request.checked_embeds(self.model) if group else None
@@ -139,50 +146,56 @@ class LocalDecoder(Decoder):
         self.waiting.popleft()
         if embeds is None:
             return None
-        if rest := group[most:]:
-            self.waiting.appendleft(rest)
-        self.running += group[:most]
-        return group[:most], embeds
+        if group[limit:]:
+            self.waiting.appendleft(group[limit:])
+        self.running += group[:limit]
+        return group[:limit], embeds
+
+    def _largest_batch(self) -> int:
+        return min(self.batch_size, len(self.running) + sum(map(len, self.waiting)))
 
     def _should_halve(self, error: Exception) -> bool:
-        several = min(self.batch_size, len(self.running) + sum(map(len, self.waiting))) > 1
-        return several and should_reduce_batch_size(error)
+        return self._largest_batch() > 1 and should_reduce_batch_size(error)
 
-    def _start_again(self) -> None:
-        """The running chains go back to the front of the queue, each with the tokens that it has."""
-        self.release()
+    def _requeue(self) -> None:
+        """Put the running chains back at the front of the queue, each with the tokens that it has."""
+        self.drop_batch()
         self.waiting.extendleft([chain] for chain in reversed(self.running) if not chain.stopped)
         self.running = []
 
 
-_LOWEST = -1e30  # an allowed token stays possible, whatever other options have done to its score
+def available_bytes() -> int:
+    """Return the free memory of the machine or its container, whichever is less. Idle page cache counts as free."""
+    machine, container = psutil.virtual_memory().available, proclimits.get_memory_budget()
+    return min(machine, container.available) if container else machine
 
 
 def apply_rules(scores: Tensor, requests: Sequence[Request], replies: Sequence[Sequence[int]]) -> None:
-    """Apply the repetition penalty and the choices to each row of `scores`, in place. `replies` are what is written."""
+    """Apply the repetition penalty and the choices to each row of `scores` in place, given the replies so far."""
     seen: dict[float, dict[int, list[int]]] = defaultdict(dict)  # penalty -> row -> tokens
     allowed: list[tuple[int, int]] = []  # rows and tokens
     for row, (request, reply) in enumerate(zip(requests, replies, strict=True)):
         settings = request.settings
         if settings.repetition_penalty != 1:
             tokens = list({*(request.ids if settings.penalize_prompt else ()), *reply} - {settings.slot_id})
-            seen[float(settings.repetition_penalty)] |= {row: tokens} if tokens else {}
+            if tokens:
+                seen[float(settings.repetition_penalty)][row] = tokens
         if request.choices:
             allowed += [(row, token) for token in request.choices.allowed(reply, settings.end_ids)]
     for penalty, rows in seen.items():
-        if rows:
-            width = max(map(len, rows.values()))  # a token that is named twice is penalised once
-            ids = torch.tensor([own + own[:1] * (width - len(own)) for own in rows.values()], device=scores.device)
-            scores[list(rows)] = RepetitionPenaltyLogitsProcessor(penalty)(ids, scores[list(rows)])
+        width = max(map(len, rows.values()))  # rows are padded with their first token, which is still penalised once
+        padded = [tokens + tokens[:1] * (width - len(tokens)) for tokens in rows.values()]
+        ids = torch.tensor(padded, device=scores.device)
+        scores[list(rows)] = RepetitionPenaltyLogitsProcessor(penalty)(ids, scores[list(rows)])
     if allowed:
         places = tuple(torch.tensor(allowed, device=scores.device).T)
-        kept = scores[places].clamp_min(_LOWEST)
+        kept = scores[places].clamp_min(_LOWEST_ALLOWED_SCORE)
         scores[places[0]] = -torch.inf
         scores[places] = kept
 
 
 def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
-    """One token for each chain from its row of `logits`, which this may overwrite, by the rules of `generate`."""
+    """Choose each chain's token from its row of `logits`, by the rules of `generate`. This may overwrite `logits`."""
     logits = logits.float()
     apply_rules(logits, [chain.request for chain in chains], [chain.tokens for chain in chains])
     alike: dict[Settings, list[int]] = defaultdict(list)

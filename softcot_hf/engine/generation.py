@@ -1,26 +1,53 @@
-"""transformers' own `generate`, for a prompt that is given as embeddings."""
+"""Decoding through transformers' own `generate`, from prompts that are given as embeddings.
 
+`model.generate` comes here, and so does the engine for architectures and options that continuous batching lacks.
+"""
+
+import copy
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    MaxTimeCriteria,
+    PreTrainedModel,
+    StoppingCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 from transformers.generation import BaseStreamer
 
-from ..upstream import generating_view
+from ..upstream import generating_view, reads_padding
+from .architectures import rope_depends_on_length
+from .decoder import LocalDecoder, RunningChain, apply_rules, available_bytes, next_tokens
+from .request import FILTERS, Event, Request, Settings
 
-_DRAFTS = "drafted tokens are checked against the prompt's ids, which do not hold the thoughts"
-_IDS_ONLY = "it rereads the prompt from its ids, which do not hold the thoughts"
+Report = Callable[[list[Event]], None]
+
+_SAMPLING = ("temperature", "top_k", "top_p", *FILTERS)
+_TOKENS_BETWEEN_MEMORY_CHECKS = 8
+_SPARE_SHARE = 0.25  # a batch goes on only while this share of the memory that it has taken is still free
+
+_CHECKS_DRAFTS = "drafted tokens are checked against the prompt's ids, which do not hold the thoughts"
+_REREADS_IDS = "it rereads the prompt from its ids, which do not hold the thoughts"
 _REFUSED = {
-    "assistant_model": _DRAFTS,
-    "assistant_early_exit": _DRAFTS,
-    "prompt_lookup_num_tokens": _DRAFTS,
-    "use_mtp": _DRAFTS,
-    "custom_generate": _IDS_ONLY,
-    "dola_layers": _IDS_ONLY,
-    "penalty_alpha": _IDS_ONLY,
-    "prefill_chunk_size": _IDS_ONLY,
-    "token_healing": _IDS_ONLY,
+    "assistant_model": _CHECKS_DRAFTS,
+    "assistant_early_exit": _CHECKS_DRAFTS,
+    "prompt_lookup_num_tokens": _CHECKS_DRAFTS,
+    "use_mtp": _CHECKS_DRAFTS,
+    "custom_generate": _REREADS_IDS,
+    "dola_layers": _REREADS_IDS,
+    "penalty_alpha": _REREADS_IDS,
+    "prefill_chunk_size": _REREADS_IDS,
+    "token_healing": _REREADS_IDS,
     "encoder_repetition_penalty": "transformers ignores it when the prompt is given as embeddings",
     "encoder_no_repeat_ngram_size": "transformers ignores it when the prompt is given as embeddings",
     "inputs_embeds": "the thoughts come from input_ids (for embeddings of your own, call model.backbone.generate)",
@@ -30,8 +57,8 @@ _REFUSED = {
 _NEUTRAL = {"encoder_repetition_penalty": 1.0}
 
 
-def option(name: str, defaults: GenerationConfig, options: dict[str, Any]) -> Any:
-    """The value that `generate` would use."""
+def _option(name: str, defaults: GenerationConfig, options: dict[str, Any]) -> Any:
+    """Return the value that `generate` would use for an option."""
     if name in options:
         return options[name]
     given = getattr(options.get("generation_config"), name, None)
@@ -46,12 +73,12 @@ def refuse_unsupported(defaults: GenerationConfig, options: dict[str, Any]) -> N
         options: The caller's arguments for `generate`.
     """
     for name, reason in _REFUSED.items():
-        value = option(name, defaults, options)
+        value = _option(name, defaults, options)
         if isinstance(value, Tensor) or (value and value != _NEUTRAL.get(name)):
             raise ValueError(f"`{name}` cannot be used with soft thoughts: {reason}.")
-    if option("cache_implementation", defaults, options) == "paged":
+    if _option("cache_implementation", defaults, options) == "paged":
         raise ValueError(
-            f'`cache_implementation="paged"` cannot be used with soft thoughts: {_IDS_ONLY}. '
+            f'`cache_implementation="paged"` cannot be used with soft thoughts: {_REREADS_IDS}. '
             "model.solve batches continuously."
         )
 
@@ -84,7 +111,7 @@ def generate_from_embeds(
     """
     if (added := ids.shape[1] - prompt.shape[1]) > 0:
         for name in ("max_length", "min_length"):
-            if length := option(name, defaults, options):
+            if length := _option(name, defaults, options):
                 options[name] = length + added
     if options.get("streamer") is not None:
         options["streamer"] = _PromptStreamer(options["streamer"], prompt)
@@ -109,7 +136,7 @@ def generate_from_embeds(
 
 
 class _NoSlot(LogitsProcessor):
-    """Many backbones have spare rows in their output layer, and the slot's id may be one of them."""
+    """Forbids the slot's id, which may be one of the spare rows that many backbones have in their output layer."""
 
     def __init__(self, slot_id: int) -> None:
         self.slot_id = slot_id
@@ -133,3 +160,216 @@ class _PromptStreamer(BaseStreamer):
 
     def end(self) -> None:
         self.streamer.end()
+
+
+class StockDecoder(LocalDecoder):
+    """Runs one call of `generate` at a time. A request that comes later waits for the next call."""
+
+    steps: Generator[list[Event], None, None] | None = None
+
+    def check(self, settings: Settings) -> None:
+        refuse_unsupported(settings.config, settings.extras)
+        if (settings.config.num_return_sequences or 1) != 1:
+            raise ValueError("A request has one chain for each seed, so `num_return_sequences` must be 1.")
+        if settings.config.stop_strings and "tokenizer" not in settings.extras:
+            raise ValueError("`stop_strings` needs the `tokenizer` among the options.")
+
+    def drop_batch(self) -> None:
+        if self.steps:
+            self.steps.close()
+        self.steps = None
+
+    def advance(self) -> None:
+        if not self.steps:
+            if not (embeds := self._fill_batch()):
+                return
+            whole = _needs_own_search(self.running[0].request.settings)
+            write = partial(_write_whole if whole else _write_by_token, self.model, list(self.running), embeds)
+            if not any(chain.stream for chain in self.running):
+                write(self.events.extend)
+                self.running = []
+                return
+            self.steps = _in_steps(write)
+        self.events += next(self.steps, [])
+        if all(chain.stopped for chain in self.running):
+            self.drop_batch()
+            self.running = []
+
+    def _fill_batch(self) -> list[Tensor]:
+        """Start the waiting chains that can share a call, in order, and return their prompts' embeddings."""
+        first, embeds = self.waiting[0][0].request, []
+        shared = self._shared_options(first)
+        # `generate` samples a whole batch from one generator, so a chain that it samples runs alone.
+        size = 1 if _needs_own_search(first.settings) and first.settings.do_sample else self.batch_size
+        while self.waiting and len(self.running) + min(len(self.waiting[0]), size) <= size:
+            if self._shared_options(self.waiting[0][0].request) != shared:
+                break
+            if admitted := self.admit(size):
+                embeds += [admitted[1]] * len(admitted[0])
+        return embeds
+
+    def _shared_options(self, request: Request) -> tuple[Any, ...]:
+        """Return what the requests of one call must agree on."""
+        settings = request.settings
+        options = settings.config.to_diff_dict()
+        if not _needs_own_search(settings):
+            for name in (*_SAMPLING, "do_sample", "repetition_penalty"):
+                options.pop(name, None)
+        # With these, padding would change the reply, so the prompts must be equally long.
+        unpadded = settings.config.min_length or rope_depends_on_length(self.model) or reads_padding(self.model)
+        extras = {name: id(value) for name, value in settings.extras.items()}
+        # They share max_new_tokens too, or a prompt near the end of the context would be run past it.
+        return options, extras, settings.slot_id, request.max_new_tokens, unpadded and len(request.ids)
+
+
+def _needs_own_search(settings: Settings) -> bool:
+    """Whether `generate` has to choose the tokens. Otherwise `next_tokens` does, as in continuous batching."""
+    return (settings.config.num_beams or 1) > 1 or settings.config.watermarking_config is not None
+
+
+def _write_by_token(model: PreTrainedModel, chains: list[RunningChain], embeds: list[Tensor], report: Report) -> None:
+    """Let `generate` run the model while `next_tokens` chooses, and report after each token."""
+    settings = chains[0].request.settings
+    config, extras = copy.deepcopy(settings.config), dict(settings.extras)
+    # The criteria are run here, because `generate` does not tell which chains they ended.
+    criteria = StoppingCriteriaList(extras.pop("stopping_criteria", None) or ())
+    if config.stop_strings:
+        criteria.append(StopStringCriteria(extras["tokenizer"], config.stop_strings))
+    timer = MaxTimeCriteria(config.max_time) if config.max_time else None
+    config.update(do_sample=False, stop_strings=None, max_time=None, **dict.fromkeys(_SAMPLING))
+    chooser = _TokenChooser(chains, criteria, timer, report)
+    extras["logits_processor"] = [*(extras.get("logits_processor") or ()), chooser.choose]
+    _generate(model, chains, embeds, config, extras | {"stopping_criteria": StoppingCriteriaList([chooser])})
+
+
+def _write_whole(model: PreTrainedModel, chains: list[RunningChain], embeds: list[Tensor], report: Report) -> None:
+    """Let `generate` choose the tokens, and report once, when the replies are complete."""
+    settings = chains[0].request.settings
+    config, extras = copy.deepcopy(settings.config), dict(settings.extras)
+    extras["logits_processor"] = [_Rules(chains), *(extras.get("logits_processor") or ())]
+    with torch.random.fork_rng(range(torch.accelerator.device_count()), enabled=settings.do_sample):
+        if settings.do_sample:
+            torch.manual_seed(chains[0].request.seeds[chains[0].number])
+        replies = _generate(model, chains, embeds, config, extras).tolist()
+    stop = StopStringCriteria(extras["tokenizer"], config.stop_strings) if config.stop_strings else None
+    replies = [_without_padding(reply, settings.end_ids, config.pad_token_id, stop) for reply in replies]
+    pairs = zip(chains, replies, strict=True)
+    report([chain.write(reply, ended=len(reply) < chain.request.max_new_tokens) for chain, reply in pairs])
+
+
+@torch.no_grad()
+def _generate(
+    model: PreTrainedModel,
+    chains: list[RunningChain],
+    embeds: list[Tensor],
+    config: GenerationConfig,
+    extras: dict[str, Any],
+) -> Tensor:
+    """Call `generate` on the chains' prompts, and return the new tokens, `[chains, length]`."""
+    request = chains[0].request
+    config.update(max_length=None, max_new_tokens=request.max_new_tokens, return_dict_in_generate=False)
+    config.repetition_penalty = None  # `apply_rules` does it
+    if config.pad_token_id is None:
+        config.pad_token_id = min(request.settings.end_ids, default=0)
+    pad = partial(pad_sequence, batch_first=True, padding_side="left")
+    rows = [torch.tensor(chain.request.ids) for chain in chains]
+    ids, mask = pad(rows), pad([torch.ones_like(row) for row in rows])
+    slot_id = request.settings.slot_id
+    output = generate_from_embeds(model, config, slot_id, prompt=ids, ids=ids, embeds=pad(embeds), mask=mask, **extras)
+    return output[:, ids.shape[1] :]
+
+
+def _without_padding(ids: list[int], end_ids: set[int], pad_id: int, stop: StopStringCriteria | None) -> list[int]:
+    end = next((i + 1 for i, token in enumerate(ids) if token in end_ids), len(ids))
+    while end > 1 and ids[end - 1] == pad_id and pad_id not in end_ids:
+        end -= 1  # padding after a stopping criterion
+    if stop and end > 1 and stop(torch.tensor([ids[: end - 1]]), None):
+        end -= 1  # the same, where the pad token is an end token
+    return ids[:end]
+
+
+class _TokenChooser(StoppingCriteria):
+    """Chooses each chain's token as a logits processor, then reports it as a stopping criterion."""
+
+    def __init__(
+        self,
+        chains: Sequence[RunningChain],
+        criteria: StoppingCriteriaList,
+        timer: MaxTimeCriteria | None,
+        report: Report,
+    ) -> None:
+        self.chains, self.criteria, self.timer, self.report = chains, criteria, timer, report
+        self.position, self.available_at_start = 0, available_bytes()
+
+    def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if scores.is_cpu and len(self.chains) > 1 and self.position % _TOKENS_BETWEEN_MEMORY_CHECKS == 0:
+            self._check_memory()
+        chosen = next_tokens(scores, self.chains)
+        for row, chain in enumerate(self.chains):
+            if self.position < len(chain.tokens):  # it ran before, until memory ran out
+                chosen[row] = chain.tokens[self.position]
+        return torch.full_like(scores, -torch.inf).scatter_(1, torch.tensor(chosen, device=scores.device)[:, None], 0)
+
+    def _check_memory(self) -> None:
+        """Raise before memory runs out. Each architecture has its own kind of cache, so its size is measured."""
+        available = available_bytes()
+        if available < _SPARE_SHARE * (self.available_at_start - available):
+            raise torch.OutOfMemoryError("The machine or container is out of memory. The batch does not fit.")
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        ended = self.criteria(input_ids, scores, **kwargs).tolist()
+        late = bool(self.timer and self.timer(input_ids, scores).any())
+        events = []
+        for chain, token, end in zip(self.chains, input_ids[:, -1].tolist(), ended, strict=True):
+            if not chain.stopped and len(chain.tokens) == self.position:
+                events.append(event := chain.write([token], ended=end))
+                if late and not event.finished:
+                    chain.stopped = event.finished = event.truncated = True
+        self.position += 1
+        self.report(events)
+        return torch.tensor([chain.stopped for chain in self.chains], device=input_ids.device)
+
+
+class _Rules(LogitsProcessor):
+    """Applies the repetition penalty and the choices to each beam of each chain."""
+
+    def __init__(self, chains: Sequence[RunningChain]) -> None:
+        self.chains, self.width = chains, max(len(chain.request.ids) for chain in chains)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        beams, scores = len(scores) // len(self.chains), scores.clone()
+        requests = [chain.request for chain in self.chains for _ in range(beams)]
+        apply_rules(scores, requests, input_ids[:, self.width :].tolist())
+        return scores
+
+
+def _in_steps(write: Callable[[Report], None]) -> Generator[list[Event], None, None]:
+    """Yield each report of `write`. `generate` cannot pause, so it runs in a thread, only while the caller waits."""
+    reports: SimpleQueue[list[Event] | BaseException | None] = SimpleQueue()
+    wanted: SimpleQueue[bool] = SimpleQueue()
+
+    def report(events: list[Event]) -> None:
+        reports.put(events)
+        if not wanted.get():
+            raise GeneratorExit
+
+    def work() -> None:
+        try:
+            write(report)
+            reports.put(None)
+        except GeneratorExit:
+            pass
+        except BaseException as error:
+            reports.put(error)
+
+    thread = Thread(target=work, daemon=True)
+    thread.start()
+    try:
+        while (item := reports.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+            wanted.put(True)
+    finally:
+        wanted.put(False)
+        thread.join()

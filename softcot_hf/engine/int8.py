@@ -21,7 +21,7 @@ from ..upstream import copy_modules, int8_product
 
 _BLOCK = 32
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # these are multiplied in one call
-_ROUTERS = ("gate", "router")  # small, and a rounding there changes the choice of experts
+_ROUTERS = ("gate", "router")  # these are small, and rounding them would change the choice of experts
 
 _copies: WeakKeyDictionary[PreTrainedModel, PreTrainedModel] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -38,7 +38,7 @@ def check_int8(model: PreTrainedModel) -> None:
 
 
 def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """The model with its frozen linear layers in int8, for inference. It is made once, and shares all other weights."""
+    """Return the model with its frozen linear layers in int8. The copy is made once, and shares all other weights."""
     with _building, torch.no_grad(), torch.autocast("cpu", enabled=False):
         if model not in _copies:
             check_int8(model)
@@ -51,7 +51,7 @@ def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def shared_product(layers: Sequence[nn.Module]) -> "_Product | None":
-    """The one product that gives these layers' outputs side by side, if they have one."""
+    """Return the single product that computes all of these layers' outputs, if there is one."""
     first = layers[0]
     return first.product if isinstance(first, _Int8Linear) and len(first.product.sizes) == len(layers) else None
 
@@ -70,7 +70,7 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
 
 
 class _Product:
-    """Linear layers that read the same input, as one."""
+    """One int8 matrix product for several linear layers that read the same input."""
 
     def __init__(self, layers: Sequence[nn.Linear | Conv1D]) -> None:
         weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
@@ -81,8 +81,9 @@ class _Product:
         has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
         steps = rotated.abs().amax(1).clamp_min(1e-20) / (127 if has_vnni else 63)
         self.multiply = int8_product(rotated.div_(steps[:, None]).round_().to(torch.int8), steps)
-        biases = (torch.zeros(n) if own.bias is None else own.bias for own, n in zip(layers, self.sizes, strict=True))
-        self.bias = torch.cat([bias.float() for bias in biases]) if any(o.bias is not None for o in layers) else None
+        pairs = zip(layers, self.sizes, strict=True)
+        biases = [torch.zeros(size) if layer.bias is None else layer.bias.float() for layer, size in pairs]
+        self.bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
         self.waiting = threading.local()  # the input, and the outputs that the other layers have yet to ask for
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -118,12 +119,12 @@ class _Int8Linear(nn.Module):
         known, outputs = getattr(product.waiting, "call", (None, {}))
         if known is not inputs or self.index not in outputs:
             outputs = dict(enumerate(product(inputs, dtype).split_with_sizes(product.sizes, -1)))
-        own = outputs.pop(self.index)
+        output = outputs.pop(self.index)
         product.waiting.call = (inputs, outputs) if outputs else (None, {})
-        return own
+        return output
 
 
 @cache
 def _hadamard(size: int) -> Tensor:
-    """Orthogonal and symmetric. `size` is a power of two."""
+    """Return a Hadamard matrix, which is orthogonal and symmetric. `size` must be a power of two."""
     return torch.ones(1, 1) if size == 1 else torch.kron(torch.tensor([[1, 1], [1, -1]]) / 2**0.5, _hadamard(size // 2))

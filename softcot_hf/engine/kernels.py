@@ -1,10 +1,10 @@
-"""Faster layers for decoding.
+"""Faster layers for inference.
 
 MKL's default product is tuned for many rows, and on AMD processors it does not use AVX-512. The choice here follows
 from the processor and the shapes, never from timing, so that a run can be repeated exactly.
 
-A step on a few tokens spends as long on small operations and on Python as on its matrix products. Other architectures
-lose only that speed: they run through their own layers.
+A step on a few tokens spends as long on small operations and on Python as on its matrix products. So the layers of
+Llama and its close relatives are replaced by a lean one. Other architectures run through their own layers.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,19 +15,25 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from ..upstream import has_hooks, onednn_linear
+from ..upstream import has_hooks, module_copy, onednn_linear
 from .architectures import sliding_windows
-from .attention import Packing
+from .attention import Packing, use_packed_attention
 from .int8 import shared_product
 
 _BLOCK = 64  # output features
-_FEW_ROWS = 96
+_FEW_ROWS = 96  # more rows than this go to MKL's default product
+_FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "smollm3")}
 
 Kernel = Callable[[nn.Linear, Tensor], Tensor]
 
 
+def inference_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model with packed attention and the fastest layers. The copy has no backward pass."""
+    return module_copy(model, use_packed_attention, use_fast_linears, use_lean_layers)
+
+
 def blocked(layer: nn.Linear, x: Tensor) -> Tensor:
-    """The weights a block at a time, each small enough to stay in the cache while the rows pass it."""
+    """Multiply by one block of the weights at a time, which is small enough to stay in the processor's cache."""
     rows = x.reshape(-1, layer.in_features)
     if len(rows) > _FEW_ROWS or layer.out_features % _BLOCK:
         return linear(x, layer.weight, layer.bias)
@@ -38,9 +44,7 @@ def blocked(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 def onednn(layer: nn.Linear, x: Tensor) -> Tensor:
-    if not x.numel():
-        return linear(x, layer.weight, layer.bias)
-    return onednn_linear(x, layer.weight, layer.bias)
+    return onednn_linear(x, layer.weight, layer.bias) if x.numel() else linear(x, layer.weight, layer.bias)
 
 
 def best_kernel() -> Kernel | None:
@@ -50,10 +54,10 @@ def best_kernel() -> Kernel | None:
     return onednn if wide else blocked
 
 
-def use_fast_linears(tree: nn.Module) -> None:
-    """Give the tree's plain linear layers the best kernel. The tree then has no backward pass."""
+def use_fast_linears(model: nn.Module) -> None:
+    """Give the model's plain linear layers the best kernel for this processor."""
     if kernel := best_kernel():
-        for layer in tree.modules():
+        for layer in model.modules():
             if type(layer) is nn.Linear and "forward" not in vars(layer):  # where accelerate puts its hooks
                 layer.__class__, vars(layer)["kernel"] = _FastLinear, kernel
 
@@ -62,25 +66,24 @@ class _FastLinear(nn.Linear):
     kernel: Kernel
 
     def forward(self, x: Tensor) -> Tensor:
-        # Decided at each call, as the model may have been moved. A subclass of Parameter is quantised or sharded.
+        # The model may have been moved since the last call. A subclass of Parameter is quantised or sharded.
         weight = self.weight
         plain = weight.dtype is torch.float32 and weight.is_cpu and type(weight) is nn.Parameter
         return self.kernel(self, x) if plain and not torch.is_autocast_enabled("cpu") else linear(x, weight, self.bias)
 
 
-_FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "smollm3")}
-
-
-def use_lean_layers(tree: PreTrainedModel) -> None:
-    """A layer that has hooks or replaced parts keeps its own modules, so that they still run."""
-    layers: Any = getattr(tree.base_model, "layers", ())
+def use_lean_layers(model: PreTrainedModel) -> None:
+    """Replace the decoder layers by lean ones. A layer with hooks or replaced parts stays, so that they still run."""
+    layers: Any = getattr(model.base_model, "layers", ())
     for index, layer in enumerate(layers):
         as_built = all(type(part).__module__ in _FAMILIES for part in (layer, *layer.children()))
         if as_built and not any(map(has_hooks, layer.modules())):
-            layers[index] = _LeanLayer(layer, index, sliding_windows(tree)[index])
+            layers[index] = _LeanLayer(layer, index, sliding_windows(model)[index])
 
 
 class _LeanLayer(nn.Module):
+    """A Llama-style decoder layer, computed in as few operations as possible."""
+
     def __init__(self, layer: Any, index: int, window: int | None) -> None:
         super().__init__()
         attention, mlp, self.layer = layer.self_attn, layer.mlp, layer
@@ -97,11 +100,8 @@ class _LeanLayer(nn.Module):
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], packing: Packing, **_: Any
     ) -> Tensor:
-        """`[1, tokens, hidden]` in and out."""
-        tokens, heads, size = hidden.shape[1], self.heads, self.head_size
-        qkv = (
-            self.qkv(_normed(hidden, self.norms[0])).view(tokens, -1, size).transpose(0, 1)
-        )  # [all heads, tokens, size]
+        tokens, heads, size = hidden.shape[1], self.heads, self.head_size  # `hidden` is [1, tokens, hidden]
+        qkv = self.qkv(_normed(hidden, self.norms[0])).view(tokens, -1, size).transpose(0, 1)  # [heads, tokens, size]
         qk, v = qkv.split_with_sizes([heads + self.kv_heads, self.kv_heads])
         if self.rotates:
             if "rotation" not in packing.shared:
@@ -121,7 +121,7 @@ def _normed(hidden: Tensor, norm: Any) -> Tensor:
 
 
 def _side_by_side(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
-    """The layers' outputs for one input, concatenated."""
+    """Return a function that concatenates the layers' outputs for one input."""
     if product := shared_product(layers):
         return lambda inputs: product(inputs, inputs.dtype)
     forwards = [layer.forward for layer in layers]

@@ -1,7 +1,7 @@
 """The next-token loss through a frozen backbone, with or without activation checkpointing.
 
 A layer of transformers checkpoints only in training mode, which also turns dropout on. A frozen model has to stay in
-eval mode, so the layers of our own tree do the checkpointing.
+eval mode, so the checkpointing is done by a copy of its layers.
 """
 
 import copy
@@ -16,13 +16,12 @@ from torch.nn.functional import cross_entropy
 from transformers import Cache, PreTrainedModel
 
 from ..prompting.examples import IGNORED
-from ..upstream import checkpoint_function, input_device
+from ..upstream import checkpoint_function, input_device, module_copy
 from .architectures import can_pack
 from .attention import KeyValues, Packing, Segment, shared_length, use_packed_attention
-from .module_copies import module_copy
 from .prefill import Prompts, read_prompts
 
-# On a GPU the packed loss launches more kernels than transformers' own, so it is the default only here.
+# On a GPU the packed loss launches more kernels than transformers' own, so it is used only on these devices.
 PACKED_LOSS_DEVICES = {"cpu"}
 
 
@@ -41,7 +40,7 @@ def packed_loss(
     row_weights: Tensor | None = None,
     cached: Prompts | None = None,
 ) -> Tensor:
-    """The backbone's next-token loss and its gradients, without the work that cannot change them.
+    """Compute the backbone's next-token loss, without the work that cannot change it or its gradients.
 
     Padding is dropped. The rows' common start runs once. What comes before the first slot does not depend on the
     projector, so it runs without gradients. Only the positions that predict a label get logits.
@@ -61,7 +60,7 @@ def packed_loss(
     Returns:
         The loss.
     """
-    tree = module_copy(backbone, use_packed_attention, use_checkpointing)
+    packed = module_copy(backbone, use_packed_attention, use_checkpointing)
     real = mask.bool().cpu()
     rows = [row[keep.to(row.device)] for row, keep in zip(embeds, real, strict=True)]
     ids = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
@@ -77,18 +76,18 @@ def packed_loss(
             packing.segments.append(Segment(rows[0][:length], keep=common))
         starts, pasts = [length] * len(rows), [[common] if length else []] * len(rows)
     else:
-        starts = [min([row.index(slot_id), *at[:1]]) for row, at in zip(ids, labelled, strict=True)]
+        starts = [min([row.index(slot_id), *places[:1]]) for row, places in zip(ids, labelled, strict=True)]
         before = [tuple(row[:start]) for row, start in zip(ids, starts, strict=True)]
-        pasts = _frozen_pasts(tree, rows, before, cached)
+        pasts = _frozen_pasts(packed, rows, before, cached)
 
     logits_at, expected, offset = [], [], sum(len(segment.embeds) for segment in packing.segments)
-    for row, start, past, at, target in zip(rows, starts, pasts, labelled, targets, strict=True):
-        end = max([start, *at]) + 1
+    for row, start, past, places, target in zip(rows, starts, pasts, labelled, targets, strict=True):
+        end = max([start, *places]) + 1
         packing.segments.append(Segment(row[start:end], start, past))
-        logits_at += [offset + i - start for i in at]
-        expected += [target[i] for i in at]
+        logits_at += [offset + i - start for i in places]
+        expected += [target[i] for i in places]
         offset += end - start
-    logits = packing.run(tree, logits_at).float()
+    logits = packing.run(packed, logits_at).float()
     losses = cross_entropy(logits, torch.tensor(expected, dtype=torch.long, device=logits.device), reduction="none")
     if row_weights is not None:
         losses = losses * row_weights.cpu().repeat_interleave(torch.tensor(list(map(len, labelled)))).to(losses)
@@ -96,19 +95,19 @@ def packed_loss(
 
 
 def _frozen_pasts(
-    tree: PreTrainedModel, rows: list[Tensor], prompts: list[tuple[int, ...]], cached: Prompts | None
+    packed: PreTrainedModel, rows: list[Tensor], prompts: list[tuple[int, ...]], cached: Prompts | None
 ) -> list[list[KeyValues]]:
-    """The keys and values of the prompt that each row starts with, from the cache or read without gradients."""
+    """Return the keys and values of the prompt that each row starts with, from the cache or read without gradients."""
     known = {prompt: cached[prompt] for prompt in prompts if cached and prompt in cached}
     missing = {prompt: row[: len(prompt)] for prompt, row in zip(prompts, rows, strict=True) if prompt not in known}
     if missing:
-        known |= zip(missing, read_prompts(tree, list(missing.values()), list(missing)), strict=True)
+        known |= zip(missing, read_prompts(packed, list(missing.values()), list(missing)), strict=True)
     return [known[prompt] for prompt in prompts]
 
 
 def _common_start(rows: list[Tensor], ids: list[list[int]], labelled: list[list[int]]) -> int:
-    """How many first tokens are the same in all rows, and predict no label. Every row keeps a token of its own."""
-    length = shared_length([row[: at[0] if at else -1] for row, at in zip(ids, labelled, strict=True)])
+    """Count the leading tokens that all rows share and that predict no label. Every row keeps a token of its own."""
+    length = shared_length([row[: places[0] if places else -1] for row, places in zip(ids, labelled, strict=True)])
     starts = torch.stack([row[:length].detach() for row in rows])  # slots have the same id, but different thoughts
     return int((starts == starts[0]).all(2).all(0).cumprod(0).sum())
 
@@ -116,7 +115,7 @@ def _common_start(rows: list[Tensor], ids: list[list[int]], labelled: list[list[
 def weighted_loss(
     logits: Tensor, labels: Tensor, row_weights: Tensor, num_items_in_batch: Tensor | int | None
 ) -> Tensor:
-    """The next-token loss of a padded batch, with a weight for each row.
+    """Compute the next-token loss of a padded batch, with a weight for each row.
 
     Args:
         logits: `[batch, length, vocabulary]`.
@@ -137,7 +136,7 @@ def _mean(total: Tensor, labels: int, num_items_in_batch: Tensor | int | None) -
 
 
 def checkpointed_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The layers for which the user has enabled activation checkpointing."""
+    """Return the layers for which the user has enabled activation checkpointing."""
     return [layer for layer in model.modules() if checkpoint_function(layer)]
 
 
@@ -155,8 +154,8 @@ def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Ite
     yield module_copy(backbone, use_checkpointing) if training and checkpointed_layers(backbone) else backbone
 
 
-def use_checkpointing(tree: PreTrainedModel) -> None:
-    for layer in checkpointed_layers(tree):
+def use_checkpointing(model: PreTrainedModel) -> None:
+    for layer in checkpointed_layers(model):
         forward = copy.copy(layer).forward  # the layer's own would make a cycle, which delays freeing the weights
         vars(layer)["forward"] = partial(_checkpointed, checkpoint_function(layer), forward)
 

@@ -1,4 +1,4 @@
-"""What every engine takes and gives."""
+"""What goes into an engine, and what comes out: settings, requests, events and finished chains."""
 
 import copy
 from collections import defaultdict
@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+DEFAULT_MAX_NEW_TOKENS = 512
+DEFAULT_BATCH_SIZE = 64
 FILTERS = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")  # they act only when sampling
 
 _IN_EVERY_ENGINE = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "eos_token_id"}
@@ -71,7 +73,7 @@ class Settings:
             raise ValueError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
 
     def beyond_sampling(self) -> list[str]:
-        """The options in force that only `generate` implements."""
+        """List the options in force that only `generate` implements."""
         covered = {"repetition_penalty", *_IN_EVERY_ENGINE, *_NO_EFFECT_ON_TOKENS, *(() if self.do_sample else FILTERS)}
         options = self.config.to_diff_dict().items()
         chosen = [name for name, value in options if name not in covered and name[0] != "_" and _is_on(name, value)]
@@ -82,10 +84,6 @@ def _is_on(name: str, value: Any) -> bool:
     if name in _ON_AT_ZERO:
         return value is not None
     return bool(value) and not (name in _OFF_AT_ONE and value == 1)
-
-
-DEFAULT_MAX_NEW_TOKENS = 512
-DEFAULT_BATCH_SIZE = 64
 
 
 class UnconstrainedReplyError(ConnectionError):
@@ -111,24 +109,24 @@ class Choices:
             raise ValueError("Choices needs at least one text, and at least one token id for each text.")
 
     def allowed(self, reply: Sequence[int], end_ids: set[int]) -> list[int]:
-        """The tokens that may follow `reply`. A reply that is over can only end."""
+        """List the tokens that may follow `reply`. A complete reply can only end."""
         following = self._trie.get(tuple(reply), {None})
         return [token for token in following if token is not None] + (list(end_ids) if None in following else [])
 
     def include(self, reply: list[int], whole: bool) -> bool:
-        """Whether `reply`, without its end token, spells a choice. Unless it must be `whole`, the start of one does."""
+        """Whether `reply`, without its end token, spells a choice. Unless `whole`, the start of one is enough."""
         following = self._trie.get(tuple(reply), set())
         if None in following or (following and not whole):
             return True
         if self.decode is None:
             return False
         # Some tokenizers put a space before the first word, and a reply that is cut short may end inside a character.
-        text, texts = self.decode(reply).lstrip(" "), [own.lstrip(" ") for own in self.texts]
-        return text in texts if whole else any(own.startswith(text.rstrip("\ufffd")) for own in texts)
+        text, texts = self.decode(reply).lstrip(" "), [choice.lstrip(" ") for choice in self.texts]
+        return text in texts if whole else any(choice.startswith(text.rstrip("\ufffd")) for choice in texts)
 
     @cached_property
     def _trie(self) -> dict[tuple[int, ...], set[int | None]]:
-        """The start of a reply -> its next tokens, with None where a choice is complete."""
+        """Map each start of a reply to its possible next tokens, with None where a choice is complete."""
         trie: dict[tuple[int, ...], set[int | None]] = defaultdict(set)
         for ids in self.token_ids:
             for length, token in enumerate([*ids, None]):
@@ -183,7 +181,7 @@ class Request:
 
 @dataclass
 class Event:
-    """News of one chain. An event with an `error` ends its whole request, and no other event of it follows."""
+    """The progress of one chain. An event with an `error` ends its whole request, and is that request's last."""
 
     request_id: int
     chain: int  # an index into the request's seeds

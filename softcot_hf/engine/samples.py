@@ -1,10 +1,10 @@
-"""Marked answers to rows, shared out among a launcher's processes and stored as they finish."""
+"""Sampling and marking answers to rows. A launcher's processes share the rows, and store each answer as it finishes."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import cache
-from itertools import chain
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -29,6 +29,7 @@ def process_state() -> PartialState:
 
 
 def own_share(items: Sequence[T]) -> Sequence[T]:
+    """Return the items that this process works on."""
     state = process_state()
     return items[state.process_index :: state.num_processes]
 
@@ -40,7 +41,7 @@ def wait_for_everyone() -> None:
 
 @cache
 def _patient_group() -> Any:
-    """A group of our own, because whoever made the default one chose its timeout."""
+    """Return a process group with a long timeout. The default group has the timeout of whoever made it."""
     return distributed.new_group(backend="gloo", timeout=LONG_WAIT)
 
 
@@ -52,7 +53,7 @@ class Prompter(Protocol):
         """Whether the seed changes the prompt."""
 
     def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
-        """Do at once what is slow one row at a time."""
+        """Do in batches the work that would be slow for one row at a time."""
 
     def prompt(self, row: Row, seed: int) -> Prompt: ...
 
@@ -68,26 +69,23 @@ def store_samples(
     progress: str | None = None,
     on_answer: Callable[[int], None] | None = None,
 ) -> None:
-    """Add to `folder` the samples of the method `name` that it lacks, of this process's share of `rows`.
+    """Answer this process's share of `rows` by the method `name`, and add to `folder` the samples that it lacks.
 
-    `progress` labels a bar. `on_answer` is told, after each sample, how many are left.
+    `progress` is the label of a progress bar. After each sample, `on_answer` is called with the number that are left.
     """
     share = own_share(rows)
     done = {(sample["seed"], sample["id"]) for sample in folder.samples() if sample["method"] == name}
     missing = {seed: [row for row in share if (seed, row["id"]) not in done] for seed in seeds}
     total, left = len(share) * len(seeds), sum(map(len, missing.values()))
-
-    def solve(rows: Sequence[Row], seed: int) -> Iterator[Sample]:
-        return _solve(prompter, solver, scorer_for, rows, seed)
+    solve = partial(_solve, prompter, solver, scorer_for)
 
     if prompter.seeded or solver.settings.do_sample or len(seeds) == 1:
         samples = ((seed, sample) for seed in seeds for sample in solve(missing[seed], seed))
-    else:  # every seed would write the same chains, so one does
-        lacking = {seed: {row["id"] for row in own} for seed, own in missing.items()}
-        wanted = {row["id"]: row for own in missing.values() for row in own}
+    else:  # every seed would write the same chains, so they are written once
+        wanted = {row["id"]: row for seed in seeds for row in missing[seed]}
         stored = {s["id"]: s for s in folder.samples() if s["method"] == name and s["id"] in wanted}
-        once = chain(stored.values(), solve([row for key, row in wanted.items() if key not in stored], 0))
-        samples = ((seed, sample) for sample in once for seed in seeds if sample["id"] in lacking[seed])
+        once = itertools.chain(stored.values(), solve([row for key, row in wanted.items() if key not in stored], 0))
+        samples = ((seed, sample) for sample in once for seed in seeds if (seed, sample["id"]) not in done)
 
     quiet = not (progress and left and process_state().is_main_process)
     with tqdm(desc=progress, total=total, initial=total - left, unit="answer", disable=quiet) as bar:
@@ -102,25 +100,15 @@ def store_samples(
 def mark_again(folder: ResultFolder, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row]) -> None:
     """Mark the stored chains afresh, since the scorer, or anything that it calls, may have changed.
 
-    `rows` are those of the folder. Call it in one process, before any adds samples.
+    `rows` are those of the folder. Call this in one process, before any process adds samples.
     """
     by_id = {row["id"]: row for row in rows}
-
-    def revised(sample: Sample) -> Sample:
-        row = by_id[sample["id"]]
-        marked = _marked(sample, row, scorer_for(row))
-        # The oldest folders hold no scores, and need none if every answer is as right as it was.
-        agrees = "score" not in sample and not marked.get("metric") and marked["score"] == sample["correct"]
-        return sample if agrees else marked
-
-    folder.revise(revised)
+    folder.revise(lambda sample: _marked(sample, by_id[sample["id"]], scorer_for(by_id[sample["id"]])))
 
 
 def chain_scores(sample: Sample, scorer: Scorer, row: Row) -> list[float]:
-    """The scores of a stored sample's chains. Older folders hold none, so theirs are marked again."""
-    if all("score" in own for own in sample["chains"]):
-        return [own["score"] for own in sample["chains"]]
-    return [mark.score for mark in scorer.mark([own["text"] for own in sample["chains"]], row)]
+    """Return the scores of a sample's chains. A stored sample must have been through `mark_again`."""
+    return [chain["score"] for chain in sample["chains"]]
 
 
 def _solve(
@@ -143,21 +131,22 @@ def _solve(
 
 
 def _sample(row: Row, chains: list[Chain], scorer: Scorer) -> Sample:
+    written = [{"text": chain.text, "tokens": len(chain.token_ids), "truncated": chain.truncated} for chain in chains]
     sample = {
         "id": row["id"],
         "question": row["question"],
         **({"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}),
         "gold": row["answer"],
         "kind": row["kind"],
-        "chains": [{"text": own.text, "tokens": len(own.token_ids), "truncated": own.truncated} for own in chains],
+        "chains": written,
     }
     return _marked(sample, row, scorer)
 
 
 def _marked(sample: Sample, row: Row, scorer: Scorer) -> Sample:
-    """The sample with each chain's answer and score, and those of their vote, in place of any that it had."""
+    """Return the sample with a new answer and score for each chain, and for their vote."""
     chains = sample["chains"]
-    marks = scorer.mark([own["text"] for own in chains], row) if chains else []
+    marks = scorer.mark([chain["text"] for chain in chains], row) if chains else []
     winner = marks[scorer.vote([mark.answer for mark in marks]) or 0] if marks else None
     score = winner.score if winner else 0.0
     return {
@@ -167,7 +156,7 @@ def _marked(sample: Sample, row: Row, scorer: Scorer) -> Sample:
         "correct": score == 1,
         "score": score,
         "chains": [
-            own | {"answer": mark.answer if mark.parsed else None, "score": mark.score}
-            for own, mark in zip(chains, marks, strict=True)
+            chain | {"answer": mark.answer if mark.parsed else None, "score": mark.score}
+            for chain, mark in zip(chains, marks, strict=True)
         ],
     }

@@ -1,4 +1,4 @@
-"""From prompts to voted answers: decode, extract, vote."""
+"""The solver, which has an engine write chains for each prompt, extracts their answers, and takes a vote."""
 
 import hashlib
 from collections import defaultdict
@@ -13,11 +13,12 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
+from ..flags import require_positive
 from ..prompting.examples import ReplyDecoder, Turns, end_of_turn_id, opened_thinking, prompt_text, reply_ids
 from ..prompting.reader import check_length, context_length
 from ..prompting.slots import embed_with_thoughts
 from ..prompting.template import decode, encode
-from ..scoring import Scorer, after_thinking, make_scorer
+from ..scoring import Scorer, after_thinking
 from . import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Engine, Request, Settings, Written, open_engine
 
 Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
@@ -57,22 +58,23 @@ class Solution:
 
 @dataclass
 class Prompt:
-    """What the backbone reads."""
+    """A prompt for the backbone, as token ids with a slot for each thought."""
 
     ids: list[int]
-    thoughts: Thoughts | None = None  # for the slots in `ids`
+    thoughts: Thoughts | None = None  # these fill the slots
     opened_thinking: str = ""  # the end of the prompt, if it leaves a thinking block open
-    system_turns: Turns = ()  # which may turn thinking on or off
+    system_turns: Turns = ()  # these may turn thinking on or off
 
     @classmethod
     def build(cls, tokenizer: PreTrainedTokenizerBase, question: str, turns: Turns, num_thoughts: int | None) -> Self:
         text = prompt_text(tokenizer, question, num_thoughts, turns)
-        return cls(encode(tokenizer, text), None, opened_thinking(text), [t for t in turns if t["role"] == "system"])
+        system_turns = [turn for turn in turns if turn["role"] == "system"]
+        return cls(encode(tokenizer, text), None, opened_thinking(text), system_turns)
 
 
 @dataclass
 class Job:
-    """The engine's work for one prompt. Chain i reads set i mod K of the thoughts, so each set is a request."""
+    """The engine's work for one prompt. Each of its K sets of thoughts is a request, and chain i reads set i mod K."""
 
     ids: list[int]
     requests: list[Request]
@@ -101,8 +103,8 @@ class Model(Protocol):
 class Solver:
     """Decoding settings and an engine, which stay the same over many prompts.
 
-    With `bare`, the backbone itself writes, even where the model has a tuned copy. With `labels`, every reply is one
-    of them. `engine` may be an open one, to share it. The other arguments are those of `solve`.
+    With `bare`, the backbone itself writes, even if the model has a tuned copy of it. With `labels`, every reply is
+    one of them. `engine` is a name, or an open engine to share. The other arguments are those of `solve`.
     """
 
     def __init__(
@@ -117,22 +119,19 @@ class Solver:
         labels: Sequence[str] | None = None,
         **generation: Any,
     ) -> None:
+        self.model, self.num_chains, self.batch_size, self.labels = model, num_chains, batch_size, labels
         self.max_new_tokens = generation.pop("max_new_tokens", None)
         self.max_length = generation.pop("max_length", None)
         if self.max_new_tokens is None and self.max_length is None:
             stored = getattr(generation.get("generation_config"), "max_new_tokens", None)
             self.max_new_tokens = stored or model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        counts = {"num_chains": num_chains, "batch_size": batch_size, "max_new_tokens": self.max_new_tokens}
-        for name, value in counts.items():
-            if value is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, not {value}.")
+        require_positive(self, "num_chains", "batch_size", "max_new_tokens")
         if generation.get("num_return_sequences", 1) != 1:
             raise ValueError("Use num_chains in place of `num_return_sequences`.")
         if labels is not None and not labels:
             raise ValueError("Holding replies to the labels needs answers of the kind label, and there are none.")
         if generation.get("do_sample") is None:
             generation["do_sample"] = getattr(generation.get("generation_config"), "do_sample", None) or num_chains > 1
-        self.model, self.num_chains, self.batch_size, self.labels = model, num_chains, batch_size, labels
         self.language_model = model.backbone if bare else model.language_model
         settings = Settings(model.generation_config, model.slot_id, **generation)
         if settings.config.stop_strings:
@@ -147,12 +146,13 @@ class Solver:
             engine = open_engine(self.language_model, batch_size, engine, base_url, model.config.backbone_name_or_path)
         engine.check(settings)
         self.engine, self.settings = engine, settings
-        self._text = ReplyDecoder(model.tokenizer)
-        self._sets = lru_cache(1)(call)  # a question's requests come in a row, and share the assistant's work
+        self._decode_reply = ReplyDecoder(model.tokenizer)
+        # A question's requests come one after another, so keeping the last thoughts lets the assistant run once.
+        self._compute_thoughts = lru_cache(1)(call)
         self._choices: dict[str, Choices] = {}
 
     def job(self, prompt: Prompt, seed: object) -> Job:
-        """Raises if the prompt is too long. `seed` decides what the chains sample."""
+        """Build the requests for a prompt, or raise if it is too long. `seed` decides what the chains sample."""
         ids, config = prompt.ids, self.language_model.config
         check_length(len(ids) + 1, config, "backbone")
         room = self.max_new_tokens or self.max_length - len(ids)
@@ -171,13 +171,9 @@ class Solver:
         ]
         return Job(ids, requests, prompt.opened_thinking)
 
-    def prompt(self, ids: list[int], thoughts: Thoughts | None, seed: object) -> Job:
-        """`job`, for a prompt that is at hand only as ids."""
-        return self.job(Prompt(ids, thoughts), seed)
-
     def write(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Chain]]]:
-        """Each job's index and chains, in the order in which they finish. The chains have no `answer` yet."""
-        self._sets.cache_clear()
+        """Yield each job's index and chains, in the order in which they finish. The chains have no `answer` yet."""
+        self._compute_thoughts.cache_clear()
         places = [(index, part) for index, job in enumerate(jobs) for part in range(len(job.requests))]
         found: dict[int, dict[int, Written]] = defaultdict(dict)  # job -> chain -> its tokens
         for place, written in self.engine.decode([jobs[index].requests[part] for index, part in places]):
@@ -188,30 +184,29 @@ class Solver:
                 chains = [self._chain(chain, job) for _, chain in sorted(found.pop(index).items())]
                 yield index, [chains[number % len(chains)] for number in range(self.num_chains)]
 
-    def run(self, prompts: Sequence[Job], kinds: Sequence[Scorer | str]) -> Iterator[tuple[int, Solution]]:
-        """`write`, then extract and vote, with each job's scorer or kind of answer."""
-        scorers = [make_scorer(kind) if isinstance(kind, str) else kind for kind in kinds]
-        for index, written in self.write(prompts):
+    def run(self, jobs: Sequence[Job], scorers: Sequence[Scorer]) -> Iterator[tuple[int, Solution]]:
+        """Yield each job's index and solution as it finishes. The job's scorer extracts the answers and votes."""
+        for index, written in self.write(jobs):
             chains = [replace(chain, answer=scorers[index].extract(chain.text)) for chain in written]
             winner = scorers[index].vote([chain.answer for chain in chains])
             yield index, Solution(None if winner is None else chains[winner].answer, chains)
 
     def _embeds(self, prompt: Prompt, index: int) -> Tensor:
-        thoughts = self._sets(prompt.thoughts)[index] if prompt.thoughts else None
+        thoughts = self._compute_thoughts(prompt.thoughts)[index] if prompt.thoughts else None
         return embed_with_thoughts(self.language_model, torch.tensor([prompt.ids]), self.model.slot_id, thoughts)[0]
 
     def _chain(self, written: Written, job: Job) -> Chain:
         ids = written.token_ids
-        text = job.opened_thinking + self._text(ids[:-1] if ids and ids[-1] in self.settings.end_ids else ids)
+        text = job.opened_thinking + self._decode_reply(ids[:-1] if ids and ids[-1] in self.settings.end_ids else ids)
         return Chain(text, ids, None, written.truncated or after_thinking(text) is None)
 
     def _label_choices(self, system_turns: Turns) -> Choices:
-        """The labels as training writes them, which for a thinking model is after an empty thinking block."""
+        """Return the labels as training writes them, which for a thinking model is after an empty thinking block."""
         if (choices := self._choices.get(key := repr(system_turns))) is None:
             tokenizer, chat = self.model.tokenizer, [*system_turns, {"role": "user", "content": "?"}]
             prompt, end = prompt_text(tokenizer, "?", 0, system_turns), end_of_turn_id(tokenizer)
             ids = [reply_ids(tokenizer, prompt, chat, label, end)[1] for label in self.labels or ()]
-            choices = Choices([decode(tokenizer, own) for own in ids], ids, partial(decode, tokenizer))
+            choices = Choices([decode(tokenizer, label_ids) for label_ids in ids], ids, partial(decode, tokenizer))
             if len(self._choices) >= _CHOICES_KEPT:  # a server's clients bring any number of system prompts
                 self._choices.clear()
             self._choices[key] = choices

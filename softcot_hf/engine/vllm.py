@@ -33,12 +33,12 @@ _OUTSIDE_THE_LABELS = (
 
 
 class VllmDecoder(Decoder):
-    """Each request is one call to the server, made by a thread of its own."""
+    """Makes one call to the server for each request, in a thread of its own."""
 
     def __init__(self, model: PreTrainedModel, batch_size: int, base_url: str, served_name: str) -> None:
         super().__init__(batch_size)
         self.model, self.base_url = model, base_url.rstrip("/").removesuffix("/v1") + "/v1"
-        # An explicit key, or the client would send the user's OpenAI key to this server.
+        # Without an explicit key, the client would send the user's OpenAI key to this server.
         key = os.environ.get("VLLM_API_KEY", "none")
         self.client = openai.OpenAI(base_url=self.base_url, api_key=key, timeout=TIMEOUT_SECONDS, max_retries=RETRIES)
         try:
@@ -53,7 +53,7 @@ class VllmDecoder(Decoder):
             )
         self.served_name = matching[0].id
         self.context: int | None = getattr(matching[0], "max_model_len", None)  # which may be less than the model's
-        self.rest()
+        self.free_memory()
 
     def check(self, settings: Settings) -> None:
         # A penalty with prompt_embeds can crash the server, which has no prompt ids to penalise.
@@ -69,13 +69,12 @@ class VllmDecoder(Decoder):
                 "the call and of the model's generation_config.json."
             )
 
-    def rest(self) -> None:
+    def free_memory(self) -> None:
         self.running: list[RunningChain] = []
-        self.news: SimpleQueue[tuple[RunningChain, dict[str, Any] | Exception] | None] = SimpleQueue()
+        self.inbox: SimpleQueue[tuple[RunningChain, dict[str, Any] | Exception] | None] = SimpleQueue()
 
     def wake(self) -> None:
-        """Make a `step` that is waiting for the server return, so that new work can start. Any thread may call this."""
-        self.news.put(None)
+        self.inbox.put(None)
 
     def step(self) -> list[Event]:
         self.running = [chain for chain in self.running if not chain.stopped]
@@ -87,28 +86,28 @@ class VllmDecoder(Decoder):
                 except Exception as error:
                     return [chains[0].fail(error)]
                 self.running += chains
-                Thread(target=self._call, args=(chains, body, self.news), daemon=True).start()
+                Thread(target=self._call, args=(chains, body, self.inbox), daemon=True).start()
         events: list[Event] = []
-        while not self.news.empty() or (self.running and not events):
-            if (item := self.news.get()) is None:
+        while not self.inbox.empty() or (self.running and not events):
+            if (item := self.inbox.get()) is None:
                 break
-            chain, news = item
+            chain, choice = item
             if not chain.stopped:
-                events.append(self._event(chain, news))
+                events.append(self._event(chain, choice))
         return events
 
-    def _room(self, request: Request) -> int:
-        """The most tokens to ask for."""
-        room = request.max_new_tokens
+    def _max_tokens(self, request: Request) -> int:
+        """Return the largest number of new tokens to ask the server for."""
+        max_tokens = request.max_new_tokens
         if self.context:  # the server refuses a reply that might not fit, where a local engine cuts it short
-            room = min(room, self.context - len(request.ids))
+            max_tokens = min(max_tokens, self.context - len(request.ids))
         if request.choices:  # at worst a token for each byte, one for a leading space, and the end token
-            room = min(room, max(len(text.encode()) for text in request.choices.texts) + 2)
-        return room
+            max_tokens = min(max_tokens, max(len(text.encode()) for text in request.choices.texts) + 2)
+        return max_tokens
 
     def _body(self, chain: RunningChain) -> dict[str, Any]:
         request, settings, embeds = chain.request, chain.request.settings, io.BytesIO()
-        if (room := self._room(request)) < 1:
+        if (max_tokens := self._max_tokens(request)) < 1:
             raise PromptTooLongError(
                 f"The prompt is too long for the vLLM server: it needs {len(request.ids) + 1} tokens and the limit is "
                 f"{self.context}. Shorten it, or start the server with a larger --max-model-len."
@@ -120,7 +119,7 @@ class VllmDecoder(Decoder):
             "prompt_embeds": base64.b64encode(embeds.getvalue()).decode(),
             "n": len(request.seeds),
             "seed": request.seeds[0],
-            "max_tokens": room,
+            "max_tokens": max_tokens,
             # Everything is stated, or the server would fill it in from its own generation config.
             "temperature": settings.temperature if settings.do_sample else 0,
             "top_p": settings.top_p or 1,  # vLLM refuses 0, which keeps only the likeliest token
@@ -138,14 +137,14 @@ class VllmDecoder(Decoder):
             body["structured_outputs"] = {"choice": list(request.choices.texts)}
         return body
 
-    def _call(self, chains: list[RunningChain], body: dict[str, Any], news: SimpleQueue[Any]) -> None:
-        """Runs in a thread, and only passes on what the server says."""
+    def _call(self, chains: list[RunningChain], body: dict[str, Any], inbox: SimpleQueue[Any]) -> None:
+        """Put what the server says for each chain, or its failure, into `inbox`. This runs in a thread."""
         unfinished = dict(enumerate(chains))
         try:
             for choice in self._choices(body):
                 if all(chain.stopped for chain in chains):
                     return  # closing the connection aborts the request on the server
-                news.put((chains[choice["index"]], choice))
+                inbox.put((chains[choice["index"]], choice))
                 if choice.get("finish_reason"):
                     del unfinished[choice["index"]]
             failure = self._failure("Its reply ended without a finish_reason.")
@@ -153,7 +152,7 @@ class VllmDecoder(Decoder):
             failure = self._failure(error)
             failure.__cause__ = error
         for chain in unfinished.values():
-            news.put((chain, failure))
+            inbox.put((chain, failure))
 
     def _choices(self, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         # The client has deprecated its typed method for this route, which is the one that takes embeddings.
@@ -177,11 +176,11 @@ class VllmDecoder(Decoder):
             return chain.fail(self._failure("Its reply has no token_ids, so it may be too old."))
         request, truncated = chain.request, _TRUNCATED.get(reason or "", False)
         chain.tokens += (tokens := tokens or [])
-        if reason == "length" and len(chain.tokens) < (room := self._room(request)):
+        if reason == "length" and len(chain.tokens) < (max_tokens := self._max_tokens(request)):
             return chain.fail(
                 ConnectionError(
-                    f"The vLLM server at {self.base_url} cut a reply at {len(chain.tokens)} of {room} tokens, as it "
-                    "does when its generation config has max_new_tokens. Start it without that limit."
+                    f"The vLLM server at {self.base_url} cut a reply at {len(chain.tokens)} of {max_tokens} tokens, "
+                    "as it does when its generation config has max_new_tokens. Start it without that limit."
                 )
             )
         if request.choices and not request.choices.include(tokens if truncated else tokens[:-1], whole=not truncated):

@@ -1,38 +1,151 @@
-"""The routes, the key and the limits."""
+"""The HTTP side of the server: the routes and their limits, the replies, and the metrics."""
 
 import asyncio
+import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Annotated, Any
+from uuid import uuid4
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from .completion import CLIENT_LEFT, Completion, Metrics, as_api_error
 from .models import ServedModel
 from .options import ServingOptions
-from .protocol import ApiError, ChatRequest
-from .worker import Order, Worker
+from .protocol import CLIENT_LEFT, ApiError, ChatRequest, as_api_error
+from .worker import Order, Piece, Worker
 
 BODY_SECONDS = 60
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that a proxy holds nothing back
+_LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+
+
+class Metrics:
+    """The figures that `/metrics` shows."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, ["model", *labels], "softcot", registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, ["model"], "softcot", registry=registry, buckets=_LATENCY_BUCKETS)
+
+        self.requests = counter("requests", "Chat completions and errors. 499 is a client that left.", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens in prompts, with the thoughts.")
+        self.completion_tokens = counter("completion_tokens", "Tokens in replies.")
+        self.first_token = seconds("time_to_first_token_seconds", "From a request's arrival to its first token.")
+        self.duration = seconds("request_duration_seconds", "From a request's arrival to its last token.")
+        self.chains = Gauge("softcot_chains_in_flight", "Chains of the unfinished requests.", registry=registry)
+
+
+class Completion:
+    """One reply, whole or as server-sent events. It belongs to the event loop, but any thread may call `deliver`."""
+
+    def __init__(self, request: ChatRequest, metrics: Metrics, arrival: float) -> None:
+        self.request, self.metrics, self.arrival = request, metrics, arrival
+        self.prompt_tokens = self.completion_tokens = 0
+        self.status = CLIENT_LEFT  # until it ends in another way
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+        self._head = {"id": f"chatcmpl-{uuid4().hex}", "created": int(time.time()), "model": request.model}
+
+    def deliver(self, item: Piece | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has closed, because the server was stopped by force
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, item)
+
+    async def start(self, prompt_tokens: int) -> None:
+        """Wait for the first token, so that even a stream can report an early failure by its status."""
+        self._first, self.prompt_tokens = await self._next(), prompt_tokens
+        self.metrics.first_token.labels(self.request.model).observe(time.perf_counter() - self.arrival)
+        self.metrics.prompt_tokens.labels(self.request.model).inc(prompt_tokens)
+
+    async def whole(self) -> dict[str, Any]:
+        choices: list[dict[str, Any]] = [
+            {"index": index, "message": {"role": "assistant", "content": ""}, "logprobs": None}
+            for index in range(self.request.n)
+        ]
+        async for piece in self._pieces():
+            choices[piece.index]["message"]["content"] += piece.text
+            choices[piece.index]["finish_reason"] = piece.finish_reason
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[str]:
+        with_usage = self.request.stream_options.include_usage
+        head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
+
+        def chunk(index: int, delta: dict[str, str], reason: str | None = None) -> str:
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": reason}
+            return _event(head | {"choices": [choice]})
+
+        yield "".join(chunk(index, {"role": "assistant", "content": ""}) for index in range(self.request.n))
+        try:
+            async for piece in self._pieces():
+                if piece.text:
+                    yield chunk(piece.index, {"content": piece.text})
+                if piece.finish_reason:
+                    yield chunk(piece.index, {}, piece.finish_reason)
+        except ApiError as error:
+            self.status = error.status
+            yield _event(error.body)
+        else:
+            if with_usage:
+                yield _event(head | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    async def _pieces(self) -> AsyncIterator[Piece]:
+        piece, unfinished = self._first, self.request.n
+        written = self.metrics.completion_tokens.labels(self.request.model)
+        while True:
+            self.completion_tokens += piece.tokens
+            written.inc(piece.tokens)
+            yield piece
+            if not (unfinished := unfinished - bool(piece.finish_reason)):
+                break
+            piece = await self._next()
+        self.status = 200
+        self.metrics.duration.labels(self.request.model).observe(time.perf_counter() - self.arrival)
+
+    async def _next(self) -> Piece:
+        if isinstance(item := await self._inbox.get(), Exception):
+            raise as_api_error(item)
+        return item
+
+    def _usage(self) -> dict[str, int]:
+        usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
+        return usage | {"total_tokens": sum(usage.values())}
+
+
+def _event(data: dict[str, Any]) -> str:
+    # The JSON is in ASCII, because some clients split lines at U+2028 too.
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
 
 
 async def _after_response() -> AsyncIterator[ExitStack]:
-    """Callbacks that run once the response is over, however it ends."""
+    """Yield a stack of callbacks that run once the response is over, however it ends."""
     with ExitStack() as stack:
         yield stack
 
 
 class Routes:
-    """Everything here runs in the event loop, so it needs no locks."""
+    """The server's endpoints. They all run in the event loop, so they need no locks."""
 
     def __init__(self, models: Mapping[str, ServedModel], worker: Worker, options: ServingOptions) -> None:
         self.models, self.worker, self.options = models, worker, options
@@ -42,11 +155,11 @@ class Routes:
         self._long_prompts = ThreadPoolExecutor(1, "softcot-long-prompts")
 
     def app(self) -> FastAPI:
-        app, keyed = FastAPI(openapi_url=None), [Depends(self.check_key)]
-        app.post("/v1/chat/completions", dependencies=keyed)(self.complete)
-        app.get("/v1/models", dependencies=keyed)(self.list_models)
-        app.get("/v1/models/{name:path}", dependencies=keyed)(self.describe_model)
-        app.get("/metrics", dependencies=keyed)(self.show_metrics)
+        app, needs_key = FastAPI(openapi_url=None), [Depends(self.check_key)]
+        app.post("/v1/chat/completions", dependencies=needs_key)(self.complete)
+        app.get("/v1/models", dependencies=needs_key)(self.list_models)
+        app.get("/v1/models/{name:path}", dependencies=needs_key)(self.describe_model)
+        app.get("/metrics", dependencies=needs_key)(self.show_metrics)
         app.get("/health")(self.health)
         for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, self.show_error)
@@ -130,6 +243,7 @@ class Routes:
         return body
 
     def _reserve(self, chains: int, after: ExitStack) -> None:
+        """Hold places for a request's chains until its response is over, or refuse it."""
         batch_size, max_queue = self.options.batch_size, self.options.max_queue
         if chains > batch_size:
             raise ApiError(400, f"n must be at most {batch_size}, which is this server's batch size.", "n")
@@ -143,6 +257,7 @@ class Routes:
 
 
 async def _watch_client(request: Request, completion: Completion) -> None:
+    """End the completion when its client disconnects."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
     completion.deliver(ApiError(CLIENT_LEFT, "The client left."))

@@ -1,10 +1,9 @@
-"""The models on offer, and how a chat request becomes work for an engine."""
+"""The served models, which turn a chat request into work for an engine."""
 
 import copy
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,13 +15,13 @@ from ..prompting.reader import PromptTooLongError
 from ..prompting.template import chat_text, encode, escape, prepare_tokenizer
 from ..prompting.texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
 from .options import ServingOptions
-from .protocol import ApiError, ChatRequest, refuse_long_text
+from .protocol import ApiError, ChatRequest, as_api_error, refuse_long_text
 
 _SOLVERS_KEPT = 16
 
 
 def model_id(name: str) -> str:
-    """A folder's name, or a repo id."""
+    """Return the id that a model is served under: its folder's name, or its repo id."""
     path = os.path.expanduser(name)
     return os.path.basename(os.path.abspath(path)) if os.path.isdir(path) or os.path.isabs(path) else name
 
@@ -45,9 +44,9 @@ class BareBackbone:
         self.config.labels = None
         self.backbone = self.language_model = model.backbone
         self.require_whole_backbone, self.for_decoding = model.require_whole_backbone, model.for_decoding
-        own = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
-        self.generation_config = portable_defaults(own)
-        self.generation_config.eos_token_id = model.config.eos_token_id  # which has the template's end of turn
+        defaults = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
+        self.generation_config = portable_defaults(defaults)
+        self.generation_config.eos_token_id = model.config.eos_token_id  # this includes the template's end of turn
         self.tokenizer = tokenizer = frozen.tokenizer()
         self._template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
         self._escaped = [text for text in prepare_tokenizer(tokenizer, "", 0) if text != MINIMAL_INSTRUCTION]
@@ -92,11 +91,11 @@ class ServedModel:
             seed = secrets.randbits(62) if request.seed is None else request.seed
             job = solver.job(prompt, (seed, 0))  # as for the first question of `solve`
         except PromptTooLongError as error:
-            raise too_long(error) from error
+            raise as_api_error(error) from error
         except ValueError as error:
             raise ApiError(400, str(error)) from error
-        most = self.options.max_new_tokens
-        job.requests = [replace(own, max_new_tokens=min(own.max_new_tokens, most)) for own in job.requests]
+        for part in job.requests:
+            part.max_new_tokens = min(part.max_new_tokens, self.options.max_new_tokens)
         return job
 
     def _prompt_text(self, question: str, earlier_turns: Turns) -> str:
@@ -113,12 +112,8 @@ class ServedModel:
         return Solver(self.model, num_chains, engine=self.engine, labels=labels, max_new_tokens=length, **generation)
 
 
-def too_long(error: PromptTooLongError) -> ApiError:
-    return ApiError(400, str(error), "messages", "context_length_exceeded")
-
-
 def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOptions) -> dict[str, ServedModel]:
-    """The models and their bare backbone, by id. Those that leave the backbone's weights alone share one engine."""
+    """Return the models and their bare backbone by id. Those that leave its weights alone share one engine."""
     if not models:
         raise ValueError("Give at least one model to serve.")
     first = next(iter(models.values()))
@@ -127,17 +122,17 @@ def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOpti
     for name, model in models.items():
         if model.backbone is not first.backbone:
             raise ValueError(f"The models must share one loaded backbone. Load {name} with backbone=other.backbone.")
-        if options.engine == "vllm" and model.language_model is not model.backbone:
-            raise ValueError(f"{name} changes the backbone's weights, so it cannot use the vllm engine.")
         if options.engine != "vllm":
             model.require_whole_backbone()
+        elif model.language_model is not model.backbone:
+            raise ValueError(f"{name} changes the backbone's weights, so it cannot use the vllm engine.")
     offered: dict[str, SoftCoTForCausalLM | BareBackbone] = {**models, bare_id: BareBackbone(first)}
-    writers = {
+    language_models = {
         name: model.language_model if options.engine == "vllm" else model.for_decoding(model.language_model)
         for name, model in offered.items()
     }
     engines = {
-        writer: open_engine(writer, options.batch_size, options.engine, options.base_url, backbone_name)
-        for writer in dict.fromkeys(writers.values())
+        language_model: open_engine(language_model, options.batch_size, options.engine, options.base_url, backbone_name)
+        for language_model in dict.fromkeys(language_models.values())
     }
-    return {name: ServedModel(name, model, engines[writers[name]], options) for name, model in offered.items()}
+    return {name: ServedModel(name, model, engines[language_models[name]], options) for name, model in offered.items()}

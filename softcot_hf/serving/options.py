@@ -12,16 +12,16 @@ class ServingOptions:
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
     port: int = option(8000, "The port to listen on. 0 picks a free one.")
     api_key: str | None = option(None, "The key that clients must send. Default: SOFTCOT_API_KEY, or else none.")
-    batch_size: int = option(32, "Chains written at once, and the largest n of a request.")
-    max_queue: int = option(256, "Chains that may wait for a place in the batch. More get status 429.")
+    batch_size: int = option(32, "The number of chains written at once, which is also a request's largest n.")
+    max_queue: int = option(256, "The number of chains that may wait. Further requests get status 429.")
     max_body_bytes: int = option(2**20, "The largest request body. A larger one gets status 413.")
-    max_prompt_tokens: int = option(2048, "The longest prompt. A longer one gets status 400.")
+    max_prompt_tokens: int = option(2048, "The most tokens in a prompt. A longer one gets status 400.")
     max_new_tokens: int = option(2048, "The most tokens in a reply, whatever a request asks for.")
     shutdown_seconds: int = option(300, "How long the requests in flight may take to finish after SIGTERM.")
-    engine: str = option("transformers", "What writes the replies: transformers, or vllm with --base-url.")
-    base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
+    engine: str = option("transformers", "The engine that writes the replies: transformers, or vllm with --base-url.")
+    base_url: str | None = option(None, "The address of a vLLM server that was started with --enable-prompt-embeds.")
     repetition_penalty: float | None = option(
-        None, "For requests that give none. 1 turns it off. Default: the model's generation config's."
+        None, "The penalty for requests that give none. 1 turns it off. Default: the generation config's."
     )
 
     def __post_init__(self) -> None:

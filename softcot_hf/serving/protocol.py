@@ -1,37 +1,20 @@
-"""What a chat request may hold, and the shape of an error, as in OpenAI's API."""
+"""The chat request and the errors, in the format of OpenAI's API."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from transformers import PreTrainedTokenizerBase
 
+from ..engine import UnconstrainedReplyError
 from ..prompting.reader import PromptTooLongError
 from ..prompting.template import encode
 
-# Tokenizing takes hundreds of bytes of memory for each character, which matters from about this many on.
+CLIENT_LEFT = 499  # the status that nginx logs for it
+# Tokenizing takes hundreds of bytes of memory for each character, which matters for texts longer than this.
 LONG_CHARACTERS = 2**14
-# A cut changes only the tokens next to it. This is several times as many as the longest token could be split into.
+# Cutting a text changes only the tokens next to the cut. The longest token splits into far fewer than this many.
 _SPARE_TOKENS = 1024
-
-
-def refuse_long_text(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> None:
-    """Tokenize ever longer starts of a prompt, and raise once one of them is well past the limit.
-
-    Counting characters would not do: one token may stand for hundreds of them, and a tokenizer may drop some.
-
-    Args:
-        tokenizer: The one that the prompt is for.
-        text: The prompt as the chat template writes it, which may be much shorter than its messages.
-        limit: The most tokens allowed. A text that passes may still have more, so the caller counts them.
-    """
-    length = LONG_CHARACTERS
-    while length < len(text):
-        if len(encode(tokenizer, text[:length])) > limit + _SPARE_TOKENS:
-            raise PromptTooLongError(f"The prompt has more than {limit} tokens, and the limit is {limit}.")
-        length *= 2
-
-
-# Options that are refused unless they have one of these values, which ask for nothing.
+# These options are refused unless they have one of these values, which ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
@@ -61,7 +44,20 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def _joined(content: Any) -> Any:
+def as_api_error(error: Exception) -> ApiError:
+    """Return what a client may know of a failure. Its details can name files and hosts, so they go only to the log."""
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, PromptTooLongError):
+        return ApiError(400, str(error), "messages", "context_length_exceeded")
+    if isinstance(error, UnconstrainedReplyError):
+        return ApiError(502, str(error), "constrain_labels")
+    if isinstance(error, ConnectionError):
+        return ApiError(502, "The vLLM server behind this one failed. This server's log has the cause.")
+    return ApiError(500, "The server failed to answer this request. Its log has the cause.")
+
+
+def _join_text_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
     for part in content:
@@ -71,15 +67,14 @@ def _joined(content: Any) -> Any:
     return "".join(part["text"] for part in content)
 
 
-def _listed(stop: Any) -> Any:
+def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
-def _counted(messages: Any, info: ValidationInfo) -> Any:
-    """Each message takes a token at least, and too many would be slow even to check."""
+def _limit_messages(messages: Any, info: ValidationInfo) -> Any:
+    """Refuse more messages than the limit on tokens. Each takes at least one, and so many would be slow to validate."""
     if isinstance(messages, list) and info.context and len(messages) > (limit := info.context["max_prompt_tokens"]):
-        message = f"The prompt has more messages than the limit of {limit} tokens."
-        raise ApiError(400, message, "messages", "context_length_exceeded")
+        raise as_api_error(PromptTooLongError(f"The prompt has more messages than the limit of {limit} tokens."))
     return messages
 
 
@@ -94,7 +89,7 @@ class _Strict(BaseModel):
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Annotated[str, BeforeValidator(_join_text_parts)] = ""
     tool_calls: Any = None
     function_call: Any = None
 
@@ -115,14 +110,14 @@ class ChatRequest(_Strict):
     model_config = ConfigDict(extra="allow")
 
     model: str
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(_counted)]
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(_limit_messages)]
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1)
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=256)]],
         Field(max_length=16, fail_fast=True),
-        BeforeValidator(_listed),
+        BeforeValidator(_as_list),
     ] = []
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     max_tokens: int | None = Field(None, ge=1)
@@ -142,15 +137,14 @@ class ChatRequest(_Strict):
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             field = ".".join(map(str, first["loc"])) or None
-            raise ApiError(
-                400, f"{field or 'The body'}: {first['msg'].removeprefix('Value error, ')}.", field
-            ) from None
+            message = f"{field or 'The body'}: {first['msg'].removeprefix('Value error, ')}."
+            raise ApiError(400, message, field) from None
         extra = request.model_extra or {}
         for name, value in extra.items():
             if name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
                 message = f"This server does not support {name:.80}. Leave it out."
                 raise ApiError(400, message, name[:80], "unsupported_parameter")
-        extra.clear()  # parsed, `metadata` can be many times the size of the body, and a request may wait for long
+        extra.clear()  # once parsed, `metadata` can be many times the size of the body, and a request may wait long
         return request
 
     def is_long(self) -> bool:
@@ -158,11 +152,11 @@ class ChatRequest(_Strict):
         return sum(len(message.content) for message in self.messages) > LONG_CHARACTERS
 
     def chat(self) -> list[dict[str, str]]:
-        """The messages as chat templates take them. Few templates know the developer role."""
+        """Return the messages as chat templates take them. Few templates know the developer role."""
         return [{"role": m.role.replace("developer", "system"), "content": m.content} for m in self.messages]
 
     def generation(self) -> dict[str, Any]:
-        """The options of `solve` that say how tokens are chosen. Without a temperature, it samples only if asked to."""
+        """Return the sampling options for `solve`. With no temperature, it is greedy unless asked to sample."""
         if self.temperature is None:
             sample = self.n > 1 or bool(self.top_k) or self.top_p not in (None, 1)
         else:
@@ -170,3 +164,20 @@ class ChatRequest(_Strict):
         options: dict[str, Any] = {"do_sample": sample and self.top_p != 0}
         names = ["repetition_penalty", *(["temperature", "top_p", "top_k"] if options["do_sample"] else [])]
         return options | {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def refuse_long_text(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> None:
+    """Tokenize ever longer starts of a prompt, and raise once one of them is well past the limit.
+
+    Counting characters would not do: one token may stand for hundreds of them, and a tokenizer may drop some.
+
+    Args:
+        tokenizer: The tokenizer of the model that will read the prompt.
+        text: The prompt as the chat template writes it, which may be much shorter than its messages.
+        limit: The most tokens allowed. A text that passes may still have more, so the caller counts them.
+    """
+    length = LONG_CHARACTERS
+    while length < len(text):
+        if len(encode(tokenizer, text[:length])) > limit + _SPARE_TOKENS:
+            raise PromptTooLongError(f"The prompt has more than {limit} tokens, and the limit is {limit}.")
+        length *= 2

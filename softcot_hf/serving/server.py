@@ -73,6 +73,7 @@ class Server:
 
 
 def listen(options: ServingOptions) -> socket.socket:
+    """Open the server's socket, or raise an OSError that names the address."""
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
         listener = socket.create_server((options.host, options.port), family=family)

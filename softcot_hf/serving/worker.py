@@ -1,4 +1,4 @@
-"""The one thread that owns the engines. Other threads hand it orders, and it hands back text."""
+"""The one thread that owns the engines. Other threads hand it orders, and it hands back pieces of text."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +10,8 @@ from ..engine import Engine, Event, Request
 from ..engine.solver import Job
 from ..prompting.reader import PromptTooLongError
 from .models import ServedModel
+
+logger = logging.getLogger(__name__)
 
 _INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
@@ -55,16 +57,13 @@ class TextStream:
         return text[: min(found, default=None)]
 
 
-logger = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Piece:
-    """More of one choice."""
+    """The next part of the text of one choice."""
 
     index: int
     text: str
-    tokens: int  # how many were written since its last piece
+    tokens: int  # the number written since the choice's last piece
     finish_reason: str | None
 
 
@@ -81,8 +80,10 @@ class Order:
 
 
 @dataclass
-class _Chain:
-    choices: range  # several, where greedy choices would all be the same
+class _ChainReader:
+    """Turns one chain's events into pieces."""
+
+    choices: range  # greedy choices would all be the same, so one chain serves them all
     stream: TextStream
     opening: str  # a thinking block that the prompt left open
     finished: bool = False
@@ -91,7 +92,8 @@ class _Chain:
         text, tokens, self.opening = self.opening, 0, ""
         for token in event.token_ids:
             if not self.stream.stopped:
-                text, tokens = text + ("" if token in end_ids else self.stream.add(token)), tokens + 1
+                text += "" if token in end_ids else self.stream.add(token)
+                tokens += 1
         if event.finished:
             text += self.stream.finish()
         self.finished = event.finished or self.stream.stopped
@@ -103,14 +105,14 @@ class Worker:
     """Steps the engines in turn. Any thread may call `submit`, `cancel` and `stop`."""
 
     def __init__(self, engines: Iterable[Engine]) -> None:
-        self._open: dict[Engine, dict[int, tuple[Order, list[_Chain]]]] = {engine: {} for engine in engines}
+        self._open: dict[Engine, dict[int, tuple[Order, list[_ChainReader]]]] = {engine: {} for engine in engines}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def submit(self, order: Order) -> None:
         self._send(partial(self._start, order))
 
     def cancel(self, order: Order) -> None:
-        """Free the order's rows, if it still has any."""
+        """Abort the order's chains, if any are unfinished."""
         self._send(partial(self._drop, order))
 
     def stop(self) -> None:
@@ -129,23 +131,13 @@ class Worker:
 
     def _send(self, task: Callable[[], None] | None) -> None:
         self._inbox.put(task)
-        for decoder in (decoder for engine in self._open for decoder in engine.decoders):
-            if wake := getattr(decoder, "wake", None):  # its step waits for another server
-                wake()
+        for engine in self._open:
+            engine.wake()
 
     def _start(self, order: Order) -> None:
-        engine, job = order.model.engine, order.job
-        count = sum(len(request.seeds) for request in job.requests)
+        engine = order.model.engine
         try:
-            for request, numbers in _requests(order, count):
-                chains = [
-                    _Chain(
-                        range(number, order.num_choices, count),
-                        TextStream(order.model.decode, order.stops),
-                        job.opened_thinking,
-                    )
-                    for number in numbers
-                ]
+            for request, chains in _requests(order):
                 order.request_ids.append(engine.add(request))
                 self._open[engine][order.request_ids[-1]] = order, chains
         except Exception as error:
@@ -185,15 +177,22 @@ class Worker:
             self._open[order.model.engine].pop(request_id, None)
 
 
-def _requests(order: Order, count: int) -> Iterator[tuple[Request, Sequence[int]]]:
-    """The engine's requests, each with the numbers of its chains among the order's `count`."""
-    for part, request in enumerate(order.job.requests):
-        numbers = range(part, count, len(order.job.requests))
+def _requests(order: Order) -> Iterator[tuple[Request, list[_ChainReader]]]:
+    """Yield the order's requests for the engine, each with a reader for each of its chains."""
+    job = order.job
+    count = sum(len(request.seeds) for request in job.requests)
+
+    def reader(number: int) -> _ChainReader:
+        stream = TextStream(order.model.decode, order.stops)
+        return _ChainReader(range(number, order.num_choices, count), stream, job.opened_thinking)
+
+    for part, request in enumerate(job.requests):
+        chains = list(map(reader, range(part, count, len(job.requests))))
         if order.stops:  # an engine aborts whole requests, and each chain must be able to stop alone
             seeds = request.seeds
-            if order.model.options.engine == "vllm":  # which counts on from the first seed of a request
+            if order.model.options.engine == "vllm":  # vLLM counts on from the first seed of a request
                 seeds = range(seeds[0], seeds[0] + len(seeds))
-            for seed, number in zip(seeds, numbers, strict=True):
-                yield replace(request, seeds=[seed]), [number]
+            for seed, chain in zip(seeds, chains, strict=True):
+                yield replace(request, seeds=[seed]), [chain]
         else:
-            yield request, numbers
+            yield request, chains
