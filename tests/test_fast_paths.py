@@ -58,7 +58,8 @@ def test_rows_of_any_lengths_give_their_own_last_states(together, monkeypatch):
         wanted = torch.cat([model.model(torch.tensor([row])).last_hidden_state[:, -2:] for row in rows])
         calls.clear()
         assert_close(last_states(model, rows, 2), wanted, **CLOSE)
-    assert calls == [4, 10] * 2 * together  # in each layer, the long row pads only a few of the short ones
+    # In each of the two layers, a CPU attends row by row. Elsewhere, the long row pads only a few of the short ones.
+    assert calls == ([4, 10] if together else [1] * 14) * 2
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])

@@ -50,6 +50,7 @@ class Engine:
     """
 
     def __init__(self, *decoders: Decoder) -> None:
+        self.decoders = decoders
         self._ids = count()
         self._open: dict[Decoder, dict[int, list[RunningChain]]] = {decoder: {} for decoder in decoders}
         self._unfinished: dict[int, int] = {}  # request id -> how many of its chains have yet to report their end
@@ -90,7 +91,7 @@ class Engine:
             What happened, which may be nothing. A request's failure is an event too, and the others go on.
         """
         events = []
-        for event in [event for decoder in self._open if self._open[decoder] for event in decoder.step()]:
+        for event in [event for decoder in self.decoders if self._open[decoder] for event in decoder.step()]:
             if event.request_id in self._unfinished:
                 events.append(event)
                 self._unfinished[event.request_id] -= event.finished
@@ -111,7 +112,7 @@ class Engine:
 
     def wake(self) -> None:
         """Make a `step` that is waiting for a vLLM server return, so that new work starts. Any thread may call it."""
-        for decoder in self._open:
+        for decoder in self.decoders:
             decoder.wake()
 
     def decode(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Written]]]:
@@ -143,7 +144,7 @@ class Engine:
                         yield indices[request_id], [chain for _, chain in sorted(written.pop(request_id).items())]
                 if failed and not failure:
                     failure = next(iter(failed.values()))
-                    for group in [group for decoder in self._open for group in decoder.waiting]:
+                    for group in [group for decoder in self.decoders for group in decoder.waiting]:
                         self.abort(group[0].request_id)
         finally:
             for request_id in indices:
@@ -152,7 +153,7 @@ class Engine:
             raise failure
 
     def _decoder_for(self, settings: Settings) -> Decoder:
-        return next(decoder for decoder in self._open if decoder.accepts(settings))
+        return next(decoder for decoder in self.decoders if decoder.accepts(settings))
 
 
 def open_engine(
