@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..prompting.texts import format_reply
 from . import label_set, make_scorer
 from .scorer import Mark, Row, Scorer, after_thinking, shown
 from .text import ChrfScorer, are_written
@@ -151,7 +150,6 @@ class Marking:
         answers = [row["answer"] for row in rows if row["kind"] == "label"]
         self.labels = _merge_labels(list(known), answers) if answers else None
         self.function = None if function is None else function_scorer(function)
-        self.verbatim_examples = True  # False in a folder whose few-shot began with `The answer is` around each text
         self._scorers: dict[str, Scorer] = {"text": ChrfScorer()} if are_written(rows) else {}
 
     def __call__(self, row: Row) -> Scorer:
@@ -159,8 +157,6 @@ class Marking:
 
     def reply(self, row: Row) -> str:
         """The row's gold reply."""
-        if row["kind"] == "text" and not self.verbatim_examples:
-            return format_reply(row["answer"], row["rationale"])
         return self._of_kind(row["kind"]).reply(row["answer"], row["rationale"])
 
     def instruction(self, row: Row) -> str:
