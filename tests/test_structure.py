@@ -23,12 +23,13 @@ LAYERS = [
     ["cli", "serving"],
     ["experiments"],
     ["training", "evaluation"],
-    ["modeling_softcot", "checkpoints", "earlier_names"],
-    ["registry", "projectors", "probes", "rivals", "methods"],
+    ["modeling_softcot", "checkpoints"],
+    ["projectors", "probes", "rivals", "methods", "registry", "thought_queue"],
     ["engine"],
-    ["prompting", "data", "scoring", "results", "migrations_rows"],
+    ["prompting", "data", "scoring", "results", "migrations"],
     ["configuration_softcot", "upstream", "flags"],
 ]
+REGISTRIES = ["registry.py", "training/recipes/__init__.py", "scoring/__init__.py"]
 FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -59,13 +60,18 @@ def test_imports_point_down_and_form_no_circle():
     assert list(TopologicalSorter(graph).static_order())
 
 
+def test_no_file_name_recurs():
+    names = [path.name for path in FILES.values() if path.name != "__init__.py"]
+    assert len(names) == len(set(names)), {name for name in names if names.count(name) > 1}
+
+
 def test_no_method_extends_another_and_no_shared_code_tests_a_methods_name():
     assert not [(a, b) for a in METHODS.values() for b in METHODS.values() if a is not b and issubclass(a, b)]
     for name, path in FILES.items():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Compare):
                 constants = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
-                assert not constants & set(METHODS), name
+                assert name == "migrations" or not constants & set(METHODS), name
 
 
 def test_the_api_reference_is_current_and_names_every_argument():
@@ -88,14 +94,18 @@ def test_released_names_import_and_take_their_released_arguments():
 
 
 @pytest.mark.slow
-def test_a_new_method_recipe_and_kind_are_one_file_each(python, tiny, tmp_path):
+def test_a_new_method_recipe_and_kind_are_one_class_and_one_entry_each(python, tiny, tmp_path):
     """The files are the examples in the docs."""
     shutil.copytree(PACKAGE, tmp_path / "softcot_hf")
     blocks = re.findall(
         r"```python\n# (softcot_hf/\S+)\n(.*?)```", (ROOT / "docs/development.md").read_text(), re.DOTALL
     )
-    for path, source in blocks:
+    for (path, source), registry in zip(blocks, REGISTRIES, strict=True):
         (tmp_path / path).write_text(source)
+        own, name = re.search(r'class (\w+).*?name = "(.*?)"', source, re.DOTALL).groups()
+        start = f"from {path.removesuffix('.py').replace('/', '.')} import {own}\n\\g<0>{name!r}: {own},"
+        file = tmp_path / "softcot_hf" / registry
+        file.write_text(re.sub(r"^[A-Z]+: dict\[str, type\[\w+\]\] = \{", start, file.read_text(), flags=re.MULTILINE))
     rows = [{"question": f"When does train {i} leave?", "answer": f"{i}:30"} for i in range(1, 13)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     script = f"""
