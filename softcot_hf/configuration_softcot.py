@@ -51,7 +51,7 @@ class SoftCoTConfig(PreTrainedConfig):
     # Of a local model's weight files. A folder has no revision, and may be replaced in place.
     backbone_fingerprint: str | None = None
     assistant_fingerprint: str | None = None
-    # The `fingerprint` of the weights as they were loaded, and whether the user handed them over (`in_memory`).
+    # The weights as they were loaded: their `fingerprint`, a few `embeddings`, and whether they came `in_memory`.
     backbone_weights: dict[str, Any] | None = None
     assistant_weights: dict[str, Any] | None = None
     stores_assistant_tokenizer: bool = False  # because it is not the assistant's own

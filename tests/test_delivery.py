@@ -181,6 +181,15 @@ def test_other_frozen_weights_are_refused_however_they_are_given(tiny, tmp_path,
     AutoModel.from_pretrained(saved)
 
 
+def test_another_backbone_is_refused_in_fp16_too(tiny, tmp_path):
+    backbone = AutoModelForCausalLM.from_pretrained(tiny("llama"))
+    SoftCoTForCausalLM.from_models(backbone, method="prompt-tuning").save_pretrained(tmp_path)
+    AutoModel.from_pretrained(tmp_path, backbone=backbone.half())
+    backbone.get_input_embeddings().weight.data *= 1.1
+    with pytest.raises(ValueError, match="has other weights"):
+        AutoModel.from_pretrained(tmp_path, backbone=backbone)
+
+
 def test_a_sketch_is_not_averaged_away(refused, tiny, encoder, tmp_path):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
     fit_probes(model, write_tickets(data := tmp_path / "rows.jsonl", {"card": 9, "fee": 9}))

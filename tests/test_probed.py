@@ -37,7 +37,7 @@ def probed(tiny, encoder):
 
 
 def plain_thoughts(model, question, count, sketch=None):
-    """From the stored weights, as docs/formats.md gives them."""
+    """From the stored weights, as docs/probes.md gives them."""
     stored = {name.removeprefix("projector."): value for name, value in model.state_dict(keep_vars=True).items()}
     ids = AutoTokenizer.from_pretrained(model.assistant.name_or_path).encode(question)
     last = model.assistant.base_model(torch.tensor([ids])).last_hidden_state[0]

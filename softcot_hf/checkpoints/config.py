@@ -2,13 +2,14 @@
 
 import copy
 import os
+from math import isclose
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import chosen_attention
-from .frozen import Frozen, Source, explained, portable_fingerprint
+from .frozen import Frozen, Source, embedding_sample, explained, portable_fingerprint
 
 # What `from_pretrained` may change.
 _CHANGEABLE = (
@@ -88,7 +89,7 @@ def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None
     weights = portable_fingerprint(model, with_head=part.role == "backbone")
     facts = {"name_or_path": part.name, "revision": part.revision, "location": part.location or None}
     facts["fingerprint"] = None if part.in_memory and weights else part.files_fingerprint
-    facts["weights"] = {"fingerprint": weights, "in_memory": part.in_memory}
+    facts["weights"] = {"fingerprint": weights, "embeddings": embedding_sample(model), "in_memory": part.in_memory}
     config.update({f"{part.role}_{key}": value for key, value in facts.items()})
 
 
@@ -104,7 +105,10 @@ def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedMode
             return True
     if stored.get("fingerprint") and (weights := portable_fingerprint(model, with_head=part.role == "backbone")):
         return weights == stored["fingerprint"]
-    return not files or part.files_fingerprint in (None, files)
+    if files and part.files_fingerprint:
+        return files == part.files_fingerprint
+    pairs = zip(stored.get("embeddings", ()), embedding_sample(model), strict=False)
+    return all(isclose(*pair, rel_tol=0.01, abs_tol=1e-6) for pair in pairs)  # bf16 rounds by up to 0.4%
 
 
 def _width(model: PreTrainedModel) -> int:

@@ -247,7 +247,7 @@ def _embeddings_only(name: str | None, config: PreTrainedConfig, options: dict[s
 
 
 _CHUNK_BYTES = 2**24
-_VALUES_PER_TENSOR = 4096
+_VALUES_PER_TENSOR, _EMBEDDING_VALUES = 4096, 16
 
 
 def folder_fingerprint(folder: Path) -> str:
@@ -276,6 +276,14 @@ def portable_fingerprint(model: PreTrainedModel, with_head: bool) -> str | None:
     if not is_exact or getattr(model, "is_quantized", False) or (with_head and not model.can_generate()):
         return None
     return _digest(sorted(set(map(_sample, weights))))
+
+
+def embedding_sample(model: PreTrainedModel) -> list[float]:
+    """A few entries of the embedding table, which any dtype only rounds, and quantization leaves alone."""
+    table = model.get_input_embeddings().weight
+    if not _is_plain(table) or not table.is_floating_point():
+        return []
+    return table.detach().flatten()[:: table.numel() // _EMBEDDING_VALUES + 1].float().tolist()
 
 
 def _is_plain(weight: Tensor) -> bool:

@@ -8,7 +8,8 @@ data:
   - aqua
   - strategyqa
 train: {num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
-eval: {do_sample: true, temperature: 1, top_p: 1, penalize_prompt: false, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45]}
+eval: {do_sample: true, temperature: 1, top_p: 1, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45],
+       repetition_penalty: 1.05, penalize_prompt: false}  # the backbone's own default
 methods:
   cot-unk:
   assist-cot: {eval: {hint_tokens: 24}}
