@@ -202,9 +202,9 @@ def _onednn_product(weights: Tensor, scales: Tensor) -> Int8Product:
     """The inputs go in unsigned: with signed ones it falls to a kernel that is hundreds of times slower."""
     packed, zeros = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
     multiply = torch.ops.onednn.qlinear_pointwise
-    rest: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")  # no bias, fp32 out, nothing after
+    options: tuple[Any, ...] = (None, 1.0, 0, torch.float32, "none", [], "")  # no bias, fp32 out, nothing after
     return lambda inputs, step: multiply(
-        (inputs / step + 128.5).to(torch.uint8), step, 128, packed, scales, zeros, *rest
+        (inputs / step + 128.5).to(torch.uint8), step, 128, packed, scales, zeros, *options
     )
 
 
@@ -269,8 +269,8 @@ def _guard_trainer() -> None:
 
         @wraps(stock)
         def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            own = trainer.model.trainer_methods[name] if isinstance(trainer.model, ModelHooks) else stock
-            return own(trainer, *args, **kwargs)
+            chosen = trainer.model.trainer_methods[name] if isinstance(trainer.model, ModelHooks) else stock
+            return chosen(trainer, *args, **kwargs)
 
         return method
 
