@@ -21,8 +21,8 @@ def upgrade_result_settings(settings: dict[str, Any]) -> dict[str, Any]:
     upgraded = IMPLIED_SETTINGS | settings | {"rivals": rivals}
     ran_softcot = "projector" in settings or _FIRST_METHOD in set(settings.get("methods", ())) - rivals.keys()
     upgraded.setdefault("method", _FIRST_METHOD if ran_softcot else None)
-    if not upgraded.get("verbatim_examples"):
-        upgraded.pop("verbatim_examples", None)  # `methods_to_answer_again` deals with it, so it is no mismatch
+    if upgraded.get("verbatim_examples") is False:
+        del upgraded["verbatim_examples"]  # `methods_to_answer_again` deals with it, so it is no mismatch
     return upgraded
 
 

@@ -121,6 +121,16 @@ def test_other_settings_on_the_same_folder_are_refused(softcot, refused, saved, 
     assert (out / "samples.jsonl").read_bytes() == before
 
 
+def test_a_folder_names_every_setting_whichever_methods_ran(model, questions, tmp_path):
+    def stored(name, **options):
+        evaluate_model(model, questions, tmp_path / name, max_new_tokens=1, limit=2, **options)
+        return json.loads((tmp_path / name / "settings.json").read_text())["settings"]
+
+    bare, full = stored("bare", methods=["zero-shot"]), stored("full", do_sample=True, penalize_prompt=False)
+    assert bare.keys() == full.keys() >= {"system_prompt", "scorer", "temperature", "verbatim_examples"}
+    assert [(own["method"], own["penalize_prompt"]) for own in (bare, full)] == [(None, True), ("softcot", False)]
+
+
 def test_baselines_need_no_projector(softcot, refused, tiny, data, tmp_path):
     command = ["eval", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data=demo", "--limit=3"]
     command += ["--max-new-tokens=3", "--num-chains=2", "--num-examples=2", "--output-dir", tmp_path / "out"]

@@ -76,9 +76,6 @@ class Comparison:
     choice: Choice
     warnings: list[str]
 
-    def __getitem__(self, method: str) -> Measured:
-        return next(own for own in self.methods if own.method == method)
-
 
 def measure_cells(plan: Plan) -> Comparison:
     """Read the finished cells of a comparison, and choose among them."""
