@@ -127,11 +127,7 @@ class ResultFolder:
             write_json(self.path / SETTINGS_NAME, {"settings": settings, "about": about})
 
     def samples(self) -> Iterator[Sample]:
-        """The finished samples, in the order that they were stored."""
-        return map(upgrade_sample, self._lines())
-
-    def _lines(self) -> Iterator[Sample]:
-        """The whole lines, as they are stored. A last line with no line break was cut short by a kill."""
+        """The finished samples. A last line with no line break was cut short by a kill."""
         if not self._samples.exists():
             return
         with self._samples.open("rb") as lines:
@@ -144,7 +140,7 @@ class ResultFolder:
                     sample = None
                 if not isinstance(sample, dict) or not sample.keys() >= _FIELDS:
                     raise ValueError(f"{self._samples}, line {number} is damaged. Delete it, and run eval again.")
-                yield sample
+                yield upgrade_sample(sample)
 
     def update_about(self, **about: Any) -> None:
         """Change what describes the run."""
@@ -155,12 +151,12 @@ class ResultFolder:
     def revise(self, change: Callable[[Sample], Sample | None]) -> None:
         """Change all the samples or, after an error or a kill, none. Nothing may append meanwhile.
 
-        `change` takes each sample as it is stored, and gives None to drop it.
+        A sample for which `change` gives None is dropped.
         """
         partial, changed = self.path / f".{SAMPLES_NAME}.partial", False
         try:
             with writing_to(self._samples), partial.open("wb") as file:
-                for sample in self._lines():
+                for sample in self.samples():
                     revised = change(sample)
                     changed |= revised != sample
                     if revised is not None:
