@@ -115,11 +115,11 @@ class ResultFolder:
         has_run = any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME))
         return self.header()["settings"] if has_run else {}
 
-    def claim(self, settings: dict[str, Any], about: dict[str, Any], implied: dict[str, Any] | None = None) -> None:
-        """Start a run here, or check that the one here is the same. A setting that it lacks has its `implied` value."""
+    def claim(self, settings: dict[str, Any], about: dict[str, Any]) -> None:
+        """Start a run here, or check that the one here is the same."""
         outdated: set[str] = set()
         if stored := self.stored_settings():
-            stored, wanted = ((implied or {}) | own for own in (stored, upgrade_result_settings(settings)))
+            wanted = upgrade_result_settings(settings)
             refuse_other_settings(self.path, stored, wanted, "Choose another --output-dir.")
             if outdated := methods_to_answer_again(stored, wanted, self.samples()):
                 self.revise(lambda sample: None if sample["method"] in outdated else sample)

@@ -97,7 +97,8 @@ def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
     before = Path("stopped-results/samples.jsonl").read_text()
     softcot(*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir=stopped-results")
     samples = list(ResultFolder("stopped-results").samples())
-    assert Path("stopped-results/samples.jsonl").read_text().startswith(before)
+    kept = [json.loads(line)["seconds"] for line in before.splitlines()]
+    assert [sample["seconds"] for sample in samples[: len(kept)]] == kept  # so they were not answered again
     assert {f"{s['method']} {s['id']}": s["chains"][0]["text"] for s in samples} == recorded("stopped-results")
     assert len(samples) == 24 and {sample["kind"] for sample in samples} == {json.loads(before.splitlines()[0])["kind"]}
 

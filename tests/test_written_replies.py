@@ -137,7 +137,7 @@ def test_self_distill_takes_no_near_miss_for_a_right_chain(model, writes, tmp_pa
     assert list(map(sampler.right_chains, rows, samples)) == [[], [], [reply], [], [], []]
 
 
-def test_a_folder_with_exact_marks_goes_on_under_chrf_with_the_examples_that_it_began_with(model, writes, tmp_path):
+def test_a_folder_with_exact_marks_goes_on_under_chrf_and_mixes_no_two_sorts_of_example(model, writes, tmp_path):
     def few_shot():
         asked = writes("SELECT * FROM users")
         options = {"methods": ["few-shot"], "train_data": QUERIES[4:], "num_examples": 1}
@@ -156,8 +156,8 @@ def test_a_folder_with_exact_marks_goes_on_under_chrf_with_the_examples_that_it_
     del header["settings"]["verbatim_examples"]
     (tmp_path / "settings.json").write_text(json.dumps(header))
     assert summarise(ResultFolder(tmp_path))["measure"] == "accuracy"
-    second, (prompt,) = few_shot()
-    assert second["measure"] == "chrF" and "The answer is SELECT" in prompt
+    second, again = few_shot()
+    assert second["measure"] == "chrF" and again == prompts
     assert second["methods"]["few-shot"]["accuracy"] == first["methods"]["few-shot"]["accuracy"] > 0
 
 

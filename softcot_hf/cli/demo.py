@@ -13,10 +13,9 @@ from ..evaluation import evaluate_model
 from ..experiments.report import run_text
 from ..experiments.runs import Run
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..projectors import PROBES
 from ..results import ResultFolder
 from ..training import ProjectorTrainingArguments, train_projector
-from ..training.run_folder import begun_settings
+from ..training.run_folder import saved_settings
 from .parser import Parser
 
 
@@ -82,7 +81,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     folder = Path(arguments.output_dir)
     saved, results = folder / "model", ResultFolder(folder / "results")
-    is_tickets = begun_settings(saved).get("projector_init", PROBES) == PROBES
+    is_tickets = saved_settings(saved).get("projector_init", "probes") == "probes"
     demo = _DEMOS[arguments.task or (TICKETS if is_tickets else WORD_PROBLEMS)]
     vars(arguments).update({name: value for name, value in demo.defaults.items() if getattr(arguments, name) is None})
 

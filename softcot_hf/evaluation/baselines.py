@@ -173,12 +173,14 @@ class Trained(EvaluatedMethod):
 
     needs_projector = True
 
+    fixed_slots: ClassVar[bool] = False  # otherwise a long sketch gets more slots
+
     def check(self) -> None:
         with suppress(PromptTooLongError):
             self.model.prompt_for("?", (), self.num_thoughts)
 
     def prompt(self, row: Row, seed: int) -> Prompt:
-        prompt = self.model.prompt_for(row["question"], _turns(row), self.num_thoughts)
+        prompt = self.model.prompt_for(row["question"], _turns(row), self.num_thoughts, fixed_slots=self.fixed_slots)
         if prompt.thoughts and self.kept_thoughts is not None:
             prompt.thoughts = partial(_compute_once, self.kept_thoughts, tuple(prompt.ids), prompt.thoughts)
         return prompt
@@ -187,7 +189,7 @@ class Trained(EvaluatedMethod):
 class Control(Trained):
     """The trained prompt, with other thoughts than the question's own."""
 
-    needs_assistant = True
+    needs_assistant = fixed_slots = True  # so that any question's thoughts fit any prompt
 
     @cached_property
     def thoughts(self) -> dict[str, Thoughts]:

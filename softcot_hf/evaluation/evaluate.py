@@ -13,7 +13,6 @@ from ..data.splits import hold_out_rows, row_key
 from ..data.tasks import TASKS, MissingSplitError
 from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Solver
-from ..migrations_results import IMPLIED_SETTINGS  # noqa: F401 (training imports it from here)
 from ..migrations_rows import rows_of_stored_run
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import with_instruction
@@ -22,7 +21,7 @@ from ..results import SUMMARY_NAME, ResultFolder, refuse_other_settings, sole_ru
 from ..scoring.marking import Marking, UserScorer, as_labels
 from .baselines import ALL_METHODS, EvaluatedMethod, ZeroShot
 from .preview import show_first_row
-from .settings import EvalOptions, prompt_settings, result_settings  # noqa: F401 (training imports from here)
+from .settings import EvalOptions, result_settings
 from .summary import summarise
 from .verdict import BASELINE, CONTROLS
 

@@ -158,7 +158,7 @@ def _as_tuned_prompt(model: SoftCoTForCausalLM, thoughts: torch.Tensor) -> SoftC
     exported.config.update({name: copy.deepcopy(getattr(model.config, name)) for name in kept})
     exported.generation_config = copy.deepcopy(model.generation_config)
     exported.training_questions = set(model.training_questions)
-    prompt = exported.method.prompt
-    gain = 2.0 ** round(float(prompt.gain.log2()))  # a power of two, so that dividing and multiplying loses no bit
-    prompt.load_state_dict({"gain": torch.tensor(gain), "weight": thoughts / gain})
+    # A power of two, so that dividing and multiplying loses no bit.
+    gain = 2.0 ** round(float(exported.state_dict()["prompt.gain"].log2()))
+    exported.load_state_dict({"prompt.gain": torch.tensor(gain), "prompt.weight": thoughts / gain})
     return exported

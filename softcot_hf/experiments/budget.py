@@ -16,7 +16,7 @@ from ..evaluation.evaluate import evaluate_model
 from ..evaluation.verdict import BASELINE, FEW_SHOT
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..registry import METHODS
-from ..training.data import tokenize_rows
+from ..training.training_rows import tokenize_rows
 from .grid import has_assistant
 
 FEWEST = 32  # questions to test on, and rows to train on, however short the time

@@ -31,12 +31,11 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..registry import METHODS
 from ..results import ResultFolder, read_json, refuse_other_settings, sole_run
 from ..scoring.marking import function_scorer
-from ..training.data import commonest_kind
-from ..training.probes import suits_probes
+from ..training.plan import pick_recipe, suits_probes
 from ..training.recipes import RECIPES, recipe_class, recipe_settings
-from ..training.run import pick_recipe
 from ..training.run_folder import refuse_foreign_work
 from ..training.trainer import DivergedError
+from ..training.training_rows import commonest_kind
 from . import budget, outputs, recommendation
 from .grid import Arguments, Cell, Commands, Plan, make_plan
 
@@ -61,7 +60,7 @@ class CompareOptions:
     test_data: str | None = option(None, "The questions that decide. Default: the test split of --data.")
     minutes: float = option(30, "For the whole command, from when the models have first loaded.")
     methods: list[str] | None = option(None, "Those to train. Default: all that can be.", choices=_TRAINED)
-    recipe: str | None = option(None, "What they learn from. Default: chosen from the data.", choices=RECIPES)
+    recipe: str | None = option(None, "What they learn from. Default: chosen from the data.", choices=list(RECIPES))
     num_train_epochs: float = option(10, "A method stops early after so many passes over its rows.")
     lora_learning_rate: float = option(LEARNING_RATES[_LORA], "LoRA's learning rate. A short run may gain from more.")
     num_thoughts: int | None = option(None, "For SoftCoT and prompt tuning. Default: as for `softcot train`.")

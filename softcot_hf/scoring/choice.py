@@ -123,7 +123,7 @@ class YesNoScorer(StatementScorer):
         return self.normalise(gold) or self.find(gold)  # "Yes, it floats."
 
 
-def _label_key(label: str) -> str:
+def label_key(label: str) -> str:
     """The text that all spellings of one label have in common."""
     folded = unicodedata.normalize("NFC", unwrap(label)).casefold()
     return "".join(_TOKEN.findall(folded)).strip("'").rstrip(".!?") or label.strip()
@@ -140,7 +140,7 @@ def label_set(answers: Iterable[str]) -> list[str]:
     """
     counts = Counter(answer.strip() for answer in answers if answer.strip())
     rarest_first = sorted(counts, key=lambda label: (counts[label], label))
-    return sorted({_label_key(label): label for label in rarest_first}.values())
+    return sorted({label_key(label): label for label in rarest_first}.values())
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class LabelScorer(StatementScorer):
         super().__init__(labels)
         if isinstance(labels, str):
             raise ValueError(f"The labels must be a list, not the string {shown(labels)}.")
-        self._spellings = {_label_key(label): label for label in labels or ()}
+        self._spellings = {label_key(label): label for label in labels or ()}
         self._prefixes = {key[:length] for key in self._spellings for length in range(1, len(key) + 1)}
 
     def _mentions(self, text: str) -> list[_Mention]:
@@ -198,11 +198,11 @@ class LabelScorer(StatementScorer):
         text = unicodedata.normalize("NFC", text)
         if not self._spellings:
             return TextScorer().find(text)
-        return self._spellings.get(_label_key(text)) or super().find(text)
+        return self._spellings.get(label_key(text)) or super().find(text)
 
     def stated(self, statement: Statement) -> str | None:
         line = statement.text[:WINDOW].lstrip(" \n:*").partition("\n")[0]
-        if label := self._spellings.get(_label_key(line)):
+        if label := self._spellings.get(label_key(line)):
             return label
         sentence = _END_OF_SENTENCE.split(statement.opening, maxsplit=1)[0]
         mentions = self._mentions(sentence)
@@ -216,21 +216,21 @@ class LabelScorer(StatementScorer):
 
     def unstated(self, text: str) -> str | None:
         lines = text.strip().split("\n")
-        alone = {label for line in lines if (label := self._spellings.get(_label_key(line)))}
-        opening = self._spellings.get(_label_key(_END_OF_SENTENCE.split(lines[0], maxsplit=1)[0]))
+        alone = {label for line in lines if (label := self._spellings.get(label_key(line)))}
+        opening = self._spellings.get(label_key(_END_OF_SENTENCE.split(lines[0], maxsplit=1)[0]))
         if alone:
             return alone.pop() if len(alone) == 1 else None
         return opening or self._sole_label(text)
 
     def normalise(self, answer: str) -> str | None:
-        key = _label_key(answer)
+        key = label_key(answer)
         return self._spellings.get(key) if self._spellings else key or None
 
     def fits(self, answers: Sequence[str]) -> bool:
         spellings = set(answers)
         if not all(_LOOKS_LIKE_LABEL.fullmatch(answer) and len(answer.split()) <= 10 for answer in spellings):
             return False
-        keys = {answer: _label_key(answer) for answer in spellings}
+        keys = {answer: label_key(answer) for answer in spellings}
         counts = Counter(keys[answer] for answer in answers)
         numbers = sum(bool(NUMBER.fullmatch(plain_numbers(answer))) for answer in answers)
         # The share of rows whose answer is seen once estimates how often a new row would fall outside the set.
@@ -248,7 +248,7 @@ class LabelScorer(StatementScorer):
         super().check(row)
 
     def reply(self, answer: str, rationale: str | None) -> str:
-        label = self._spellings.get(_label_key(answer), answer)
+        label = self._spellings.get(label_key(answer), answer)
         return super().reply(label, rationale) if (rationale or "").strip() else label
 
     def value(self, answer: str) -> str:
@@ -263,11 +263,11 @@ class LabelScorer(StatementScorer):
         if not pairs:
             return {}
         written = label_set(label for pair in pairs for label in pair if label)
-        spellings = {_label_key(label): label for label in written} | self._spellings
+        spellings = {label_key(label): label for label in written} | self._spellings
         counts = Counter(
             (
-                spellings.get(_label_key(gold), gold),
-                spellings[_label_key(answer)] if answer and self.normalise(answer) else None,
+                spellings.get(label_key(gold), gold),
+                spellings[label_key(answer)] if answer and self.normalise(answer) else None,
             )
             for answer, gold in pairs
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import label_set, make_scorer
+from .choice import label_key
 from .scorer import Mark, Row, Scorer, after_thinking, shown
 from .text import ChrfScorer, are_written
 
@@ -178,12 +179,12 @@ def as_labels(rows: Sequence[Row], known: Sequence[str]) -> list[Row]:
     answers = [row["answer"] for row in rows]
     if not known or not all(answers):
         return list(rows)
-    labels = {answer for answer in set(answers) if len(label_set([*known, answer])) == len(known)}
-    mostly = 2 * sum(answer in labels for answer in answers) >= len(answers)
+    keys = set(map(label_key, known))
+    mostly = 2 * sum(label_key(answer.strip()) in keys for answer in answers) >= len(answers)
     return [row | {"kind": "label"} for row in rows] if mostly else list(rows)
 
 
 def _merge_labels(known: list[str], answers: list[str]) -> list[str]:
     """A label that is known keeps its spelling, which is the one that the model was trained to write."""
-    new = [label for label in label_set(answers) if len(label_set([*known, label])) > len(known)]
-    return sorted([*known, *new])
+    keys = set(map(label_key, known))
+    return sorted([*known, *(label for label in label_set(answers) if label_key(label) not in keys)])

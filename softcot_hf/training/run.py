@@ -18,8 +18,8 @@ from ..checkpoints.model_folder import holds_our_model, stored_questions
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
 from ..data.splits import row_key, sample_rows
 from ..engine.solver import Solver
-from ..evaluation.evaluate import prompt_settings
 from ..evaluation.preview import show_first_row
+from ..evaluation.settings import prompt_settings
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED
 from ..prompting.template import decode

@@ -51,8 +51,7 @@ class RunFolder:
         refuse_foreign_work(self.path)
         self._record = read_json(self.path / _RUN_NAME) if (self.path / _RUN_NAME).is_file() else {}
         self._recorded = upgrade_run_settings(self._record["settings"]) if self._record else {}
-        # The settings of the run that has a checkpoint or a finished model here.
-        self.saved_settings = self._recorded if holds_our_model(self.path) or _checkpoints(self.path) else {}
+        self.saved_settings = saved_settings(self.path)
         self.has_other_rows = self.trains_again = False  # `read_rows` finds out
 
     @property
@@ -156,6 +155,12 @@ class RunFolder:
                 write_atomically(record, earlier_record)
             raise
         _remove(aside)
+
+
+def saved_settings(folder: Path) -> dict[str, Any]:
+    """The settings of the run that has a checkpoint or a finished model here, if there is one."""
+    has_run = (folder / _RUN_NAME).is_file() and (holds_our_model(folder) or _checkpoints(folder))
+    return upgrade_run_settings(read_json(folder / _RUN_NAME)["settings"]) if has_run else {}
 
 
 def validation_name(max_new_tokens: int, constrain_labels: bool) -> str:

@@ -11,7 +11,7 @@ from ..data.rows import Row
 from ..data.source import rows_fingerprint
 from ..engine.samples import chain_scores, mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Prompt, Solver
-from ..evaluation.evaluate import prompt_settings
+from ..evaluation.settings import prompt_settings
 from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import with_instruction
