@@ -1,7 +1,11 @@
 """Folders that earlier releases wrote, brought up to date as they are opened. No other module knows of them."""
 
+import hashlib
 import json
-from collections.abc import Callable, Mapping, Sized
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,20 @@ _RUN_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("system_prompt", "chat_template_kwargs", "scorer", "quantization")),
     **dict.fromkeys(("validation_data", "train_minutes", "repetition_penalty")),
 }
+_FIRST_METHOD = "softcot"  # the first release had no other, and did not name it
+_PROMPT_DEFAULTS = {"system_prompt": None, "chat_template_kwargs": None}
+# Earlier releases left these settings out where they had these values.
+_RESULT_SETTINGS = {
+    **_PROMPT_DEFAULTS,
+    "labels": None,
+    "scorer": None,
+    "constrain_labels": False,
+    "penalize_prompt": True,
+}
+Row = dict[str, Any]
+_FIRST_KINDS = ("number", "choice", "yes_no", "text")  # the first release read every other kind as text
+_STORED_KINDS = (*_FIRST_KINDS, "math", "label", "json", "labels")
+_MOST_ROWS_LEFT_OUT = 200
 
 
 def upgrade_model(config: SoftCoTConfig, weights: Mapping[str, Sized]) -> None:
@@ -55,3 +73,128 @@ def upgrade_validation_folders(folder: Path, name_for: Callable[[int, bool], str
             new = folder / name_for(settings["max_new_tokens"], settings.get("constrain_labels", False))
             if not new.exists():
                 best.parent.rename(new)
+
+
+def upgrade_result_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a result folder, with those that it left out."""
+    rivals = {name: _PROMPT_DEFAULTS | rival for name, rival in settings.get("rivals", {}).items()}
+    upgraded = _RESULT_SETTINGS | settings | {"rivals": rivals}
+    ran_softcot = "projector" in settings or _FIRST_METHOD in set(settings.get("methods", ())) - rivals.keys()
+    upgraded.setdefault("method", _FIRST_METHOD if ran_softcot else None)
+    if upgraded.get("verbatim_examples") is False:
+        del upgraded["verbatim_examples"]  # `methods_to_answer_again` deals with it, so it is no mismatch
+    return upgraded
+
+
+def upgrade_sample(sample: dict[str, Any]) -> dict[str, Any]:
+    """A line of `samples.jsonl`, with a question, a kind and a score. The kind is None where it is not known."""
+    return {"question": sample["id"], "kind": None, "score": float(bool(sample["correct"]))} | sample
+
+
+def with_chain_scores(sample: dict[str, Any], same_answer: Callable[[str, str], bool]) -> dict[str, Any]:
+    """The sample with a score for each chain. The first release stored only their answers."""
+
+    def score(answer: str | None) -> float:
+        return float(answer is not None and same_answer(answer, sample["gold"]))
+
+    chains = [chain if "score" in chain else chain | {"score": score(chain["answer"])} for chain in sample["chains"]]
+    return sample | {"chains": chains}
+
+
+def methods_to_answer_again(
+    stored_settings: dict[str, Any], settings: dict[str, Any], samples: Iterable[dict[str, Any]]
+) -> set[str]:
+    """The unfinished methods of a result folder whose prompts have changed, so that going on would mix two sorts.
+
+    Few-shot used to put `The answer is` before each worked example whose answer is text.
+    """
+    if stored_settings.get("verbatim_examples") or not settings.get("verbatim_examples"):
+        return set()
+    answered = {(sample["seed"], sample["id"]) for sample in samples if sample["method"] == "few-shot"}
+    return {"few-shot"} if len(answered) < settings["questions"] * len(settings["seeds"]) else set()
+
+
+def upgrade_comparison_plan(plan: dict[str, Any]) -> dict[str, Any]:
+    """The `plan.json` of `softcot compare`. LoRA's learning rate was fixed before it had a flag."""
+    return plan | {"settings": {"lora_learning_rate": 5e-4} | plan["settings"]}
+
+
+def rows_of_stored_run(
+    source: Any, split: str, fingerprint: str | None, limit: int | None = None, keep_columns: bool = False
+) -> list[Row]:
+    """Read a split as the release that began a folder read it, so that the folder can go on.
+
+    Args:
+        source: The `DataSource`.
+        split: As in `DataSource.rows`.
+        fingerprint: The fingerprint of the rows that the folder holds, or None for a new folder.
+        limit: How many of the first rows the fingerprint covers. Default: all.
+        keep_columns: As in `DataSource.rows`.
+
+    Returns:
+        All the split's rows, in the reading that has this fingerprint. If none has it, they are read as today.
+    """
+    rows = source.rows(split, keep_columns)
+    if fingerprint is None or keep_columns or _fingerprint(_encoded(rows[:limit])) == fingerprint:
+        return rows
+    for difference, reading in _earlier_readings(source, split, rows):
+        for kind in [source.kind] if source.kind else _STORED_KINDS:
+            if _fingerprint(_encoded(reading[:limit], kind)) == fingerprint:
+                if difference:
+                    warnings.warn(
+                        f"This folder was started with {difference} of {source.name}, as they stand, and goes on so. "
+                        "Use a new folder to read the data as it is read today.",
+                        stacklevel=1,
+                    )
+                return [row | {"kind": kind} for row in reading]
+    if source.kind is None and any(row["kind"] not in _FIRST_KINDS for row in rows):
+        # Training left out the rows that were too long for its models before it took the fingerprint.
+        encoded = dict(enumerate(_encoded(rows, "text")))
+        for longest in sorted(encoded, key=lambda i: len(encoded[i]), reverse=True)[:_MOST_ROWS_LEFT_OUT]:
+            del encoded[longest]
+            if _fingerprint(list(encoded.values())) == fingerprint:
+                return [row | {"kind": "text"} for row in rows]
+    return rows
+
+
+def _earlier_readings(source: Any, split: str, rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
+    """Each way in which an earlier release may have read the rows, after the words that say how it differs."""
+
+    def read(**options: Any) -> list[Row]:
+        return [
+            {key: value for key, value in row.items() if key != "columns"}
+            for row in replace(source, **options).rows(split, keep_columns=True)
+        ]
+
+    yield "", rows
+    records = [row["columns"] for row in source.rows(split, keep_columns=True)]
+    names = list(dict.fromkeys(name for record in records for name in record))
+    # A list of labels kept its order, and a cell of several labels was one text.
+    if any(row["kind"] in ("labels", "json") for row in rows):
+        for name in names:
+            cells = [record.get(name) for record in records]
+            if any(isinstance(cell, list) for cell in cells):
+                texts = [json.dumps(cell, ensure_ascii=False, separators=(",", ":")) for cell in cells]
+                yield "the labels", [row | {"answer": text} for row, text in zip(rows, texts, strict=True)]
+        with suppress(ValueError):
+            yield "the labels", read(kind="text", label_separator=None)
+    # The first release looked for no other columns, and took an option's text or a class's number as the answer.
+    named = (source.question_column, source.answer_column, source.rationale_column or "rationale", "id")
+    kept = {name.strip().casefold() for name in named}
+    if any(
+        isinstance(cell, list) and name.casefold() == "options" for record in records for name, cell in record.items()
+    ):
+        kept.add("options")
+    others = [name for name in names if name.strip().casefold() not in kept]
+    for kind in ("text", "number"):
+        with suppress(ValueError):
+            yield "only the named columns", read(kind=kind, ignore_columns=others, label_separator=None)
+
+
+def _encoded(rows: list[Row], kind: str | None = None) -> list[str]:
+    return [json.dumps(row | {"kind": kind or row["kind"]}, sort_keys=True, default=str) for row in rows]
+
+
+def _fingerprint(encoded_rows: list[str]) -> str:
+    """What `rows_fingerprint` gives for the rows, without encoding them again."""
+    return hashlib.sha256(f"[{', '.join(encoded_rows)}]".encode()).hexdigest()[:16]

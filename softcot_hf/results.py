@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from .migrations_results import methods_to_answer_again, upgrade_result_settings, upgrade_sample
+from .migrations import methods_to_answer_again, upgrade_result_settings, upgrade_sample
 
 FORMAT_VERSION = 1
 SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"

@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 
 from softcot_hf.methods import Question
 
+SOFTCOT_EVALUATES = ["zero-shot", "few-shot", "cot-unk", "assist-cot", "softcot", "shuffled", "mean"]
 QUESTIONS = [
     "Ava has 3 cards and buys 4 more. How many cards does Ava have now?",
     "What is 9 - 2?",

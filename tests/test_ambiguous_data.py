@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 from softcot_hf import DataSource, is_correct, load_task
 from softcot_hf.data.source import rows_fingerprint
-from softcot_hf.migrations_rows import rows_of_stored_run
+from softcot_hf.migrations import rows_of_stored_run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

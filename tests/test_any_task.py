@@ -2,6 +2,7 @@
 
 import json
 
+import plain
 import pytest
 from datasets import Dataset
 from plain import chat
@@ -9,7 +10,6 @@ from transformers import AutoModel
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, train_projector
 from softcot_hf.engine import Engine
-from softcot_hf.evaluation.baselines import METHODS
 from softcot_hf.results import ResultFolder
 
 LABELS = ["card_lost", "card_lost_abroad", "refund"]
@@ -53,7 +53,7 @@ def test_baselines_are_told_the_labels_and_every_method_can_be_held_to_them(rout
         [{"text": "New.", "category": "Refund"}, {"text": "Other.", "category": "card lost"}],
     )
     options = {"train_data": TICKETS, "num_examples": 1, "hint_tokens": 1, "max_new_tokens": 30}
-    summary = evaluate_model(model, few, tmp_path, methods=list(METHODS), constrain_labels=True, **options)
+    summary = evaluate_model(model, few, tmp_path, methods=plain.SOFTCOT_EVALUATES, constrain_labels=True, **options)
     assert summary["settings"]["labels"] == LABELS and "macro_f1" in summary["methods"]["softcot"]
     for sample in ResultFolder(tmp_path).samples():
         assert sample["kind"] == "label" and sample["chains"][0]["text"] in LABELS

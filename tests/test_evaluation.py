@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 
 from softcot_hf import AnswerAccuracy, evaluate_model, extract_answer
 from softcot_hf.data.generated import demo_rows
-from softcot_hf.evaluation.baselines import METHODS
 from softcot_hf.prompting.texts import HINT_INSTRUCTION
 
 STEPS = 10
@@ -43,7 +42,9 @@ def questions(tmp_path):
 def test_each_method_writes_what_its_plain_prompt_gives(model, questions, tmp_path):
     example = {"question": "What is 1 + 1?", "answer": "2", "rationale": "Add."}
     options = {"train_data": write_rows(tmp_path / "train.jsonl", [example]), "num_examples": 1, "hint_tokens": 3}
-    evaluate_model(model, questions, out := tmp_path / "out", methods=list(METHODS), max_new_tokens=STEPS, **options)
+    evaluate_model(
+        model, questions, out := tmp_path / "out", methods=plain.SOFTCOT_EVALUATES, max_new_tokens=STEPS, **options
+    )
 
     thoughts = [plain.thoughts(model, question, 4) for question in QUESTIONS]
     small = AutoTokenizer.from_pretrained(model.assistant.name_or_path)

@@ -9,13 +9,11 @@ import torch
 from scipy.optimize import approx_fprime
 
 from softcot_hf import SoftCoTConfig
-from softcot_hf.probes import probes, regression, sketcher
-from softcot_hf.probes.fields import Field, Found, read_fields, stored_value_fields
+from softcot_hf.probes import linear, sketcher
+from softcot_hf.probes.fields import Field, Found, locate, read_fields, stored_value_fields
 from softcot_hf.probes.finding import find_fields
-from softcot_hf.probes.gold import Gold
 from softcot_hf.probes.reading import DEPTHS, Reading, Tokens
-from softcot_hf.probes.sketch import sketch
-from softcot_hf.probes.spans import locate
+from softcot_hf.probes.sketch import Gold, sketch
 
 WORDS = "red blue green big small ann bob cy di ed flo gus hal the a to of 7 12 305 48".split()
 WIDTH = len(WORDS)
@@ -215,7 +213,7 @@ def test_training_meets_the_mistakes_of_probes_that_did_not_see_the_row():
 def test_rows_that_do_not_fit_in_memory_are_fitted_from_disk(monkeypatch):
     questions, answers = task(100, 0)
     in_memory, _ = fitted(questions, answers)
-    monkeypatch.setattr(regression, "MEMORY_BYTES", 2**16)
+    monkeypatch.setattr(linear, "MEMORY_BYTES", 2**16)
     monkeypatch.setattr(sketcher, "_BLOCK_SIZE", 2**13)
     on_disk, unseen = fitted(questions, answers)
     assert len(unseen) == 20
@@ -227,10 +225,10 @@ def test_rows_that_do_not_fit_in_memory_are_fitted_from_disk(monkeypatch):
 def test_a_fit_is_the_least_penalised_logistic_loss():
     x = torch.randn(40, DEPTHS, generator=torch.Generator().manual_seed(0)) + 5
     labels = (x[:, 0] + x[:, 1].roll(1) > 10).long()
-    probe = probes.OneProbe([Field((), "one", ("0",))], 1)
+    probe = linear.OneProbe([Field((), "one", ("0",))], 1)
     gold = [[[Found("0")] * (1 - label)] for label in labels.tolist()]
-    blocks = [regression.Block(x[part].clone, probe.loss([], gold[part])) for part in (slice(0, 9), slice(9, 40))]
-    weight, bias = regression.regress(blocks, probe.weight, probe.bias, probe.penalty, lambda: None)
+    blocks = [linear.Block(x[part].clone, probe.loss([], gold[part])) for part in (slice(0, 9), slice(9, 40))]
+    weight, bias = linear.regress(blocks, probe.weight, probe.bias, probe.penalty, lambda: None)
     variance = x.var(0, correction=0).double()
 
     def loss(flat):
@@ -250,4 +248,4 @@ def test_the_tags_are_the_best_of_all_sequences(length):
 
     for logs in 3 * torch.randn(10, length, 3, generator=torch.Generator().manual_seed(0)):
         best = max(itertools.product(range(3), repeat=length), key=lambda tags: score(logs, tags))
-        assert probes._likeliest_tags(logs) == list(best)
+        assert linear._likeliest_tags(logs) == list(best)

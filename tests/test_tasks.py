@@ -13,7 +13,7 @@ from softcot_hf import DataSource, load_task
 from softcot_hf.data import files
 from softcot_hf.data.source import as_source, rows_fingerprint
 from softcot_hf.data.splits import fingerprint, hold_out_rows, row_key
-from softcot_hf.migrations_rows import rows_of_stored_run
+from softcot_hf.migrations import rows_of_stored_run
 
 ROWS = [
     {"question": 'Which agent is "Bond", in digits?\nThree of them.', "answer": "007", "rationale": "Café talk."},

@@ -39,6 +39,8 @@ LOADING_OPTIONS = (
     *("attn_implementation", "experts_implementation", "use_kernels"),
 )
 _ROLES = ("backbone", "assistant")
+_CHUNK_BYTES = 2**24
+_VALUES_PER_TENSOR, _EMBEDDING_VALUES = 4096, 16
 
 
 @dataclass
@@ -244,10 +246,6 @@ def _embeddings_only(name: str | None, config: PreTrainedConfig, options: dict[s
         return AutoModel.from_pretrained(name, config=config, **options)
     finally:
         logging.set_verbosity(verbosity)
-
-
-_CHUNK_BYTES = 2**24
-_VALUES_PER_TENSOR, _EMBEDDING_VALUES = 4096, 16
 
 
 def folder_fingerprint(folder: Path) -> str:

@@ -28,8 +28,16 @@ from .card import CARD_NAME, updated_card, write_card
 from .config import check_frozen, read_config, record_frozen, stored_source
 from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
 from .hub import TRAINER_METHODS, prepare_repo, push_model
-from .model_folder import ASSISTANT_TOKENIZER_FOLDER, QUESTIONS_NAME, finish_saving, saving_to
-from .weights import all_finite, load_trained_weights, read_weights, weights_fingerprint
+from .model_folder import (
+    ASSISTANT_TOKENIZER_FOLDER,
+    QUESTIONS_NAME,
+    all_finite,
+    finish_saving,
+    load_trained_weights,
+    read_weights,
+    saving_to,
+    weights_fingerprint,
+)
 
 MODEL_CLASSES: dict[str, Any] = {}  # by method, for those that have a class name of their own
 

@@ -48,6 +48,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=description)
     name = top.parse_args(argv[:1]).command
 
-    from .parser import Parser  # the first help needs none of its imports
+    from .parser import Parser
 
     Parser(prog=f"softcot {name}", description=COMMANDS[name][1]).run(find_command(name), argv[1:])

@@ -253,9 +253,4 @@ def _compute_once(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], com
 
 _BASELINES = {"zero-shot": ZeroShot, "few-shot": FewShot, "cot-unk": CoTUnk, "assist-cot": AssistCoT}
 _CONTROLS = {"shuffled": Shuffled, "mean": Mean}
-METHODS: dict[str, type[EvaluatedMethod]] = {
-    **_BASELINES,
-    "softcot": Trained,
-    **_CONTROLS,
-}  # all that a SoftCoT model runs
 ALL_METHODS: dict[str, type[EvaluatedMethod]] = {**_BASELINES, **dict.fromkeys(TRAINED_METHODS, Trained), **_CONTROLS}

@@ -13,7 +13,7 @@ from ..data.splits import hold_out_rows, row_key
 from ..data.tasks import TASKS, MissingSplitError
 from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Solver
-from ..migrations_rows import rows_of_stored_run
+from ..migrations import rows_of_stored_run
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import with_instruction
 from ..registry import METHODS

@@ -26,7 +26,7 @@ from ..evaluation.baselines import ANY_QUESTION
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE, FEW_SHOT, WARNING, listed
 from ..flags import option, require_positive
-from ..migrations_results import upgrade_comparison_plan
+from ..migrations import upgrade_comparison_plan
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..registry import METHODS
 from ..results import ResultFolder, read_json, refuse_other_settings, sole_run

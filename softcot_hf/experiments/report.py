@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 
 from ..checkpoints.card import markdown_text, write_results
-from ..checkpoints.weights import read_weights, weights_fingerprint
+from ..checkpoints.model_folder import read_weights, weights_fingerprint
 from ..data.splits import row_key
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text

@@ -15,7 +15,7 @@ from ..data.files import read_records
 from ..evaluation.statistics import CANNOT_TELL, compare, wilson_interval
 from ..evaluation.summary import expects_shared_noise, is_seeded, marked_by, question_scores, summarise_samples
 from ..evaluation.verdict import BASELINE, correction_text
-from ..migrations_results import with_chain_scores
+from ..migrations import with_chain_scores
 from ..results import ResultFolder, Sample, sole_run
 from ..scoring import Scorer, make_scorer
 from ..scoring.marking import function_scorer

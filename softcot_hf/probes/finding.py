@@ -1,8 +1,8 @@
-"""Finding the fields of a task's answers from its rows alone, with no schema."""
+"""Finding the fields of a task's answers from its rows alone, and comparing them with a model's earlier fields."""
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
@@ -11,13 +11,14 @@ from statistics import median_low
 from typing import Any, NamedTuple, TypeVar
 
 from ..data.personal import are_names, is_contact, personal_if_quoted
-from .fields import CONSTANTS, OPEN, OPEN_VALUE, Field, Path, last_key, list_of
-from .gold import Gold, Part
-from .spans import as_json, copied, gap, is_plain, locate
+from .fields import CONSTANTS, OPEN, OPEN_VALUE, Field, Path, as_json, copied, gap, is_plain, last_key, list_of, locate
+from .sketch import Gold, Part
 
 Item = TypeVar("Item", bound=Hashable)
 
 _RARE, _USUAL, _NEARLY_ALL = 0.1, 0.5, 0.9  # shares of a field's values
+_Keys = tuple[str, ...]
+_Fact = tuple[_Keys, str | None]  # keys, and a value as JSON. None is any value
 
 
 class _Use(NamedTuple):
@@ -185,3 +186,44 @@ def _in_order(sequences: Iterable[Sequence[Item]]) -> list[Item]:
     with suppress(CycleError):
         return list(TopologicalSorter(earlier).static_order())
     return list(earlier)
+
+
+def lacking(fields: Sequence[Field], answers: Sequence[Any]) -> list[str]:
+    """The labels, values and keys that the probes know and that none of the answers has, in words."""
+    seen = {fact for answer in answers for fact in _facts(answer, ())}
+    seen |= {(keys[:end], None) for keys, _ in seen for end in range(len(keys) + 1)}
+    missing = (fact for fact in _known(fields) if fact not in seen and OPEN not in fact[0])
+    return [": ".join(filter(None, [".".join(keys), value])) for keys, value in missing]
+
+
+def adds_values(fields: Sequence[Field], answers: Sequence[Any]) -> bool:
+    """Whether an answer has a label, a value or a key that the probes cannot give."""
+    known = _known(fields)
+
+    def is_known(keys: _Keys, value: str | None) -> bool:
+        around = (own for end in range(len(keys) + 1) for own in (keys[:end], (*keys[:end], OPEN)))
+        return (keys, value) in known or any((own, None) in known for own in around)
+
+    return not all(is_known(*fact) for answer in answers for fact in _facts(answer, ()))
+
+
+def _known(fields: Sequence[Field]) -> dict[_Fact, None]:
+    facts: list[_Fact] = []
+    for field in fields:
+        keys = tuple(key for key in field.path if isinstance(key, str))
+        if field.probe == "span" or field.is_personal or OPEN_VALUE in field.values:
+            facts.append((keys, None))
+        else:
+            facts += [fact for value in field.values for fact in _facts(json.loads(value), keys)]
+    return dict.fromkeys(facts)
+
+
+def _facts(value: Any, keys: _Keys) -> Iterator[_Fact]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _facts(inner, (*keys, key))
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _facts(inner, keys)
+    else:
+        yield keys, as_json(value)

@@ -14,10 +14,9 @@ from ..prompting.texts import BEFORE_SKETCH
 from ..scoring import make_scorer
 from .fields import Field
 from .finding import find_fields
-from .gold import Gold
 from .projector import CLASS_KINDS, CLOSING, RESPELT_KINDS, ProbesProjector, text_of
 from .reading import chat_as_text
-from .sketch import is_answer, sketch
+from .sketch import Gold, is_answer, sketch
 
 MAX_THOUGHTS = 256
 NEVER_REASONED = ("label", "labels", "json")

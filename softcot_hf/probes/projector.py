@@ -21,12 +21,10 @@ from ..prompting.template import encode
 from ..prompting.texts import AFTER_SKETCH, BEFORE_SKETCH, CALIBRATION_QUESTIONS
 from ..scoring import make_scorer
 from ..upstream import embed_tokens
-from .fields import OPEN, Field, Found, read_fields
-from .gold import Gold
+from .fields import OPEN, Field, Found, as_json, read_fields
 from .reading import DEPTHS, Reading, Tokens, chat_as_text, read, tokenize
-from .sketch import sketch
+from .sketch import Gold, sketch
 from .sketcher import Sketcher
-from .spans import as_json
 
 # The probes read a causal assistant as they read an encoder, with no instruction.
 PROBES_SETTINGS = {"projector_init": "probes", "assistant_instruction": ""}

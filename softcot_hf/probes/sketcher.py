@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .fields import Field
-from .gold import Gold
-from .probes import PROBES, Findings, Probe
+from .linear import MAX_PASSES, PROBES, Block, Findings, Probe, Store, regress
 from .reading import Reading, Tokens
-from .regression import MAX_PASSES, Block, Store, regress
-from .sketch import sketch
+from .sketch import Gold, sketch
 
 FOLDS = 5
 _BLOCK_SIZE = 2**22  # numbers in a block's inputs and scores, which bounds the memory of a step of the fit

@@ -9,16 +9,7 @@ from sacrebleu.metrics import CHRF
 
 from ..prompting.texts import format_reply
 from .scorer import Mark, Row, Scorer, after_thinking, gold_answers, shown
-from .statements import (
-    MAX_ANSWER,
-    STATEMENT,
-    WINDOW,
-    Statement,
-    StatementScorer,
-    last,
-    reply_parts,
-    statements,
-)
+from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last, reply_parts, statements
 
 SHORT_ANSWER = 3  # the most words of a name or a similar short answer
 _MAX_ASSERTED_WORDS = 8  # a longer gold answer is not looked for inside a sentence

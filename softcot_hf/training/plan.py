@@ -10,10 +10,9 @@ from ..data.source import Data, DataSource, as_source
 from ..data.splits import row_key
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..probes.fields import Field
-from ..probes.finding import find_fields
+from ..probes.finding import adds_values, find_fields, lacking
 from ..probes.fitting import MAX_THOUGHTS, NEVER_REASONED, AnswersToSketch
 from ..probes.projector import CLASS_KINDS, CLOSING, PROBES_SETTINGS
-from ..probes.retraining import adds_values, lacking
 from ..scoring.marking import Marking, as_labels
 from .recipes import choose_recipe, recipe_class, recipe_settings
 from .training_rows import commonest_kind, tokenize_rows

@@ -20,17 +20,16 @@ from ..checkpoints.model_folder import (
     STAGING_PREFIX,
     files_in,
     holds_our_model,
+    read_weights,
     refuse_foreign_files,
     stored_questions,
 )
-from ..checkpoints.weights import read_weights
 from ..configuration_softcot import SoftCoTConfig
 from ..data.rows import Row
 from ..data.source import DataSource, rows_fingerprint
 from ..data.splits import row_key, sample_rows
 from ..engine.samples import wait_for_everyone
-from ..migrations import upgrade_run_settings, upgrade_validation_folders
-from ..migrations_rows import rows_of_stored_run
+from ..migrations import rows_of_stored_run, upgrade_run_settings, upgrade_validation_folders
 from ..results import read_json, refuse_other_settings, sole_run, write_atomically, write_json
 from ..scoring.marking import as_labels
 

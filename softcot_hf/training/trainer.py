@@ -21,7 +21,7 @@ from transformers import (
 )
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from ..checkpoints.weights import all_finite
+from ..checkpoints.model_folder import all_finite
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import Example
 from ..results import write_atomically, writing_to

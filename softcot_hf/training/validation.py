@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.weights import weights_fingerprint
+from ..checkpoints.model_folder import weights_fingerprint
 from ..data.rows import Row
 from ..data.splits import row_key
 from ..engine.samples import wait_for_everyone
