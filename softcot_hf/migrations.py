@@ -12,15 +12,11 @@ from typing import Any
 from .configuration_softcot import FORMAT_VERSION, SoftCoTConfig
 from .data.personal import is_contact, surely_personal
 
-# Version 1 recorded these settings of a training run only if they had another value.
-_RUN_SETTINGS: dict[str, Any] = {
-    "method": "softcot",
-    **dict.fromkeys(("system_prompt", "chat_template_kwargs", "scorer", "quantization")),
-    **dict.fromkeys(("validation_data", "train_minutes", "repetition_penalty")),
-}
+Row = dict[str, Any]
+
 _FIRST_METHOD = "softcot"  # the first release had no other, and did not name it
-_PROMPT_DEFAULTS = {"system_prompt": None, "chat_template_kwargs": None}
 # Earlier releases left these settings out where they had these values.
+_PROMPT_DEFAULTS = {"system_prompt": None, "chat_template_kwargs": None}
 _RESULT_SETTINGS = {
     **_PROMPT_DEFAULTS,
     "labels": None,
@@ -28,7 +24,11 @@ _RESULT_SETTINGS = {
     "constrain_labels": False,
     "penalize_prompt": True,
 }
-Row = dict[str, Any]
+_RUN_SETTINGS: dict[str, Any] = {
+    **_PROMPT_DEFAULTS,
+    **dict.fromkeys(("scorer", "quantization", "validation_data", "train_minutes", "repetition_penalty")),
+    "method": _FIRST_METHOD,
+}
 _FIRST_KINDS = ("number", "choice", "yes_no", "text")  # the first release read every other kind as text
 _STORED_KINDS = (*_FIRST_KINDS, "math", "label", "json", "labels")
 _MOST_ROWS_LEFT_OUT = 200

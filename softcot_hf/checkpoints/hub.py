@@ -1,7 +1,8 @@
 """Pushing a model's own files to the Hub, and nothing that is private.
 
-Its own would upload the whole output folder, with the pickled token, local paths and the questions' hashes. They would
-also replace the model card, and make a public repo for a model that stores values from its rows.
+With our models, any `Trainer` calls `TRAINER_METHODS` in place of its own. Those would upload its whole output folder,
+with the pickled token, local paths and the questions' hashes. They would also replace the model card, and make a public
+repo for a model that stores values from its rows.
 """
 
 import json
