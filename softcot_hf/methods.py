@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ from .upstream import embed_tokens
 # Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
 # quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
 GAIN = 5000.0
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -157,14 +159,18 @@ class Method(nn.Module):
         """Write what other libraries need to load the model."""
 
     def train(self, mode: bool = True) -> Self:
-        """A tuned copy of the backbone stays in eval mode, so its dropout stays off."""
-        self.training = mode
-        for part in self.children():
-            if not isinstance(part, PreTrainedModel):
-                part.train(mode)
-            elif part.training:
-                part.eval()
-        return self
+        return set_training_mode(self, mode)
+
+
+def set_training_mode(module: Module, mode: bool) -> Module:
+    """`nn.Module.train`, except that language models stay in eval mode, so that their dropout stays off."""
+    module.training = mode
+    for part in module.children():
+        if not isinstance(part, PreTrainedModel):
+            part.train(mode)
+        elif part.training:
+            part.eval()
+    return module
 
 
 class Projector(nn.Module):

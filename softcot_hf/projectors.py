@@ -18,7 +18,6 @@ from .configuration_softcot import SoftCoTConfig
 from .engine.architectures import can_pack
 from .engine.attention import rows_run_together
 from .engine.int8 import int8_copy
-from .engine.kernels import use_fast_linears, use_lean_layers
 from .engine.prefill import last_states
 from .methods import GAIN, FrozenModels, Projector, ProjectorMethod, Question, Setting, spread_of
 from .probes.projector import ProbesProjector
@@ -87,7 +86,7 @@ class PlainProjector(Projector):
         rows = [ids for ids, *_ in keys]
         with torch.autocast(input_device(assistant).type, enabled=False):
             if can_pack(assistant):  # the same states, with the rows in one pass
-                states = last_states(assistant, rows, count, use_fast_linears, use_lean_layers)
+                states = last_states(assistant, rows, count)
             else:
                 states = assistant_states(assistant, rows, count)
         found = dict(zip(keys, states, strict=True))

@@ -87,9 +87,8 @@ def test_a_sketch_that_needs_more_slots_gets_them(probed):
 
 def test_the_controls_keep_one_number_of_slots_where_sketches_need_more(probed, tmp_path):
     rows = [*ticket_rows("test")[:4], TICKETS[0] | {"question": "Where is my desk?"}]
-    few = (
-        min(len(probed.projector.sketch_ids(own)) for own in probed.method.sketches([r["question"] for r in rows])) + 2
-    )
+    sketches = probed.method.sketches([row["question"] for row in rows])
+    few = min(len(probed.projector.sketch_ids(sketch)) for sketch in sketches) + 2
     summary = evaluate_model(probed, rows, tmp_path, num_thoughts=few, max_new_tokens=2, progress=False)
     tokens = {name: figures["prompt_tokens"] for name, figures in summary["methods"].items()}
     assert tokens["softcot"] > tokens["shuffled"] == tokens["mean"] and summary["complete"]

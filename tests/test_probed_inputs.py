@@ -68,8 +68,8 @@ def test_the_earlier_turns_reach_the_probes_by_every_route(tiny, encoder):
     model = fitted(tiny, encoder, [{"messages": own} for own in chats])
     asked = [chat(f"{TOPICS[key]} 5 5", "Open a ticket?", "yes") for key in TOPICS]
     assert model.method.sketches(asked) == list(TOPICS)
-    table, embedded = model.backbone.get_input_embeddings().weight, []
-    model.projector.register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[1]))
+    sketched = []
+    model.projector.register_forward_pre_hook(lambda _, inputs: sketched.extend(text for _, text in inputs[0].each))
     batch = model.tokenizer.apply_chat_template(asked, add_generation_prompt=True, padding=True, return_tensors="pt")
     examples = [model.training_examples("yes", "card", earlier_turns=own[:2])[0] for own in chats[:3]]
     model.solve(asked, max_new_tokens=1)
@@ -77,8 +77,7 @@ def test_the_earlier_turns_reach_the_probes_by_every_route(tiny, encoder):
     model.generate(**batch, max_new_tokens=1)
     model(**batch)
     model.train()(**DataCollatorForSeq2Seq(model.tokenizer)(examples))
-    expected = [table[model.tokenizer.encode(key, add_special_tokens=False)].tolist() for key in TOPICS]
-    assert [words.tolist() for words in embedded] == expected * 5
+    assert sketched == list(TOPICS) * 5
 
 
 def test_the_backbone_is_not_taught_an_email_that_the_question_lacks(tiny, encoder):

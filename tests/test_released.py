@@ -26,7 +26,7 @@ from softcot_hf.results import ResultFolder
 RELEASED = Path(__file__).parent / "released" / "1"
 
 
-@pytest.fixture(params=["1", "19e75b3"])
+@pytest.fixture(params=["1", "19e75b3", "2"])
 def released(request, tmp_path, monkeypatch):
     """Work in a copy of one release's folders, with their frozen models at hand."""
     monkeypatch.chdir(shutil.copytree(RELEASED.parent / request.param, tmp_path / "released"))

@@ -14,7 +14,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..configuration_softcot import SoftCoTConfig
 from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
-from ..methods import FrozenModels, Method
+from ..methods import FrozenModels, Method, set_training_mode
 from ..migrations import upgrade_model
 from ..probes.projector import PROBES_SETTINGS
 from ..prompting.examples import end_of_turn_id
@@ -337,13 +337,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
 
     def train(self, mode: bool = True) -> Self:
         """Set training mode. The frozen models stay in eval mode, so their dropout stays off."""
-        self.training = mode
-        for part in self.children():
-            if not isinstance(part, PreTrainedModel):
-                part.train(mode)
-            elif part.training:
-                part.eval()
-        return self
+        return set_training_mode(self, mode)
 
     @property
     def projector(self) -> Any:

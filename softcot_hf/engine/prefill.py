@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..upstream import Change, embed_tokens, input_device, module_copy
-from .architectures import can_pack
+from ..upstream import embed_tokens, input_device, module_copy
 from .attention import KeyValues, Packing, Segment, shared_length, use_packed_attention
 from .kernels import inference_copy
 
@@ -20,23 +19,19 @@ Prompts = dict[tuple[int, ...], list[KeyValues]]  # a prompt's ids -> the keys a
 
 
 @torch.no_grad()
-def last_states(model: PreTrainedModel, rows: Rows, count: int, *changes: Change) -> Tensor:
+def last_states(model: PreTrainedModel, rows: Rows, count: int) -> Tensor:
     """Run a model without its head, on packed rows whose shared start is computed once, with the fastest layers.
 
     Args:
-        model: A causal language model.
+        model: A causal language model that `can_pack`.
         rows: Each prompt's ids.
         count: How many states to return, from the end of each prompt.
-        *changes: Ignored.
 
     Returns:
         The last hidden states, `[len(rows), count, hidden]`.
     """
     device = input_device(model)
     with torch.autocast(device.type, enabled=False):
-        if not can_pack(model):
-            outputs = (model.base_model(input_ids=torch.tensor([row], device=device), use_cache=False) for row in rows)
-            return torch.cat([output.last_hidden_state[:, -count:] for output in outputs])
         packed, states = inference_copy(model), []
         for batch in _batches(rows, _STATE_TOKENS_PER_PASS):
             embeds = embed_tokens(model, torch.tensor([i for row in batch for i in row])).split(list(map(len, batch)))

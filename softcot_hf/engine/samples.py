@@ -106,11 +106,6 @@ def mark_again(folder: ResultFolder, scorer_for: Callable[[Row], Scorer], rows: 
     folder.revise(lambda sample: _marked(sample, by_id[sample["id"]], scorer_for(by_id[sample["id"]])))
 
 
-def chain_scores(sample: Sample, scorer: Scorer, row: Row) -> list[float]:
-    """Return the scores of a sample's chains. A stored sample must have been through `mark_again`."""
-    return [chain["score"] for chain in sample["chains"]]
-
-
 def _solve(
     prompter: Prompter, solver: Solver, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row], seed: int
 ) -> Iterator[Sample]:

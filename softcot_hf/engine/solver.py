@@ -16,9 +16,9 @@ from ..configuration_softcot import SoftCoTConfig
 from ..flags import require_positive
 from ..prompting.examples import ReplyDecoder, Turns, end_of_turn_id, opened_thinking, prompt_text, reply_ids
 from ..prompting.reader import check_length, context_length
-from ..prompting.slots import embed_with_thoughts
 from ..prompting.template import decode, encode
 from ..scoring import Scorer, after_thinking
+from ..upstream import embed_tokens
 from . import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Engine, Request, Settings, Written, open_engine
 
 Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
@@ -94,6 +94,8 @@ class Model(Protocol):
 
     @property
     def slot_id(self) -> int: ...
+
+    def embed(self, input_ids: Tensor, thoughts: Tensor | None) -> Tensor: ...
 
     def require_whole_backbone(self) -> None: ...
 
@@ -192,8 +194,9 @@ class Solver:
             yield index, Solution(None if winner is None else chains[winner].answer, chains)
 
     def _embeds(self, prompt: Prompt, index: int) -> Tensor:
-        thoughts = self._compute_thoughts(prompt.thoughts)[index] if prompt.thoughts else None
-        return embed_with_thoughts(self.language_model, torch.tensor([prompt.ids]), self.model.slot_id, thoughts)[0]
+        if not prompt.thoughts:
+            return embed_tokens(self.language_model, torch.tensor([prompt.ids]))[0]
+        return self.model.embed(torch.tensor([prompt.ids]), self._compute_thoughts(prompt.thoughts)[index])[0]
 
     def _chain(self, written: Written, job: Job) -> Chain:
         ids = written.token_ids

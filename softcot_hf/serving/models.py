@@ -43,6 +43,7 @@ class BareBackbone:
         self.config, self.slot_id = copy.deepcopy(model.config), model.slot_id
         self.config.labels = None
         self.backbone = self.language_model = model.backbone
+        self.embed = model.embed
         self.require_whole_backbone, self.for_decoding = model.require_whole_backbone, model.for_decoding
         defaults = getattr(model.backbone, "generation_config", None) or frozen.generation_config()
         self.generation_config = portable_defaults(defaults)

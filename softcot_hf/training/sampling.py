@@ -9,7 +9,7 @@ from typing import Any
 
 from ..data.rows import Row
 from ..data.source import rows_fingerprint
-from ..engine.samples import chain_scores, mark_again, process_state, store_samples, wait_for_everyone
+from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Prompt, Solver
 from ..evaluation.settings import prompt_settings
 from ..evaluation.verdict import BASELINE
@@ -112,13 +112,10 @@ class Sampler:
 
         Where the user's scorer gives fractions, they are the best, if above 0.
         """
-        scorer = self.marking(row)
-        scores = [float(score == 1) if scorer.metric else score for score in chain_scores(sample, scorer, row)]
-        scored = zip(sample["chains"], scores, strict=True)
-        finished = [
-            (chain, score) for chain, score in scored if score and chain["text"].strip() and not chain["truncated"]
-        ]
-        best = [chain for chain, score in finished if score == max(score for _, score in finished)]
+        least = 1 if self.marking(row).metric else 0
+        scored = (chain for chain in sample["chains"] if chain["score"] and chain["score"] >= least)
+        finished = [chain for chain in scored if chain["text"].strip() and not chain["truncated"]]
+        best = [chain for chain in finished if chain["score"] == max(other["score"] for other in finished)]
         return list(dict.fromkeys(chain["text"] for chain in sorted(best, key=lambda chain: chain["tokens"])))
 
     def _mark_once(self, folder: ResultFolder, rows: Sequence[Row]) -> None:
