@@ -388,7 +388,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         return Question(text, ids[: ids.index(self.slot_id)], earlier)
 
     def _refuse_too_few_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
-        """For a caller who has fixed the number of slots, and who would not see that a sketch had lost its end."""
+        """Raise if a sketch does not fit. A caller who fixed the slots would not see that it had lost its end."""
         questions = self.method.count_slots(questions, count)
         if needed := max(question.slots for question in questions):
             raise ValueError(

@@ -94,7 +94,7 @@ def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None
 
 
 def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> bool:
-    """By the best evidence that there is. A model in memory may differ from the files that it came from."""
+    """Compare by the best evidence that there is. A model in memory may differ from the files that it came from."""
     revision, files = getattr(config, f"{part.role}_revision"), getattr(config, f"{part.role}_fingerprint")
     stored = getattr(config, f"{part.role}_weights") or {}
     if not part.in_memory and not stored.get("in_memory"):

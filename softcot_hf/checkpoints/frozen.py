@@ -86,7 +86,7 @@ class Frozen:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the weights, once they have been loaded."""
+        """A hash of the weights, which tells a run or a result folder whether they have changed."""
         if isinstance(self.source, PreTrainedModel):
             return memory_fingerprint(self.source)
         assert self._folder
@@ -94,7 +94,7 @@ class Frozen:
 
     @cached_property
     def files_fingerprint(self) -> str | None:
-        """Of the weight files, if they are in a local folder."""
+        """A hash of the weight files, if they are in a local folder."""
         return folder_fingerprint(self._folder) if self._folder and os.path.isabs(self.name or "") else None
 
     @property
@@ -249,7 +249,7 @@ def _embeddings_only(name: str | None, config: PreTrainedConfig, options: dict[s
 
 
 def folder_fingerprint(folder: Path) -> str:
-    """Of the weight files, so it is the same for every dtype, device and quantization, and for any copy."""
+    """Hash the weight files, which are the same for every dtype, device and quantization, and in any copy."""
     digest = xxh3_64()
     for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
         with path.open("rb") as file:
@@ -259,12 +259,12 @@ def folder_fingerprint(folder: Path) -> str:
 
 
 def memory_fingerprint(model: PreTrainedModel) -> str:
-    """Of a sample of each weight. A model that was handed over loaded may differ from the files that it came from."""
+    """Hash a sample of each weight. A model that was handed over loaded may differ from its files."""
     return _digest(_sample(weight) for weight in model.parameters() if _is_plain(weight))
 
 
 def portable_fingerprint(model: PreTrainedModel, with_head: bool) -> str | None:
-    """Of a sample of each weight that we use, whatever its name and its file, and alike in bf16 and fp32.
+    """Hash a sample of each weight that we use, whatever its name and its file, and alike in bf16 and fp32.
 
     It is None where loading has changed the weights or left some out: in fp16, quantized, offloaded or without layers.
     """

@@ -117,7 +117,7 @@ def push_checkpoint(checkpoint: Path, repo_id: str, path_in_repo: str, token: bo
 
 
 def _download(api: HfApi, repo_id: str, revision: str | None, name: str, folder: Path) -> str | None:
-    """None only if the repo has no such file. With the usual cache, an outage would give an older copy."""
+    """Fetch a file, or give None if the repo lacks it. With the usual cache, an outage would give an old copy."""
     if name not in api.list_repo_files(repo_id, revision=revision):
         return None
     return api.hf_hub_download(repo_id, name, revision=revision, local_dir=folder)

@@ -372,7 +372,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         tokenizer: PreTrainedTokenizerBase,
         quantization: str | None,
     ) -> None:
-        """Each list holds the backbone's, then any assistant's."""
+        """Add the frozen models and build the method. In each list, the backbone comes first."""
         self.quantization = quantization
         for model in models if quantization else ():
             check_int8(model)

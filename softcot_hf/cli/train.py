@@ -132,7 +132,7 @@ def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> No
 
 
 def _defaults(by_method: dict[str, Any]) -> str:
-    """Such as `4; 6 for coconut`."""
+    """Word a default that differs between methods, such as `4; 6 for coconut`."""
     methods = defaultdict(list)
     for method, default in by_method.items():
         methods[default].append(method)

@@ -126,7 +126,7 @@ class Probe(nn.Module, ABC):
         """Add its fields' values to `found`."""
 
     def inputs(self, reading: Reading) -> Tensor:
-        """`[tokens or 1, features]`."""
+        """What this probe sees of a question, `[tokens or 1, features]`."""
         own = reading.states if self.widths == DEPTHS else reading.in_context()
         return torch.cat([own, reading.earlier_states()], 1) if self.reads_earlier_turns else own
 
@@ -296,7 +296,7 @@ def _tokens_in(span: Span | None, row: Tokens) -> list[int]:
 
 
 def _likeliest_tags(logs: Tensor) -> list[int]:
-    """By Viterbi's algorithm. The last tag is "outside"."""
+    """Find the likeliest tag of each token, by Viterbi's algorithm. The last tag is "outside"."""
     count = logs.shape[1]
     moves = torch.zeros(count, count)
     moves[:-1, :-1] = -_SWITCH_COST * (1 - torch.eye(count - 1))

@@ -192,7 +192,7 @@ class ProbesProjector(Projector):
 
 
 def text_of(question: Question) -> str:
-    """All that the probes read."""
+    """The whole text that the probes read: any earlier turns, then the question."""
     return chat_as_text(question.earlier, question.text)
 
 

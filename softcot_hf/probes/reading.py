@@ -85,7 +85,7 @@ def tokenize(
 
 
 def _windows(assistant: PreTrainedModel, ids: list[int], places: list[Span | None]) -> list[Window]:
-    """Each has the instruction and the special tokens, and together they keep every token once."""
+    """Cut a long text into windows. Each has the instruction, and together they keep every token once."""
     # RoBERTa and its kin number their positions from after the padding token's.
     positions = getattr(getattr(assistant.base_model, "embeddings", None), "position_embeddings", None)
     skipped = 0 if getattr(positions, "padding_idx", None) is None else positions.padding_idx + 1  # type: ignore[union-attr]
@@ -107,7 +107,7 @@ def _windows(assistant: PreTrainedModel, ids: list[int], places: list[Span | Non
 
 
 def read(assistant: PreTrainedModel, rows: Iterable[Tokens]) -> Iterator[Reading]:
-    """In order, and in padded batches that depend on nothing but `rows`."""
+    """Have the assistant read the rows in order, in padded batches that depend on nothing but `rows`."""
     rows, ahead = tee(rows)
     batches = _batches(window for row in ahead for window in row.windows)
     states = (own for batch in batches for own in _read_batch(assistant, batch))

@@ -210,7 +210,7 @@ def _items_of(field: Field, values: Sequence[Found], anchors: list[Span]) -> lis
 
 
 def _put(parent: dict[Any, Any], path: Sequence[Any], value: Any) -> None:
-    """What is there already stays."""
+    """Put a value at its path in the sketch, unless one is there already."""
     key, *rest = path
     if not rest:
         parent.setdefault(key, _Items() if value == [] else value)

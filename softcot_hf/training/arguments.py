@@ -120,7 +120,7 @@ def rows_per_step(args: TrainingArguments) -> int:
 
 
 def count_steps(args: TrainingArguments, examples: int) -> int:
-    """The steps of one stage."""
+    """The number of steps in one stage of training."""
     return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * ceil(examples / rows_per_step(args)))
 
 

@@ -152,7 +152,7 @@ def suits_probes(rows: Sequence[Row], recipe: str) -> bool:
 
 
 def sketches_whole_reply(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> bool:
-    """If so, the backbone has only to learn to copy the sketch, which takes few steps."""
+    """Whether a right sketch is the whole reply. The backbone then only learns to copy, which takes few steps."""
     config = model.config
     answers = AnswersToSketch(rows, config.kind, config.labels) if config.sketch_fields else None
     return answers is not None and answers.are_whole_replies(model.projector)

@@ -237,7 +237,7 @@ class Run:
     def _train_stages(
         self, facts: dict[str, Any], checkpoint: str | None, limit: TimeLimit | None
     ) -> tuple[ProjectorTrainer, int]:
-        """Gives the last stage's Trainer, and the step of the weights that the model is left with."""
+        """Train each stage that is left. Gives the last Trainer, and the step of the weights that were kept."""
         recipe, args, stages, last = self.recipe, self.args, self.stages, len(self.stages) - 1
         held = recipe.held_out(self.held_out)
         parent = Path(checkpoint).resolve().parent if checkpoint else stages[0].resolve()

@@ -69,7 +69,7 @@ class Validation(TrainerCallback):
             write_atomically(path, save(weights, {"step": str(state.global_step)}))
 
     def load_best(self) -> int | None:
-        """Of the stages up to this one. Gives their step, or None if nothing was validated."""
+        """Load the best weights of the stages so far. Gives their step, or None if nothing was validated."""
         wait_for_everyone()
         paths = {n: path for n in range(self.stage + 1) if (path := self._best(n)).exists()}
         if not paths:
@@ -100,7 +100,7 @@ class Validation(TrainerCallback):
         return lines, summary["methods"][method]["against"].get(BASELINE, {}).get("verdict") == "worse"
 
     def _accuracy_of(self, weights: Path) -> float:
-        """From their stored answers, because the scorer may have been edited since."""
+        """Score stored weights from their stored answers, because the scorer may have been edited since."""
         answers = self.sampler.stored(self.folder / weights_fingerprint(load_file(weights)), self.rows)
         return summarise(answers)["methods"][self.model.config.method]["accuracy"]
 

@@ -47,7 +47,7 @@ def find_equations(question: str, answer: str) -> str | None:
 
 
 def operations(equations: str) -> list[str]:
-    """A word for each line."""
+    """Name the operation of each line in one word."""
     return [next(name for sign, name in _NAMES.items() if sign in line) for line in equations.split("\n")]
 
 
@@ -88,7 +88,7 @@ def _plain(numbers: Sequence[Decimal], goal: Decimal, count: int) -> Iterator[st
 
 
 def _steps(a: Decimal, b: Decimal) -> Iterator[Step]:
-    """Those that change something, and give a number of at least 0 with a few decimals at most."""
+    """The steps that change something, and give a number of at least 0 with a few decimals at most."""
     if not (a and b):
         return
     results = [(a, "+", b, a + b), (max(a, b), "-", min(a, b), abs(a - b))]

@@ -65,7 +65,7 @@ class Recipe(ABC):
         return Workload([examples[-1] for examples in self.examples], self.stages)
 
     def questions(self) -> list[str]:
-        """All that may be trained on."""
+        """All the questions that may be trained on."""
         return [row["question"] for row in self.rows]
 
     def held_out(self, data: Rows) -> list[list[Example]]:
