@@ -244,9 +244,6 @@ class ModelHooks:
         _guard_trainer()
         return True
 
-    def _init_weights(self, module: nn.Module) -> None:
-        """`post_init` would draw random weights for parts that initialise themselves."""
-
     def _replicate_for_data_parallel(self) -> NoReturn:
         """`DataParallel` has no public hook, and its replicas would fail later with an error that explains nothing."""
         raise ValueError(

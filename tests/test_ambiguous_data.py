@@ -133,7 +133,7 @@ def test_a_mark_that_joins_no_labels_is_part_of_a_name():
 
 def test_a_folder_that_began_with_unsorted_labels_goes_on_with_them():
     old = [{"id": "1", "question": "Ticket 0", "answer": '["b","a"]', "rationale": None, "kind": "json"}]
-    with pytest.warns(UserWarning, match="begun with the labels"):
+    with pytest.warns(UserWarning, match="started with the labels"):
         assert rows_of_stored_run(DataSource(column("labels", ["b", "a"])), "test", rows_fingerprint(old)) == old
 
 
@@ -143,7 +143,7 @@ def test_a_folder_that_began_with_joined_labels_goes_on_with_them():
         {"id": str(i + 1), "question": f"Ticket {i}", "answer": cell, "rationale": None, "kind": "label"}
         for i, cell in enumerate(cells)
     ]
-    with pytest.warns(UserWarning, match="begun with the labels"):
+    with pytest.warns(UserWarning, match="started with the labels"):
         assert rows_of_stored_run(DataSource(column("label", *cells)), "test", rows_fingerprint(old)) == old
 
 

@@ -332,7 +332,7 @@ def test_a_client_that_leaves_frees_its_row(server, steps, stream, written):
 
 
 def test_a_request_that_fails_harms_no_other(server, models, steps, monkeypatch, caplog):
-    monkeypatch.setattr(models["prompt-tuning"].prompt, "forward", lambda: torch.full((4, 32), torch.nan))
+    monkeypatch.setattr(models["prompt-tuning"].method.prompt, "forward", lambda: torch.full((4, 32), torch.nan))
     with ThreadPoolExecutor() as pool:
         good, bad = pool.submit(ask, server), pool.submit(ask, server, model="prompt-tuning", stream=True)
         until(lambda: waiting(server) == 2)

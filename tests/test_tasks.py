@@ -229,7 +229,7 @@ def test_a_stored_folder_goes_on_with_the_rows_that_it_began_with():
     assert source.rows("test") == begun(records, "label") == rows_of_stored_run(source, "test", "another")
     assert rows_of_stored_run(source, "test", rows_fingerprint(old[:3]), limit=3) == old
     assert rows_of_stored_run(as_source(source, kind="label"), "test", rows_fingerprint(old))[0]["kind"] == "label"
-    with pytest.warns(UserWarning, match="begun with only the named columns"):
+    with pytest.warns(UserWarning, match="started with only the named columns"):
         with_context = as_source([record | {"context": "From a bank."} for record in records])
         assert rows_of_stored_run(with_context, "test", rows_fingerprint(old)) == old
 
@@ -256,7 +256,7 @@ def test_a_first_run_that_left_out_its_longest_rows_goes_on_with_the_kind_text()
 )
 def test_a_first_folder_goes_on_with_its_answers_as_they_stand(record, question, answer, kind):
     old = [{"id": "1", "question": question, "answer": answer, "rationale": None, "kind": kind}]
-    with pytest.warns(UserWarning, match="begun with only the named columns"):
+    with pytest.warns(UserWarning, match="started with only the named columns"):
         assert rows_of_stored_run(as_source([{"question": "Which?"} | record]), "test", rows_fingerprint(old)) == old
 
 

@@ -143,11 +143,9 @@ def test_generate_takes_embeddings_if_the_signature_names_them():
     assert torch.equal(view.generate(IDS + 9, inputs_embeds=embeds)[:, 4:], wanted)
 
 
-def test_the_private_names_of_a_model_class_are_still_asked_for(model):
+def test_the_private_names_of_a_model_class_are_still_asked_for():
     assert "_supports_sdpa" in inspect.getsource(PreTrainedModel)
     assert "._replicate_for_data_parallel()" in inspect.getsource(torch.nn.parallel.replicate)
-    fresh = type(model)(model.config)  # whose `post_init` would draw random weights
-    assert not fresh.projector.weight.any()
 
 
 def test_the_number_of_gpus_is_still_kept_where_we_change_it(tmp_path):
