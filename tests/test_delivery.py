@@ -96,6 +96,21 @@ def test_a_refused_command_changes_nothing(softcot, refused, tickets, tiny, tmp_
     assert contents(out) == before
 
 
+def test_a_short_trial_is_not_taken_for_the_run_of_the_default_length(softcot, refused, tickets):
+    softcot(*tickets)
+    assert "max_steps was 2" in refused(*(word for word in tickets if word != "--max-steps=2"))
+
+
+def test_a_run_that_began_with_a_sketchs_few_steps_keeps_them(softcot, tickets, kill_after, monkeypatch):
+    command = [word for word in tickets if word != "--max-steps=2"]
+    monkeypatch.setattr("softcot_hf.training.run.SKETCH_STEPS", 3)
+    kill_after(2)
+    with pytest.raises(SystemExit):
+        softcot(*command)
+    monkeypatch.setattr("softcot_hf.training.run.sketches_whole_reply", lambda *_: False)
+    assert "Trained for 3 steps" in softcot(*command)
+
+
 def test_a_run_that_diverges_leaves_the_earlier_model(softcot, refused, train, data, tmp_path):
     command = [*train, "--method=lora", "--eval-strategy=no", "--output-dir", tmp_path / "out"]
     softcot(*command)

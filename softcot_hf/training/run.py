@@ -108,11 +108,10 @@ def train_projector(
     fitting = tokenize_rows(model, rows, sampler.progress)
     held = tokenize_rows(model, given, sampler.progress) if given else None
     trained, held = split_rows(fitting, held, validation_rows, args)
-    has_default_length = getattr(args, "has_default_length", False) and not chosen.train_minutes
-    if has_default_length and sketches_whole_reply(model, trained.rows):
-        args.max_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
-    if has_default_length:
-        args.max_steps = folder.saved_choices.get("max_steps", args.max_steps)
+    if getattr(args, "has_default_length", False) and not chosen.train_minutes and model.config.sketch_fields:
+        few_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
+        if folder.saved_choices.get("max_steps") == few_steps or sketches_whole_reply(model, trained.rows):
+            args.max_steps = few_steps
 
     run = Run(plan, recipe_class(plan.recipe)(sampler, trained, args), held, folder)
     hashes = {"data": rows_fingerprint(fitting.rows), "validation_data": rows_fingerprint(given) if given else None}
