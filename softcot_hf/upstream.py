@@ -241,7 +241,7 @@ class ModelHooks:
     @property
     def accepts_loss_kwargs(self) -> bool:
         """A Trainer reads this as it is built, before it makes a repo. A model has no other way to learn of one."""
-        _guard_trainer()
+        _guard_trainer(*self.trainer_methods)
         return True
 
     def _replicate_for_data_parallel(self) -> NoReturn:
@@ -253,7 +253,7 @@ class ModelHooks:
 
 
 @cache
-def _guard_trainer() -> None:
+def _guard_trainer(*replaced_methods: str) -> None:
     """Keep the stock `Trainer` from publishing or storing what is private. With any other model it acts as before.
 
     A model cannot add a callback, and no callback decides what is uploaded. This waits for a Trainer to be built,
@@ -283,7 +283,7 @@ def _guard_trainer() -> None:
             trainer.args.hub_token = token
 
     Trainer._save = save_without_token
-    for name in ("init_hf_repo", "create_model_card", "push_to_hub", "_push_from_checkpoint"):
+    for name in replaced_methods:
         setattr(Trainer, name, for_our_models(name))
 
 

@@ -226,7 +226,7 @@ def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_
     assert cut
 
 
-def test_word_problems_need_no_flag_and_a_killed_run_ends_alike(softcot, tiny, sums, tmp_path, kill_after, read):
+def test_word_problems_need_no_flag_and_a_killed_run_ends_alike(softcot, tiny, sums, tmp_path, kill_after):
     command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
     command += ["--save-steps=2", "--max-new-tokens=4", "--output-dir"]
     assert re.search(

@@ -172,6 +172,8 @@ class Run:
         with self.folder.running(settings, checkpoint):
             minutes = self.options.train_minutes
             limit = TimeLimit(60 * minutes, self.folder.path) if minutes else None
+            if not hasattr(self.model, "hf_device_map"):
+                self.model.to(self.args.device)  # the Trainer would do so too late for reading and sampling
             self._announce()
             self._prepare_weights(resuming=bool(checkpoint))
             try:
@@ -198,8 +200,6 @@ class Run:
             prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token)
 
     def _announce(self) -> None:
-        if not hasattr(self.model, "hf_device_map"):
-            self.model.to(self.args.device)  # as the Trainer will, too late for the assistant's pass and the sampling
         if self.args.should_log:
             if self.folder.trains_again:
                 print(f"The rows have changed, so this trains again. {self.folder.path} keeps its model until then.")

@@ -62,16 +62,12 @@ class RunFolder:
 
     def read_rows(self, source: DataSource, config: SoftCoTConfig, keep_columns: bool, most: int | None) -> list[Row]:
         """Read the training rows as the saved run did, and see whether they are still its rows."""
-
-        def read(fingerprint: str | None) -> list[Row]:
-            rows = rows_of_stored_run(source, "train", fingerprint, keep_columns=keep_columns)
-            rows = rows if source.kind else as_labels(rows, config.labels or ())
-            self._rows_fingerprint = rows_fingerprint(sample_rows(rows, most))
-            return rows
-
-        rows, known = read(self.saved_settings.get("data")), (self._recorded.get("data"), self._record.get("all_rows"))
+        rows = rows_of_stored_run(source, "train", self.saved_settings.get("data"), keep_columns=keep_columns)
+        rows = rows if source.kind else as_labels(rows, config.labels or ())
+        used, known = sample_rows(rows, most), (self._recorded.get("data"), self._record.get("all_rows"))
+        self._rows_fingerprint = rows_fingerprint(used)
         self.has_other_rows = bool(self.saved_settings) and self._rows_fingerprint not in known
-        self.trains_again = self.has_other_rows and self._may_replace(sample_rows(rows, most), config)
+        self.trains_again = self.has_other_rows and self._may_replace(used, config)
         return rows
 
     def stage_folders(self, count: int) -> list[Path]:
