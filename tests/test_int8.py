@@ -43,7 +43,7 @@ def test_an_outlier_does_not_swamp_the_other_channels():
     inputs[:, 7], layer.weight[:, 7], inputs[8] = 100, 0, 0
     step = inputs.abs().amax(1, keepdim=True).clamp_min(1) / 127
     unrotated = error(layer((inputs / step).round() * step), layer(inputs))
-    assert error(int8._Product([layer])(inputs, torch.float32), layer(inputs)) < unrotated / 2
+    assert error(int8._Product([layer.weight], [layer.bias])(inputs, torch.float32), layer(inputs)) < unrotated / 2
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
@@ -120,8 +120,17 @@ torch.cpu.get_capabilities = lambda: {"avx2": True}
 layer = torch.nn.Linear(64, 8, bias=False).requires_grad_(False)
 inputs = (torch.ones(4, 2, 32) @ int8._hadamard(32)).flatten(1)  # turned, every value is the largest
 layer.weight[:] = inputs[0]
-print(float((int8._Product([layer])(inputs, torch.float32) / layer(inputs)).min()))
+print(float((int8._Product([layer.weight], [layer.bias])(inputs, torch.float32) / layer(inputs)).min()))
 """
     assert float(python("-c", script, ONEDNN_MAX_CPU_ISA="AVX2", FBGEMM_ENABLE_INSTRUCTIONS="AVX2")) == pytest.approx(
         1, abs=0.01
     )
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "gpt2", "granitemoehybrid"])
+def test_a_gradient_passes_straight_through(model_type):
+    model = stock_model(model_type, initializer_range=0.05).requires_grad_(False)
+    embeds = model.get_input_embeddings()(IDS).requires_grad_()
+    losses = (own(inputs_embeds=embeds, labels=IDS).loss for own in (int8_copy(model), model))
+    found, wanted = (torch.autograd.grad(loss, embeds)[0] for loss in losses)
+    assert 1e-4 < error(found, wanted) < 0.1

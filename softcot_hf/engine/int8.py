@@ -3,11 +3,13 @@
 A few channels of a language model's activations are far larger than the rest, and would take all 8 bits. So both sides
 are first turned by a Hadamard matrix, which leaves their product as it is and spreads each outlier over its block.
 Nothing is calibrated, and each token has a scale of its own.
+
+A backward pass goes straight through the rounding, by the same kind of product with the transposed weights.
 """
 
 import threading
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from math import gcd
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -64,7 +66,9 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
     }
     groups = [names for names in _SAME_INPUT if layers.keys() >= set(names)]
     for names in [*groups, *([name] for name in layers if not any(name in names for names in groups))]:
-        product = _Product([layers[name] for name in names])
+        own = [layers[name] for name in names]
+        weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in own]
+        product = _Product(weights, [layer.bias for layer in own])
         for index, name in enumerate(names):
             setattr(parent, name, _Int8Linear(layers[name].weight, product, index, in_fp32=layers[name] is head))
 
@@ -72,8 +76,8 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
 class _Product:
     """One int8 matrix product for several linear layers that read the same input."""
 
-    def __init__(self, layers: Sequence[nn.Linear | Conv1D]) -> None:
-        weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in layers]
+    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+        self.weights = weights
         self.sizes, self.rotation = list(map(len, weights)), _hadamard(gcd(_BLOCK, weights[0].shape[1]))
         self.rotation_array = self.rotation.numpy()
         rotated = self._rotate(torch.cat(weights))
@@ -81,10 +85,14 @@ class _Product:
         has_vnni = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
         steps = rotated.abs().amax(1).clamp_min(1e-20) / (127 if has_vnni else 63)
         self.multiply = int8_product(rotated.div_(steps[:, None]).round_().to(torch.int8), steps)
-        pairs = zip(layers, self.sizes, strict=True)
-        biases = [torch.zeros(size) if layer.bias is None else layer.bias.float() for layer, size in pairs]
-        self.bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
+        pairs = zip(biases, self.sizes, strict=True)
+        filled = [torch.zeros(size) if bias is None else bias.float() for bias, size in pairs]
+        self.bias = torch.cat(filled) if any(bias is not None for bias in biases) else None
         self.waiting = threading.local()  # the input, and the outputs that the other layers have yet to ask for
+
+    @cached_property
+    def transposed(self) -> "_Product":
+        return _Product([torch.cat(list(self.weights)).T], [None])
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         if inputs.numel() == inputs.shape[-1]:
@@ -93,13 +101,24 @@ class _Product:
             outputs = self.multiply(torch.from_numpy(token.reshape(inputs.shape)), float(abs(token).max()) / 127 or 1.0)
         else:
             rotated = self._rotate(inputs)
-            largest = rotated.abs().amax(-1, keepdim=True)
+            largest = rotated.abs().amax(-1, keepdim=True).clamp_min_(1e-30)  # a gradient may be all zeros
             outputs = self.multiply(rotated.div_(largest), 1 / 127).mul_(largest)
         outputs = outputs if self.bias is None else outputs.add_(self.bias)
         return outputs if dtype is torch.float32 else outputs.to(dtype)
 
     def _rotate(self, rows: Tensor) -> Tensor:
         return (rows.float().reshape(-1, len(self.rotation)) @ self.rotation).view(rows.shape)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, product: _Product, dtype: torch.dtype) -> Tensor:
+        context.product, context.dtype = product, inputs.dtype
+        return product(inputs, dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.product.transposed(gradient, context.dtype), None, None
 
 
 class _Int8Linear(nn.Module):
@@ -115,13 +134,18 @@ class _Int8Linear(nn.Module):
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], product.sizes[self.index], dtype=dtype)
         if len(product.sizes) == 1:
-            return product(inputs, dtype)
+            return self._multiply(inputs, dtype)
         known, outputs = getattr(product.waiting, "call", (None, {}))
         if known is not inputs or self.index not in outputs:
-            outputs = dict(enumerate(product(inputs, dtype).split_with_sizes(product.sizes, -1)))
+            outputs = dict(enumerate(self._multiply(inputs, dtype).split_with_sizes(product.sizes, -1)))
         output = outputs.pop(self.index)
         product.waiting.call = (inputs, outputs) if outputs else (None, {})
         return output
+
+    def _multiply(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        if inputs.requires_grad:
+            return _StraightThrough.apply(inputs, self.product, dtype)
+        return self.product(inputs, dtype)
 
 
 @cache
