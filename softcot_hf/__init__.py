@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from .configuration_softcot import SoftCoTConfig
     from .data import load_task
     from .data.source import DataSource
-    from .engine.solver import Chain, Solution
+    from .engine.voting import Chain, Solution
     from .evaluation import evaluate_model, export_mean_thoughts
     from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
     from .prompting.examples import tokenize_example
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         ProjectorTrainer,
         ProjectorTrainingArguments,
         fit_probes,
+        fit_verifier,
         recipe_settings,
         train_equations,
         train_gold,
@@ -46,6 +47,7 @@ __all__ = [
     "export_mean_thoughts",
     "extract_answer",
     "fit_probes",
+    "fit_verifier",
     "is_correct",
     "load_task",
     "recipe_settings",
@@ -65,11 +67,12 @@ _MODULES = {
     ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
     ".prompting.examples": ["tokenize_example"],
     ".scoring": ["extract_answer", "is_correct"],
-    ".engine.solver": ["Chain", "Solution"],
+    ".engine.voting": ["Chain", "Solution"],
     ".data": ["load_task"],
     ".data.source": ["DataSource"],
     ".training": [
         "fit_probes",
+        "fit_verifier",
         "recipe_settings",
         *(name for name in __all__ if name.startswith(("train_", "Projector"))),
     ],

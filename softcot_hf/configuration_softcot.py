@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Some chat templates put today's date in the prompt. They get this one, so that a result does not depend on the day.
 DEFAULT_PROMPT_DATE = "2026-01-01"
 
@@ -27,6 +27,7 @@ class SoftCoTConfig(PreTrainedConfig):
         method: What is trained: `softcot`, `softcot++`, `prompt-tuning`, `lora` or `coconut`.
         num_thoughts: The number of thoughts in a prompt.
         instruction: What the backbone reads before the question.
+        tune_frame: Whether the prompt's fixed tokens before the question have learned offsets.
         system_prompt: The system message of every chat that has none of its own.
         chat_template_kwargs: Default variables of the backbone's chat template, such as `enable_thinking`.
         prompt_date: The date, as YYYY-MM-DD, for chat templates that write today's.
@@ -68,7 +69,11 @@ class SoftCoTConfig(PreTrainedConfig):
     projector_init: str = "scaled"
     projector_slots: int | None = None  # that a fitted projector has a centre and a bias for
     sketch_fields: list[dict[str, Any]] | None = None  # what the `probes` projector finds: `probes.fields.Field`
+    sketch_confidence: dict[str, Any] | None = None  # how its certainty is calibrated: `probes.doubt.Doubt`
     thought_position: str = "question"  # the thoughts end the question, or open the "reply"
+    tune_frame: bool = False  # whether the fixed tokens before the question have learned offsets
+    thought_words: str | None = None  # what the thoughts started as
+    sampling_temperature: float | int | None = None  # the default in `solve`, if training sampled its own chains
     num_sets: int = 1  # softcot++: K, the sets of thoughts for one question
     contrastive_weight: float | int | None = None  # softcot++
     lora_rank: int | None = None  # lora and coconut; 0 tunes every weight

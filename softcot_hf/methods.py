@@ -1,7 +1,7 @@
 """What the model asks of a trained method, and what a method asks of its projector."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -10,15 +10,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .configuration_softcot import SoftCoTConfig
+from .frame import Frame
 from .prompting.examples import Turns
 from .prompting.reader import QuestionReader
-from .prompting.template import encode
+from .prompting.template import encode, frame_ids
 from .prompting.texts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, NEUTRAL_TEXT, PLACEHOLDER
 from .upstream import embed_tokens
 
 # Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
 # quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
 GAIN = 5000.0
+# The frame changes how every question is read, and takes far smaller steps: 0.003 of a typical entry. So does all that
+# learns from its own samples, where steps ten times as large make the replies collapse.
+GENTLE_PACE = 0.012
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -36,6 +40,8 @@ class Setting:
     def check(self, name: str, value: Any) -> None:
         if self.choices and value not in self.choices:
             raise ValueError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}.")
+        if self.type is bool and type(value) is not bool:
+            raise ValueError(f"{name} must be True or False, not {value!r}.")
         if self.minimum is None or (value is None and self.default is None):
             return
         if type(value) not in (int, self.type) or not value >= self.minimum:
@@ -47,6 +53,8 @@ NUM_THOUGHTS = Setting(4, int, "The number of thoughts.", minimum=1)
 THOUGHT_POSITION = Setting(
     "question", str, "Put the thoughts after the question, or at the start of the reply.", choices=("question", "reply")
 )
+TUNE_FRAME = Setting(False, bool, "Also learn an offset for each of the prompt's fixed tokens before the question.")
+THOUGHT_WORDS = Setting(None, str, "The text that the thoughts start as, one token for each, in place of a pause.")
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class Question:
     earlier: str = ""  # the turns before it, for a method that reads them
     slots: int = 0  # the number that its thoughts need, if `Method.count_slots` found that it has too few
     summary: tuple[Tensor, str] | None = None  # what was read to find that out, so that it is not read again
+    notes: dict[str, Any] = field(default_factory=dict, compare=False)  # left by reading it, for `Method.confidence`
 
 
 @dataclass
@@ -77,6 +86,11 @@ class FrozenModels:
         """A thought that says nothing, `[hidden]`."""
         return self.embed_text(NEUTRAL_TEXT).float().mean(0)
 
+    def first_thoughts(self, words: str | None, count: int) -> Tensor:
+        """Untrained thoughts, `[count, hidden]`: the first tokens of `words`, and then pauses."""
+        pauses = self.pause().expand(count, -1)
+        return torch.cat([self.embed_text(words).float(), pauses])[:count] if words else pauses
+
     def embedding_size(self) -> Tensor:
         """The typical entry of a token's embedding, which sets the scale of a thought."""
         return self.embed_text(" ".join(CALIBRATION_QUESTIONS)).float().square().mean().sqrt()
@@ -90,6 +104,7 @@ class Method(nn.Module):
     settings: ClassVar[dict[str, Setting]]
     roles: ClassVar[tuple[str, ...]] = ("backbone",)  # the frozen models that it needs
     learning_rate: ClassVar[float] = 5e-5
+    grpo_pace: ClassVar[float] = GENTLE_PACE  # the share of that rate at which `grpo` moves all weights but the frame
     needs_slots: ClassVar[bool] = True  # whether a prompt without any is a mistake
     num_markers: ClassVar[int] = 0  # slots that hold no thought
     tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
@@ -100,6 +115,11 @@ class Method(nn.Module):
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__()
         self.config, self.frozen = config, frozen
+        self.frame: Frame | None = None
+        if config.tune_frame:
+            assert config.hidden_size
+            self.frame = Frame(*frame_ids(frozen.reader.tokenizer), config.hidden_size)
+            self.frame.gain.copy_(GENTLE_PACE * GAIN * frozen.embedding_size().detach())
 
     @classmethod
     def check_config(cls, config: SoftCoTConfig) -> None:
@@ -114,6 +134,14 @@ class Method(nn.Module):
     @property
     def reads_earlier_turns(self) -> bool:
         return False
+
+    @property
+    def judges_replies(self) -> bool:
+        return bool(self.config.sketch_confidence)
+
+    def confidence(self, question: Question, reply: str) -> float | None:
+        """The chance that a reply is right, for a method that `judges_replies`."""
+        return None
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         """`[len(questions), sets, count, hidden]`. Chain i of a question reads its set i mod `config.num_sets`."""
@@ -208,6 +236,9 @@ class Projector(nn.Module):
     def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
         return None
 
+    def confidence(self, question: Question, reply: str) -> float | None:
+        return None
+
     def sketches(self, questions: Sequence[Any]) -> list[str]:
         raise ValueError(f"Only the projector `probes` sketches replies, and this is `{self.config.projector_init}`.")
 
@@ -227,6 +258,8 @@ class ProjectorMethod(Method):
             choices=("scaled", "fitted", "plain"),
         ),
         "thought_position": THOUGHT_POSITION,
+        "tune_frame": TUNE_FRAME,
+        "thought_words": THOUGHT_WORDS,
         "layout": Setting(None, dict),
     }
     projector: Projector
@@ -246,6 +279,9 @@ class ProjectorMethod(Method):
 
     def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
         return self.projector.reply_to_teach(question, earlier_turns, reply)
+
+    def confidence(self, question: Question, reply: str) -> float | None:
+        return self.projector.confidence(question, reply)
 
     @torch.no_grad()
     def calibrate(self) -> None:

@@ -23,6 +23,8 @@ _RESULT_SETTINGS = {
     "scorer": None,
     "constrain_labels": False,
     "penalize_prompt": True,
+    "min_confidence": None,
+    "verifiers": None,
 }
 _RUN_SETTINGS: dict[str, Any] = {
     **_PROMPT_DEFAULTS,
@@ -62,7 +64,10 @@ def _fields_of_version_1(fields: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def upgrade_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Give the settings of a stored training run today's form. One that is still missing is not compared."""
     no_own_chains = {"own_chains": 0} if settings.get("recipe") == "equations" else {}
-    return _RUN_SETTINGS | no_own_chains | settings
+    # Before version 3 nothing had these, and a recipe that now asks for them must not change a stopped run.
+    has_thoughts = settings.get("method") not in ("lora", "coconut")
+    no_frame = {"tune_frame": False, "thought_words": None} if has_thoughts else {}
+    return _RUN_SETTINGS | no_own_chains | no_frame | settings
 
 
 def upgrade_validation_folders(folder: Path, name_for: Callable[[int, bool], str]) -> None:
@@ -115,8 +120,9 @@ def methods_to_answer_again(
 
 
 def upgrade_comparison_plan(plan: dict[str, Any]) -> dict[str, Any]:
-    """The `plan.json` of `softcot compare`. LoRA's learning rate was fixed before it had a flag."""
-    return plan | {"settings": {"lora_learning_rate": 5e-4} | plan["settings"]}
+    """The `plan.json` of `softcot compare`. LoRA's learning rate and the one chain were fixed before they had flags."""
+    fixed = {"lora_learning_rate": 5e-4, "num_chains": 1, "min_confidence": None}
+    return {"instruction": plan["settings"].get("instruction")} | plan | {"settings": fixed | plan["settings"]}
 
 
 def rows_of_stored_run(

@@ -4,12 +4,15 @@
 2. The projector turns its last N hidden states into thoughts.      `PlainProjector.forward`, in projectors.py
 3. The thoughts fill the N slots of the backbone's prompt.          `embed`
 4. The backbone reads that, and writes a rationale and an answer.   `forward`, `generate` and `solve`
+
+With `tune_frame`, step 3 also adds learned offsets to the prompt's fixed tokens before the question (frame.py).
 """
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -25,7 +28,8 @@ from .engine import DEFAULT_BATCH_SIZE, generate_from_embeds, refuse_unsupported
 from .engine.int8 import int8_copy
 from .engine.loss import checkpointing_in_eval_mode, packed_loss, packs_loss, weighted_loss
 from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
-from .engine.solver import Prompt, Solution, Solver
+from .engine.solver import Prompt, Solver
+from .engine.voting import Solution
 from .methods import Question
 from .prompting.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
 from .prompting.reader import check_length
@@ -52,13 +56,20 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         self._thought_queue = ThoughtQueue()
         self._cached_prompts: dict[tuple[torch.dtype, torch.device], Any] = {}
 
-    def embed(self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None) -> Tensor:
-        """Step 3: the backbone's embeddings, `[batch, length, hidden]`, with `thoughts` in the slots' places."""
+    def embed(
+        self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None, framed: bool = True
+    ) -> Tensor:
+        """Step 3: the backbone's embeddings, `[batch, length, hidden]`, with `thoughts` in the slots' places.
+
+        A prompt that has thoughts also gets the offsets of any tuned frame, unless `framed` is False.
+        """
         slots = input_ids == self.slot_id
         # The slot has no row in the embedding table, so any id stands in for the look-up.
         embeds = embed_tokens(self.language_model, input_ids.masked_fill(slots, 0))
         if thoughts is None:
             return embeds
+        if self.method.frame and framed:
+            embeds = self.method.frame(embeds, input_ids, attention_mask, self.slot_id)
         if attention_mask is not None:
             slots = slots & attention_mask.bool()
         return embeds.masked_scatter(slots[..., None].to(embeds.device), thoughts.to(embeds))
@@ -187,6 +198,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         *,
         kind: str | None = None,
         num_chains: int = 1,
+        min_confidence: float | None = None,
+        use_verifier: bool = True,
         num_thoughts: int | None = None,
         batch_size: int = DEFAULT_BATCH_SIZE,
         seed: int | None = None,
@@ -200,6 +213,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             questions: Each is a string, or a chat that ends with the user's turn.
             kind: The kind of answer to extract. Default: the model's.
             num_chains: Chains for each question. One is greedy and several are sampled, unless `do_sample` is given.
+            min_confidence: Draw 1, 2, 4, ... chains, up to `num_chains`, until the answer has this confidence.
+            use_verifier: Weight the vote by the model's verifier, if it has one. False takes a plain vote.
             num_thoughts: Default: the model's. 0 runs the bare backbone.
             batch_size: Chains written at once. It is halved if memory runs out.
             seed: For sampling. Default: drawn from torch's generator.
@@ -217,6 +232,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         count = self.config.num_thoughts if num_thoughts is None else num_thoughts
         bare = not self.thoughts_enabled or bool(self.config.num_thoughts and not count)
         labels = (self.config.labels or []) if constrain_labels else None
+        generation |= {"min_confidence": min_confidence, "use_verifier": use_verifier}
         solver = Solver(self, num_chains, batch_size, bare=bare, labels=labels, **generation)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0
@@ -289,7 +305,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
     def cache_prompts(self, examples: Iterable[Mapping[str, Any]], budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
         """Before several epochs, compute what is the same in each. `ProjectorTrainer` calls this itself.
 
-        That is the assistant's states and, on a CPU, the frozen backbone's keys and values up to the first slot.
+        That is the assistant's states and, on a CPU, the frozen backbone's keys and values up to the first slot,
+        unless a tuned frame changes them.
 
         Args:
             examples: The training examples. They replace those of an earlier call, so none frees the memory.
@@ -304,7 +321,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if rows and self.language_model is self.backbone:
             questions = [self.reader.questions([ids])[0][0] for ids in rows]
             self.method.read_ahead(questions, rows[0].count(self.slot_id))
-            if packs_loss(self.backbone):
+            if packs_loss(self.backbone) and not self.method.frame:
                 prompts = cache_prompts(self.backbone, [ids[: ids.index(self.slot_id)] for ids in rows], budget_bytes)
                 self._cached_prompts = {(self.dtype, input_device(self.backbone)): prompts}
 
@@ -338,6 +355,11 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         return self.config.slot_id
 
     @property
+    def judges_replies(self) -> bool:
+        """Whether the method itself gives a confidence, as probes do."""
+        return self.method.judges_replies
+
+    @property
     def thoughts_enabled(self) -> bool:
         return id(self) not in _DISABLED.get()
 
@@ -367,8 +389,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         self, embeds: Tensor, ids: Tensor, mask: Tensor, labels: Tensor, num_items: Any, row_weights: Tensor | None
     ) -> CausalLMOutputWithPast:
         model, known = self.language_model, self._cached_prompts.get((self.dtype, embeds.device))
-        # In a frozen backbone, nothing before the first slot needs gradients.
-        first_trained = self.slot_id if model is self.backbone else None
+        # In a frozen backbone with no tuned frame, nothing before the first slot needs gradients.
+        first_trained = self.slot_id if model is self.backbone and not self.method.frame else None
         loss = packed_loss(model, embeds, ids, mask, labels, first_trained, num_items, row_weights, known)
         return CausalLMOutputWithPast(loss=loss)
 
@@ -434,6 +456,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             prompt.ids = self._with_slots(prompt.ids, question)
             check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
             prompt.thoughts = DeferredThoughts(self._thought_queue, self.method, question, question.slots or count)
+            if self.judges_replies and not fixed_slots:
+                prompt.confidence = partial(self.method.confidence, question)
         return prompts
 
     def _read_plain_prompts(self, input_ids: Tensor, mask: Tensor) -> list[Question]:

@@ -118,10 +118,13 @@ class ScaledProjector(PlainProjector):
         return self.gain * linear(standardised, self.weight, self.bias)
 
     def calibrate(self, states: Tensor) -> None:
-        """Fit the units to these states and to the backbone's embeddings, and start every thought as a pause."""
+        """Fit the units to these states and to the backbone's embeddings, and start the thoughts as words or pauses."""
         self.standardise(states)
         self.gain.copy_(GAIN * self.frozen.embedding_size())
-        self.bias.copy_(self.frozen.pause().to(self.bias) / self.gain)
+        start = self.frozen.first_thoughts(self.config.thought_words, self.config.num_thoughts).to(self.bias)
+        if self.bias.ndim == 1:  # all the slots share it
+            start = start.mean(0) if self.config.thought_words else start[0]
+        self.bias.copy_(start / self.gain)
 
     def standardise(self, states: Tensor) -> None:
         samples = states.reshape(-1, *self.centre.shape)

@@ -10,6 +10,7 @@ from threading import Thread
 
 import pytest
 import torch
+from guessing import answers, fresh, guess_command, guesser  # noqa: F401 (they are fixtures)
 from tiny import make_encoder, make_model
 from transformers import TrainerCallback
 
@@ -86,7 +87,7 @@ def public():
 def train(tiny, data):
     """A short training command, which lacks only its --output-dir."""
     models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
-    return ["train", *models, "--data", data, "--max-steps=4", "--max-new-tokens=4"]
+    return ["train", *models, "--data", data, "--recipe=gold", "--max-steps=4", "--max-new-tokens=4"]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from datasets import Dataset
 from plain import chat
 from transformers import AutoModel
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, train_projector
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, train_gold, train_projector
 from softcot_hf.engine import Engine
 from softcot_hf.results import ResultFolder
 
@@ -151,14 +151,14 @@ def test_a_scorer_that_raises_names_the_row_and_finished_work_is_kept(softcot, r
     assert after.startswith(before) and after.count("\n") == 12
 
 
-@pytest.mark.parametrize("recipe", [None, "grpo"])
+@pytest.mark.parametrize("recipe", [None, "self-distill"])
 def test_rows_without_answers_train_by_the_users_scorer(model, tmp_path, recipe):
     model.generation_config.eos_token_id, before = list(range(0, 400, 4)), model.projector.weight.clone()
     options = {"recipe": recipe, "scorer": share_of, "validation_rows": 2, "max_new_tokens": 8}
     trainer = train_projector(model, ANSWERLESS, args(tmp_path), **options)
     assert model.config.training["scorer"] == "share_of" and not model.projector.weight.equal(before)
     assert "a mean score of" in model.config.training["validation"][0]
-    if recipe is None:
+    if recipe:
         samples = sorted(ResultFolder(tmp_path / "_samples/round-1").samples(), key=lambda sample: int(sample["id"]))
         finished = [[c for c in sample["chains"] if c["score"] and not c["truncated"]] for sample in samples]
         best = [min(chains, key=lambda c: (-c["score"], c["tokens"]))["text"].strip() for chains in finished if chains]
@@ -172,12 +172,12 @@ def test_each_validation_reaches_the_terminal_and_the_loggers(tiny, data, tmp_pa
 
     model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
     settings = {"max_steps": 2, "eval_steps": 1, "report_to": "tensorboard", "disable_tqdm": False}
-    train_projector(model, data, args(tmp_path / "out", **settings), max_new_tokens=2)
+    train_gold(model, data, args(tmp_path / "out", **settings), max_new_tokens=2)
     (events,) = tmp_path.glob("out/runs/*")
     logged = EventAccumulator(str(events)).Reload().Scalars("train/held_out_accuracy")
     assert [event.step for event in logged] == [0, 1, 2]
     shown = capsys.readouterr()
-    assert shown.out.startswith("Training by the recipe gold, because 24 of 24 rows have a rationale")
+    assert shown.out.startswith("Training by the recipe gold, because it was asked for")
     for text in (
         "Validation at step 2: ",
         "Training: ",

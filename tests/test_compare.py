@@ -8,8 +8,9 @@ import pytest
 from scipy import stats
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from softcot_hf import ProjectorTrainingArguments, train_projector
-from softcot_hf.engine.solver import Chain, Solver
+from softcot_hf import ProjectorTrainingArguments, train_gold
+from softcot_hf.engine.solver import Solver
+from softcot_hf.engine.voting import Chain
 from softcot_hf.experiments import recommendation as choice
 from softcot_hf.experiments.budget import Pace, questions_in_time, share_training
 from softcot_hf.experiments.comparison import ComparisonRun
@@ -103,7 +104,7 @@ def clock(monkeypatch):
 def test_a_time_limit_ends_the_schedule_and_survives_a_kill(pair, data, tmp_path, clock, kill_after):
     def run(folder, minutes=1):
         args = ProjectorTrainingArguments(tmp_path / folder, max_steps=1000, eval_strategy="no", learning_rate=6e-5)
-        return train_projector(pair(), data, args, train_minutes=minutes, max_rows=9, validation_rows=0).model
+        return train_gold(pair(), data, args, train_minutes=minutes, max_rows=9, validation_rows=0).model
 
     whole = run("whole")
     assert clock == pytest.approx([6e-5, 5e-5, 4e-5, 3e-5, 2e-5, 1e-5])
@@ -124,7 +125,7 @@ def test_the_assistants_pass_counts_towards_the_time_limit(pair, data, tmp_path,
     read.clear()
     monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(clock) + 2 * sum(read))
     args = ProjectorTrainingArguments(tmp_path, max_steps=1000, eval_strategy="no")
-    train_projector(model, data, args, train_minutes=1, max_rows=15, validation_rows=0)
+    train_gold(model, data, args, train_minutes=1, max_rows=15, validation_rows=0)
     assert (sum(read), len(clock), model.config.training["seconds"]) == (15, 3, 60)
 
 
@@ -194,7 +195,7 @@ def test_the_request_asks_the_chosen_method_as_it_was_tested(softcot, command, t
 @pytest.mark.slow
 def test_the_methods_share_their_sampled_chains_and_a_users_scorer(softcot, command, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text("def anything(completions, **_):\n    return [0.5] * len(completions)\n")
-    monkeypatch.setattr(Solver, "_chain", lambda *_: Chain("A reply.", [1], None, False))  # random ones never end
+    monkeypatch.setattr(Solver, "chain", lambda *_: Chain("A reply.", [1], None, False))  # random ones never end
     flags = ["--recipe=self-distill", f"--scorer={tmp_path}/mine.py:anything", "--methods", "prompt-tuning", "softcot"]
     printed = softcot(*command, *flags)
     assert len(re.findall(r"^\S+ +50\.0 \(", printed, re.MULTILINE)) == 4 and re.match("method +score", printed)

@@ -11,7 +11,7 @@ from plain import QUESTIONS, prompts
 from test_nothing_lost import contents
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, train_projector
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, train_gold
 
 TOPICS = {"card": "my card is lost", "fee": "why this fee", "login": "no way to log in"}
 
@@ -56,7 +56,7 @@ def test_the_starting_weights_are_kept_if_training_only_harms_them(pair, data, t
         return [float(text.strip() == replies[question]) for text, question in zip(completions, prompts, strict=True)]
 
     args = ProjectorTrainingArguments(str(tmp_path), max_steps=2, learning_rate=0.01)
-    trainer = train_projector(model, data, args, scorer=as_at_first, max_new_tokens=4, validation_rows=6)
+    trainer = train_gold(model, data, args, scorer=as_at_first, max_new_tokens=4, validation_rows=6)
     scores = [entry["held_out_accuracy"] for entry in trainer.state.log_history if "held_out_accuracy" in entry]
     assert scores[0] == 1 > max(scores[1:]) and "from before any training" in model.config.training["validation"][-1]
     assert torch.equal(AutoModel.from_pretrained(tmp_path).projector.weight, start.projector.weight)

@@ -8,7 +8,7 @@ import torch
 from plain import QUESTIONS, prompt
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_gold
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def two_gpus(monkeypatch):
 def test_two_gpus_and_no_launcher_train_on_one(model, data, tmp_path, two_gpus, arguments):
     called = []
     with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.append(type(module))):
-        trainer = train_projector(model, data, arguments(str(tmp_path / "out"), max_steps=1), max_new_tokens=2)
+        trainer = train_gold(model, data, arguments(str(tmp_path / "out"), max_steps=1), max_new_tokens=2)
     assert SoftCoTForCausalLM in called and torch.nn.DataParallel not in called
     assert trainer.args.train_batch_size == model.config.training["batch_size"] == 8
 

@@ -180,7 +180,7 @@ def test_the_prefix_and_each_prompt_run_once_and_embeddings_are_made_in_turn(mod
     requests = [request(model, ids, settings(do_sample=True), [1, 2, 3], 1) for ids in PROMPTS]
     requests = [replace(one, embeds=lambda one=one: made.append(one) or one.embeds()) for one in requests]
     for count, _ in enumerate(open_engine(model, 3).decode(requests), 1):
-        assert len(made) == count
+        assert len(made) == count + 1  # the first also gives the prefix
     assert [tokens for _, tokens in shapes] == [len(START), *(len(ids) - len(START) for ids in PROMPTS)]
 
 

@@ -20,7 +20,8 @@ from softcot_hf import (
     tokenize_example,
     train_equations,
 )
-from softcot_hf.engine.solver import Chain, Solver
+from softcot_hf.engine.solver import Solver
+from softcot_hf.engine.voting import Chain, Solution
 from softcot_hf.prompting.texts import TERSE_EXAMPLES
 from softcot_hf.training.recipes.equation_search import find_equations
 from softcot_hf.training.recipes.general_questions import QUESTIONS, general_examples
@@ -141,18 +142,18 @@ def scripted(sums, monkeypatch):
     """Adds rows of three steps. After the terse examples, the backbone writes `WRITTEN`. Gives what it was asked."""
     more = [{"question": THREE_STEPS, "answer": 19}, {"question": CHANCE, "answer": 153}]
     sums.write_text(sums.read_text() + "".join(json.dumps(row) + "\n" for row in more))
-    asked, write = [], Solver.write
+    asked, write = [], Solver.run
 
-    def stand_in(solver, jobs):
-        for index, chains in write(solver, jobs):
+    def stand_in(solver, jobs, scorers):
+        for index, solution in write(solver, jobs, scorers):
             prompt = solver.model.tokenizer.decode(jobs[index].ids)
             if all(question in prompt and steps in prompt for question, steps, _ in TERSE_EXAMPLES):
                 asked.append(next(question for question in WRITTEN if question in prompt))
-                texts = islice(cycle(WRITTEN[asked[-1]]), len(chains))
-                chains = [Chain(text, list(text), None, False) for text in texts]
-            yield index, chains
+                texts = islice(cycle(WRITTEN[asked[-1]]), len(solution.chains))
+                solution = Solution(None, [Chain(text, list(text), None, False) for text in texts])
+            yield index, solution
 
-    monkeypatch.setattr(Solver, "write", stand_in)
+    monkeypatch.setattr(Solver, "run", stand_in)
     return asked
 
 
@@ -197,7 +198,8 @@ def test_a_backbone_that_solves_half_of_the_harder_rows_learns_only_its_own_chai
 
 def test_a_run_that_began_with_equations_alone_goes_on_so(softcot, tiny, sums, tmp_path, kill_after, scripted):
     command = ["train", "--backbone", tiny("llama", **ROOMY), "--assistant", tiny("qwen2"), "--data", sums]
-    command += ["--max-steps=4", "--save-steps=2", "--max-new-tokens=2", "--validation-rows=0", "--output-dir"]
+    command += ["--recipe=equations", "--max-steps=4", "--save-steps=2", "--max-new-tokens=2", "--validation-rows=0"]
+    command += ["--output-dir"]
     softcot(*command, tmp_path / "one", "--own-chains=0")
     kill_after(3)
     with pytest.raises(SystemExit):
@@ -226,9 +228,9 @@ def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_
     assert cut
 
 
-def test_word_problems_need_no_flag_and_a_killed_run_ends_alike(softcot, tiny, sums, tmp_path, kill_after):
+def test_the_recipe_sets_up_the_model_and_a_killed_run_ends_alike(softcot, tiny, sums, tmp_path, kill_after):
     command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
-    command += ["--save-steps=2", "--max-new-tokens=4", "--output-dir"]
+    command += ["--recipe=equations", "--save-steps=2", "--max-new-tokens=4", "--output-dir"]
     assert re.search(
         r"by equations, drawing on 28 rows.\n2[78] of them had equations", softcot(*command, tmp_path / "one")
     )
@@ -273,7 +275,14 @@ def test_a_trained_model_is_not_started_again(tiny, sums, tmp_path):
 
 def test_typed_flags_win_and_rows_with_no_equations_are_refused(softcot, refused, tiny, sums, tmp_path):
     command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=1"]
-    softcot(*command, "--thought-position=question", "--eval-strategy=no", "--output-dir", tmp_path / "one")
+    softcot(
+        *command,
+        "--recipe=equations",
+        "--thought-position=question",
+        "--eval-strategy=no",
+        "--output-dir",
+        tmp_path / "one",
+    )
     config = json.loads((tmp_path / "one/config.json").read_text())
     assert (config["thought_position"], config["placeholder"]) == ("question", "The answer is ")
     sums.write_text(json.dumps({"question": "Is 3 more than 2?", "answer": "yes"}))

@@ -1,6 +1,7 @@
 """The task examples train and evaluate. The others run in test_hub.py."""
 
 import json
+import re
 import runpy
 import sys
 
@@ -30,6 +31,16 @@ def test_an_example_trains_and_evaluates(tiny, tmp_path, monkeypatch, name, kind
     assert (config["kind"], config["training"]["recipe"]) == (kind, "gold")
     assert summary["complete"] and figure in summary["methods"]["softcot"]
     assert summary["settings"].get("scorer") == ("same_rows" if name == "own_scorer" else None)
+
+
+@pytest.mark.slow
+def test_the_best_query_is_picked_by_a_verifier(guesser, monkeypatch, capsys):
+    """A tiny model writes no SQL, so a reply counts as right if it has a 2."""
+    monkeypatch.setattr("own_scorer.same_rows", lambda completions, completion: ["2" in text for text in completions])
+    monkeypatch.setattr(sys, "argv", ["best_query", "--backbone", guesser])
+    runpy.run_path(str(ROOT / "examples/best_query.py"), run_name="__main__")
+    sampled, picked = map(int, re.findall(r"right (\d+)% of the time", capsys.readouterr().out))
+    assert picked > sampled
 
 
 def test_the_examples_scorer_runs_the_queries():

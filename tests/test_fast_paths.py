@@ -12,7 +12,7 @@ from tiny import stock_model
 from torch.testing import assert_close
 from transformers import DataCollatorForSeq2Seq
 
-from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_projector
+from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_gold
 from softcot_hf.data.generated import demo_rows
 from softcot_hf.engine import Choices, attention, continuous, kernels, loss, open_engine
 from softcot_hf.engine.continuous import Step
@@ -132,7 +132,7 @@ def test_cached_prompts_give_the_plain_loss_and_are_not_read_again(pair, monkeyp
 def test_several_epochs_read_each_prompt_once_and_resume_exactly(pair, data, tmp_path, monkeypatch, kill_after):
     def train(name):
         args = ProjectorTrainingArguments(str(tmp_path / name), num_train_epochs=3, save_steps=2, eval_strategy="no")
-        train_projector(model := pair(), data, args, validation_rows=0)
+        train_gold(model := pair(), data, args, validation_rows=0)
         return model
 
     monkeypatch.setattr(loss, "read_prompts", None)  # which a step would call for a prompt that is not cached

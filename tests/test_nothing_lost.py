@@ -13,7 +13,14 @@ from plain import QUESTIONS, prompts
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, Trainer, TrainingArguments
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, tokenize_example, train_projector
+from softcot_hf import (
+    ProjectorTrainingArguments,
+    SoftCoTForCausalLM,
+    evaluate_model,
+    tokenize_example,
+    train_gold,
+    train_projector,
+)
 from softcot_hf.data.generated import demo_rows
 
 
@@ -118,7 +125,7 @@ def test_running_out_of_memory_in_mid_run_changes_no_step(pair, data, tmp_path):
         model = pair()
         model.register_forward_pre_hook(hook, with_kwargs=True)
         options = {"max_steps": 4, "optim": "sgd", "learning_rate": 1e-6, "eval_strategy": "no"}
-        train_projector(model, data, ProjectorTrainingArguments(str(tmp_path / name), **options), validation_rows=0)
+        train_gold(model, data, ProjectorTrainingArguments(str(tmp_path / name), **options), validation_rows=0)
         return model.projector.weight - pair().projector.weight
 
     sizes = []
@@ -135,28 +142,36 @@ def test_running_out_of_memory_in_mid_run_changes_no_step(pair, data, tmp_path):
 
 def test_python_trains_the_model_that_the_command_does(softcot, tiny, tmp_path):
     rows = [{"question": row["question"], "answer": row["answer"]} for row in demo_rows("train")[:24]]
-    rows[0]["rationale"] = "One row does not make it gold."
+    rows[0]["rationale"] = "A rationale does not make it gold."
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))
     models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
     printed = softcot(
-        "train", *models, "--data", path, "--max-steps=2", "--eval-strategy=no", "--output-dir", tmp_path / "a"
+        "train",
+        *models,
+        "--data",
+        path,
+        "--max-steps=2",
+        "--eval-strategy=no",
+        "--max-new-tokens=4",
+        "--output-dir",
+        tmp_path / "a",
     )
-    assert printed.startswith("Training by the recipe equations, because few rows have a rationale")
+    assert printed.startswith("Training by the recipe grpo, because the answers have to be worked out")
 
     def args(name):
         return ProjectorTrainingArguments(str(tmp_path / name), max_steps=2, eval_strategy="no")
 
-    train_projector(SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2")), rows, args("b"))
+    train_projector(SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2")), rows, args("b"), max_new_tokens=4)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
-    chosen = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), thought_position="question")
-    train_projector(chosen, rows, args("c"))
-    assert (chosen.config.thought_position, chosen.config.projector_init) == ("question", "fitted")
+    chosen = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), tune_frame=False)
+    train_projector(chosen, rows, args("c"), max_new_tokens=4)
+    assert (chosen.config.tune_frame, chosen.config.projector_init) == (False, "fitted")
 
     changed = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
     changed.load_state_dict(changed.state_dict() | {"projector.weight": changed.projector.weight + 1})
     with pytest.warns(UserWarning, match="trains best with .*projector_init='fitted'"):
-        train_projector(changed, rows, args("d"))
+        train_projector(changed, rows, args("d"), max_new_tokens=4)
     assert changed.projector.weight.mean() > 0.9
 
 

@@ -9,7 +9,13 @@ from plain import QUESTIONS
 from torch.testing import assert_close
 from transformers import AutoModel, Trainer, TrainingArguments
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, tokenize_example, train_projector
+from softcot_hf import (
+    ProjectorTrainingArguments,
+    SoftCoTForCausalLM,
+    fit_probes,
+    tokenize_example,
+    train_gold,
+)
 from softcot_hf.methods import Question
 from softcot_hf.projectors import assistant_states
 from softcot_hf.training import time_limit
@@ -57,7 +63,7 @@ def test_the_method_is_a_module_and_what_it_owns_is_saved(model, tmp_path):
 
 
 def test_a_record_survives_forward_passes_and_is_dropped_once_the_weights_change(model, data, tmp_path):
-    train_projector(model, data, ProjectorTrainingArguments(str(tmp_path / "a"), max_steps=1), max_new_tokens=2)
+    train_gold(model, data, ProjectorTrainingArguments(str(tmp_path / "a"), max_steps=1), max_new_tokens=2)
     record = dict(model.config.training)
     model.train()(**batch(model))
     model.save_pretrained(tmp_path / "b")

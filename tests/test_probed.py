@@ -1,9 +1,11 @@
 """SoftCoT with the `probes` projector, and with an encoder as its assistant."""
 
 import json
+import random
 import re
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import plain
 import pytest
@@ -176,9 +178,9 @@ def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
             {},
             r"probes, with \d\d thoughts.*\nOn rows that they were not fitted to, .* sketch (9\d|100).\d%",
         ),
-        (demo_rows("train")[:24], "qwen2", {}, "scaled, with 4 thoughts, because it suits the recipe"),
+        (demo_rows("train")[:24], "qwen2", {}, "fitted, with 4 thoughts, because it suits the recipe"),
         (demo_rows("train")[:24], "bert", {}, "probes, with 4 thoughts, because the assistant is an encoder"),
-        ([row | {"rationale": None} for row in demo_rows("train")[:24]], "bert", {}, "equations.*\n.* probes, with 4"),
+        ([row | {"rationale": None} for row in demo_rows("train")[:24]], "bert", {}, "grpo.*\n.* probes, with 4"),
     ],
 )
 def test_training_picks_the_projector_and_says_why(tiny, encoder, tmp_path, capsys, rows, assistant, settings, said):
@@ -236,3 +238,31 @@ def test_the_real_encoder_routes_other_wordings():
     fit_probes(model, ticket_rows("train")[:240])
     sketches = model.method.sketches([row["question"] for row in rows])
     assert sum(sketch == row["answer"] for sketch, row in zip(sketches, rows, strict=True)) > len(rows) / 2
+
+
+def test_the_confidence_is_calibrated_to_labels_that_are_partly_noise(tiny, encoder, tmp_path):
+    rows = [row | {"answer": json.loads(row["answer"])["queue"]} for row in ticket_rows("train")]
+    draw, labels = random.Random(0), sorted({row["answer"] for row in rows})
+    rows = [row | {"answer": draw.choice(labels)} if draw.random() < 0.4 else row for row in rows]
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
+    fit_probes(model, rows[:400], progress=False)
+    model.save_pretrained(tmp_path)
+    model, held = AutoModel.from_pretrained(tmp_path), rows[400:]
+    sketches = model.method.sketches([row["question"] for row in held])
+    judges = [model.prompt_for(row["question"]).confidence for row in held]
+    chances = [judge(sketch) for judge, sketch in zip(judges, sketches, strict=True)]
+    right = fmean(sketch == row["answer"] for sketch, row in zip(sketches, held, strict=True))
+    assert 0.3 < right < 0.8 and fmean(chances) == pytest.approx(right, abs=0.08)
+    assert judges[0](next(label for label in labels if label != sketches[0])) < chances[0]
+    (solution,) = model.solve([held[0]["question"]], constrain_labels=True)
+    assert solution.confidence == pytest.approx(judges[0](solution.answer), abs=1e-3)
+
+
+@pytest.mark.real
+def test_a_question_about_something_else_has_little_confidence(tiny):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), "sentence-transformers/all-MiniLM-L6-v2")
+    fit_probes(model, [row | {"answer": json.loads(row["answer"])["queue"]} for row in ticket_rows("train")], False)
+    asked = ["What is the capital of France?", *(row["question"] for row in ticket_rows("test")[:20])]
+    pairs = zip(asked, model.method.sketches(asked), strict=True)
+    unrelated, *related = (model.prompt_for(question).confidence(sketch) for question, sketch in pairs)
+    assert unrelated < 0.2 and fmean(related) > 0.6

@@ -194,20 +194,20 @@ def test_the_probes_pair_the_values_of_each_item_and_part_values_that_touch():
     random = Random(0)
     own, _ = fitted(*zip(*(row(random) for _ in range(150)), strict=True))
     questions, answers = zip(*(row(random) for _ in range(30)), strict=True)
-    assert [json.loads(own(reading(question))) for question in questions] == list(answers)
+    assert [json.loads(own(reading(question)).text) for question in questions] == list(answers)
 
 
 def test_the_probes_write_new_rows_and_copy_words_that_they_never_saw():
     own, _ = fitted(*task(200, 0))
     questions, answers = task(30, 1, names="gus hal")
-    assert [json.loads(own(reading(question))) for question in questions] == answers
+    assert [json.loads(own(reading(question)).text) for question in questions] == answers
 
 
 def test_training_meets_the_mistakes_of_probes_that_did_not_see_the_row():
     questions, labels = WORDS * 2, [f"label {i % 3}" for i in range(WIDTH)] * 2  # nothing here generalises
     own, unseen = fitted(questions, labels, True)
-    assert [own(reading(question)) for question in questions] == labels
-    assert sum(unseen[question] == label for question, label in zip(WORDS, labels, strict=False)) < WIDTH / 2
+    assert [own(reading(question)).text for question in questions] == labels
+    assert sum(unseen[question].text == label for question, label in zip(WORDS, labels, strict=False)) < WIDTH / 2
 
 
 def test_rows_that_do_not_fit_in_memory_are_fitted_from_disk(monkeypatch):
@@ -219,7 +219,7 @@ def test_rows_that_do_not_fit_in_memory_are_fitted_from_disk(monkeypatch):
     assert len(unseen) == 20
     for ours, theirs in zip(on_disk.values(), in_memory.values(), strict=True):
         assert (ours.weight - theirs.weight).norm() < 0.1 * theirs.weight.norm()
-    assert [json.loads(on_disk(reading(question))) for question in questions] == answers
+    assert [json.loads(on_disk(reading(question)).text) for question in questions] == answers
 
 
 def test_a_fit_is_the_least_penalised_logistic_loss():

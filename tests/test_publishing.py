@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard, constants
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import _http
 from plain import QUESTIONS
+from test_verifier import with_random_verifier
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from softcot_hf import ProjectorTrainer, SoftCoTForCausalLM, fit_probes, tokenize_example
@@ -179,3 +180,13 @@ def test_a_model_that_is_worse_is_not_pushed_even_in_mid_run(hub, refused, softc
     assert "worse than zero-shot" in refused(*command) and not hub.history()
     softcot(*command, "--keep-worse")
     assert b"is worse than zero-shot" in hub.files()["README.md"]
+
+
+def test_a_verifier_is_pushed_with_its_model_and_leaves_the_repo_with_it(hub, model, tmp_path):
+    backbone, assistant = model.backbone, model.assistant
+    with_random_verifier(model).push_to_hub("user/m")
+    pushed = SoftCoTForCausalLM.from_pretrained(downloaded(hub.files(), tmp_path), backbone, assistant)
+    assert torch.equal(pushed.verifier.weight, model.verifier.weight)
+    model.verifier = None
+    model.push_to_hub("user/m")
+    assert "verifier.safetensors" not in hub.files()

@@ -1,76 +1,22 @@
 """The recipes that need no rationales, and the choice of weights. The backbone is a tiny one that guesses a digit."""
 
 import json
-import random
-from functools import cache, partial
-from statistics import fmean, pstdev
 
-import plain
 import pytest
 import torch
+from guessing import QUESTIONS
 from safetensors.torch import load_file
-from tiny import make_model
-from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer
+from transformers import AutoModel, Trainer
 
 from softcot_hf import (
     ProjectorTrainingArguments,
-    SoftCoTForCausalLM,
-    is_correct,
     tokenize_example,
     train_gold,
-    train_grpo,
     train_self_distill,
 )
-from softcot_hf.engine.solver import Solver
 from softcot_hf.results import ResultFolder
 
-QUESTIONS = [f"How many cards has Ava in box {letter}?" for letter in "abcdefghijklmnopqrstuvwx"]
 SGD = {"optim": "sgd", "learning_rate": 1e-5, "max_grad_norm": 0, "lr_scheduler_type": "constant"}
-
-
-@pytest.fixture(scope="session")
-def guesser(tmp_path_factory):
-    """It says 1 more often than 2, briefly or at length. Thoughts that lean one way make it say 2."""
-    torch.manual_seed(0)
-    folder = make_model("llama", tmp_path_factory.mktemp("guesser"), initializer_range=0.05, attention_dropout=0)
-    model, draw = SoftCoTForCausalLM.from_models(folder, method="prompt-tuning"), random.Random(0)
-    backbone, lean = model.backbone.requires_grad_(True), 0.1 * torch.randn(32).sign()
-    backbone.get_input_embeddings().requires_grad_(False)
-    example = cache(partial(tokenize_example, model.tokenizer))
-    optimiser = torch.optim.Adam(backbone.parameters(), 0.005)
-    for step in range(150):
-        count = 4 * (step % 3 > 0)
-        leans = [draw.choice([0, 0, 0.5, 1, 2]) * bool(count) for _ in range(12)]
-        replies = [draw.choice(["", "", "So "]) + "12"[draw.random() < 0.25 + far] for far in leans]
-        batch = DataCollatorForSeq2Seq(model.tokenizer)(
-            [example(draw.choice(QUESTIONS), None, r, count) for r in replies]
-        )
-        thoughts = model.method.prompt().detach() + torch.tensor(leans)[:, None, None] * lean
-        embeds = model.embed(batch.pop("input_ids"), thoughts if count else None)
-        backbone(inputs_embeds=embeds, **batch).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
-    backbone.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def answers(tmp_path):
-    """A file with no rationales, whose answer is the one that the backbone says less often."""
-    path = tmp_path / "answers.jsonl"
-    path.write_text("".join(json.dumps({"question": question, "answer": 2}) + "\n" for question in QUESTIONS))
-    return path
-
-
-@pytest.fixture
-def fresh(guesser, tiny):
-    return lambda **options: SoftCoTForCausalLM.from_models(guesser, tiny("qwen2"), **options)
-
-
-@pytest.fixture
-def command(guesser, tiny, answers):
-    models = ["--backbone", guesser, "--assistant", tiny("qwen2")]
-    return ["train", *models, "--data", answers, "--max-new-tokens=6", "--validation-rows=8", "--output-dir"]
 
 
 @pytest.mark.parametrize("keep", ["shortest", "all"])
@@ -90,56 +36,26 @@ def test_self_distill_trains_on_the_right_finished_chains_alone(fresh, answers, 
     assert (len(expected) > usable) == (keep == "all")
 
 
-@pytest.mark.parametrize("recipe", [None, "grpo"])
-def test_answers_alone_teach_it_and_the_verdict_says_so(softcot, command, tmp_path, recipe):
-    printed = softcot(*command, tmp_path / "out", "--max-steps=16", *(["--recipe", recipe] if recipe else []))
+@pytest.mark.parametrize("recipe", [None, "self-distill"])
+def test_answers_alone_teach_it_and_the_verdict_says_so(softcot, guess_command, tmp_path, recipe):
+    printed = softcot(*guess_command, tmp_path / "out", "--max-steps=16", *(["--recipe", recipe] if recipe else []))
     model = AutoModel.from_pretrained(tmp_path / "out")
-    assert model.config.training["recipe"] == (recipe or "self-distill")
+    assert model.config.training["recipe"] == (recipe or "grpo")
+    assert ("softcot export" in printed) == (recipe is None)  # the mean thoughts say 2 as well
     assert {solution.answer for solution in model.solve(QUESTIONS, max_new_tokens=6)} == {"2"}
     for text in (printed, (tmp_path / "out/README.md").read_text()):
         assert "softcot is better than zero-shot (+100.0 points" in text
 
 
-def test_no_right_chain_is_an_error_and_samples_are_shared(softcot, refused, command, answers, tmp_path):
-    shared = ["--samples-dir", tmp_path / "samples", "--max-steps=1", "--eval-strategy=no"]
-    softcot(*command, tmp_path / "one", *shared)
+def test_no_right_chain_is_an_error_and_samples_are_shared(softcot, refused, guess_command, answers, tmp_path):
+    shared = ["--recipe=self-distill", "--samples-dir", tmp_path / "samples", "--max-steps=1", "--eval-strategy=no"]
+    softcot(*guess_command, tmp_path / "one", *shared)
     before = (tmp_path / "samples/samples.jsonl").read_bytes()
-    softcot(*command, tmp_path / "two", *shared, "--method=prompt-tuning", "--num-thoughts=2")
+    softcot(*guess_command, tmp_path / "two", *shared, "--method=prompt-tuning", "--num-thoughts=2")
     assert (tmp_path / "samples/samples.jsonl").read_bytes() == before
-    assert "temperature was 0.7" in refused(*command, tmp_path / "three", *shared, "--temperature=1")
+    assert "temperature was 0.7" in refused(*guess_command, tmp_path / "three", *shared, "--temperature=1")
     answers.write_text(answers.read_text().replace('"answer": 2', '"answer": 77'))
-    assert "0 of 16 questions gave a chain" in refused(*command, tmp_path / "four")
-
-
-@pytest.mark.parametrize("settings", [{"per_device_train_batch_size": 24}, {"gradient_accumulation_steps": 3}])
-@pytest.mark.parametrize("packed", [True, False])
-def test_a_grpo_step_follows_the_plain_policy_gradient(fresh, answers, tmp_path, monkeypatch, settings, packed):
-    if not packed:
-        monkeypatch.setattr("softcot_hf.modeling_softcot.packs_loss", lambda _: False)
-    seen, run = [], Solver.write
-
-    def watched(self, jobs):
-        for index, chains in run(self, jobs):
-            seen.append((jobs[index].ids, chains))
-            yield index, chains
-
-    monkeypatch.setattr(Solver, "write", watched)
-    model, before = fresh(), fresh()
-    args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, **SGD, **settings)
-    train_grpo(model, answers, args, validation_rows=0, max_new_tokens=6, length_penalty=0.3, num_samples=3)
-    objective = 0
-    for ids, chains in seen:
-        (question,) = (text for text in QUESTIONS if plain.prompt(model, text) == ids)
-        rewards = [
-            (is_correct(c.text, "2", "number") and not c.truncated) * (1 - 0.3 * len(c.token_ids) / 6) for c in chains
-        ]
-        for chain, reward in zip(chains, rewards, strict=True):
-            scores = plain.logits(before, ids + chain.token_ids, question).log_softmax(-1)[len(ids) - 1 :]
-            likelihood = sum(scores[i, token] for i, token in enumerate(chain.token_ids))
-            objective += likelihood * (reward - fmean(rewards)) / (pstdev(rewards) or 1) / (24 * 3 * 6)
-    (gradient,) = torch.autograd.grad(objective, before.projector.weight)
-    step = (model.projector.weight - before.projector.weight) / SGD["learning_rate"]
-    assert len(seen) == 24 and (step - gradient).norm() < 0.002 * gradient.norm()
+    assert "0 of 16 questions gave a chain" in refused(*guess_command, tmp_path / "four", "--recipe=self-distill")
 
 
 def test_the_most_accurate_weights_are_kept_and_the_card_says_which(fresh, answers, tmp_path):
@@ -173,14 +89,14 @@ def test_the_most_accurate_weights_are_kept_and_the_card_says_which(fresh, answe
 
 
 @pytest.mark.parametrize(("recipe", "steps"), [("--recipe=grpo", 3), ("--rounds=2", 4), ("--rounds=2", 7)])
-def test_the_same_command_goes_on_exactly_after_a_kill(softcot, command, tmp_path, kill_after, recipe, steps):
-    flags = [recipe, "--max-steps=4", "--save-steps=2", "--eval-steps=2"]
-    whole = softcot(*command, tmp_path / "whole", *flags)
+def test_the_same_command_goes_on_exactly_after_a_kill(softcot, guess_command, tmp_path, kill_after, recipe, steps):
+    flags = ["--recipe=self-distill", recipe, "--max-steps=4", "--save-steps=2", "--eval-steps=2"]
+    whole = softcot(*guess_command, tmp_path / "whole", *flags)
     kill_after(steps)
     with pytest.raises(SystemExit):
-        softcot(*command, tmp_path / "killed", *flags)
+        softcot(*guess_command, tmp_path / "killed", *flags)
     for _ in ("resumed", "already finished"):
-        printed = softcot(*command, tmp_path / "killed", *flags)
+        printed = softcot(*guess_command, tmp_path / "killed", *flags)
         assert printed.partition("Trained for")[2].replace("killed", "whole") == whole.partition("Trained for")[2]
         one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "killed"))
         assert torch.equal(one["projector.weight"], two["projector.weight"])
@@ -188,13 +104,13 @@ def test_the_same_command_goes_on_exactly_after_a_kill(softcot, command, tmp_pat
         assert {s["method"] for s in ResultFolder(tmp_path / "whole/_samples/round-2").samples()} == {"softcot"}
 
 
-def test_self_distill_goes_on_in_another_dtype_with_its_samples(softcot, command, tmp_path, kill_after):
-    flags = [tmp_path / "out", "--max-steps=4", "--save-steps=2", "--eval-strategy=no"]
+def test_self_distill_goes_on_in_another_dtype_with_its_samples(softcot, guess_command, tmp_path, kill_after):
+    flags = [tmp_path / "out", "--recipe=self-distill", "--max-steps=4", "--save-steps=2", "--eval-strategy=no"]
     kill_after(3)
     with pytest.raises(SystemExit):
-        softcot(*command, *flags, "--dtype=bfloat16")
+        softcot(*guess_command, *flags, "--dtype=bfloat16")
     samples = (path := tmp_path / "out/_samples/round-1/samples.jsonl").read_bytes()
-    assert "Trained for 4 steps" in softcot(*command, *flags, "--dtype=float32")
+    assert "Trained for 4 steps" in softcot(*guess_command, *flags, "--dtype=float32")
     assert path.read_bytes() == samples
 
 
@@ -208,16 +124,16 @@ def test_self_distill_goes_on_in_another_dtype_with_its_samples(softcot, command
         ("--rounds=0", "rounds must be"),
     ],
 )
-def test_what_a_recipe_cannot_do_is_named(refused, command, tmp_path, flags, message):
-    assert message in refused(*command, tmp_path / "out", *flags.split())
+def test_what_a_recipe_cannot_do_is_named(refused, guess_command, tmp_path, flags, message):
+    assert message in refused(*guess_command, tmp_path / "out", *flags.split())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["self-distill", "grpo"])
-def test_two_processes_train_as_one_does(softcot, two_processes, command, tmp_path, recipe):
+def test_two_processes_train_as_one_does(softcot, two_processes, guess_command, tmp_path, recipe):
     flags = ["--recipe", recipe, "--max-steps=1", *(f"--{name}={value}" for name, value in SGD.items())]
     flags += ["--num-samples=12"]  # so that every batch has something to learn
-    softcot(*command, tmp_path / "one", *flags, "--per-device-train-batch-size=2")
-    two_processes("-m", "softcot_hf", *command, tmp_path / "two", *flags, "--per-device-train-batch-size=1")
+    softcot(*guess_command, tmp_path / "one", *flags, "--per-device-train-batch-size=2")
+    two_processes("-m", "softcot_hf", *guess_command, tmp_path / "two", *flags, "--per-device-train-batch-size=1")
     one, two = (load_file(tmp_path / name / "model.safetensors")["projector.weight"] for name in ("one", "two"))
     assert (one - two).norm() < 0.002 * one.norm()

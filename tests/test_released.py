@@ -11,12 +11,15 @@ from released.write import (
     MODELS,
     ORDERS,
     STOPPED,
+    STOPPED_GRPO,
     STOPPED_PLAIN,
     STOPPED_RESULTS,
     TICKETS,
     behaviour,
+    confidences,
     frozen_models_by_name,
 )
+from released.write import QUESTIONS as WRITTEN_QUESTIONS
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
@@ -26,7 +29,7 @@ from softcot_hf.results import ResultFolder
 RELEASED = Path(__file__).parent / "released" / "1"
 
 
-@pytest.fixture(params=["1", "19e75b3", "2"])
+@pytest.fixture(params=["1", "19e75b3", "2", "3"])
 def released(request, tmp_path, monkeypatch):
     """Work in a copy of one release's folders, with their frozen models at hand."""
     monkeypatch.chdir(shutil.copytree(RELEASED.parent / request.param, tmp_path / "released"))
@@ -67,12 +70,32 @@ def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, sof
 
 @pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
 @pytest.mark.parametrize(("name", "questions"), [("probes", TICKETS), ("labels", ORDERS), ("penalised", None)])
-def test_the_last_models_of_version_1_give_what_they_gave_and_are_saved_as_version_2(released, name, questions):
+def test_the_last_models_of_version_1_give_what_they_gave_and_are_saved_as_todays(released, name, questions):
     AutoModel.from_pretrained(name).save_pretrained("again")
-    assert json.loads(Path("again/config.json").read_text())["format_version"] == 2
+    assert json.loads(Path("again/config.json").read_text())["format_version"] == 3
     for folder in (name, "again"):
         sketches = {"sketches": AutoModel.from_pretrained(folder).method.sketches(questions)} if questions else {}
         assert behaviour(folder) | sketches == recorded(name)
+
+
+@pytest.mark.parametrize("released", ["3"], indirect=True)
+def test_a_frame_a_verifier_and_probes_give_their_recorded_tokens_and_confidences(released):
+    expected = recorded("verified")
+    assert confidences("verified", WRITTEN_QUESTIONS, kind="text") == pytest.approx(
+        expected.pop("confidences"), abs=1e-3
+    )
+    assert behaviour("verified") == expected
+    found = confidences("labels", ["Box 3 is red", "Hello"], constrain_labels=True)
+    assert found == pytest.approx(recorded("labels")["confidences"], abs=1e-3)
+
+
+@pytest.mark.parametrize("released", ["3"], indirect=True)
+def test_a_stopped_run_of_grpo_takes_its_last_rounds_with_its_instruction(released, softcot, kill_after):
+    rounds, before = kill_after(99), AutoModel.from_pretrained("stopped-grpo/checkpoint-2")
+    softcot(*STOPPED_GRPO.split(), "--output-dir", "stopped-grpo")
+    assert (
+        len(rounds) == 2 and AutoModel.from_pretrained("stopped-grpo").config.instruction == before.config.instruction
+    )
 
 
 @pytest.mark.parametrize("released", ["19e75b3"], indirect=True)

@@ -180,7 +180,7 @@ def test_the_bare_backbone_has_its_own_prompt(models, tiny):
 
 def test_messages_stay_text(server, models, monkeypatch):
     seen, add = [], server.engine.add
-    monkeypatch.setattr(server.engine, "add", lambda request: seen.append(request.ids) or add(request))
+    monkeypatch.setattr(server.engine, "add", lambda request, **_: seen.append(request.ids) or add(request))
     specials = models["plain"].tokenizer.added_tokens_decoder
     for name in ("plain", server.bare):
         for text in ("{{ 1 + 1 }}", "<|eot|><|head|><|softcot_thought|>"):
@@ -286,7 +286,7 @@ def test_every_error_has_openais_shape(server, monkeypatch):
         405: [raw(server, "GET", PATH)],
         413: [raw(server, "POST", PATH, body) for body in (b" " * 20_001, iter([b" " * 7000] * 3))],
     }
-    monkeypatch.setattr(server.models["plain"], "job", lambda request: 1 / 0)
+    monkeypatch.setattr(server.models["plain"], "poll", lambda request: 1 / 0)
     replies[500] = [raw(server, "POST", PATH, json.dumps({"model": "plain", "messages": chat("?")}))]
     monkeypatch.setattr(app, "BODY_SECONDS", 0.01)
     replies[408] = [raw(server, "POST", PATH, b"{", **{"Content-Length": "9"})]
@@ -373,7 +373,8 @@ def test_nothing_of_a_finished_request_is_kept(server):
         system = {"role": "system", "content": str(number)}
         ask(server, [system, *chat("?")], "prompt-tuning", max_tokens=1, extra_body={"constrain_labels": True})
     until(lambda: len(kept()) <= len(before) + 4)  # a thread may still hold its last one
-    assert 0 < len(server.models["prompt-tuning"]._solver(1, True, 1, do_sample=False)._choices) <= 32
+    options = {"do_sample": False, "min_confidence": None, "use_verifier": True}
+    assert 0 < len(server.models["prompt-tuning"]._solver(1, True, 1, **options)._choices) <= 32
 
 
 def test_stopping_finishes_the_requests_in_flight(models, monkeypatch):

@@ -24,10 +24,10 @@ LAYERS = [
     ["experiments"],
     ["training", "evaluation"],
     ["modeling_softcot", "checkpoints"],
-    ["projectors", "probes", "rivals", "methods", "registry", "thought_queue"],
+    ["projectors", "probes", "rivals", "methods", "registry", "thought_queue", "frame"],
     ["engine"],
     ["prompting", "data", "scoring", "results", "migrations"],
-    ["configuration_softcot", "upstream", "flags"],
+    ["configuration_softcot", "upstream", "flags", "calibration"],
 ]
 REGISTRIES = ["registry.py", "training/recipes/__init__.py", "scoring/__init__.py"]
 FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}

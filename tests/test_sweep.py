@@ -29,7 +29,10 @@ def sweep(tiny, data, tmp_path):
 
     def write(**changes):
         values = {"backbone": tiny("llama"), "assistant": tiny("qwen2"), "data": {"train": data, "test": "demo"}}
-        values |= {"train": {"max_steps": 2, "eval_strategy": "no"}, "eval": {"limit": 3, "max_new_tokens": 4}}
+        values |= {
+            "train": {"recipe": "gold", "max_steps": 2, "eval_strategy": "no"},
+            "eval": {"limit": 3, "max_new_tokens": 4},
+        }
         (tmp_path / "grid.yaml").write_text(yaml.safe_dump(values | {"methods": ["softcot"]} | changes))
         return ["sweep", tmp_path / "grid.yaml", "--output-dir", tmp_path / "out"]
 

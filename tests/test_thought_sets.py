@@ -10,7 +10,7 @@ from plain import QUESTIONS, prompt, prompts
 from torch.nn.functional import cosine_similarity
 from transformers import AutoModel, AutoTokenizer, DataCollatorForSeq2Seq
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_gold, train_projector
 from softcot_hf.methods import Question
 
 K = 3
@@ -89,7 +89,7 @@ def test_the_contrastive_term_pushes_the_sets_apart(tiny, data, tmp_path):
         torch.manual_seed(0)
         model = SoftCoTForCausalLM.from_models(*folders, method="softcot++", contrastive_weight=weight)
         args = ProjectorTrainingArguments(str(tmp_path / str(weight)), max_steps=12, eval_strategy="no")
-        train_projector(model, data, args)
+        train_gold(model, data, args)
         first, second, *_ = plain_sets(model, QUESTIONS[0])
         return cosine_similarity(first.flatten(), second.flatten(), 0)
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, DataCollatorForSeq2Seq, Trainer, TrainerCallback, TrainingArguments
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_projector
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_gold
 from softcot_hf.data.generated import demo_rows
 from softcot_hf.training.trainer import held_out_losses
 
@@ -75,7 +75,7 @@ def test_evaluation_gives_the_plain_loss_and_the_best_checkpoint_is_kept(model, 
 
 def test_the_default_settings_lower_the_held_out_loss(tiny, tmp_path):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
-    run = train_projector(model, "demo", ProjectorTrainingArguments(str(tmp_path), max_steps=16), max_new_tokens=4)
+    run = train_gold(model, "demo", ProjectorTrainingArguments(str(tmp_path), max_steps=16), max_new_tokens=4)
     losses = held_out_losses(run)
     assert losses[16] < losses[0] - 0.05
     assert f"| held out loss | {round(losses[16], 4)} |" in (tmp_path / "README.md").read_text()
@@ -84,7 +84,7 @@ def test_the_default_settings_lower_the_held_out_loss(tiny, tmp_path):
 @pytest.fixture
 def command(tiny, data):
     models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
-    return ["train", *models, "--data", data, "--max-new-tokens=4", "--output-dir"]
+    return ["train", *models, "--data", data, "--recipe=gold", "--max-new-tokens=4", "--output-dir"]
 
 
 def test_the_same_command_goes_on_after_a_kill(softcot, refused, command, tmp_path, monkeypatch):
@@ -113,7 +113,7 @@ def test_long_rows_are_counted_and_left_out_whole(model, tmp_path):
     rows = [*ROWS[:3], ROWS[3] | {"rationale": "So. " * 400}, ROWS[4] | {"question": "Why? " * 400}]
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))
     with pytest.warns(UserWarning, match="2 of 5 rows are too long, and are left out: row 4, 5"):
-        run = train_projector(model, path, ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1))
+        run = train_gold(model, path, ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1))
     assert run.train_dataset == examples(model)[:3]
 
 

@@ -11,7 +11,8 @@ from sacrebleu.metrics import CHRF
 
 from softcot_hf import AnswerAccuracy, evaluate_model, extract_answer, is_correct, tokenize_example
 from softcot_hf.data.source import as_source
-from softcot_hf.engine.solver import Chain, Solver
+from softcot_hf.engine.solver import Solver
+from softcot_hf.engine.voting import Chain, Solution
 from softcot_hf.evaluation.summary import summarise
 from softcot_hf.evaluation.verdict import can_export, score_text
 from softcot_hf.results import ResultFolder
@@ -32,11 +33,11 @@ def writes(monkeypatch):
     def arrange(text):
         asked = []
 
-        def write(self, jobs):
+        def write(self, jobs, scorers):
             asked.extend(job.ids for job in jobs)
-            return enumerate([[Chain(text, [1], None, False)] * self.num_chains for _ in jobs])
+            return enumerate([Solution(None, [Chain(text, [1], None, False)] * self.num_chains) for _ in jobs])
 
-        monkeypatch.setattr(Solver, "write", write)
+        monkeypatch.setattr(Solver, "run", write)
         return asked
 
     return arrange

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..configuration_softcot import SoftCoTConfig
+from ..engine.voting import Verifier
 from ..results import writing_to
 from ..upstream import optional_file
 
-QUESTIONS_NAME = "training_questions.txt"
+QUESTIONS_NAME, VERIFIER_NAME = "training_questions.txt", "verifier.safetensors"
 ASSISTANT_TOKENIZER_FOLDER = "assistant_tokenizer"
 STAGING_PREFIX = "_saving-"
 _TOKENIZER_FILES = (
@@ -29,7 +30,7 @@ _TOKENIZER_FILES = (
 )
 # The files that one model has and the next may not.
 _OPTIONAL_FILES = (
-    *(QUESTIONS_NAME, "adapter_config.json", "adapter_model.safetensors", *_TOKENIZER_FILES),
+    *(QUESTIONS_NAME, VERIFIER_NAME, "adapter_config.json", "adapter_model.safetensors", *_TOKENIZER_FILES),
     *(f"{ASSISTANT_TOKENIZER_FOLDER}/{name}" for name in _TOKENIZER_FILES),
 )
 # All that a save may replace, but for README.md, which keeps the text that it has.
@@ -123,6 +124,19 @@ def read_weights(repo: str | os.PathLike[str], hub_options: dict[str, Any]) -> d
         return load_file(path)
     except SafetensorError as error:
         raise OSError(f"The projector's file {path} is truncated or damaged ({error}). {_REMEDY}") from error
+
+
+def read_verifier(repo: str | os.PathLike[str], hub_options: dict[str, Any]) -> tuple[Verifier, str] | None:
+    """The folder's verifier, if it has one, and the fingerprint of the weights whose chains it was fitted to."""
+    if (path := optional_file(repo, VERIFIER_NAME, **hub_options)) is None:
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            return Verifier(**load_file(path)), file.metadata()["weights"]
+    except (SafetensorError, TypeError, KeyError) as error:
+        raise OSError(
+            f"The verifier's file {path} is truncated or damaged ({error}). Copy or download it again."
+        ) from error
 
 
 def weights_fingerprint(weights: dict[str, Tensor]) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import GENERATION_CONFIG_NAME
@@ -14,13 +15,14 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..configuration_softcot import SoftCoTConfig
 from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
+from ..engine.voting import Verifier
 from ..methods import FrozenModels, Method, set_training_mode
 from ..migrations import upgrade_model
 from ..probes.projector import PROBES_SETTINGS
 from ..prompting.examples import end_of_turn_id
 from ..prompting.reader import QuestionReader, context_length
-from ..prompting.template import configure_tokenizer
-from ..prompting.texts import INSTRUCTION, SLOT_TOKEN
+from ..prompting.template import configure_tokenizer, decode
+from ..prompting.texts import SLOT_TOKEN
 from ..registry import METHODS, method_class
 from ..scoring import check_kind
 from ..upstream import AUTO_CLASS_ARGUMENTS, ModelHooks, input_device, keep_4bit_trainable, optional_file
@@ -31,9 +33,11 @@ from .hub import TRAINER_METHODS, prepare_repo, push_model
 from .model_folder import (
     ASSISTANT_TOKENIZER_FOLDER,
     QUESTIONS_NAME,
+    VERIFIER_NAME,
     all_finite,
     finish_saving,
     load_trained_weights,
+    read_verifier,
     read_weights,
     saving_to,
     weights_fingerprint,
@@ -68,9 +72,10 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             raise ValueError("Build a model with SoftCoTForCausalLM.from_models(...) or .from_pretrained(...).")
         super().__init__(config)
         self.is_untrained = False  # true from `from_models` until something is fitted, learned or loaded
-        self.given_settings: set[str] = set()  # those of its method's settings that the user chose
+        self.given_settings: set[str] = set()  # those of its method's settings, and `instruction`, that the user chose
         self.training_questions: set[str] = set()  # hashes, so that evaluation can warn of a leak
         self._recorded_weights: str | None = None  # the fingerprint of the weights that `config.training` describes
+        self._verifier: tuple[Verifier, str] | None = None  # with the fingerprint of the weights that it was fitted to
         self.post_init()
 
     @classmethod
@@ -100,7 +105,8 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             num_thoughts: The number of thoughts in a prompt. Default: 4, and 6 for Coconut. The `probes` projector
                 sets it from the training rows.
             method: `softcot` (the default), `softcot++`, `prompt-tuning`, `lora` or `coconut`.
-            instruction: What the backbone reads before the question. Default: nothing.
+            instruction: What the backbone reads before the question. Default: nothing, until the recipe `grpo` chooses
+                one.
             system_prompt: The system message of every chat that has none of its own.
             chat_template_kwargs: Default variables of the chat template, such as `{"enable_thinking": False}`.
             prompt_date: The date, as YYYY-MM-DD, for chat templates that write today's. Default: 2026-01-01.
@@ -108,7 +114,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             labels: The closed set of answers, for the kind `label`. Default: training sets it from the data.
             quantization: `int8` runs the frozen models in int8 on a CPU, wherever they need no gradients.
             embeddings_only: Leave out the backbone's layers, for decoding on a vLLM server.
-            **kwargs: The method's own settings, such as `placeholder` or `lora_rank`. Also loading options, such as
+            **kwargs: The method's own settings, such as `tune_frame` or `lora_rank`. Also loading options, such as
                 `dtype`, `device_map`, `quantization_config` and `token`, which apply to both frozen models. Options
                 for one of them, and `revision`, `subfolder` and `trust_remote_code`, go in `backbone_kwargs` or
                 `assistant_kwargs`.
@@ -126,11 +132,13 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         given = {name: value for name in names if (value := kwargs.pop(name, None)) is not None}
         if unused := [name for name in given if name not in chosen.settings]:
             warnings.warn(f"{chosen.name} has no use for {', '.join(unused)}.", stacklevel=2)
+        if "thought_words" in given and "projector_init" in chosen.settings:
+            given.setdefault("projector_init", "fitted")  # whose slots can each start as a word of their own
         settings = {"num_thoughts": 0} | {name: given.get(name, own.default) for name, own in chosen.settings.items()}
         shared = {"system_prompt": system_prompt, "chat_template_kwargs": chat_template_kwargs, "labels": labels}
         shared |= {"prompt_date": prompt_date, "kind": kind or ("label" if labels else None)}
         settings |= {name: value for name, value in shared.items() if value is not None}
-        config = SoftCoTConfig(method=chosen.name, instruction=instruction or INSTRUCTION, **settings)
+        config = SoftCoTConfig(method=chosen.name, instruction=instruction or "", **settings)
         chosen.check_config(config)
         check_kind(config.kind)
 
@@ -145,7 +153,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         model._attach(frozen, models, tokenizer, quantization)
         model._adopt_generation_config()
         model.method.calibrate()
-        model.is_untrained, model.given_settings = True, set(given)
+        model.is_untrained, model.given_settings = True, {*given, *([] if instruction is None else ["instruction"])}
         return model
 
     @classmethod
@@ -216,6 +224,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         model.name_or_path = config.name_or_path = repo
         model.given_settings = given
         model.record_training(config.training)
+        model._verifier = read_verifier(repo, hub)
         if path := optional_file(repo, QUESTIONS_NAME, **hub):
             model.training_questions = set(Path(path).read_text(encoding="utf-8").split())
         return model
@@ -308,9 +317,18 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         self.config.training, self._recorded_weights = facts, self.weights_fingerprint()
 
     @property
+    def verifier(self) -> Verifier | None:
+        """What weights the votes, if `fit_verifier` or training made one. It lapses once the weights have changed."""
+        return self._verifier[0] if self._verifier and self._verifier[1] == self.weights_fingerprint() else None
+
+    @verifier.setter
+    def verifier(self, verifier: Verifier | None) -> None:
+        self._verifier = (verifier, self.weights_fingerprint()) if verifier else None
+
+    @property
     def open_settings(self) -> set[str]:
-        """The settings of its method that training may still choose."""
-        return self.method.settings.keys() - self.given_settings if self.is_untrained else set()
+        """The settings that training may still choose: those of its method, and the instruction."""
+        return {*self.method.settings, "instruction"} - self.given_settings if self.is_untrained else set()
 
     def fill_in(self, **settings: Any) -> None:
         """Take those of `settings` that are open. If any differs from its default, the method starts afresh."""
@@ -331,6 +349,13 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         return self.method.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
+        frame, ids = self.method.frame, state_dict.get("frame.ids")
+        if frame and ids is not None and ids.tolist() != frame.ids.tolist():
+            raise ValueError(
+                f"These weights tune the text {decode(self.tokenizer, ids.tolist())!r:.400} before the question, and "
+                "this model's prompt has another. Leave its instruction, system prompt, template variables and date "
+                "as they were in training. A chat may still bring a system prompt of its own."
+            )
         result = load_trained_weights(self.method, state_dict, strict, assign)
         self.is_untrained = False
         return result
@@ -439,6 +464,8 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
                 self.reader.assistant_tokenizer.save_pretrained(staging / ASSISTANT_TOKENIZER_FOLDER)
             if self.training_questions:
                 (staging / QUESTIONS_NAME).write_text("\n".join(sorted(self.training_questions)), encoding="utf-8")
+            if verifier := self.verifier:
+                save_file(vars(verifier), staging / VERIFIER_NAME, {"weights": self.weights_fingerprint()})
             self.method.save_extra_files(staging)
 
 

@@ -119,5 +119,5 @@ def _train(model: SoftCoTForCausalLM, demo: Demo, folder: Path, steps: int) -> A
     args = ProjectorTrainingArguments(
         str(folder), max_steps=steps, per_device_train_batch_size=demo.batch_size, **options
     )
-    train_projector(model, demo.train, args)
+    train_projector(model, demo.train, args, recipe="gold")
     return args.device

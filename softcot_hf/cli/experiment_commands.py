@@ -68,7 +68,7 @@ def _add_compare_arguments(parser: Parser) -> None:
         "Data": [*DATA_FLAGS[1:], "rationale_column", "sample"],
         "What is compared": ["methods", "recipe", "num_examples", "num_thoughts", *PROMPTING[:-1]],
         "Training": ["num_train_epochs", "lora_learning_rate"],
-        "Decoding": ["max_new_tokens", "constrain_labels", "batch_size"],
+        "Decoding": ["num_chains", "min_confidence", "max_new_tokens", "constrain_labels", "batch_size"],
         "Running": ["dtype", "device_map", "quantization", "config"],
     }
 

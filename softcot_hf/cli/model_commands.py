@@ -35,7 +35,15 @@ def _add_ask_arguments(parser: Parser) -> None:
     parser.add_options(DecodingOptions, Loading)
     add_prompting(parser, saved=True)
     parser.groups = {
-        "Decoding": ["num_chains", "max_new_tokens", "temperature", "seed", "kind", "constrain_labels"],
+        "Decoding": [
+            "num_chains",
+            "min_confidence",
+            "max_new_tokens",
+            "temperature",
+            "seed",
+            "kind",
+            "constrain_labels",
+        ],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
         "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "repetition_penalty", "config"],
     }
@@ -56,11 +64,17 @@ def _run_ask(arguments: Namespace) -> None:
     )
     for number, chain in enumerate(solution.chains, 1):
         if len(solution.chains) > 1:
-            print(f"--- Chain {number}: {chain.answer or 'no answer'}")
+            print(f"--- Chain {number}: {chain.answer or 'no answer'}{_how_sure(chain.confidence)}")
         print(chain.text.strip())
         if chain.truncated:
             print("[truncated: raise --max-new-tokens]")
     print(f"\nAnswer: {'none found' if solution.answer is None else solution.answer}")
+    if solution.confidence is not None:
+        print(f"Confidence: {solution.confidence:.0%}")
+
+
+def _how_sure(confidence: float | None) -> str:
+    return "" if confidence is None else f" ({confidence:.0%} sure)"
 
 
 def _add_inspect_arguments(parser: Parser) -> None:

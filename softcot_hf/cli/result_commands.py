@@ -8,12 +8,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from transformers.hf_argparser import string_to_bool
+
 from ..data.source import DataSource
 from ..engine.samples import process_state
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.evaluate import evaluate_model
 from ..evaluation.settings import EvalOptions
-from ..evaluation.verdict import BASELINE, can_export
+from ..evaluation.verdict import BASELINE, can_export, listed
+from ..experiments.breakdown import NAMES as BREAKDOWN_NAMES
+from ..experiments.breakdown import run_breakdown
 from ..experiments.report import PAGE_NAME, Report, run_text
 from ..experiments.runs import Run, load_runs
 from ..results import ResultFolder
@@ -30,14 +34,39 @@ def _add_eval_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--rivals", nargs="+", default=[], metavar="MODEL", help="Models of other methods, to score beside MODEL."
     )
+    parser.add_argument(
+        "--breakdown",
+        type=string_to_bool,
+        nargs="?",
+        const=True,
+        default=False,
+        help="Show what each part of MODEL adds: the instruction, the thoughts, the frame, the vote and the verifier.",
+    )
     parser.add_options(DataSource, EvalOptions, Loading)
     add_prompting(parser, saved=True)
     add_scorer(parser)
     parser.groups = {
         "Data": [*DATA_FLAGS, "split", "limit", "sample", "train_data"],
-        "What is compared": ["output_dir", "methods", "rivals", "seeds", "num_examples", "backbone", "assistant"],
+        "What is compared": [
+            "output_dir",
+            "breakdown",
+            "methods",
+            "rivals",
+            "seeds",
+            "num_examples",
+            "backbone",
+            "assistant",
+        ],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
-        "Decoding": ["num_chains", "max_new_tokens", "do_sample", "temperature", "constrain_labels", "batch_size"],
+        "Decoding": [
+            "num_chains",
+            "min_confidence",
+            "max_new_tokens",
+            "do_sample",
+            "temperature",
+            "constrain_labels",
+            "batch_size",
+        ],
         "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],
     }
 
@@ -50,12 +79,26 @@ def check_eval(arguments: Namespace) -> None:
 
 
 def _run_eval(arguments: Namespace) -> None:
+    if arguments.breakdown:
+        return _run_breakdown(arguments)
     summary = evaluate(arguments)
     if process_state().is_main_process:
         print(run_text(Run(ResultFolder(arguments.output_dir), summary, summary["settings"]["task"])))
         if can_export(summary):
             print(f"\nTo do without the assistant: {_export_command(arguments)}")
         print(f"\nFor plots, and the chains side by side: softcot report {shlex.quote(arguments.output_dir)}")
+
+
+def _run_breakdown(arguments: Namespace) -> None:
+    if not arguments.model or arguments.rivals:
+        raise ValueError("--breakdown takes one trained MODEL, and no --rivals.")
+    options, folder = build(EvalOptions, arguments), Path(arguments.output_dir).expanduser()
+    check_eval(arguments)
+    process_state()  # under a launcher, this joins the other processes
+    settings = {"embeddings_only": options.engine == "vllm", **prompting(arguments)}
+    model = build(Loading, arguments).saved(arguments.model, **settings)
+    if table := run_breakdown(model, build(DataSource, arguments), folder, options, arguments.scorer):
+        print(f"{table}\n\nWrote {listed(BREAKDOWN_NAMES)} in {folder}.")
 
 
 def evaluate(arguments: Namespace) -> dict[str, Any]:

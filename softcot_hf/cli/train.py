@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import set_seed
+from transformers.hf_argparser import string_to_bool
 
 from ..data.rows import Row
 from ..data.source import DataSource
@@ -28,7 +29,7 @@ _SETTINGS = dict.fromkeys(name for method in METHODS.values() for name, own in m
 _GROUPS = {
     "Required": ["backbone", "assistant", "data", "output_dir"],
     "Data": [*DATA_FLAGS[1:], "rationale_column"],
-    "What is trained": ["method", "recipe", "num_thoughts", *PROMPTING[:-1]],
+    "What is trained": ["method", "recipe", "num_thoughts", "tune_frame", *PROMPTING[:-1], "verifier"],
     "Steps": [
         *("num_train_epochs", "max_steps", "train_minutes", "learning_rate", "per_device_train_batch_size"),
         *("gradient_accumulation_steps", "seed"),
@@ -49,8 +50,11 @@ _REWORDED = {
     "backbone": ("The frozen model that writes the replies: a Hub id or a folder.", "MODEL"),
     "assistant": ("The frozen model that reads the question. Only softcot and softcot++ need one.", "MODEL"),
     "output_dir": ("The folder for the model. After a kill, the same command goes on from there.", "DIR"),
-    "max_steps": ("Train for this many steps, in place of --num-train-epochs. Default: no limit.", None),
-    "per_device_train_batch_size": ("Rows in a batch, for each process.", None),
+    "max_steps": (
+        "Train for this many steps, or rounds of grpo, in place of --num-train-epochs. Default: no limit.",
+        None,
+    ),
+    "per_device_train_batch_size": ("Rows in a batch, for each process. With grpo, chains in a pass.", None),
     "gradient_accumulation_steps": ("Batches in a step.", None),
     "seed": ("The seed for the order of the rows, and for sampling.", None),
     "push_to_hub": ("Push the model's files to the Hub, once it has passed validation.", None),
@@ -62,9 +66,7 @@ _REWORDED = {
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--method", choices=list(METHODS), default="softcot", help="What is trained.")
-    parser.add_argument(
-        "--recipe", choices=list(RECIPES), help="What it learns from. grpo is unmeasured. Default: from the data."
-    )
+    parser.add_argument("--recipe", choices=list(RECIPES), help="What it learns from. Default: from the data.")
     parser.add_argument("--validation-data", help="Rows to validate on. Default: some of --data are held out.")
     parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, at most 200.")
     parser.add_options(Loading, DataSource, TrainingOptions, ProjectorTrainingArguments)
@@ -118,6 +120,7 @@ def train(arguments: Namespace) -> ProjectorTrainer:
 def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> None:
     settings = list(by_method.values())
     defaults = {method: setting.default for method, setting in by_method.items() if setting.default is not None}
+    defaults = defaults or dict.fromkeys(by_method)
     by_recipe = [
         f"; {recipe.model_settings[name]!r} with the recipe {recipe.name}"
         for recipe in RECIPES.values()
@@ -126,9 +129,9 @@ def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> No
     scope = f" For {', '.join(by_method)}." if len(by_method) <= len(METHODS) / 2 else ""
     text = " ".join(dict.fromkeys(setting.help for setting in reversed(settings)))
     description = f"{text}{scope} Default: {_defaults(defaults)}{''.join(by_recipe)}."
-    parser.add_argument(
-        f"--{name.replace('_', '-')}", type=settings[0].type, choices=settings[0].choices, help=description
-    )
+    value: dict[str, Any] = {"type": settings[0].type, "choices": settings[0].choices}
+    value = {"type": string_to_bool, "nargs": "?", "const": True} if settings[0].type is bool else value
+    parser.add_argument(f"--{name.replace('_', '-')}", help=description, **value)
 
 
 def _defaults(by_method: dict[str, Any]) -> str:
@@ -156,6 +159,11 @@ def _report(trainer: ProjectorTrainer, facts: dict[str, Any], scorer: str | None
         print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")
     for line in facts.get("validation", ["No held-out question was answered, so it may be worse than zero-shot."]):
         print(textwrap.fill(line, 100, subsequent_indent="  "))
+    if "verifier" in facts:
+        print(textwrap.fill(facts["verifier"], 100, subsequent_indent="  "))
     folder, own = shlex.quote(trainer.args.output_dir), f" --scorer {shlex.quote(scorer)}" if scorer else ""
     print(f"Saved in {folder}. To test it on other questions:")
     print(f"  softcot eval {folder} --data TEST_DATA{own} --output-dir RESULTS")
+    if facts.get("needs_assistant") is False:
+        print("The assistant adds nothing that these questions show. For a model that does without it:")
+        print(f"  softcot export {folder} --data TRAINING_DATA --split train --output-dir SMALLER")

@@ -64,12 +64,18 @@ class Engine:
         """Raise a ValueError, before any work is done, for an option that this engine cannot apply."""
         self._decoder_for(settings).check(settings)
 
-    def add(self, request: Request, stream: bool = True) -> int:
+    def check_states(self) -> None:
+        """Raise a ValueError if this engine cannot give the backbone's states."""
+        for decoder in self.decoders:
+            decoder.check_states()
+
+    def add(self, request: Request, stream: bool = True, first: bool = False) -> int:
         """Queue a request. It starts in a later `step`, as soon as there is room.
 
         Args:
             request: The prompt and its settings.
             stream: Whether tokens are wanted as they come. If False, a chain may come whole in one event.
+            first: Put it ahead of those that are waiting.
 
         Returns:
             The request's id, which its events carry.
@@ -77,9 +83,11 @@ class Engine:
         request.check()
         decoder = self._decoder_for(request.settings)
         decoder.check(request.settings)
+        if request.wants_states:
+            decoder.check_states()
         request_id = next(self._ids)
         chains = [RunningChain(request_id, number, request, stream) for number in range(len(request.seeds))]
-        decoder.waiting.append(chains)
+        decoder.waiting.insert(0 if first else len(decoder.waiting), chains)
         self._open[decoder][request_id], self._unfinished[request_id] = chains, len(chains)
         return request_id
 
@@ -120,6 +128,7 @@ class Engine:
 
         Args:
             requests: The requests. If one fails, those already running finish first, and then its error is raised.
+                Those that the caller appends meanwhile go ahead of the ones that are waiting.
 
         Returns:
             Each request's index and its chains, in the order in which the requests finish.
@@ -135,13 +144,13 @@ class Engine:
             while self.busy:
                 events = self.step()
                 for event in events:
-                    chain = written[event.request_id][event.chain]
-                    chain.token_ids += event.token_ids
-                    chain.truncated = event.truncated
+                    written[event.request_id][event.chain].add(event)
                 failed = {event.request_id: event.error for event in events if event.error}
                 for request_id in dict.fromkeys(event.request_id for event in events if event.finished):
                     if request_id not in self._unfinished and request_id not in failed:
                         yield indices[request_id], [chain for _, chain in sorted(written.pop(request_id).items())]
+                for index in range(len(indices), 0 if failure else len(requests)):
+                    indices[self.add(requests[index], stream=False, first=True)] = index
                 if failed and not failure:
                     failure = next(iter(failed.values()))
                     for group in [group for decoder in self.decoders for group in decoder.waiting]:

@@ -18,10 +18,11 @@ from ..upstream import embed_tokens
 from . import attention
 from .architectures import can_pack, has_full_precision, warn_of_slow_path
 from .attention import KeyValues, Packing, Segment, shared_length
-from .decoder import LocalDecoder, RunningChain, available_bytes, next_tokens
+from .decoder import LocalDecoder, RunningChain, add_states, available_bytes, next_tokens
 from .kernels import inference_copy
 from .prefill import read_prompts
 from .request import Settings
+from .states import recorded_states
 
 _PROMPT_TOKENS_PER_STEP = 1024  # bounds the activations of a step
 _LONG_PREFIX = 64  # tokens, above which a copy for each row costs a CPU more than the extra kernels of sharing one
@@ -80,8 +81,11 @@ class ContinuousDecoder(LocalDecoder):
         if not self.running:
             return
 
-        logits = step.run(self.packed, logits_at)
+        with recorded_states() as states_at:
+            logits = step.run(self.packed, logits_at)
         tokens = next_tokens(logits[sources] if copies else logits, self.running)
+        if any(chain.request.wants_states for chain in self.running):
+            add_states(self.running, states_at([logits_at[source] for source in sources]))
         self.events += [chain.write([token]) for chain, token in zip(self.running, tokens, strict=True)]
         cache.lengths = [length + 1 for length in cache.lengths]
         for prompt, count in zip(step.segments, copies, strict=True):
@@ -90,9 +94,13 @@ class ContinuousDecoder(LocalDecoder):
     def _check_draft(self, cache: "RowCache", draft: list[int]) -> None:
         """Write the one running chain's next tokens, for as long as each is the drafted one."""
         (chain,), fed = self.running, [self.running[0].tokens[-1], *draft]
-        logits = Step(cache=cache, last_tokens=self._embed(fed)).run(self.packed, range(len(fed)))
-        for scores, drafted in zip(logits, [*draft, None], strict=True):
-            self.events.append(chain.write(next_tokens(scores[None], [chain])))
+        with recorded_states() as states_at:
+            logits = Step(cache=cache, last_tokens=self._embed(fed)).run(self.packed, range(len(fed)))
+        for position, (scores, drafted) in enumerate(zip(logits, [*draft, None], strict=True)):
+            chosen = next_tokens(scores[None], [chain])
+            if chain.request.wants_states:
+                add_states([chain], states_at([position]))
+            self.events.append(chain.write(chosen))
             cache.lengths[0] += 1
             if chain.stopped or chain.tokens[-1] != drafted:
                 break
@@ -120,7 +128,9 @@ class ContinuousDecoder(LocalDecoder):
             ids = []
         if (slot_id := requests[0].settings.slot_id) in ids:  # slots have the same id, but different thoughts
             ids = ids[: ids.index(slot_id)]
+        # The first prompt's own embeddings, which a tuned frame sets apart from those of its ids.
         embeds = self._embed(ids)
+        embeds = requests[0].checked_embeds(self.model)[: len(ids)].to(embeds) if ids else embeds
         prefix = read_prompts(self.packed, [embeds], [ids])[0][0] if ids else {}
         apart = len(ids) > _LONG_PREFIX and not attention.rows_run_together(embeds.device)
         return RowCache(embeds, prefix, apart)

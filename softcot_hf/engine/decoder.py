@@ -25,6 +25,7 @@ from transformers import (
 )
 
 from .request import Event, Request, Settings
+from .states import watched_layers
 
 _LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other options have done to its score
 
@@ -39,6 +40,9 @@ class RunningChain:
     stream: bool  # whether its tokens are wanted before it ends
     tokens: list[int] = field(default_factory=list)
     stopped: bool = False  # finished, failed or aborted
+    state_sum: Tensor | None = None  # over the positions that chose its tokens
+    last_state: Tensor | None = None
+    log_probs: dict[int, float] = field(default_factory=dict)  # by position
     _draws: list[float] = field(default_factory=list)
 
     def draw(self) -> float:
@@ -56,7 +60,12 @@ class RunningChain:
         self.tokens += tokens
         ended = ended or (bool(tokens) and tokens[-1] in self.request.settings.end_ids)
         self.stopped = ended or len(self.tokens) >= self.request.max_new_tokens
-        return Event(self.request_id, self.number, tokens, self.stopped, self.stopped and not ended)
+        event = Event(self.request_id, self.number, tokens, self.stopped, self.stopped and not ended)
+        if self.stopped and self.state_sum is not None and self.last_state is not None:
+            event.states = torch.cat([self.state_sum / len(self.tokens), self.last_state]).cpu()
+        if self.stopped and self.log_probs:
+            event.log_probs = [self.log_probs[position] for position in range(len(self.tokens))]
+        return event
 
     def fail(self, error: Exception) -> Event:
         self.stopped = True
@@ -72,6 +81,9 @@ class Decoder(ABC):
 
     def check(self, settings: Settings) -> None:  # noqa: B027
         """Raise a ValueError for settings that this decoder cannot apply."""
+
+    def check_states(self) -> None:  # noqa: B027
+        """Raise a ValueError if this decoder cannot give the backbone's states."""
 
     def accepts(self, settings: Settings) -> bool:
         """Whether this decoder takes a request with these settings. If not, the engine asks its next decoder."""
@@ -105,6 +117,10 @@ class LocalDecoder(Decoder):
     @abstractmethod
     def drop_batch(self) -> None:
         """Drop what has been computed for the running chains."""
+
+    def check_states(self) -> None:
+        if not watched_layers(self.model):
+            raise ValueError(f"The verifier cannot find the layers of the {self.model.config.model_type} model.")
 
     def step(self) -> list[Event]:
         while self.waiting and all(chain.stopped for chain in self.waiting[0]):
@@ -162,6 +178,15 @@ class LocalDecoder(Decoder):
         self.drop_batch()
         self.waiting.extendleft([chain] for chain in reversed(self.running) if not chain.stopped)
         self.running = []
+
+
+def add_states(chains: Sequence[RunningChain], states: Tensor) -> None:
+    """Give each chain the state, `[chains, width]`, from which its next token was chosen."""
+    zeros = torch.zeros_like(states[0])
+    sums = torch.stack([zeros if chain.state_sum is None else chain.state_sum for chain in chains]).add_(states)
+    for chain, state_sum, state in zip(chains, sums, states, strict=True):
+        if chain.request.wants_states:
+            chain.state_sum, chain.last_state = state_sum, state
 
 
 def available_bytes() -> int:
@@ -230,7 +255,11 @@ def _choose(logits: Tensor, chains: Sequence[RunningChain], settings: Settings) 
         logits = EpsilonLogitsWarper(config.epsilon_cutoff)(None, logits)
     if 0 < (config.eta_cutoff or 0) < 1:
         logits = EtaLogitsWarper(config.eta_cutoff, device=logits.device)(None, logits)
-    cumulative = logits.softmax(-1).cumsum(-1)
+    probabilities = logits.softmax(-1)
+    cumulative = probabilities.cumsum(-1)
     draws = torch.tensor([[chain.draw()] for chain in chains], device=logits.device)
     chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
+    if any(chain.request.wants_log_probs for chain in chains):
+        for chain, log_prob in zip(chains, probabilities.gather(1, chosen)[:, 0].log().tolist(), strict=True):
+            chain.log_probs[len(chain.tokens)] = log_prob
     return (chosen if candidates is None else candidates.gather(1, chosen))[:, 0].tolist()

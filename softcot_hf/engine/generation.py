@@ -29,6 +29,7 @@ from ..upstream import generating_view, reads_padding
 from .architectures import rope_depends_on_length
 from .decoder import LocalDecoder, RunningChain, apply_rules, available_bytes, next_tokens
 from .request import FILTERS, Event, Request, Settings
+from .states import read_chain
 
 Report = Callable[[list[Event]], None]
 
@@ -166,6 +167,7 @@ class StockDecoder(LocalDecoder):
     """Runs one call of `generate` at a time. A request that comes later waits for the next call."""
 
     steps: Generator[list[Event], None, None] | None = None
+    prompts: dict[tuple[int, int], tuple[RunningChain, Tensor]]  # the running chains and their embeddings
 
     def check(self, settings: Settings) -> None:
         refuse_unsupported(settings.config, settings.extras)
@@ -177,7 +179,7 @@ class StockDecoder(LocalDecoder):
     def drop_batch(self) -> None:
         if self.steps:
             self.steps.close()
-        self.steps = None
+        self.steps, self.prompts = None, {}
 
     def advance(self) -> None:
         if not self.steps:
@@ -185,15 +187,26 @@ class StockDecoder(LocalDecoder):
                 return
             whole = _needs_own_search(self.running[0].request.settings)
             write = partial(_write_whole if whole else _write_by_token, self.model, list(self.running), embeds)
+            self.prompts = {
+                (chain.request_id, chain.number): (chain, own) for chain, own in zip(self.running, embeds, strict=True)
+            }
             if not any(chain.stream for chain in self.running):
-                write(self.events.extend)
+                write(self._report)
                 self.running = []
                 return
             self.steps = _in_steps(write)
-        self.events += next(self.steps, [])
+        self._report(next(self.steps, []))
         if all(chain.stopped for chain in self.running):
             self.drop_batch()
             self.running = []
+
+    def _report(self, events: list[Event]) -> None:
+        """`generate` keeps no states, so a chain that wants them is read again as it finishes."""
+        self.events += events
+        for event in events:
+            chain, prompt = self.prompts[event.request_id, event.chain]
+            if event.finished and chain.request.wants_states:
+                event.states = read_chain(self.model, prompt, chain.tokens)
 
     def _fill_batch(self) -> list[Tensor]:
         """Start the waiting chains that can share a call, in order, and return their prompts' embeddings."""

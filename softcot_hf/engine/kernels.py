@@ -19,6 +19,7 @@ from ..upstream import has_hooks, module_copy, onednn_linear
 from .architectures import sliding_windows
 from .attention import Packing, use_packed_attention
 from .int8 import shared_product
+from .states import watch_layers
 
 _BLOCK = 64  # output features
 _FEW_ROWS = 96  # more rows than this go to MKL's default product
@@ -29,7 +30,7 @@ Kernel = Callable[[nn.Linear, Tensor], Tensor]
 
 def inference_copy(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model with packed attention and the fastest layers. The copy has no backward pass."""
-    return module_copy(model, use_packed_attention, use_fast_linears, use_lean_layers)
+    return module_copy(model, use_packed_attention, use_fast_linears, use_lean_layers, watch_layers)
 
 
 def blocked(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def packed_loss(
         input_ids: `[batch, length]`.
         mask: `[batch, length]`, 0 for padding.
         labels: `[batch, length]`, not shifted.
-        slot_id: The slots' id, or None if the backbone's own weights are trained and all of it needs gradients. The
+        slot_id: The slots' id, or None if the backbone or a frame is trained, and all of a row needs gradients. The
             gradient for `embeds` in the rows' common start is then summed in the first row.
         num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
         row_weights: `[batch]`, a factor for each row's share of the loss.

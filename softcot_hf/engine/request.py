@@ -146,6 +146,8 @@ class Request:
         max_new_tokens: The most tokens that a chain may have, its end token included.
         settings: How tokens are chosen.
         choices: The only replies allowed. Default: any reply.
+        wants_states: Whether each finished chain comes with the backbone's states, for the verifier.
+        wants_log_probs: Whether it comes with its tokens' log-probabilities, where the engine knows them.
     """
 
     ids: list[int]
@@ -154,6 +156,8 @@ class Request:
     max_new_tokens: int
     settings: Settings
     choices: Choices | None = None
+    wants_states: bool = False
+    wants_log_probs: bool = False
 
     def check(self) -> None:
         """Raise a ValueError if no engine could decode this."""
@@ -189,6 +193,8 @@ class Event:
     finished: bool = False
     truncated: bool = False  # it ran out of tokens before it ended
     error: Exception | None = None
+    states: Tensor | None = None  # this and `log_probs` are those of the whole chain, in its last event
+    log_probs: list[float] | None = None
 
 
 @dataclass
@@ -197,3 +203,9 @@ class Written:
 
     token_ids: list[int]  # the new tokens, with the end token if there was one
     truncated: bool  # it ran out of tokens before it ended
+    states: Tensor | None = None  # as `engine.states` describes
+    log_probs: list[float] | None = None  # in the distribution that each token was sampled from
+
+    def add(self, event: Event) -> None:
+        self.token_ids += event.token_ids
+        self.truncated, self.states, self.log_probs = event.truncated, event.states, event.log_probs

@@ -16,7 +16,8 @@ from ..data.rows import Row
 from ..prompting.reader import PromptTooLongError
 from ..results import ResultFolder, Sample
 from ..scoring import Scorer
-from .solver import Chain, Prompt, Solver
+from .solver import Prompt, Solver
+from .voting import Solution
 
 # One process may finish its share hours before another.
 LONG_WAIT = timedelta(days=7)
@@ -117,22 +118,31 @@ def _solve(
             jobs.append(solver.job(prompter.prompt(row, seed), (seed, row["id"])))
             asked.append(row)
         except PromptTooLongError:
-            yield _sample(row, [], scorer_for(row)) | {"prompt_tokens": 0, "seconds": 0, "too_long": True}
-    for index, chains in solver.write(jobs):
+            yield _sample(row, Solution(None, []), scorer_for(row)) | {
+                "prompt_tokens": 0,
+                "seconds": 0,
+                "too_long": True,
+            }
+    for index, solution in solver.run(jobs, list(map(scorer_for, asked))):
         # Chains are written together, so each answer is charged the time since the one before it.
         costs = {"prompt_tokens": len(jobs[index].ids), "seconds": round(time.perf_counter() - clock, 4)}
-        yield _sample(asked[index], chains, scorer_for(asked[index])) | costs
+        yield _sample(asked[index], solution, scorer_for(asked[index])) | costs
         clock = time.perf_counter()
 
 
-def _sample(row: Row, chains: list[Chain], scorer: Scorer) -> Sample:
-    written = [{"text": chain.text, "tokens": len(chain.token_ids), "truncated": chain.truncated} for chain in chains]
+def _sample(row: Row, solution: Solution, scorer: Scorer) -> Sample:
+    written = [
+        {"text": chain.text, "tokens": len(chain.token_ids), "truncated": chain.truncated}
+        | ({} if chain.confidence is None else {"confidence": chain.confidence, "weight": chain.weight})
+        for chain in solution.chains
+    ]
     sample = {
         "id": row["id"],
         "question": row["question"],
         **({"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}),
         "gold": row["answer"],
         "kind": row["kind"],
+        **({} if solution.confidence is None else {"confidence": solution.confidence}),
         "chains": written,
     }
     return _marked(sample, row, scorer)
@@ -142,7 +152,8 @@ def _marked(sample: Sample, row: Row, scorer: Scorer) -> Sample:
     """Return the sample with a new answer and score for each chain, and for their vote."""
     chains = sample["chains"]
     marks = scorer.mark([chain["text"] for chain in chains], row) if chains else []
-    winner = marks[scorer.vote([mark.answer for mark in marks]) or 0] if marks else None
+    weights = [chain.get("weight", 1) for chain in chains]
+    winner = marks[scorer.vote([mark.answer for mark in marks], weights) or 0] if marks else None
     score = winner.score if winner else 0.0
     return {
         **{name: value for name, value in sample.items() if name != "metric"},

@@ -1,10 +1,11 @@
 """The solver, which has an engine write chains for each prompt, extracts their answers, and takes a vote."""
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import cycle, islice
 from operator import call
 from typing import Any, Protocol, Self
 
@@ -20,40 +21,13 @@ from ..prompting.template import decode, encode
 from ..scoring import Scorer, after_thinking
 from ..upstream import embed_tokens
 from . import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Engine, Request, Settings, Written, open_engine
+from .request import portable_defaults
+from .voting import Chain, Solution, Verifier, decide, round_ends
 
 Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
+Confidence = Callable[[str], float | None]  # the chance that a reply to one question is right
 
 _CHOICES_KEPT = 32
-
-
-@dataclass(frozen=True)
-class Chain:
-    """One reply to a question.
-
-    Args:
-        text: The reply, with any thinking.
-        token_ids: The new tokens, with the end token if there was one.
-        answer: What the reply gives as its answer, or None.
-        truncated: Whether it ran out of tokens, or never finished thinking.
-    """
-
-    text: str
-    token_ids: list[int]
-    answer: str | None
-    truncated: bool
-
-
-@dataclass(frozen=True)
-class Solution:
-    """What `solve` gives for one question.
-
-    Args:
-        answer: The winner of the chains' vote, or None if no chain gave an answer.
-        chains: The replies.
-    """
-
-    answer: str | None
-    chains: list[Chain]
 
 
 @dataclass
@@ -64,6 +38,8 @@ class Prompt:
     thoughts: Thoughts | None = None  # these fill the slots
     opened_thinking: str = ""  # the end of the prompt, if it leaves a thinking block open
     system_turns: Turns = ()  # these may turn thinking on or off
+    framed: bool = True  # whether it gets the offsets of a tuned frame, if it has thoughts
+    confidence: Confidence | None = None  # from a method that can tell by itself
 
     @classmethod
     def build(cls, tokenizer: PreTrainedTokenizerBase, question: str, turns: Turns, num_thoughts: int | None) -> Self:
@@ -79,6 +55,7 @@ class Job:
     ids: list[int]
     requests: list[Request]
     opened_thinking: str
+    confidence: Confidence | None = None
 
 
 class Model(Protocol):
@@ -95,7 +72,13 @@ class Model(Protocol):
     @property
     def slot_id(self) -> int: ...
 
-    def embed(self, input_ids: Tensor, thoughts: Tensor | None) -> Tensor: ...
+    @property
+    def verifier(self) -> Verifier | None: ...
+
+    @property
+    def judges_replies(self) -> bool: ...
+
+    def embed(self, input_ids: Tensor, thoughts: Tensor | None, *, framed: bool = True) -> Tensor: ...
 
     def require_whole_backbone(self) -> None: ...
 
@@ -106,7 +89,9 @@ class Solver:
     """Decoding settings and an engine, which stay the same over many prompts.
 
     With `bare`, the backbone itself writes, even if the model has a tuned copy of it. With `labels`, every reply is
-    one of them. `engine` is a name, or an open engine to share. The other arguments are those of `solve`.
+    one of them. `engine` is a name, or an open engine to share. With `for_training`, only the given options shape
+    the sampling, and chains keep their log-probabilities and states where the engine has them. The other arguments are
+    those of `solve`.
     """
 
     def __init__(
@@ -119,8 +104,14 @@ class Solver:
         *,
         bare: bool = False,
         labels: Sequence[str] | None = None,
+        min_confidence: float | None = None,
+        use_verifier: bool = True,
+        for_training: bool = False,
         **generation: Any,
     ) -> None:
+        self.min_confidence, self.for_training = min_confidence, for_training
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise ValueError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
         self.model, self.num_chains, self.batch_size, self.labels = model, num_chains, batch_size, labels
         self.max_new_tokens = generation.pop("max_new_tokens", None)
         self.max_length = generation.pop("max_length", None)
@@ -135,7 +126,11 @@ class Solver:
         if generation.get("do_sample") is None:
             generation["do_sample"] = getattr(generation.get("generation_config"), "do_sample", None) or num_chains > 1
         self.language_model = model.backbone if bare else model.language_model
-        settings = Settings(model.generation_config, model.slot_id, **generation)
+        given_temperature = getattr(generation.get("generation_config"), "temperature", None)
+        if generation["do_sample"] and model.config.sampling_temperature and given_temperature is None:
+            generation.setdefault("temperature", model.config.sampling_temperature)
+        defaults = portable_defaults(model.generation_config) if for_training else model.generation_config
+        settings = Settings(defaults, model.slot_id, **generation)
         if settings.config.stop_strings:
             settings.extras.setdefault("tokenizer", model.tokenizer)
 
@@ -148,6 +143,17 @@ class Solver:
             engine = open_engine(self.language_model, batch_size, engine, base_url, model.config.backbone_name_or_path)
         engine.check(settings)
         self.engine, self.settings = engine, settings
+        self.verifier = self._take_verifier(model.verifier if use_verifier and not (bare or for_training) else None)
+        if min_confidence is not None and not self.verifier and (bare or not model.judges_replies):
+            raise ValueError(
+                "min_confidence needs a verifier or probes, and none is in use. `softcot train` fits a verifier with "
+                "the recipe grpo, and `fit_verifier` fits one for any model."
+            )
+        self.wants_states = bool(self.verifier)
+        if for_training:
+            with suppress(ValueError):
+                engine.check_states()
+                self.wants_states = True
         self._decode_reply = ReplyDecoder(model.tokenizer)
         # A question's requests come one after another, so keeping the last thoughts lets the assistant run once.
         self._compute_thoughts = lru_cache(1)(call)
@@ -167,41 +173,69 @@ class Solver:
         chains = range(self.num_chains if self.settings.do_sample else sets)
         seeds = [int.from_bytes(hashlib.sha256(repr((seed, chain)).encode()).digest()[:7]) for chain in chains]
         choices = self._label_choices(prompt.system_turns) if self.labels else None
+        shared = room, self.settings, choices, self.wants_states, self.for_training
         requests = [
-            Request(ids, partial(self._embeds, prompt, index), seeds[index::sets], room, self.settings, choices)
-            for index in range(sets)
+            Request(ids, partial(self._embeds, prompt, index), seeds[index::sets], *shared) for index in range(sets)
         ]
-        return Job(ids, requests, prompt.opened_thinking)
-
-    def write(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Chain]]]:
-        """Yield each job's index and chains, in the order in which they finish. The chains have no `answer` yet."""
-        self._compute_thoughts.cache_clear()
-        places = [(index, part) for index, job in enumerate(jobs) for part in range(len(job.requests))]
-        found: dict[int, dict[int, Written]] = defaultdict(dict)  # job -> chain -> its tokens
-        for place, written in self.engine.decode([jobs[index].requests[part] for index, part in places]):
-            index, part = places[place]
-            job = jobs[index]
-            found[index] |= {part + number * len(job.requests): chain for number, chain in enumerate(written)}
-            if len(found[index]) == sum(len(request.seeds) for request in job.requests):
-                chains = [self._chain(chain, job) for _, chain in sorted(found.pop(index).items())]
-                yield index, [chains[number % len(chains)] for number in range(self.num_chains)]
+        return Job(ids, requests, prompt.opened_thinking, prompt.confidence)
 
     def run(self, jobs: Sequence[Job], scorers: Sequence[Scorer]) -> Iterator[tuple[int, Solution]]:
         """Yield each job's index and solution as it finishes. The job's scorer extracts the answers and votes."""
-        for index, written in self.write(jobs):
-            chains = [replace(chain, answer=scorers[index].extract(chain.text)) for chain in written]
-            winner = scorers[index].vote([chain.answer for chain in chains])
-            yield index, Solution(None if winner is None else chains[winner].answer, chains)
+        polls = [Poll(self, job, scorer) for job, scorer in zip(jobs, scorers, strict=True)]
+        for index in self.conduct(polls):
+            yield index, polls[index].solution()
+            polls[index].chains.clear()  # the texts of a long run can take gigabytes
+
+    def conduct(self, polls: Sequence["Poll"]) -> Iterator[int]:
+        """Write the polls' chains, and yield each poll's index as it closes."""
+        self._compute_thoughts.cache_clear()
+        requests: list[Request] = []
+        places: list[tuple[int, Sequence[int]]] = []  # each request's poll, and its chains' numbers
+
+        def ask(index: int) -> None:
+            for request, numbers in polls[index].next_round():
+                requests.append(request)
+                places.append((index, numbers))
+
+        for index in range(len(polls)):
+            ask(index)
+        for place, written in self.engine.decode(requests):
+            index, numbers = places[place]
+            polls[index].add(dict(zip(numbers, written, strict=True)))
+            ask(index)
+            if not polls[index].waits:
+                yield index
+
+    def chain(self, written: Written, job: Job, scorer: Scorer) -> Chain:
+        """A finished chain with its answer and, if the model has a means to tell, its confidence."""
+        ids = written.token_ids
+        text = job.opened_thinking + self._decode_reply(ids[:-1] if ids and ids[-1] in self.settings.end_ids else ids)
+        answer, confidence, weight = scorer.extract(text), None, 1.0
+        if self.verifier and written.states is not None:
+            confidence, weight = self.verifier.judge(written.states)
+        elif job.confidence:
+            confidence = job.confidence(text)
+        if confidence and answer is None:
+            confidence = 0.0
+        return Chain(text, ids, answer, written.truncated or after_thinking(text) is None, confidence, weight)
 
     def _embeds(self, prompt: Prompt, index: int) -> Tensor:
         if not prompt.thoughts:
             return embed_tokens(self.language_model, torch.tensor([prompt.ids]))[0]
-        return self.model.embed(torch.tensor([prompt.ids]), self._compute_thoughts(prompt.thoughts)[index])[0]
+        thoughts = self._compute_thoughts(prompt.thoughts)[index]
+        return self.model.embed(torch.tensor([prompt.ids]), thoughts, framed=prompt.framed)[0]
 
-    def _chain(self, written: Written, job: Job) -> Chain:
-        ids = written.token_ids
-        text = job.opened_thinking + self._decode_reply(ids[:-1] if ids and ids[-1] in self.settings.end_ids else ids)
-        return Chain(text, ids, None, written.truncated or after_thinking(text) is None)
+    def _take_verifier(self, verifier: Verifier | None) -> Verifier | None:
+        """The verifier, if this engine can run it. If not, only what needs no verifier is allowed."""
+        try:
+            if verifier:
+                self.engine.check_states()
+        except ValueError as error:
+            if self.num_chains == 1 and self.min_confidence is None:
+                return None
+            remedy = "For a plain vote, set use_verifier to false (--no-use-verifier), and give no min_confidence."
+            raise ValueError(f"{error} {remedy}") from None
+        return verifier
 
     def _label_choices(self, system_turns: Turns) -> Choices:
         """Return the labels as training writes them, which for a thinking model is after an empty thinking block."""
@@ -214,3 +248,46 @@ class Solver:
                 self._choices.clear()
             self._choices[key] = choices
         return choices
+
+
+class Poll:
+    """One question's chains. They are written all at once or, with `min_confidence`, in rounds until it is reached."""
+
+    def __init__(self, solver: Solver, job: Job, scorer: Scorer) -> None:
+        self.solver, self.job, self.scorer = solver, job, scorer
+        self.written: dict[int, Written] = {}  # by number. Only training keeps the states in them
+        self.chains: dict[int, Chain] = {}
+        self._asked, total = 0, sum(len(request.seeds) for request in job.requests)
+        self._ends = [total] if solver.min_confidence is None else round_ends(total)
+
+    @property
+    def waits(self) -> bool:
+        """Whether any chain that was asked for has yet to be added."""
+        return len(self.chains) < self._asked
+
+    def next_round(self) -> list[tuple[Request, Sequence[int]]]:
+        """The requests that are now due, each with its chains' numbers. With none, it is over unless it `waits`."""
+        if self.waits or not self._ends or (self._asked and self._is_sure()):
+            return []
+        first, self._asked, sets = self._asked, self._ends.pop(0), len(self.job.requests)
+        numbers = ([n for n in range(first, self._asked) if n % sets == part] for part in range(sets))
+        return [
+            (replace(request, seeds=[request.seeds[n // sets] for n in own]), own)
+            for request, own in zip(self.job.requests, numbers, strict=True)
+            if own
+        ]
+
+    def add(self, written: Mapping[int, Written]) -> None:
+        self.chains |= {number: self.solver.chain(own, self.job, self.scorer) for number, own in written.items()}
+        if self.solver.for_training:
+            self.written |= written
+
+    def solution(self) -> Solution:
+        chains = [chain for _, chain in sorted(self.chains.items())]
+        solution = decide(chains, self.scorer, self.solver.verifier)
+        if self.solver.settings.do_sample or self.solver.min_confidence is not None:
+            return solution
+        return replace(solution, chains=list(islice(cycle(chains), self.solver.num_chains)))  # greedy ones repeat
+
+    def _is_sure(self) -> bool:
+        return (self.solution().confidence or 0) >= (self.solver.min_confidence or 0)

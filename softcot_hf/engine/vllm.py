@@ -69,6 +69,9 @@ class VllmDecoder(Decoder):
                 "the call and of the model's generation_config.json."
             )
 
+    def check_states(self) -> None:
+        raise ValueError("The verifier reads the backbone's states, which a vLLM server does not give.")
+
     def free_memory(self) -> None:
         self.running: list[RunningChain] = []
         self.inbox: SimpleQueue[tuple[RunningChain, dict[str, Any] | Exception] | None] = SimpleQueue()

@@ -1,5 +1,6 @@
 """Trained methods, baselines and controls, behind one interface. Each decides the prompt, and nothing else."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..data.rows import Row
 from ..data.splits import row_key
@@ -18,13 +20,14 @@ from ..engine.solver import Prompt, Thoughts
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import Turns
 from ..prompting.reader import PromptTooLongError, check_length
-from ..prompting.template import chat_text, dated_template, decode, encode
+from ..prompting.template import chat_text, configure_tokenizer, dated_template, decode, encode
 from ..prompting.texts import HINT_INSTRUCTION, with_hint, with_instruction
 from ..registry import METHODS as TRAINED_METHODS
 from ..scoring.marking import Marking
 from ..upstream import embed_tokens
 
 ANY_QUESTION = "YOUR QUESTION"
+NO_INSTRUCTION, NO_FRAME = "no-instruction", "no-frame"
 _MEAN_OVER = 256  # questions
 _KEPT_THOUGHTS_BYTES = 2**30
 
@@ -111,6 +114,22 @@ class FewShot(ZeroShot):
         return [*turns, *_dialogue(row)]
 
 
+class NoInstruction(EvaluatedMethod):
+    """Zero-shot without the model's instruction, which shows what that adds."""
+
+    @cached_property
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
+        tokenizer, config = copy.deepcopy(self.model.tokenizer), copy.copy(self.model.config)
+        config.instruction = ""
+        configure_tokenizer(tokenizer, config, 0)
+        return tokenizer
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        return Prompt.build(
+            self._tokenizer, with_instruction(self.marking.instruction(row), row["question"]), _turns(row), 0
+        )
+
+
 class CoTUnk(EvaluatedMethod):
     """The slots hold a token with no meaning: the unknown token, or else a reserved one, or else the end token."""
 
@@ -186,6 +205,17 @@ class Trained(EvaluatedMethod):
         return prompt
 
 
+class NoFrame(Trained):
+    """The trained thoughts without the frame's offsets, which shows what each of the two adds."""
+
+    def check(self) -> None:
+        if not self.model.config.tune_frame:
+            raise ValueError(f"{NO_FRAME} goes with a model that has a tuned frame, and this one has none.")
+
+    def prompt(self, row: Row, seed: int) -> Prompt:
+        return replace(super().prompt(row, seed), framed=False)
+
+
 class Control(Trained):
     """The trained prompt, with other thoughts than the question's own."""
 
@@ -251,6 +281,12 @@ def _compute_once(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], com
     return thoughts
 
 
-_BASELINES = {"zero-shot": ZeroShot, "few-shot": FewShot, "cot-unk": CoTUnk, "assist-cot": AssistCoT}
-_CONTROLS = {"shuffled": Shuffled, "mean": Mean}
+_BASELINES = {
+    "zero-shot": ZeroShot,
+    NO_INSTRUCTION: NoInstruction,
+    "few-shot": FewShot,
+    "cot-unk": CoTUnk,
+    "assist-cot": AssistCoT,
+}
+_CONTROLS = {"shuffled": Shuffled, "mean": Mean, NO_FRAME: NoFrame}
 ALL_METHODS: dict[str, type[EvaluatedMethod]] = {**_BASELINES, **dict.fromkeys(TRAINED_METHODS, Trained), **_CONTROLS}

@@ -72,8 +72,8 @@ def evaluate_model(
         progress: Show the first row, and a progress bar for each method.
         on_answer: Called after each answer, with the number that its method has left.
         **decoding: As for `solve`: `num_chains`, `num_thoughts`, `max_new_tokens`, `do_sample`, `temperature`,
-            `top_p`, `top_k`, `repetition_penalty`, `penalize_prompt`, `constrain_labels`, `batch_size`, `engine` and
-            `base_url`.
+            `top_p`, `top_k`, `repetition_penalty`, `penalize_prompt`, `constrain_labels`, `min_confidence`,
+            `use_verifier`, `batch_size`, `engine` and `base_url`.
 
     Returns:
         What is written to `summary.json`.
@@ -103,12 +103,8 @@ def evaluate_model(
         evaluated[name].check()
     labels = (marking.labels or []) if options.constrain_labels else None
     # The trained methods come last. In reverse, one that the engine cannot run fails before any connects to a server.
-    solvers = {
-        name: Solver(method.model, bare=not method.needs_projector, labels=labels, **options.for_solver())
-        for name, method in reversed(evaluated.items())
-    }
-    any_solver = next(iter(solvers.values()))
-    settings = result_settings(source.name, split, options.seeds, model, num_thoughts, evaluated, any_solver)
+    solvers = {name: _solver(method, model, labels, options) for name, method in reversed(evaluated.items())}
+    settings = result_settings(source.name, split, options.seeds, model, num_thoughts, evaluated, solvers)
 
     trained_on = set(map(row_key, training_rows)).union(*(own.training_questions for own in (model, *rivals)))
     if leaked := sum(row_key(row) in trained_on for row in rows):
@@ -157,6 +153,19 @@ def mark_results_again(
     with sole_run(folder.path):
         _renew_marks(folder, marking, rows)
         write_json(folder.path / SUMMARY_NAME, summarise(folder))
+
+
+def _solver(
+    method: EvaluatedMethod, model: SoftCoTForCausalLM, labels: list[str] | None, options: EvalOptions
+) -> Solver:
+    """A baseline or a rival that has no means to be sure draws all its chains."""
+    own, decoding = method.model, options.for_solver()
+    if not method.needs_projector or not (own is model or own.verifier or own.judges_replies):
+        decoding.pop("min_confidence", None)
+    if own is not model and (options.num_chains > 1 if options.do_sample is None else options.do_sample):
+        usual = model.config.sampling_temperature or model.generation_config.temperature or 1.0
+        decoding.setdefault("temperature", usual)  # a rival samples as the others do
+    return Solver(own, bare=not method.needs_projector, labels=labels, **decoding)
 
 
 def _renew_marks(folder: ResultFolder, marking: Marking, rows: list[Row]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from ..checkpoints.model_folder import weights_fingerprint
 from ..data.rows import Row
 from ..data.source import rows_fingerprint
 from ..data.splits import sample_rows
@@ -28,7 +29,9 @@ class DecodingOptions:
     do_sample: bool | None = option(
         None, "Sample. Default: one chain is greedy, and several are sampled.", nargs="?", const=True
     )
-    temperature: float | None = option(None, "Sampling temperature. Default: the generation config's.")
+    temperature: float | None = option(
+        None, "Sampling temperature. Default: that of training by grpo, or the generation config's."
+    )
     top_p: float | None = option(None, "Nucleus sampling. 1 turns it off. Default: the generation config's.")
     top_k: int | None = option(None, "Top-k sampling. 0 turns it off. Default: the generation config's.")
     repetition_penalty: float | None = option(None, "1 turns it off. Default: the generation config's.")
@@ -38,6 +41,8 @@ class DecodingOptions:
     _: KW_ONLY
     penalize_prompt: bool = option(True, "Whether the repetition penalty also falls on the prompt's tokens.")
     constrain_labels: bool = option(False, "Allow no reply but one of the labels.")
+    min_confidence: float | None = option(None, "Draw chains, up to --num-chains, only until the answer is this sure.")
+    use_verifier: bool = option(True, "Whether the model's verifier, if it has one, weights the vote.")
 
     def __post_init__(self) -> None:
         require_positive(self, "num_chains", "max_new_tokens", "batch_size")
@@ -90,13 +95,14 @@ def result_settings(
     model: SoftCoTForCausalLM,
     num_thoughts: int,
     methods: Mapping[str, EvaluatedMethod],
-    solver: Solver,
+    solvers: Mapping[str, Solver],
 ) -> dict[str, Any]:
     """Everything that decides an evaluation's results. A setting that none of the methods depends on is None.
 
     The batch size and the engine are left out, because they change only the rounding.
     """
-    first, decoding = next(iter(methods.values())), solver.settings
+    first, solver = next(iter(methods.values())), next(iter(solvers.values()))
+    decoding, verifiers = solver.settings, {name: own.verifier for name, own in solvers.items() if own.verifier}
     own_methods = [method for method in methods.values() if method.model is model]
     is_trained = any(method.needs_projector for method in own_methods)
     has_assistant = is_trained or any(method.needs_assistant for method in own_methods)
@@ -126,6 +132,8 @@ def result_settings(
         "repetition_penalty": decoding.repetition_penalty,
         "penalize_prompt": decoding.penalize_prompt,
         "constrain_labels": bool(solver.labels),
+        "min_confidence": max((own.min_confidence or 0 for own in solvers.values()), default=0) or None,
+        "verifiers": {name: weights_fingerprint(vars(own)) for name, own in verifiers.items()} or None,
         "method": model.config.method if is_trained else None,
         "projector": model.weights_fingerprint() if is_trained else None,
         "thought_position": model.config.thought_position if is_trained else None,

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
+_BINS = 10
 ALPHA = 0.05
 CANNOT_TELL = "cannot tell"  # the verdict where no reply is right and all have one score, as in 0% against 0%
 
@@ -75,6 +76,14 @@ def compare(
         "verdict": ("better" if mean > 0 else "worse") if detected else undetected,
         "hidden_by_seeds": by_questions < level and not detected,
     }
+
+
+def calibration_error(confidences: Sequence[float], scores: Sequence[float]) -> float:
+    """The expected calibration error: how far the mean confidence is from the mean score, within each tenth of it."""
+    gaps = [0.0] * _BINS
+    for confidence, score in zip(confidences, scores, strict=True):
+        gaps[min(int(_BINS * confidence), _BINS - 1)] += confidence - score
+    return sum(map(abs, gaps)) / len(scores)
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:

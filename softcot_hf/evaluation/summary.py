@@ -9,7 +9,7 @@ from ..data.splits import row_key
 from ..results import FORMAT_VERSION, ResultFolder, Sample
 from ..scoring import make_scorer
 from .baselines import ALL_METHODS
-from .statistics import compare
+from .statistics import calibration_error, compare
 from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, verdict
 
 # For each different question and each seed, the samples of its rows. A repeated question has several rows.
@@ -97,7 +97,9 @@ def _without_text(sample: Sample) -> Sample:
     """The part of a sample that the figures need. The texts of a long run can take gigabytes."""
     chains = sample["chains"]
     return {
-        **{name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer", "score", "metric")},
+        **{
+            name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer", "score", "metric", "confidence")
+        },
         **{name: sample.get(name, 0) for name in ("too_long", "prompt_tokens", "seconds")},
         **{name: sum(chain.get(name, 0) for chain in chains) for name in ("truncated", "tokens")},
         "unparsed": sum(chain.get("answer") is None for chain in chains),
@@ -154,6 +156,8 @@ def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any
         "prompt_tokens": total["prompt_tokens"] / written,
         "seconds": round(total["seconds"] / len(accuracies), 4),
     }
+    if sure := [(sample["confidence"], sample["score"]) for sample in samples if sample["confidence"] is not None]:
+        figures["calibration_error"] = calibration_error(*zip(*sure, strict=True))
     if samples[0]["metric"]:
         figures["exact_match"] = fmean([fmean([sample["score"] == 1 for sample in rows]) for rows in cells])
     if (kind := samples[0]["kind"]) and not settings["scorer"]:

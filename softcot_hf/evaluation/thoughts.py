@@ -22,6 +22,7 @@ from .baselines import Mean
 from .settings import EvalOptions
 
 _CHUNK = 8192  # rows of the embedding table at a time
+_FRAME_SETTINGS = ("tune_frame", "instruction", "system_prompt", "chat_template_kwargs", "prompt_date")
 _EXPORTED_FROM = "exported_from"  # the key in `config.training` that marks an export
 
 
@@ -151,6 +152,7 @@ def _as_tuned_prompt(model: SoftCoTForCausalLM, thoughts: torch.Tensor) -> SoftC
         model.backbone,
         num_thoughts=len(thoughts),
         method=PromptTuning.name,
+        **{name: getattr(model.config, name) for name in _FRAME_SETTINGS},
         backbone_kwargs={"tokenizer": model.tokenizer},
     )
     dropped = {"method", *model.method.settings} - {"layout", *PromptTuning.settings}
@@ -160,5 +162,7 @@ def _as_tuned_prompt(model: SoftCoTForCausalLM, thoughts: torch.Tensor) -> SoftC
     exported.training_questions = set(model.training_questions)
     # A power of two, so that dividing and multiplying loses no bit.
     gain = 2.0 ** round(float(exported.state_dict()["prompt.gain"].log2()))
-    exported.load_state_dict({"prompt.gain": torch.tensor(gain), "prompt.weight": thoughts / gain})
+    frame = {name: weight for name, weight in model.state_dict().items() if name.startswith("frame.")}
+    exported.load_state_dict({"prompt.gain": torch.tensor(gain), "prompt.weight": thoughts / gain} | frame)
+    exported.verifier = model.verifier
     return exported

@@ -133,6 +133,8 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
     pairs = {(name, other): found for name, figures in methods.items() for other, found in figures["against"].items()}
     if any(found["verdict"] == CANNOT_TELL for found in pairs.values()):
         yield "Read the replies, then check --kind and --max-new-tokens, or give a --scorer that credits a near miss."
+    if (error := methods.get(own := summary["settings"]["method"], {}).get("calibration_error")) is not None:
+        yield f"The confidence of {own} has an expected calibration error of {error:.3f}."
     if summary["measure"] == "chrF":
         yield (
             "The replies are written text, so each is scored by chrF, from 0 to 100. It measures how closely the "

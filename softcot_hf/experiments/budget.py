@@ -15,7 +15,9 @@ from ..data.splits import sample_rows
 from ..evaluation.evaluate import evaluate_model
 from ..evaluation.verdict import BASELINE, FEW_SHOT
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..prompting.texts import REASONING_INSTRUCTIONS
 from ..registry import METHODS
+from ..training.instructions import TRIAL_ROWS, TRIAL_SHARE
 from ..training.training_rows import tokenize_rows
 from .grid import has_assistant
 
@@ -23,7 +25,7 @@ FEWEST = 32  # questions to test on, and rows to train on, however short the tim
 _ANSWERING_SHARE = 1 / 2  # of the whole, at most
 _LEAST_TRAINING_SHARE = 1 / 10
 _SAMPLING_SHARE = 1 / 3  # of what answering leaves, at most
-_TRIAL_ANSWERS, _TRIAL_ROWS = 16, 4
+_TIMED_ANSWERS, _TIMED_ROWS = 16, 4
 _SPARE_ROWS = 4  # times as many as a method is expected to reach, because a few rows give its pace only roughly
 
 
@@ -59,8 +61,8 @@ class Allowance:
 def time_training(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> tuple[float, float]:
     """Measure `Pace.reading` and `Pace.learning`. The model is left with gradients."""
     fitting = tokenize_rows(model, sample_rows(rows, FEWEST), False)
-    examples = [stages[-1] for stages in fitting.examples[:_TRIAL_ROWS]]
-    prompts = [model.prompt_for(row["question"]) for row in fitting.rows[-_TRIAL_ROWS:]]
+    examples = [stages[-1] for stages in fitting.examples[:_TIMED_ROWS]]
+    prompts = [model.prompt_for(row["question"]) for row in fitting.rows[-_TIMED_ROWS:]]
     batch = DataCollatorForSeq2Seq(model.tokenizer)(examples).to(model.backbone.device)
 
     def read() -> None:
@@ -84,13 +86,18 @@ def time_training(model: SoftCoTForCausalLM, rows: Sequence[Row]) -> tuple[float
 
 def time_answers(model: SoftCoTForCausalLM, source: DataSource, **options: Any) -> dict[str, float]:
     """Measure `Pace.answering` on training questions. `options` are those of `evaluate_model`."""
-    options |= {"split": "train", "sample": _TRIAL_ANSWERS, "train_data": source, "progress": False}
+    options |= {"split": "train", "sample": _TIMED_ANSWERS, "train_data": source, "progress": False}
     with TemporaryDirectory() as folder:
         return seconds_per_answer(evaluate_model(model, source, folder, methods=[BASELINE, FEW_SHOT], **options))
 
 
 def seconds_per_answer(summary: dict[str, Any]) -> dict[str, float]:
     return {name: figures["seconds"] / figures["questions"] for name, figures in summary["methods"].items()}
+
+
+def trial_rows(budget: float, seconds_per_answer: float) -> int:
+    """On how many rows to try each built-in instruction."""
+    return min(TRIAL_ROWS, _fitting_in(TRIAL_SHARE * budget, len(REASONING_INSTRUCTIONS) * seconds_per_answer))
 
 
 def questions_in_time(budget: float, pace: Pace, methods: Sequence[str], available: int) -> int:

@@ -11,15 +11,17 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..checkpoints.card import markdown_text
-from ..checkpoints.model_folder import holds_our_model
+from ..checkpoints.config import read_config
+from ..checkpoints.model_folder import VERIFIER_NAME, holds_our_model
 from ..data.source import DataSource, rows_fingerprint
-from ..data.splits import row_key
+from ..data.splits import row_key, sample_rows
 from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
 from ..engine.samples import process_state
 from ..evaluation.baselines import ANY_QUESTION
@@ -30,10 +32,13 @@ from ..migrations import upgrade_comparison_plan
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..registry import METHODS
 from ..results import ResultFolder, read_json, refuse_other_settings, sole_run
-from ..scoring.marking import function_scorer
+from ..scoring.marking import Marking, function_scorer
+from ..training.arguments import TrainingOptions
+from ..training.instructions import best_instruction
 from ..training.plan import pick_recipe, suits_probes
-from ..training.recipes import RECIPES, recipe_class, recipe_settings
+from ..training.recipes import GRPO, RECIPES, recipe_class, recipe_settings
 from ..training.run_folder import refuse_foreign_work
+from ..training.sampling import Sampler
 from ..training.trainer import DivergedError
 from ..training.training_rows import commonest_kind
 from . import budget, outputs, recommendation
@@ -71,6 +76,10 @@ class CompareOptions:
         None, "Test on a random sample of this many rows. Default: as many as there is time for."
     )
     max_new_tokens: int = option(DEFAULT_MAX_NEW_TOKENS, "The most tokens in a reply.")
+    num_chains: int = option(1, "Chains for each question. Their answers vote.")
+    min_confidence: float | None = option(
+        None, "A model that has a verifier or probes stops drawing chains when this sure."
+    )
     constrain_labels: bool = option(False, "Allow no reply but one of the labels.")
     batch_size: int = option(DEFAULT_BATCH_SIZE, "Replies written at once.")
     per_device_train_batch_size: int = option(8, "Rows in a training step.")
@@ -80,7 +89,9 @@ class CompareOptions:
             if not 0 < getattr(self, name) < inf:
                 raise ValueError(f"{name} must be a number above 0, not {getattr(self, name)}.")
         require_positive(self, "num_thoughts", "num_examples", "limit", "sample")
-        require_positive(self, "per_device_train_batch_size", "max_new_tokens", "batch_size")
+        require_positive(self, "per_device_train_batch_size", "max_new_tokens", "batch_size", "num_chains")
+        if not 0 <= (self.min_confidence or 0) <= 1:
+            raise ValueError(f"min_confidence must be from 0 to 1, not {self.min_confidence}.")
 
 
 @dataclass
@@ -145,14 +156,15 @@ class ComparisonRun:
     def _open_folder(self) -> None:
         """Read the plan of the run in the folder, if there is one. Raise if this run would destroy anything."""
         outputs.check_outputs("compare", self.folder, [_PLAN, *REPORT_NAMES])
+        stored = upgrade_comparison_plan(read_json(self.folder / _PLAN)) if (self.folder / _PLAN).exists() else {}
+        self.recipe = stored["settings"]["used_recipe"] if stored else self.recipe  # it goes on as it began
         flags = asdict(self.options) | asdict(self.source) | self.loading | self.prompting
         settings = {name: value for name, value in flags.items() if name not in _MAY_CHANGE}
         settings |= {"methods": self.trained, "used_recipe": self.recipe, "scorer": self.scorer}
         settings |= {"data": rows_fingerprint(self.rows), "test_data": rows_fingerprint(self.test_rows)}
-        self.stored = {"settings": settings}
-        if (self.folder / _PLAN).exists():
-            self.stored = upgrade_comparison_plan(read_json(self.folder / _PLAN))
-            refuse_other_settings(self.folder, self.stored["settings"], settings, "Choose another --output-dir.")
+        self.stored = stored or {"settings": settings, "instruction": self.prompting["instruction"]}
+        if stored:
+            refuse_other_settings(self.folder, stored["settings"], settings, "Choose another --output-dir.")
         for cell in self._plan().cells:
             if model := cell.train and Path(cell.train["output_dir"]):
                 refuse_foreign_work(model)
@@ -173,11 +185,14 @@ class ComparisonRun:
         shared = _given(asdict(self.source) | self.loading | own(*_DECODING))
         models = {name: shared.pop(name, None) for name in ("backbone", "assistant")}
         data = {"train": shared.pop("data"), "test": self.test_source.data}
-        training = shared | self.prompting | own("recipe", "seed", "num_train_epochs", "per_device_train_batch_size")
+        training = shared | self.prompting | own("seed", "num_train_epochs", "per_device_train_batch_size")
         training |= {"scorer": self.scorer, "eval_strategy": "no", "validation_rows": 0}
+        training |= {"recipe": self.options.recipe or self.recipe, "instruction": self.stored["instruction"]}
         if len(set(allowance["rows"].values())) == 1:  # with the same rows, the methods can share their sampled chains
             training["samples_dir"] = str(self.folder / "samples")
         testing = shared | own("limit", "num_examples") | {"sample": self.stored.get("questions")}
+        if self.recipe == GRPO.name and self.options.num_chains > 1:  # the baselines sample as its models do
+            testing["temperature"] = TrainingOptions.temperature
         testing |= {"train_data": data["train"], "seeds": [self.options.seed]}
 
         methods: Arguments = dict.fromkeys(self.methods)
@@ -186,7 +201,7 @@ class ComparisonRun:
             methods[name] = {
                 "train": {"train_minutes": allowance["seconds"] / 60, "max_rows": rows, "learning_rate": rate}
             }
-        values = models | own("num_thoughts") | {"data": data, "methods": methods}
+        values = models | own("num_thoughts", "num_chains") | {"data": data, "methods": methods}
         values |= {"train": _given(training), "eval": _given(testing)}
         return make_plan(_given(values), self.folder / _PLAN, self.folder, named_by_method=True)
 
@@ -236,7 +251,18 @@ class ComparisonRun:
             loading = time.perf_counter() - unloaded
             options = {name: getattr(self.options, name) for name in (*_DECODING, "num_examples")}
             answering = budget.time_answers(model, self.source, scorer=self.scorer, **options)
+            if self.recipe == GRPO.name and self.prompting["instruction"] is None:
+                self.stored["instruction"] = self._best_instruction(model, answering[BASELINE])
+        answering = {name: self.options.num_chains * seconds for name, seconds in answering.items()}
         return budget.Pace(time.perf_counter() - start, loading, reading, learning, answering)
+
+    def _best_instruction(self, model: SoftCoTForCausalLM, seconds_per_answer: float) -> str:
+        """It is chosen here, once, so that the baselines and every trained method have the same one."""
+        count = budget.trial_rows(60 * self.options.minutes, seconds_per_answer)
+        options = TrainingOptions(max_new_tokens=self.options.max_new_tokens, batch_size=self.options.batch_size)
+        sampler = Sampler(model, Marking(self.rows, (), self.scorer), options, progress=True)
+        with TemporaryDirectory() as folder:
+            return best_instruction(sampler, sample_rows(self.rows, count), Path(folder), announce=True)
 
     def _run_cell(self, cell: Cell) -> None:
         if cell.is_finished():
@@ -249,7 +275,13 @@ class ComparisonRun:
             with suppress(DivergedError):  # its last good weights are tested, and the report says so
                 self.commands.run("train", cell.train)
         clear_device_cache(garbage_collection=True)
-        self.commands.run("eval", cell.eval)
+        self.commands.run("eval", self._testing(cell))
+
+    def _testing(self, cell: Cell) -> Arguments:
+        """The cell's arguments, with `min_confidence` if its model can tell how sure it is."""
+        model = cell.train and cell.train["output_dir"]
+        can_tell = model and (Path(model, VERIFIER_NAME).exists() or read_config(model, {}, {}).sketch_confidence)
+        return cell.eval | _given({"min_confidence": self.options.min_confidence if can_tell else None})
 
     def _report(self, serve_flags: Sequence[str]) -> str:
         plan, stored = self._plan(), self.stored
@@ -306,6 +338,9 @@ class ComparisonRun:
             )
         request: dict[str, Any] = {"user": "softcot compare", "model": name, "messages": messages}  # `user` is the mark
         request |= {"temperature": 0, "max_tokens": self.options.max_new_tokens}
+        if self.options.num_chains > 1:
+            voting = {key: self._testing(chosen).get(key) for key in ("num_chains", "min_confidence", "temperature")}
+            request = _given(request | voting)
         if self.options.constrain_labels and chosen.train:
             request["constrain_labels"] = True
         return request, how

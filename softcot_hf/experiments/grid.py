@@ -150,7 +150,8 @@ class _Grid:
                 if source is None:
                     raise ValueError(f"{method} needs training data. Write `data: {{train: ..., test: {task}}}`.")
                 # A sweep exists to measure, so a model that is worse than zero-shot is a result like any other.
-                training = {"num_thoughts": count, "keep_worse": True} | train | models
+                # Training chooses no instruction, because the baselines would not have it.
+                training = {"num_thoughts": count, "keep_worse": True, "instruction": ""} | train | models
                 model = self._output_dir("models", trained_as, assistant, training["num_thoughts"], source)
                 training |= {"method": trained_as, "data": source, "output_dir": model}
                 models = {"model": model}

@@ -36,7 +36,8 @@ class Run:
     @property
     def suffix(self) -> str:
         chains = self.settings["num_chains"]
-        return f", vote of {chains}" if chains > 1 else ""
+        most, sure = "up to " * bool(self.settings["min_confidence"]), self.settings["verifiers"]
+        return f", {'weighted ' * bool(sure)}vote of {most}{chains}" if chains > 1 else ""
 
     @property
     def title(self) -> str:

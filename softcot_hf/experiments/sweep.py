@@ -153,7 +153,7 @@ def _measure(plan: Plan) -> list[Point]:
 def _vote(sample: Sample, count: int, scorer: Scorer) -> float:
     """The score of the answer that wins among the first `count` chains."""
     chains = sample["chains"][:count]
-    winner = scorer.vote([chain["answer"] for chain in chains])
+    winner = scorer.vote([chain["answer"] for chain in chains], [chain.get("weight", 1) for chain in chains])
     return 0.0 if winner is None else chains[winner]["score"]
 
 

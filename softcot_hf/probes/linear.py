@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from math import prod
 from typing import IO, ClassVar
 
 import numpy as np
@@ -125,6 +126,10 @@ class Probe(nn.Module, ABC):
     def choose(self, scores: Tensor, row: Tokens, found: Findings) -> None:
         """Add its fields' values to `found`."""
 
+    @abstractmethod
+    def certainty(self, scores: Tensor) -> float:
+        """The probability that it gives to all its likeliest choices together."""
+
     def inputs(self, reading: Reading) -> Tensor:
         """What this probe sees of a question, `[tokens or 1, features]`."""
         own = reading.states if self.widths == DEPTHS else reading.in_context()
@@ -134,10 +139,12 @@ class Probe(nn.Module, ABC):
         """What it scores, from the inputs of its `source` and what the probes before it have found."""
         return inputs
 
-    def forward(self, inputs: Tensor, row: Tokens, found: Findings) -> None:
+    def forward(self, inputs: Tensor, row: Tokens, found: Findings) -> float:
+        """Add its fields' values to `found`, and give its certainty."""
         with torch.autocast(self.weight.device.type, enabled=False):
             scores = self.select(inputs, row, found).to(self.weight) @ self.weight.T + self.bias
-        self.choose(scores.float().cpu(), row, found)
+        self.choose(scores := scores.float().cpu(), row, found)
+        return self.certainty(scores)
 
 
 class OneProbe(Probe):
@@ -179,6 +186,9 @@ class OneProbe(Probe):
             for (span, applies), best in zip(self.places(found, field), part.argmax(1).tolist(), strict=True):
                 if applies and best < len(field.values):
                     found[number].append(Found(field.values[best], span))
+
+    def certainty(self, scores: Tensor) -> float:
+        return prod(map(_likeliest, self._by_field(scores)))
 
     def _by_field(self, scores: Tensor) -> Sequence[Tensor]:
         return scores.split([len(field.values) + 1 for field in self.fields.values()], 1)
@@ -237,6 +247,9 @@ class SomeProbe(Probe):
         for (number, field), own in zip(self.fields.items(), there, strict=True):
             found[number] += [Found(field.values[index]) for index in own.nonzero()[:, 0].tolist()]
 
+    def certainty(self, scores: Tensor) -> float:
+        return float((scores.logsumexp(0) + self._OFFSET).abs().double().sigmoid().prod())
+
 
 class SpanProbe(Probe):
     """For each token, the field whose value it is part of, or none. If values touch, also whether it starts one."""
@@ -288,6 +301,14 @@ class SpanProbe(Probe):
             number, field = fields[tag]
             kept = list(spans) if None in field.path else [max(spans, key=spans.__getitem__)]
             found[number] += [Found(copied(row.text, span, field.is_number), span) for span in kept]
+
+    def certainty(self, scores: Tensor) -> float:
+        return _likeliest(scores[:, : len(self.fields) + 1])
+
+
+def _likeliest(scores: Tensor) -> float:
+    """The probability that each row's likeliest column is the right one."""
+    return float(scores.double().softmax(1).amax(1).prod())
 
 
 def _tokens_in(span: Span | None, row: Tokens) -> list[int]:

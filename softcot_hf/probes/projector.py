@@ -7,7 +7,7 @@ thoughts       = [learned vectors, the sketch's embeddings, learned vectors]    
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -21,9 +21,10 @@ from ..prompting.template import encode
 from ..prompting.texts import AFTER_SKETCH, BEFORE_SKETCH, CALIBRATION_QUESTIONS
 from ..scoring import make_scorer
 from ..upstream import embed_tokens
+from .doubt import Doubt
 from .fields import OPEN, Field, Found, as_json, read_fields
 from .reading import DEPTHS, Reading, Tokens, chat_as_text, read, tokenize
-from .sketch import Gold, sketch
+from .sketch import Gold, is_answer, sketch
 from .sketcher import Sketcher
 
 # The probes read a causal assistant as they read an encoder, with no instruction.
@@ -55,11 +56,31 @@ class ProbesProjector(Projector):
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__(config, frozen)
-        self._use(Sketcher(read_fields(config), self.in_features))
+        self._use(Sketcher(read_fields(config), self.in_features, self.doubt.directions if self.doubt else 0))
         self.vectors = Vectors(_VECTORS, self.out_features, _PACE if self.fields else 1)
         self.weight = nn.Parameter(torch.zeros(self.out_features, self.in_features, dtype=torch.float32))
         self.register_buffer("centre", torch.zeros(self.in_features, dtype=torch.float32))
         self.register_buffer("spread", torch.ones(self.in_features, dtype=torch.float32))
+
+    @property
+    def doubt(self) -> Doubt | None:
+        return Doubt(**self.config.sketch_confidence) if self.config.sketch_confidence else None
+
+    def confidence(self, question: Question, reply: str) -> float | None:
+        """That of the sketch, if the reply keeps to it. A reply that departs from it gets half of the lesser chance."""
+        if not (doubt := self.doubt) or self.sketcher.directions is None:
+            return None
+        if not question.notes:
+            next(self._summaries([question]))
+        own, mean = question.notes["sketch"], question.notes["mean"]
+        chance = doubt.confidence(own.certainty, mean, self.sketcher.directions)
+        scorer = make_scorer(self.config.kind, self.config.labels)
+        if (answer := scorer.extract(reply)) is None:
+            return 0.0
+        agrees = scorer.same(answer, own.text)
+        with suppress(ValueError):
+            agrees = agrees or self._gives(own.text, text_of(question), scorer.value(answer))
+        return chance if agrees else min(chance, 1 - chance) / 2
 
     def read(self, questions: Sequence[Question], count: int) -> Summaries:
         is_training = self.training and torch.is_grad_enabled()
@@ -128,7 +149,7 @@ class ProbesProjector(Projector):
         """Have probes for these fields, which start as the present ones. The learned vectors stay."""
         sketcher = Sketcher(fields, self.in_features).to(self.weight.device)
         sketcher.start_from(self.sketcher)
-        self.config.sketch_fields = [field.stored() for field in fields]
+        self.config.sketch_fields, self.config.sketch_confidence = [field.stored() for field in fields], None
         self._use(sketcher)
 
     def fit_probes(self, questions: Sequence[Question], answers: Sequence[Any], progress: bool) -> dict[str, str]:
@@ -141,12 +162,27 @@ class ProbesProjector(Projector):
                     means[reading.tokens.text] = _mean(reading)
                 yield reading
 
-        unseen = self.sketcher.fit(readings(), answers, progress)
+        sketches = self.sketcher.fit(readings(), answers, progress)
+        unseen = {text: own.text for text, own in sketches.items()}
+        pairs = [
+            (text, answer) for text, answer in zip(map(text_of, questions), answers, strict=True) if text in unseen
+        ]
+        certainties = [sketches[text].certainty for text, _ in pairs]
+        right = [self._gives(unseen[text], text, answer) for text, answer in pairs]
+        others = torch.stack(list(map(_mean, self._readings(map(self.question, CALIBRATION_QUESTIONS)))))
+        doubt, directions = Doubt.fit(certainties, right, torch.stack(list(means.values())), others)
+        self.config.sketch_confidence, self.sketcher.directions = asdict(doubt), directions.to(self.weight.device)
         # A map that has learned keeps the units that it learned in.
         if len(means) >= len(CALIBRATION_QUESTIONS) and not self.weight.any():
             self._standardise(list(means.values()))
         self.for_training = {text: (mean, unseen[text]) for text, mean in means.items() if text in unseen}
         return unseen
+
+    def _gives(self, text: str, question: str, answer: Any) -> bool:
+        """Whether a sketch is this answer, apart from the values that it leaves to the backbone."""
+        if OPEN in text:
+            return text == sketch(self.fields, self.gold.found(question, answer), question)
+        return is_answer(text, self.gold.without_guesses(question, answer))
 
     def _use(self, sketcher: Sketcher) -> None:
         self.sketcher, self.fields, self.gold = sketcher, sketcher.fields, Gold(sketcher.fields)
@@ -178,8 +214,11 @@ class ProbesProjector(Projector):
 
     def _summaries(self, questions: Sequence[Question]) -> Iterator[Summary]:
         readings = self._readings(question for question in questions if question.summary is None)
-        unread = ((_mean(reading), self.sketcher(reading)) for reading in readings)
-        return (question.summary or next(unread) for question in questions)
+        for question in questions:
+            if question.summary is None:
+                reading = next(readings)
+                question.notes.update(mean=_mean(reading), sketch=self.sketcher(reading))
+            yield question.summary or (question.notes["mean"], question.notes["sketch"].text)
 
     def _readings(self, questions: Iterable[Question]) -> Iterator[Reading]:
         assistant = self.frozen.assistant

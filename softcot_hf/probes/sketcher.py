@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 from tempfile import TemporaryFile
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,11 @@ _BLOCK_SIZE = 2**22  # numbers in a block's inputs and scores, which bounds the 
 _Row = tuple[Tokens, Findings, dict[str, Tensor]]  # with its gold values, and each probe's inputs
 
 
+class Sketch(NamedTuple):
+    text: str
+    certainty: float  # the probes' own probability of all their choices, which is not calibrated
+
+
 @dataclass(frozen=True)
 class _Rows:
     """Some rows of one fold."""
@@ -33,10 +39,13 @@ class _Rows:
 class Sketcher(nn.ModuleDict):
     """A probe of each sort that the fields need."""
 
-    def __init__(self, fields: Sequence[Field], width: int) -> None:
+    directions: Tensor | None  # in which the training questions' mean states lie, for `Doubt`
+
+    def __init__(self, fields: Sequence[Field], width: int, directions: int = 0) -> None:
         needed = {field.probe for field in fields}
         super().__init__({probe.name: probe(fields, width) for probe in PROBES if probe.name in needed})
         self.fields = fields
+        self.register_buffer("directions", torch.zeros(directions, width, dtype=torch.float32) if directions else None)
         self.register_load_state_dict_pre_hook(_keep_own_weights)
 
     @property
@@ -47,7 +56,7 @@ class Sketcher(nn.ModuleDict):
     def has_weights(self) -> bool:
         return any(bool(weight.any()) for weight in self.buffers())
 
-    def forward(self, reading: Reading) -> str:
+    def forward(self, reading: Reading) -> Sketch:
         return self._sketch(self._inputs(reading), reading.tokens)
 
     def start_from(self, other: "Sketcher") -> None:
@@ -60,7 +69,7 @@ class Sketcher(nn.ModuleDict):
             probe.weight[list(shared), :features] = old.weight[list(shared.values()), :features]
             probe.bias[list(shared)] = old.bias[list(shared.values())]
 
-    def fit(self, readings: Iterable[Reading], answers: Sequence[Any], progress: bool = False) -> dict[str, str]:
+    def fit(self, readings: Iterable[Reading], answers: Sequence[Any], progress: bool = False) -> dict[str, Sketch]:
         """Fit the probes to all the rows, which come in a random order. Weights that they have are where they start.
 
         A probe is almost always right on its own rows. So each of those questions is also sketched by probes that were
@@ -73,7 +82,7 @@ class Sketcher(nn.ModuleDict):
         bar: dict[str, Any] = {"disable": not progress, "delay": 2}
         readings = tqdm(readings, "Assistant reading the rows", len(answers), unit="row", **bar)
         starts = {name: (own.weight.cpu().clone(), own.bias.cpu().clone()) for name, own in self.probes.items()}
-        unseen: dict[str, str] = {}
+        unseen: dict[str, Sketch] = {}
         with TemporaryFile() as file:
             store = Store(file)
             parts = list(self._in_blocks(readings, answers, store))
@@ -114,7 +123,7 @@ class Sketcher(nn.ModuleDict):
         }
         return _Rows(fold, tokens, {name: [len(own[name]) for own in inputs] for name in self}, blocks)
 
-    def _sketch_again(self, rows: _Rows) -> dict[str, str]:
+    def _sketch_again(self, rows: _Rows) -> dict[str, Sketch]:
         inputs = {name: block.inputs().split(rows.lengths[name]) for name, block in rows.blocks.items()}
         return {
             row.text: self._sketch({name: own[number] for name, own in inputs.items()}, row)
@@ -124,11 +133,10 @@ class Sketcher(nn.ModuleDict):
     def _inputs(self, reading: Reading) -> dict[str, Tensor]:
         return {name: probe.inputs(reading) for name, probe in self.probes.items() if probe.source == name}
 
-    def _sketch(self, inputs: Mapping[str, Tensor], row: Tokens) -> str:
+    def _sketch(self, inputs: Mapping[str, Tensor], row: Tokens) -> Sketch:
         found: Findings = [[] for _ in self.fields]
-        for probe in self.probes.values():
-            probe(inputs[probe.source], row, found)
-        return sketch(self.fields, found, row.text)
+        certainty = prod(probe(inputs[probe.source], row, found) for probe in self.probes.values())
+        return Sketch(sketch(self.fields, found, row.text), certainty)
 
 
 def _keep_own_weights(sketcher: Sketcher, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -214,6 +214,23 @@ def question_marker(tokenizer: PreTrainedTokenizerBase) -> str:
     return marker
 
 
+def frame_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
+    """The tokens before the question in a chat of one turn: those that open it, and those that end it in any chat."""
+    samples = _render_samples(tokenizer, _QUESTION, num_thoughts=1)
+    starts = [_before_question(tokenizer, before.rpartition(_QUESTION)[0]) for before, _ in samples]
+    backwards = zip(*map(reversed, starts), strict=False)
+    lead = [ids[0] for ids in takewhile(lambda ids: len(set(ids)) == 1, backwards)][::-1]
+    if not lead:
+        raise ValueError("This chat template has no fixed text before the question to tune. Give an `instruction`.")
+    return starts[0][: -len(lead)], lead
+
+
+def _before_question(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """The tokens of `text` as they are when a word follows it. Alone, its last line breaks may be merged."""
+    pairs = zip(encode(tokenizer, f"{text}What"), encode(tokenizer, f"{text}How"), strict=False)
+    return [ids[0] for ids in takewhile(lambda ids: ids[0] == ids[1], pairs)]
+
+
 def question_end(tokenizer: PreTrainedTokenizerBase) -> str:
     """The text between the question and the slots in any decoded prompt."""
     between = _render_samples(tokenizer, _QUESTION, num_thoughts=1)[0][0].rpartition(_QUESTION)[2]

@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 
-# Empty, because no instruction beat the bare question on validation rows (docs/results.md).
-INSTRUCTION = ""
+# The recipe grpo tries these, because backbones differ in which suits them. A tie goes to the earlier.
+REASONING_INSTRUCTIONS = (
+    "Solve this step by step, and end with the answer.",
+    "Think step by step, then give the final answer in \\boxed{}.",
+    "Read the problem with care. Work through it one step at a time, and put your final answer in \\boxed{}.",
+    "",
+)
+THOUGHT_WORDS = " Think this through."  # what its thoughts start as
 # For chat templates that run the system prompt into the user's turn: something must show where the question starts.
 MINIMAL_INSTRUCTION = "Question:"
 ASSISTANT_INSTRUCTION = "Read this problem and plan how to solve it."

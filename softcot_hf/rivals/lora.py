@@ -19,7 +19,7 @@ from ..methods import FrozenModels, Method, Question, Setting
 class TunedMethod(Method):
     """A method that tunes a copy of the backbone: by adapters of the rank `lora_rank` or, if that is 0, whole."""
 
-    learning_rate = 1e-4
+    learning_rate, grpo_pace = 1e-4, 0.1
     tunes_backbone, needs_slots = True, False
 
     def copy_backbone(self) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..configuration_softcot import SoftCoTConfig
-from ..methods import NUM_THOUGHTS, THOUGHT_POSITION, FrozenModels, Method, Question, Vectors
+from ..methods import NUM_THOUGHTS, THOUGHT_POSITION, THOUGHT_WORDS, TUNE_FRAME, FrozenModels, Method, Question, Vectors
 
 
 class PromptTuning(Method):
@@ -15,7 +15,12 @@ class PromptTuning(Method):
 
     name = "prompt-tuning"
     description = "# Tuned prompt\n\nThe same learned vectors follow every question."
-    settings: ClassVar = {"num_thoughts": NUM_THOUGHTS, "thought_position": THOUGHT_POSITION}
+    settings: ClassVar = {
+        "num_thoughts": NUM_THOUGHTS,
+        "thought_position": THOUGHT_POSITION,
+        "tune_frame": TUNE_FRAME,
+        "thought_words": THOUGHT_WORDS,
+    }
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__(config, frozen)
@@ -31,7 +36,8 @@ class PromptTuning(Method):
             raise ValueError(f"This prompt has {len(self.prompt.weight)} vectors, so it cannot fill {count} slots.")
 
     def calibrate(self) -> None:
-        self.prompt.calibrate(self.frozen.pause(), self.frozen.embedding_size())
+        start = self.frozen.first_thoughts(self.config.thought_words, self.config.num_thoughts)
+        self.prompt.calibrate(start, self.frozen.embedding_size())
 
     @torch.no_grad()
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:

@@ -81,9 +81,10 @@ class SoftCoTPlusPlus(ProjectorMethod):
 
     def _parted(self, thoughts: Tensor | None, questions: int) -> Tensor:
         """Each set starts in a random direction from `thoughts`. Between equal sets, the loss would have no slope."""
-        pause, seeded = self.frozen.pause().cpu(), torch.Generator().manual_seed(0)
-        directions = torch.randn(self.config.num_sets, 1, len(pause), generator=seeded)
-        shared = pause.expand(questions, self.config.num_thoughts, -1) if thoughts is None else thoughts.cpu()
+        seeded = torch.Generator().manual_seed(0)
+        directions = torch.randn(self.config.num_sets, 1, self.projector.out_features, generator=seeded)
+        first = self.frozen.first_thoughts(self.config.thought_words, self.config.num_thoughts)
+        shared = (first.expand(questions, -1, -1) if thoughts is None else thoughts).cpu()
         return shared[:, None] + self.frozen.embedding_size().cpu() * directions
 
     def training_thoughts(

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -125,19 +125,26 @@ class Scorer:
         """For each answer, a key that it shares with the answers that equal it."""
         return [self.normalise(answer) or answer for answer in answers]
 
-    def vote(self, answers: Sequence[str | None]) -> int | None:
-        """Find the commonest answer. None does not vote, and a tie goes to the earliest.
+    def vote(self, answers: Sequence[str | None], weights: Sequence[float] | None = None) -> int | None:
+        """Find the answer that has the most weight. None does not vote, and a tie goes to the earliest.
 
         Args:
             answers: Each chain's extracted answer.
+            weights: What each counts for. Default: 1.
 
         Returns:
-            The index of the first chain that gave the winning answer, or None if no chain gave one.
+            The index of the weightiest chain that gave the winning answer, or None if no chain gave one.
         """
+        return next((same[0] for same in self.tally(answers, weights or [1] * len(answers))), None)
+
+    def tally(self, answers: Sequence[str | None], weights: Sequence[float]) -> list[list[int]]:
+        """The indices of each different answer. The answers, and the indices of each, go from most weight to least."""
         cast = {index: answer for index, answer in enumerate(answers) if answer is not None}
-        ballots = dict(zip(cast, self.ballots(list(cast.values())), strict=True))
-        counts = Counter(ballots.values())
-        return max(ballots, key=lambda index: counts[ballots[index]], default=None)
+        by_ballot = defaultdict(list)
+        for index, ballot in zip(cast, self.ballots(list(cast.values())), strict=True):
+            by_ballot[ballot].append(index)
+        ordered = [sorted(same, key=lambda index: -weights[index]) for same in by_ballot.values()]
+        return sorted(ordered, key=lambda same: -sum(weights[index] for index in same))
 
     def check(self, row: Row) -> None:
         """Raise a ValueError if a gold answer cannot be read, or would be marked wrong as a reply."""

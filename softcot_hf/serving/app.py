@@ -85,14 +85,15 @@ class Completion:
         async for piece in self._pieces():
             choices[piece.index]["message"]["content"] += piece.text
             choices[piece.index]["finish_reason"] = piece.finish_reason
+            choices[piece.index] |= _confidence(piece)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
         with_usage = self.request.stream_options.include_usage
         head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
 
-        def chunk(index: int, delta: dict[str, str], reason: str | None = None) -> str:
-            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": reason}
+        def chunk(index: int, delta: dict[str, str], reason: str | None = None, **more: float) -> str:
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": reason, **more}
             return _event(head | {"choices": [choice]})
 
         yield "".join(chunk(index, {"role": "assistant", "content": ""}) for index in range(self.request.n))
@@ -101,7 +102,7 @@ class Completion:
                 if piece.text:
                     yield chunk(piece.index, {"content": piece.text})
                 if piece.finish_reason:
-                    yield chunk(piece.index, {}, piece.finish_reason)
+                    yield chunk(piece.index, {}, piece.finish_reason, **_confidence(piece))
         except ApiError as error:
             self.status = error.status
             yield _event(error.body)
@@ -131,6 +132,10 @@ class Completion:
     def _usage(self) -> dict[str, int]:
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
         return usage | {"total_tokens": sum(usage.values())}
+
+
+def _confidence(piece: Piece) -> dict[str, float]:
+    return {} if piece.confidence is None else {"confidence": piece.confidence}
 
 
 def _event(data: dict[str, Any]) -> str:
@@ -179,16 +184,16 @@ class Routes:
         asked = ChatRequest.read(await self._body(request), self.options.max_prompt_tokens)
         model = self._model(asked.model)
         request.state.model = model.name
-        self._reserve(asked.n, after)
+        self._reserve(*((asked.num_chains, "num_chains") if asked.votes else (asked.n, "n")), after)
         threads = self._long_prompts if asked.is_long() else None
-        job = await asyncio.get_running_loop().run_in_executor(threads, model.job, asked)
+        poll = await asyncio.get_running_loop().run_in_executor(threads, model.poll, asked)
 
         completion = Completion(asked, self.metrics, arrival)
-        order = Order(model, job, asked.n, asked.stop, completion.deliver)
+        order = Order(model, poll, asked.votes, asked.n, asked.stop, completion.deliver)
         self.worker.submit(order)
         after.callback(self.worker.cancel, order)
         after.callback(asyncio.create_task(_watch_client(request, completion)).cancel)
-        await completion.start(len(job.ids))
+        await completion.start(len(poll.job.ids))
         response = (
             StreamingResponse(completion.events(), media_type="text/event-stream", headers=_STREAM_HEADERS)
             if asked.stream
@@ -242,11 +247,11 @@ class Routes:
             raise ApiError(CLIENT_LEFT, "The client left.") from None
         return body
 
-    def _reserve(self, chains: int, after: ExitStack) -> None:
+    def _reserve(self, chains: int, name: str, after: ExitStack) -> None:
         """Hold places for a request's chains until its response is over, or refuse it."""
         batch_size, max_queue = self.options.batch_size, self.options.max_queue
         if chains > batch_size:
-            raise ApiError(400, f"n must be at most {batch_size}, which is this server's batch size.", "n")
+            raise ApiError(400, f"{name} must be at most {batch_size}, which is this server's batch size.", name)
         if self.chains + chains > batch_size + max_queue:
             raise ApiError(429, f"The queue of {max_queue} chains is full. Try again shortly.", code="queue_full")
         self.chains += chains

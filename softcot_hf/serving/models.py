@@ -8,12 +8,13 @@ from functools import lru_cache
 from typing import Any
 
 from ..engine import Engine, open_engine, portable_defaults
-from ..engine.solver import Job, Prompt, Solver
+from ..engine.solver import Poll, Prompt, Solver
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import ReplyDecoder, Turns, opened_thinking, prompt_text, split_chat
 from ..prompting.reader import PromptTooLongError
 from ..prompting.template import chat_text, encode, escape, prepare_tokenizer
 from ..prompting.texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
+from ..scoring import make_scorer
 from .options import ServingOptions
 from .protocol import ApiError, ChatRequest, as_api_error, refuse_long_text
 
@@ -38,10 +39,12 @@ def check_ids(ids: Sequence[str]) -> None:
 class BareBackbone:
     """A model's backbone as its makers prompt it, with none of the model's instruction, system prompt or thoughts."""
 
+    verifier, judges_replies = None, False
+
     def __init__(self, model: SoftCoTForCausalLM) -> None:
         frozen = model.frozen["backbone"]
         self.config, self.slot_id = copy.deepcopy(model.config), model.slot_id
-        self.config.labels = None
+        self.config.update({"kind": "text", "labels": None, "sampling_temperature": None})
         self.backbone = self.language_model = model.backbone
         self.embed = model.embed
         self.require_whole_backbone, self.for_decoding = model.require_whole_backbone, model.for_decoding
@@ -69,7 +72,7 @@ class ServedModel:
         self, name: str, model: SoftCoTForCausalLM | BareBackbone, engine: Engine, options: ServingOptions
     ) -> None:
         self.name, self.model, self.engine, self.options = name, model, engine, options
-        self.decode = ReplyDecoder(model.tokenizer)
+        self.decode, self.scorer = ReplyDecoder(model.tokenizer), make_scorer(model.config.kind, model.config.labels)
         # Requests with the same options share their settings, so that the engine samples for them together.
         self._solver = lru_cache(_SOLVERS_KEPT)(self._new_solver)
         try:
@@ -77,12 +80,15 @@ class ServedModel:
         except ValueError as error:
             raise ValueError(f"{name} cannot be served. {error}") from error
 
-    def job(self, request: ChatRequest) -> Job:
+    def poll(self, request: ChatRequest) -> Poll:
         """Tokenize and check a request. This touches no engine's state, so any thread may call it."""
         limit = self.options.max_prompt_tokens
         try:
             length = request.max_completion_tokens or request.max_tokens
-            solver = self._solver(request.n, request.constrain_labels, length, **request.generation())
+            options = request.generation()
+            if request.n > 1 and self.options.engine == "vllm":  # these chains take no vote
+                options["use_verifier"] = False
+            solver = self._solver(max(request.n, request.num_chains), request.constrain_labels, length, **options)
             question, earlier_turns = split_chat(request.chat())
             if request.is_long():
                 refuse_long_text(self.model.tokenizer, self._prompt_text(question, earlier_turns), limit)
@@ -97,7 +103,7 @@ class ServedModel:
             raise ApiError(400, str(error)) from error
         for part in job.requests:
             part.max_new_tokens = min(part.max_new_tokens, self.options.max_new_tokens)
-        return job
+        return Poll(solver, job, self.scorer)
 
     def _prompt_text(self, question: str, earlier_turns: Turns) -> str:
         if isinstance(self.model, BareBackbone):

@@ -128,6 +128,14 @@ class ChatRequest(_Strict):
     top_k: int | None = Field(None, ge=0, lt=2**31)
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
     constrain_labels: bool = False
+    num_chains: int = Field(1, ge=1)
+    min_confidence: float | None = Field(None, ge=0, le=1)
+    use_verifier: bool = True
+
+    @property
+    def votes(self) -> bool:
+        """Whether its chains vote, and the winner is its one choice."""
+        return self.num_chains > 1 or self.min_confidence is not None
 
     @classmethod
     def read(cls, body: bytes | bytearray, max_prompt_tokens: int) -> Self:
@@ -144,6 +152,9 @@ class ChatRequest(_Strict):
             if name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
                 message = f"This server does not support {name:.80}. Leave it out."
                 raise ApiError(400, message, name[:80], "unsupported_parameter")
+        for name in ("n", "stop") if request.votes else ():
+            if getattr(request, name) not in (1, []):
+                raise ApiError(400, f"A vote gives one whole chain, so {name} cannot go with it.", name)
         extra.clear()  # once parsed, `metadata` can be many times the size of the body, and a request may wait long
         return request
 
@@ -158,11 +169,12 @@ class ChatRequest(_Strict):
     def generation(self) -> dict[str, Any]:
         """Return the sampling options for `solve`. With no temperature, it is greedy unless asked to sample."""
         if self.temperature is None:
-            sample = self.n > 1 or bool(self.top_k) or self.top_p not in (None, 1)
+            sample = max(self.n, self.num_chains) > 1 or bool(self.top_k) or self.top_p not in (None, 1)
         else:
             sample = self.temperature >= _LOWEST_TEMPERATURE
         options: dict[str, Any] = {"do_sample": sample and self.top_p != 0}
         names = ["repetition_penalty", *(["temperature", "top_p", "top_k"] if options["do_sample"] else [])]
+        options |= {"min_confidence": self.min_confidence, "use_verifier": self.use_verifier}
         return options | {name: value for name in names if (value := getattr(self, name)) is not None}
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
 
-from ..engine import Engine, Event, Request
-from ..engine.solver import Job
+from ..engine import Engine, Event, Request, Written
+from ..engine.solver import Poll
 from ..prompting.reader import PromptTooLongError
 from .models import ServedModel
 
@@ -65,6 +65,7 @@ class Piece:
     text: str
     tokens: int  # the number written since the choice's last piece
     finish_reason: str | None
+    confidence: float | None = None  # in its last piece, if the model has a means to tell
 
 
 @dataclass(eq=False)
@@ -72,7 +73,8 @@ class Order:
     """One chat request. `deliver` is called in the worker's thread, and after an exception it is not called again."""
 
     model: ServedModel
-    job: Job
+    poll: Poll
+    votes: bool  # if so, the one choice is the winning chain, and comes whole
     num_choices: int
     stops: Sequence[str]
     deliver: Callable[[Piece | Exception], None]
@@ -83,12 +85,21 @@ class Order:
 class _ChainReader:
     """Turns one chain's events into pieces."""
 
+    order: Order
+    number: int
     choices: range  # greedy choices would all be the same, so one chain serves them all
     stream: TextStream
     opening: str  # a thinking block that the prompt left open
     finished: bool = False
+    written: Written = field(default_factory=lambda: Written([], False))
 
-    def read(self, event: Event, end_ids: set[int]) -> list[Piece]:
+    def read(self, event: Event) -> list[Piece]:
+        self.written.add(event)
+        poll, end_ids = self.order.poll, self.order.model.end_ids
+        if self.order.votes:
+            self.finished = event.finished
+            poll.add({self.number: self.written} if self.finished else {})
+            return []
         text, tokens, self.opening = self.opening, 0, ""
         for token in event.token_ids:
             if not self.stream.stopped:
@@ -98,7 +109,9 @@ class _ChainReader:
             text += self.stream.finish()
         self.finished = event.finished or self.stream.stopped
         reason = "length" if event.truncated and not self.stream.stopped else "stop"
-        return [Piece(index, text, tokens, reason if self.finished else None) for index in self.choices]
+        is_judged = event.finished and not self.stream.stopped and (poll.solver.verifier or poll.job.confidence)
+        confidence = poll.solver.chain(self.written, poll.job, poll.scorer).confidence if is_judged else None
+        return [Piece(index, text, tokens, reason if self.finished else None, confidence) for index in self.choices]
 
 
 class Worker:
@@ -135,11 +148,14 @@ class Worker:
             engine.wake()
 
     def _start(self, order: Order) -> None:
-        engine = order.model.engine
+        """Add the order's requests, or those of a vote's next round. A vote that is over is delivered."""
+        engine, is_later_round = order.model.engine, bool(order.request_ids)
         try:
             for request, chains in _requests(order):
-                order.request_ids.append(engine.add(request))
+                order.request_ids.append(engine.add(request, first=is_later_round))
                 self._open[engine][order.request_ids[-1]] = order, chains
+            if order.votes and not order.poll.waits:
+                order.deliver(_winner(order.poll))
         except Exception as error:
             self._fail(order, error)
 
@@ -156,7 +172,7 @@ class Worker:
                     if event.error:
                         raise event.error
                     if not chains[event.chain].finished:
-                        for piece in chains[event.chain].read(event, order.model.end_ids):
+                        for piece in chains[event.chain].read(event):
                             order.deliver(piece)
                 except Exception as error:
                     self._fail(order, error)
@@ -164,6 +180,8 @@ class Worker:
                     if all(chain.finished for chain in chains):
                         engine.abort(event.request_id)  # it is still running if a stop string ended it
                         del requests[event.request_id]
+                        if order.votes:
+                            self._start(order)
 
     def _fail(self, order: Order, error: Exception) -> None:
         if not isinstance(error, PromptTooLongError):
@@ -177,15 +195,24 @@ class Worker:
             self._open[order.model.engine].pop(request_id, None)
 
 
+def _winner(poll: Poll) -> Piece:
+    solution = poll.solution()
+    chain, tokens = solution.chains[solution.winner], sum(len(own.token_ids) for own in solution.chains)
+    return Piece(0, chain.text, tokens, "length" if chain.truncated else "stop", solution.confidence)
+
+
 def _requests(order: Order) -> Iterator[tuple[Request, list[_ChainReader]]]:
     """Yield the order's requests for the engine, each with a reader for each of its chains."""
-    job = order.job
+    job = order.poll.job
     count = sum(len(request.seeds) for request in job.requests)
 
     def reader(number: int) -> _ChainReader:
         stream = TextStream(order.model.decode, order.stops)
-        return _ChainReader(range(number, order.num_choices, count), stream, job.opened_thinking)
+        return _ChainReader(order, number, range(number, order.num_choices, count), stream, job.opened_thinking)
 
+    if order.votes:
+        yield from ((request, list(map(reader, numbers))) for request, numbers in order.poll.next_round())
+        return
     for part, request in enumerate(job.requests):
         chains = list(map(reader, range(part, count, len(job.requests))))
         if order.stops:  # an engine aborts whole requests, and each chain must be able to stop alone

@@ -5,11 +5,13 @@ from .plan import fit_probes
 from .recipes import recipe_settings
 from .run import train_equations, train_gold, train_grpo, train_projector, train_self_distill
 from .trainer import ProjectorTrainer
+from .verifier import fit_verifier
 
 __all__ = [
     "ProjectorTrainer",
     "ProjectorTrainingArguments",
     "fit_probes",
+    "fit_verifier",
     "recipe_settings",
     "train_equations",
     "train_gold",

@@ -14,7 +14,8 @@ from ..engine.samples import LONG_WAIT
 from ..flags import option, require_positive
 from ..upstream import use_one_gpu
 
-SKETCH_STEPS = 24
+SKETCH_STEPS, GRPO_ROUNDS = 24, 100
+GROUP_SIZE = 8
 _EPOCHS = 3
 
 
@@ -24,7 +25,7 @@ class ProjectorTrainingArguments(TrainingArguments):
 
     Args:
         num_train_epochs: Default: 3. Where the `probes` projector sketches the whole reply, `train_projector` stops
-            after 24 steps.
+            after 24 steps. The recipe `grpo` takes 100 steps, each of which is a round.
         eval_strategy: Default: `steps`.
         eval_steps: Default: after each quarter of the run.
         logging_steps: Default: after each twentieth.
@@ -35,7 +36,8 @@ class ProjectorTrainingArguments(TrainingArguments):
 
     num_train_epochs: float = option(
         None,
-        f"Passes over the rows. Default: {_EPOCHS}, or {SKETCH_STEPS} steps if probes sketch the whole reply.",
+        f"Passes over the rows. Default: {_EPOCHS}, or {GRPO_ROUNDS} rounds of grpo, or {SKETCH_STEPS} steps if probes "
+        "sketch the whole reply.",
     )
     eval_strategy: str = option("steps", "When to validate: steps, epoch or no.")
     eval_steps: float = option(0.25, "Steps between validations. Below 1, a share of the run.")
@@ -78,22 +80,27 @@ class TrainingOptions:
     keep_worse: bool = option(False, "Save and push the model even if validation finds it worse than zero-shot.")
 
     # Each of these is for the recipes that its help names.
-    num_samples: int = option(4, "Chains sampled for each question (self-distill, grpo).")
-    temperature: float = option(0.7, "Sampling temperature (self-distill).")
+    num_samples: int | None = option(None, "Chains for each question. Default: 8 for grpo, and 4 for self-distill.")
+    temperature: float = option(0.7, "Sampling temperature (grpo, self-distill).")
+    questions_per_round: int = option(32, "Questions whose chains are sampled together (grpo).")
+    updates_per_round: int = option(4, "Updates of the weights, each from a share of the round's questions (grpo).")
+    max_kl: float = option(0.02, "The most that an update may change the policy, as KL divergence for a token (grpo).")
+    verifier: bool = option(True, "Fit a verifier to the sampled chains, and keep it if it helps the vote (grpo).")
     keep: Literal["shortest", "all"] = option("shortest", "Which of a question's right chains to learn (self-distill).")
     rounds: int = option(1, "Rounds of sampling and training. Later ones sample from the trained model (self-distill).")
     samples_dir: str | None = option(
-        None, "A folder in which runs share the bare backbone's samples (equations, self-distill)."
+        None, "A folder in which runs share the bare backbone's samples (grpo, equations, self-distill)."
     )
     general_share: float = option(0.06, "Built-in general questions for each row, against forgetting (equations).")
     own_chains: int | None = option(
         None, "Chains sampled for each row that two equations do not solve, or 0 (equations). Default: 4."
     )
-    length_penalty: float = option(0.0, "The share of its reward that a chain of --max-new-tokens loses (grpo).")
+    length_penalty: float = option(0.6, "The share of its reward that a chain of --max-new-tokens loses (grpo).")
 
     def __post_init__(self) -> None:
         require_positive(self, "max_new_tokens", "batch_size", "max_rows", "num_samples", "rounds")
-        for name in ("train_minutes", "repetition_penalty", "temperature"):
+        require_positive(self, "questions_per_round", "updates_per_round")
+        for name in ("train_minutes", "repetition_penalty", "temperature", "max_kl"):
             if (value := getattr(self, name)) is not None and not 0 < value < inf:
                 raise ValueError(f"{name} must be a number above 0, not {value}.")
         for name in ("general_share", "length_penalty"):
@@ -110,6 +117,10 @@ class TrainingOptions:
         if unknown := options.keys() - {field.name for field in fields(cls)}:
             raise TypeError(f"No recipe has the option {min(unknown)!r}.")
         return cls(**options)
+
+    @property
+    def group_size(self) -> int:
+        return self.num_samples or GROUP_SIZE
 
     def decoding(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "batch_size", "engine", "base_url")}

@@ -71,7 +71,7 @@ def train_projector(
         model: The model to train. An untrained one takes the recipe's settings, apart from those it was given.
         data: A task's name, a file, a folder, a Hub data set, rows in memory, or a `DataSource`.
         args: The Trainer's arguments. Each stage or round has a Trainer of its own, with all of them.
-        recipe: `gold`, `equations`, `self-distill` or `grpo`. Default: chosen from the rows.
+        recipe: `gold`, `grpo`, `self-distill` or `equations`. Default: chosen from the rows.
         validation_data: Rows to validate on, in any of the forms of `data`. Default: some of `data` are held out.
         validation_rows: How many questions to validate on. Default: a tenth of `data`, at most 200, or all of
             `validation_data`.
@@ -80,7 +80,8 @@ def train_projector(
         **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine`,
             `base_url`, `train_minutes`, `max_rows`, `repetition_penalty` and `keep_worse`. For `equations`,
             `general_share`, `own_chains` and `samples_dir`. For `self-distill`, `num_samples`, `temperature`, `keep`,
-            `rounds` and `samples_dir`. For `grpo`, `num_samples` and `length_penalty`.
+            `rounds` and `samples_dir`. For `grpo`, `num_samples`, `temperature`, `length_penalty`,
+            `questions_per_round`, `updates_per_round`, `max_kl`, `verifier` and `samples_dir`.
 
     Returns:
         The last stage's Trainer, which has its logs.
@@ -107,13 +108,14 @@ def train_projector(
     sampler = Sampler(model, marking, chosen, progress=not args.disable_tqdm and args.should_log)
     fitting = tokenize_rows(model, rows, sampler.progress)
     held = tokenize_rows(model, given, sampler.progress) if given else None
-    trained, held = split_rows(fitting, held, validation_rows, args)
+    chosen_recipe = recipe_class(plan.recipe)
+    trained, held = split_rows(fitting, held, validation_rows, args, chosen_recipe.rows_in_step(args, chosen))
     if getattr(args, "has_default_length", False) and not chosen.train_minutes and model.config.sketch_fields:
         few_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
         if folder.saved_choices.get("max_steps") == few_steps or sketches_whole_reply(model, trained.rows):
             args.max_steps = few_steps
 
-    run = Run(plan, recipe_class(plan.recipe)(sampler, trained, args), held, folder)
+    run = Run(plan, chosen_recipe(sampler, trained, args), held, folder)
     hashes = {"data": rows_fingerprint(fitting.rows), "validation_data": rows_fingerprint(given) if given else None}
     return run.train(source.name, hashes | run.settings())
 
@@ -159,6 +161,7 @@ class Run:
             **{"scorer": self.sampler.marking.settings()["scorer"], "quantization": model.quantization},
             **{"train_minutes": options.train_minutes, "repetition_penalty": options.repetition_penalty},
             **prompt_settings(model),
+            **dict.fromkeys(self.recipe.chosen_settings(), ""),
         }
 
     def train(self, data_name: str, settings: dict[str, Any]) -> ProjectorTrainer:
@@ -175,6 +178,8 @@ class Run:
             if not hasattr(self.model, "hf_device_map"):
                 self.model.to(self.args.device)  # the Trainer would do so too late for reading and sampling
             self._announce()
+            self.recipe.settle_prompt(checkpoint)
+            self._show_first_row()
             self._prepare_weights(resuming=bool(checkpoint))
             try:
                 trainer, kept_step = self._train_stages(facts, checkpoint, limit)
@@ -204,16 +209,19 @@ class Run:
             if self.folder.trains_again:
                 print(f"The rows have changed, so this trains again. {self.folder.path} keeps its model until then.")
             print(self.plan.describe(self.model), flush=True)
-        if not self.sampler.progress:
-            return
-        reply = [token for token in self.recipe.examples[0][0]["labels"][:-1] if token != IGNORED]
-        shown = decode(self.model.tokenizer, reply) if self.recipe.imitates_gold else None
-        show_first_row(self.model, self.recipe.rows[0], None, shown)
-        if not self.options.train_minutes:
+        if self.sampler.progress and not self.options.train_minutes:
             validated = len(self.held_out.rows) if self.validation else 0
             seconds = estimate_seconds(self.model, self.args, self.recipe.workload(), validated, self.options)
             if minutes := round(seconds / 60):
-                print(f"The whole run should take roughly {minutes} min. To set a time, give --train-minutes.")
+                print(
+                    f"The whole run should take roughly {minutes} min. To set a time, give --train-minutes.", flush=True
+                )
+
+    def _show_first_row(self) -> None:
+        if self.sampler.progress:
+            reply = [token for token in self.recipe.examples[0][0]["labels"][:-1] if token != IGNORED]
+            shown = decode(self.model.tokenizer, reply) if self.recipe.imitates_gold else None
+            show_first_row(self.model, self.recipe.rows[0], None, shown)
 
     def _prepare_weights(self, resuming: bool) -> None:
         """Have the assistant read the questions, fit any probes, and choose the first weights."""
@@ -223,7 +231,7 @@ class Run:
         rows_read = count_steps(args, len(questions)) * rows_per_step(args)
         is_long = not self.options.train_minutes and rows_read >= len(questions)
         ahead = [row["question"] for row in self.held_out.rows] if self.validation else []
-        ahead += questions if is_long or model.config.projector_init == "fitted" else []
+        ahead += questions if self.recipe.reads_ahead and (is_long or model.config.projector_init == "fitted") else []
         count = model.config.num_thoughts
         model.method.read_ahead(list(map(model.reader.as_in_prompt, ahead)), count, self.sampler.progress)
         right = self.plan.fit_probes(model, self.recipe.rows, self.sampler.progress)
@@ -283,6 +291,7 @@ class Run:
         if self.options.train_minutes:
             trainer.facts["seconds"] = round(training_seconds(self.folder.path), 1)
         self.model.eval()
+        trainer.facts |= self.recipe.finish(kept_step)
         if self.validation:
             lines, is_worse = self.validation.verdict()
             trainer.facts["validation"] = lines
@@ -292,6 +301,13 @@ class Run:
                     f"{keep_as_checkpoint(trainer)}. Try a lower --learning-rate, more rows or another --recipe, in "
                     "another --output-dir. To save it all the same, run the same command with --keep-worse."
                 )
+            if (
+                self.recipe.checks_assistant
+                and self.model.assistant is not None
+                and not self.model.config.sketch_fields
+            ):
+                line, trainer.facts["needs_assistant"] = self.validation.against_mean()
+                lines.append(line)
         trainer.save_model()
 
 

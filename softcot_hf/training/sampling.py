@@ -9,8 +9,9 @@ from typing import Any
 
 from ..data.rows import Row
 from ..data.source import rows_fingerprint
-from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
+from ..engine.samples import Prompter, mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Prompt, Solver
+from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.settings import prompt_settings
 from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
@@ -63,6 +64,7 @@ class Sampler:
         bare: bool = False,
         worked_examples: Sequence[Row] = (),
         seed: int = 0,
+        control: str | None = None,
         **decoding: Any,
     ) -> ResultFolder:
         """Give the folder at `path` a marked sample for each row that lacks one.
@@ -74,13 +76,14 @@ class Sampler:
             bare: Ask the backbone alone, and not the trained model.
             worked_examples: Rows that the bare backbone is shown first.
             seed: For sampling.
+            control: The name of a control of `softcot eval`, whose thoughts take the place of the model's.
             **decoding: Arguments of `Solver`, on top of the run's.
 
         Returns:
             The folder.
         """
-        solver = Solver(self.model.eval(), bare=bare, **self.options.decoding() | decoding)
-        name = "few-shot" if worked_examples else BASELINE if bare else self.model.config.method
+        solver = Solver(self.model.eval(), bare=bare, use_verifier=False, **self.options.decoding() | decoding)
+        name = "few-shot" if worked_examples else BASELINE if bare else control or self.model.config.method
         folder, settings = ResultFolder(path), self._settings(name, rows, seed, solver, bare)
         is_main = process_state().is_main_process
         with sole_run(folder.path) if is_main else nullcontext():
@@ -92,7 +95,9 @@ class Sampler:
                 folder.claim(settings, {"model": None})
                 self._marked.add(folder.path)
             wait_for_everyone()
-            prompts = _Prompts(self.model, self.marking, bare, worked_examples)
+            prompts: Prompter = _Prompts(self.model, self.marking, bare, worked_examples)
+            if control:
+                prompts = ALL_METHODS[control](self.model, rows, self.marking, self.model.config.num_thoughts)
             bar = description if self.progress else None
             store_samples(folder, name, prompts, solver, self.marking, rows, [seed], bar)
             wait_for_everyone()

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import log2
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -32,7 +33,8 @@ class Workload:
     examples: Sequence[Example]  # that it trains on, or that are as long as those
     stages: int = 1
     sampled_chains: int = 0  # before the steps
-    chains_in_step: int = 0  # sampled for each row of a step
+    groups_in_step: int = 0  # the questions for which a step samples chains, if it does
+    group_size: int = 1
 
 
 def now() -> float:
@@ -46,17 +48,25 @@ def estimate_seconds(
     prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
     bare_reply = min(_BARE_REPLY_TOKENS, options.max_new_tokens)
     reply = fmean(len(example["labels"]) for example in work.examples) - prompt
-    if work.chains_in_step or work.sampled_chains >= len(work.examples):  # it learns chains of its own
+    if work.groups_in_step or work.sampled_chains >= len(work.examples):  # it learns chains of its own
         reply = bare_reply
     steps = work.stages * count_steps(args, len(work.examples))
-    trained = steps * rows_per_step(args) * max(work.chains_in_step, 1)
+    trained = steps * (work.groups_in_step * work.group_size or rows_per_step(args))
     validated = _VALIDATIONS * work.stages * validation_rows
-    untrained = work.sampled_chains + validation_rows + trained * bool(work.chains_in_step)
+    untrained = work.sampled_chains + validation_rows + trained * bool(work.groups_in_step)
     written = untrained * bare_reply + validated * reply
     # A backward pass costs as much as a forward one, and a validation measures the loss too.
-    tokens = trained * (prompt + 2 * reply) + validated * (prompt + reply) + (untrained + validated) * prompt + written
+    shared = prompt / work.group_size
+    tokens = trained * (shared + 2 * reply) + validated * (2 * prompt + reply) + untrained * shared + written
     seconds = tokens * _time_pass(model, _TIMED_TOKENS) / _TIMED_TOKENS
     return (seconds + written / options.batch_size * _time_pass(model, 1)) / args.world_size
+
+
+def answers_in_time(model: SoftCoTForCausalLM, work: Workload, options: TrainingOptions, seconds: float) -> int:
+    """Roughly how many answers the bare backbone writes in this time. It is a power of 2, so it seldom varies."""
+    prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
+    tokens = prompt + min(_BARE_REPLY_TOKENS, options.max_new_tokens)
+    return 2 ** max(int(log2(seconds * _TIMED_TOKENS / _time_pass(model, _TIMED_TOKENS) / tokens)), 0)
 
 
 @torch.no_grad()

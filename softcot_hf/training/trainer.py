@@ -28,7 +28,14 @@ from ..results import write_atomically, writing_to
 from ..upstream import use_one_gpu
 from .arguments import refuse_sharding, rows_per_step
 
-_ABOUT_WEIGHTS = ("validation", "held_out_loss", "stopped", "settings")  # true only until the weights change
+_ABOUT_WEIGHTS = (
+    "validation",
+    "held_out_loss",
+    "stopped",
+    "settings",
+    "verifier",
+    "needs_assistant",
+)  # true only until the weights change
 _LEAST_READINGS = 1.5  # of each row by one process, below which caching its prompt saves too little
 
 

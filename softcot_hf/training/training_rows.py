@@ -68,16 +68,18 @@ def tokenize_rows(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool
     return fitting
 
 
-def split_rows(data: Rows, given: Rows | None, size: int | None, args: TrainingArguments) -> tuple[Rows, Rows]:
+def split_rows(
+    data: Rows, given: Rows | None, size: int | None, args: TrainingArguments, in_step: int
+) -> tuple[Rows, Rows]:
     """The rows to train on, and those to validate on: the `given` ones, or else `size` of `data`.
 
-    With none to validate on, `args` stops evaluating.
+    With none to validate on, `args` stops evaluating. `in_step` is the number of examples in a step.
     """
     if given:
         return _without_questions_of(given, data), given
     trained, held = hold_out_rows(data.rows, size)
     if size is None and args.max_steps > 0:  # a short run must not spend its time validating
-        held = held[: max(16, args.max_steps * args.train_batch_size * args.gradient_accumulation_steps // 8)]
+        held = held[: max(16, args.max_steps * in_step // 8)]
     if not held:
         if args.load_best_model_at_end:
             raise ValueError("load_best_model_at_end needs held-out rows. Give more rows, or --validation-rows.")

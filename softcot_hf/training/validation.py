@@ -16,8 +16,9 @@ from ..checkpoints.model_folder import weights_fingerprint
 from ..data.rows import Row
 from ..data.splits import row_key
 from ..engine.samples import wait_for_everyone
-from ..evaluation.summary import summarise, summarise_samples
-from ..evaluation.verdict import BASELINE, score_text
+from ..evaluation.statistics import CANNOT_TELL, compare
+from ..evaluation.summary import question_scores, summarise, summarise_samples
+from ..evaluation.verdict import BASELINE, difference_text, score_text
 from ..results import ResultFolder, write_atomically
 from .run_folder import VALIDATION_FOLDER, validation_name
 from .sampling import Sampler
@@ -98,6 +99,14 @@ class Validation(TrainerCallback):
         if self.kept:
             lines.append(f"The weights of {self.kept} were kept for this very score, which flatters them.")
         return lines, summary["methods"][method]["against"].get(BASELINE, {}).get("verdict") == "worse"
+
+    def against_mean(self) -> tuple[str, bool]:
+        """How the model does against its mean thoughts, in words, and whether it is better and needs its assistant."""
+        method, path = self.model.config.method, self.folder / f"{self.model.weights_fingerprint()}-mean"
+        mean = self.sampler.answer(self.rows, path, "Answering held-out questions (mean)", control="mean")
+        found = compare(question_scores(self._answers(method).samples()), question_scores(mean.samples()))
+        assert found
+        return difference_text(method, "its mean thoughts", found), found["verdict"] in ("better", CANNOT_TELL)
 
     def _accuracy_of(self, weights: Path) -> float:
         """Score stored weights from their stored answers, because the scorer may have been edited since."""

@@ -20,6 +20,7 @@ from transformers import TrainerCallback
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, convert_projection, train_projector
 from softcot_hf.cli import main
 from softcot_hf.data.generated import ticket_rows
+from softcot_hf.engine.voting import Verifier
 
 FROZEN = Path(__file__).resolve().parent / "frozen"
 QUESTIONS = ["Ava has 3 cards and buys 4 more. How many cards does Ava have now?", "What is 9 - 2?"]
@@ -42,6 +43,7 @@ STOPPED_PLAIN = {
     f"stopped-{name}": f"{TRAIN} --data {name}.jsonl --max-steps 4 --save-steps 2 --eval-steps 2"
     for name in ("labels", "orders", "queries")
 }
+STOPPED_GRPO = f"{STOPPED['stopped']} --questions-per-round 4 --scorer rules.py:odd --keep-worse"
 ORDERS = ["Table 4 wants a small tea and a large soup, bill p2@inn.example", "Table 9 wants a large pie", "Hello"]
 SCORED_RESULTS = (
     "eval plain --data colours.jsonl --limit 4 --max-new-tokens 4 --methods zero-shot --scorer rules.py:odd"
@@ -70,6 +72,13 @@ def behaviour(folder):
         for name, options in {"greedy": {}, "sampled": {"num_chains": 2, "seed": 1}}.items()
     }
     return tokens | {"loss": model(**{name: torch.tensor([ids]) for name, ids in example.items()}).loss.item()}
+
+
+def confidences(folder, questions, **options):
+    model = SoftCoTForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return [
+        solution.confidence for solution in model.solve(questions, num_chains=3, seed=1, max_new_tokens=6, **options)
+    ]
 
 
 def write_probes(folder):
@@ -111,8 +120,10 @@ def write():
     }
     for name, rows in tables.items():
         Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    Path("rules.py").write_text("def odd(completions):\n    return [len(text) % 2 for text in completions]\n")
     for name, flags in MODELS.items():
-        main(f"{TRAIN} --data sums.jsonl --max-steps 3 --save-strategy no {flags} --output-dir {name}".split())
+        short = "--data sums.jsonl --max-steps 3 --save-strategy no --recipe gold"
+        main(f"{TRAIN} {short} {flags} --output-dir {name}".split())
         for working_folder in Path(name).glob("_[sv]*"):
             shutil.rmtree(working_folder)
     torch.manual_seed(0)
@@ -127,7 +138,7 @@ def write():
 
     for name, command in (STOPPED | STOPPED_PLAIN).items():
         with patch.object(TrainerCallback, "on_step_begin", stop_at_third_step), suppress(SystemExit):
-            main([*command.split(), "--output-dir", name])
+            main([*command.split(), "--recipe=gold", "--output-dir", name])
         main([*command.split(), "--output-dir", str(shutil.copytree(name, "finished"))])
         recorded[name] = behaviour("finished")
         if name in ("stopped-labels", "stopped-orders"):
@@ -135,11 +146,20 @@ def write():
             model.save_pretrained(finished := name.removeprefix("stopped-"))
             recorded[finished] = recorded[name] | {"sketches": model.method.sketches(ORDERS)}
         shutil.rmtree("finished")
+    with patch.object(TrainerCallback, "on_step_begin", stop_at_third_step), suppress(SystemExit):
+        main([*STOPPED_GRPO.split(), "--output-dir", "stopped-grpo"])
+    main([*STOPPED_GRPO.split(), "--output-dir", str(shutil.copytree("stopped-grpo", "finished"))])
+    verified = SoftCoTForCausalLM.from_pretrained("finished", dtype=torch.float32)
+    weight, agreement = torch.randn(6 * verified.config.hidden_size) / 8, torch.tensor([1.0, -1.0, 0.2, 0.1])
+    verified.verifier = Verifier(weight, torch.tensor(0.3), torch.tensor(0.1), agreement)
+    verified.save_pretrained("verified")
+    shutil.rmtree("finished")
+    recorded["verified"] = behaviour("verified") | {"confidences": confidences("verified", QUESTIONS, kind="text")}
+    recorded["labels"]["confidences"] = confidences("labels", ["Box 3 is red", "Hello"], constrain_labels=True)
     penalised = SoftCoTForCausalLM.from_pretrained("plain", dtype=torch.float32)
     penalised.generation_config.repetition_penalty = 1.5
     penalised.save_pretrained("penalised")
     recorded["penalised"] = behaviour("penalised")
-    Path("rules.py").write_text("def odd(completions):\n    return [len(text) % 2 for text in completions]\n")
     main([*SCORED_RESULTS.split(), "--dtype=float32", "--output-dir", "scored-results"])
     shutil.rmtree("__pycache__", ignore_errors=True)
     main([*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir", "stopped-results"])

@@ -8,7 +8,7 @@ data:
   - asdiv-aug
   - aqua
   - strategyqa
-train: {num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
+train: {recipe: gold, num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
 eval: {do_sample: true, temperature: 1, top_p: 1, penalize_prompt: false, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45]}
 methods:
   assist-cot: {eval: {hint_tokens: 24}}

@@ -3,7 +3,7 @@ backbone: Qwen/Qwen2.5-7B-Instruct
 assistant: [Qwen/Qwen2.5-0.5B-Instruct, Qwen/Qwen2.5-1.5B-Instruct, Qwen/Qwen2.5-7B-Instruct]
 num_thoughts: 4
 data: {train: gsm8k-socratic, test: gsm8k}
-train: {num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
+train: {recipe: gold, num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
 eval: {do_sample: true, temperature: 1, top_p: 1, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45],
        repetition_penalty: 1.05, penalize_prompt: false}  # the backbone's own default
 methods:

@@ -7,7 +7,7 @@ data:
   - asdiv-aug
   - aqua
   - strategyqa
-train: {num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
+train: {recipe: gold, num_train_epochs: 10, per_device_train_batch_size: 4, select_by: last}
 eval: {do_sample: true, temperature: 1, top_p: 1, max_new_tokens: 1024, seeds: [41, 42, 43, 44, 45],
        repetition_penalty: 1.05, penalize_prompt: false}  # the backbone's own default
 methods:

@@ -12,7 +12,7 @@ from .recipe import Recipe
 from .self_distill import SelfDistill
 
 # The default is the first that suits the rows.
-RECIPES: dict[str, type[Recipe]] = {"gold": Gold, "equations": Equations, "self-distill": SelfDistill, "grpo": GRPO}
+RECIPES: dict[str, type[Recipe]] = {"gold": Gold, "grpo": GRPO, "self-distill": SelfDistill, "equations": Equations}
 
 
 def recipe_class(name: str) -> type[Recipe]:

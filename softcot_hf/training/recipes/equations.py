@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ...data.rows import Row
-from ...methods import Method
 from ...prompting.examples import Example, tokenize_example
 from ...prompting.template import encode
 from ...prompting.texts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
@@ -23,7 +22,6 @@ from .general_questions import general_examples, general_questions
 from .recipe import Recipe
 
 OWN_CHAINS = 4
-_MOST = 2 / 3  # where equations fit fewer rows, the problems need more steps than they teach
 _TRUSTED_LINES = 2  # more are often right only by chance
 # A rule of thumb: SmolLM2-360M finds chains for a third of ASDiv's hard rows and SmolLM2-1.7B for three fifths, and
 # only the second loses detectably by equations (docs/results.md).
@@ -46,13 +44,6 @@ class Equations(Recipe):
         "projector_init": "fitted",
         "thought_position": "reply",
     }
-
-    @classmethod
-    def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
-        found = sum(bool(_equations(row)) for row in rows)
-        if found < _MOST * len(rows) or not all(row["answer"] for row in rows):
-            return None
-        return f"few rows have a rationale, and short equations lead to the answers of {found} of {len(rows)}"
 
     @classmethod
     def shared_chains(cls, rows: Sequence[Row]) -> float:

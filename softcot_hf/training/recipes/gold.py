@@ -23,7 +23,6 @@ class Gold(Recipe):
             return None
         counts = {
             "have a completion to imitate": sum(bool(row.get("completion")) for row in rows),
-            "have a rationale to imitate": sum(bool(row["rationale"]) for row in rows),
             "have an answer that is itself the reply to learn": sum(row["kind"] not in _REASONED for row in rows),
         }
         return next((f"{n} of {len(rows)} rows {what}" for what, n in counts.items() if 2 * n >= len(rows)), None)

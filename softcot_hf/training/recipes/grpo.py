@@ -1,116 +1,134 @@
-"""Group-relative policy optimisation (Shao et al., 2024) on the scorer's marks.
+"""Group-relative policy optimisation (Shao et al., 2024) on the scorer's marks, from the best written instruction."""
 
-Each step samples from the current weights and learns from those chains once. So the probability ratio is always 1 and
-needs no clipping. There is no KL term.
-"""
-
-import copy
-from contextlib import nullcontext
-from dataclasses import replace
-from statistics import fmean, pstdev
-from typing import Any
+from collections.abc import Sequence
+from math import ceil
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from safetensors.torch import load_file
 from transformers import TrainingArguments
 
+from ...checkpoints.config import read_config
 from ...data.rows import Row
-from ...engine.solver import Chain, Solver
-from ...prompting.examples import IGNORED, Example
-from ..time_limit import Workload
+from ...data.splits import row_key, sample_rows
+from ...methods import Method
+from ...prompting.examples import Example
+from ...prompting.texts import REASONING_INSTRUCTIONS, THOUGHT_WORDS
+from ..arguments import GRPO_ROUNDS, TrainingOptions
+from ..instructions import TRIAL_ROWS, TRIAL_SHARE, best_instruction
+from ..policy_trainer import PolicyTrainer, round_file
+from ..time_limit import Workload, answers_in_time
 from ..trainer import ProjectorTrainer
+from ..training_rows import Rows, tokenize_rows
+from ..verifier import MOST_CHAINS, Marked, find_verifier
 from .recipe import Recipe
 
-# The gradient is that of the sampling distribution, so nothing may bend it.
-_ON_POLICY: dict[str, Any] = {
-    "do_sample": True,
-    "temperature": 1.0,
-    "top_k": 0,
-    "top_p": 1.0,
-    "min_p": None,
-    "typical_p": 1.0,
-    "repetition_penalty": 1.0,
-}
+_MOST_ROUNDS = 1000  # of a run that ends when its time is up
+_FIT_QUESTIONS = 256
 
 
 class GRPO(Recipe):
     """Make the chains that beat the others of their question more likely."""
 
     name = "grpo"
-    option_names = ("num_samples", "length_penalty", "max_new_tokens")
+    option_names = (
+        "length_penalty",
+        "max_new_tokens",
+        "temperature",
+        "questions_per_round",
+        "updates_per_round",
+        "max_kl",
+    )
+    model_settings: ClassVar = {"tune_frame": True, "thought_words": THOUGHT_WORDS, "projector_init": "fitted"}
+    reads_ahead, checks_assistant = False, True
+
+    @classmethod
+    def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
+        if "num_sets" in method.settings:
+            return None
+        return "the answers have to be worked out, which the backbone learns best from its own marked chains"
+
+    @classmethod
+    def rows_in_step(cls, args: TrainingArguments, options: TrainingOptions) -> int:
+        return options.questions_per_round * options.group_size
 
     def prepare(self) -> None:
+        args = self.args
         if self.model.config.num_sets > 1:
             raise ValueError("grpo trains one set of thoughts. For softcot++, use gold or self-distill.")
-        if self.options.num_samples < 2:
+        if self.options.group_size < 2:
             raise ValueError("grpo compares a question's chains, so num_samples must be at least 2.")
-        if self.args.label_smoothing_factor:
-            raise ValueError("grpo cannot use label_smoothing_factor.")
+        if args.label_smoothing_factor or args.deepspeed:
+            raise ValueError(f"grpo cannot use {'DeepSpeed' if args.deepspeed else 'label_smoothing_factor'}.")
+        self.in_round = min(self.options.questions_per_round, len(self.rows))
+        if getattr(args, "has_default_length", False):
+            args.max_steps = _MOST_ROUNDS if self.options.train_minutes else GRPO_ROUNDS
+        elif args.max_steps <= 0:
+            args.max_steps = ceil(args.num_train_epochs * len(self.rows) / self.in_round)
+        self.chooses_instruction = "instruction" in self.model.open_settings
+
+    def settings(self) -> dict[str, Any]:
+        return {"num_samples": self.options.group_size} | super().settings()
+
+    def chosen_settings(self) -> list[str]:
+        return [] if "instruction" in self.model.given_settings else ["instruction"]
 
     def workload(self) -> Workload:
-        return replace(super().workload(), chains_in_step=self.options.num_samples)
+        trials = len(REASONING_INSTRUCTIONS) * self._trial_rows() * self.chooses_instruction
+        examples, size = [examples[-1] for examples in self.examples], self.options.group_size
+        return Workload(examples, sampled_chains=trials, groups_in_step=self.in_round, group_size=size)
+
+    def settle_prompt(self, checkpoint: str | None) -> None:
+        self.model.config.sampling_temperature = self.options.temperature
+        if not self.chooses_instruction:
+            return
+        if checkpoint:
+            return self.model.fill_in(instruction=read_config(checkpoint, {}, {}).instruction)
+        count = self._trial_rows()
+        if minutes := self.options.train_minutes:
+            seconds = 60 * minutes * TRIAL_SHARE / len(REASONING_INSTRUCTIONS)
+            count = min(count, answers_in_time(self.model, self.workload(), self.options, seconds))
+        rows, folder = sample_rows(self.rows, count), Path(self.options.samples_dir or self._samples).expanduser()
+        best = best_instruction(self.sampler, rows, folder / "instructions", self.args.should_log)
+        self.model.fill_in(instruction=best)
+
+    def held_out(self, data: Rows) -> list[list[Example]]:
+        return tokenize_rows(self.model, data.rows, False).examples if data.rows else []  # with the instruction
+
+    def start(self) -> None:
+        self.model.method.fit_start([row["question"] for row in sample_rows(self.rows, _FIT_QUESTIONS)], None)
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
-        return [examples[0] | {"row": index} for index, examples in enumerate(self.examples)]
+        """A round chooses its own rows, so these only count the steps. An epoch has as many as a pass over the rows."""
+        return [self.examples[0][0]] * (ceil(len(self.rows) / self.in_round) * self.args.world_size)
 
     def trainer(self, args: TrainingArguments, **parts: Any) -> ProjectorTrainer:
-        return GroupTrainer(self, args, **parts)
+        self.model.is_untrained = False
+        return PolicyTrainer(self.sampler, self.rows, args, **parts)
 
+    def finish(self, kept_step: int) -> dict[str, Any]:
+        """Fit the verifier to the rounds that were sampled nearest to the kept weights."""
+        if not self.options.verifier or not self.args.should_save:
+            return {}
+        paths = {int(path.stem): path for path in round_file(self.args.output_dir, 0).parent.glob("*.safetensors")}
+        rounds: list[Marked] = []
+        for number in sorted(paths, key=lambda number: (abs(number - kept_step), number)):
+            marked = load_file(paths[number])
+            if sum(own["scores"].numel() for own in rounds) >= MOST_CHAINS:
+                break
+            if marked["scores"].shape[1] == self.options.group_size:  # a run may have been resumed with another
+                rounds.append(marked)
+        marked = {name: torch.cat([own[name] for own in rounds]) for name in rounds[0]} if rounds else {}
+        nearest = sum(len(own["rows"]) for own in rounds[: ceil(len(rounds) / 2)])
+        finding = find_verifier(marked, list(map(row_key, self.rows)), nearest)
+        self.model.verifier = finding.verifier
+        return {"verifier": finding.text}
 
-class GroupTrainer(ProjectorTrainer):
-    """A step first swaps its batch of questions for their sampled chains."""
+    @property
+    def _samples(self) -> Path:
+        return Path(self.args.output_dir, "_samples")
 
-    def __init__(self, recipe: GRPO, args: TrainingArguments, **parts: Any) -> None:
-        args = copy.copy(args)
-        args.remove_unused_columns = False  # or `row` would go
-        super().__init__(recipe.model, args, **parts)
-        self.rows, self.options, self.marking = recipe.rows, recipe.options, recipe.sampler.marking
-        self.solver = Solver(recipe.model, self.options.num_samples, **self.options.decoding(), **_ON_POLICY)
-        self._groups: list[list[float]] = []  # the rewards since the last log
-
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        rows = [self.rows[index] for index in inputs["row"].tolist()]
-        weighted = self._sample(rows)
-        # Every process must take a backward pass, even with nothing to learn.
-        weighted = [pair for pair in weighted if pair[1]] or weighted[:1]
-        # A constant, so that a long chain's tokens count as much as a short one's. The Trainer sums over processes.
-        size = self.args.per_device_train_batch_size
-        tokens = size * self.args.gradient_accumulation_steps * self.options.num_samples * self.solver.max_new_tokens
-        tokens *= self.args.world_size if self.args.average_tokens_across_devices else 1
-        total = torch.zeros((), device=self.args.device)
-        for first in range(0, len(weighted), len(rows)):
-            examples, advantages = zip(*weighted[first : first + len(rows)], strict=True)
-            batch = self.data_collator(list(examples)) | {"row_weights": torch.tensor(advantages)}
-            with self.accelerator.no_sync(model) if first + len(rows) < len(weighted) else nullcontext():
-                total += super().training_step(model, batch, torch.tensor(tokens, device=self.args.device))
-        return total
-
-    def _sample(self, rows: list[Row]) -> list[tuple[Example, float]]:
-        """Each chain as an example, with its advantage."""
-        model, weighted = self.model.eval(), []
-        prompts = [model.prompt_for(row["question"], row.get("earlier_turns") or ()) for row in rows]
-        seeds = [(self.args.seed, self.state.global_step, row["id"]) for row in rows]
-        written = dict(self.solver.write(list(map(self.solver.job, prompts, seeds))))
-        for index, row in enumerate(rows):
-            ids, chains = prompts[index].ids, written[index]
-            marks = self.marking(row).mark([chain.text for chain in chains], row)
-            rewards = [self._reward(chain, mark.score) for chain, mark in zip(chains, marks, strict=True)]
-            self._groups.append(rewards)
-            mean, spread = fmean(rewards), pstdev(rewards)
-            for chain, reward in zip(chains, rewards, strict=True):
-                whole, labels = ids + chain.token_ids, [IGNORED] * len(ids) + chain.token_ids
-                example = {"input_ids": whole, "attention_mask": [1] * len(whole), "labels": labels}
-                weighted.append((example, (reward - mean) / spread if spread else 0.0))
-        return weighted
-
-    def _reward(self, chain: Chain, score: float) -> float:
-        """Length costs a share of the score, so that giving up early never wins."""
-        cost = self.options.length_penalty * len(chain.token_ids) / self.solver.max_new_tokens
-        return 0.0 if chain.truncated else score * (1 - cost)
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and self._groups:
-            logs["reward"] = fmean(map(fmean, self._groups))
-            logs["groups_that_teach"] = fmean(len(set(rewards)) > 1 for rewards in self._groups)
-            self._groups.clear()
-        super().log(logs, *args, **kwargs)
+    def _trial_rows(self) -> int:
+        chains = self.args.max_steps * self.in_round * self.options.group_size
+        return min(TRIAL_ROWS, len(self.rows), ceil(TRIAL_SHARE * chains / len(REASONING_INSTRUCTIONS)))

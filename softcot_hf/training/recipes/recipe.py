@@ -11,6 +11,7 @@ from ...data.rows import Row
 from ...methods import Method
 from ...prompting.examples import Example, tokenize_example
 from ...prompting.reader import context_length
+from ..arguments import TrainingOptions
 from ..sampling import Sampler
 from ..time_limit import Workload
 from ..trainer import ProjectorTrainer
@@ -29,6 +30,8 @@ class Recipe(ABC):
     usable: ClassVar[str] = ""  # what a row needs, if some are left out
     imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
     follows_curriculum: ClassVar[bool] = False
+    checks_assistant: ClassVar[bool] = False  # whether validation asks if the mean thoughts would do as well
+    reads_ahead: ClassVar[bool] = True  # whether the assistant reads the training questions before the first step
 
     def __init__(self, sampler: Sampler, data: Rows, args: TrainingArguments) -> None:
         self.model, self.sampler, self.options, self.args = sampler.model, sampler, sampler.options, args
@@ -38,7 +41,7 @@ class Recipe(ABC):
         if self.model.method.has_curriculum and not self.follows_curriculum:
             raise ValueError(f"{self.model.config.method} has a curriculum of rationales, so it needs --recipe gold.")
         if self.imitates_gold and not all(row["answer"] for row in self.rows):
-            raise ValueError(f"{self.name} learns from answers, and some rows have none. Use self-distill or grpo.")
+            raise ValueError(f"{self.name} learns from answers, and some rows have none. Use grpo or self-distill.")
         self.prepare()
 
     @classmethod
@@ -51,6 +54,11 @@ class Recipe(ABC):
         """For each row, the chains that the bare backbone writes by default before training, which runs can share."""
         return 0
 
+    @classmethod
+    def rows_in_step(cls, args: TrainingArguments, options: TrainingOptions) -> int:
+        """The examples that one process learns from in a step."""
+        return args.train_batch_size * args.gradient_accumulation_steps
+
     def prepare(self) -> None:  # noqa: B027 (it is optional)
         """Look at the rows, and refuse what the recipe cannot train."""
 
@@ -60,6 +68,10 @@ class Recipe(ABC):
 
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self.options, name) for name in self.option_names}
+
+    def chosen_settings(self) -> list[str]:
+        """The texts that `settle_prompt` may choose. A run records them as empty, and its checkpoints have them."""
+        return []
 
     def workload(self) -> Workload:
         return Workload([examples[-1] for examples in self.examples], self.stages)
@@ -72,9 +84,16 @@ class Recipe(ABC):
         """What the held-out loss is measured on, given the held-out rows."""
         return data.examples
 
+    def settle_prompt(self, checkpoint: str | None) -> None:  # noqa: B027 (it is optional)
+        """Choose what the user left open in the prompt. A resumed run takes what its checkpoint has."""
+
     def start(self) -> None:
         """Give an untrained model its first weights."""
         self.model.method.fit_start(self.questions()[: self.fit_size], None)
+
+    def finish(self, kept_step: int) -> dict[str, Any]:
+        """Add to the model, which has the weights of `kept_step`, whatever comes last. Gives facts for its card."""
+        return {}
 
     def trainer(self, args: TrainingArguments, **parts: Any) -> ProjectorTrainer:
         return ProjectorTrainer(self.model, args, **parts)

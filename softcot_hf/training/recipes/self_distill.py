@@ -9,9 +9,10 @@ from ...data.rows import Row
 from ...methods import Method
 from ...prompting.examples import Example
 from ...results import ResultFolder, Sample
-from ..arguments import TrainingOptions
 from ..time_limit import Workload
 from .recipe import Recipe
+
+_SAMPLES = 4
 
 
 class SelfDistill(Recipe):
@@ -19,21 +20,24 @@ class SelfDistill(Recipe):
 
     name = "self-distill"
     usable = "gave a chain that finished with the right answer"
-    option_names = ("num_samples", "temperature", "keep", "rounds", "max_new_tokens")
+    option_names = ("temperature", "keep", "rounds", "max_new_tokens")
 
     @classmethod
     def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
-        return "the rows have no replies to imitate, so the backbone's own right chains have to serve"
+        return f"the answers have to be worked out, and {method.name} does not take grpo"
 
     @classmethod
     def shared_chains(cls, rows: Sequence[Row]) -> float:
-        return TrainingOptions.num_samples
+        return _SAMPLES
 
     def prepare(self) -> None:
-        self.stages = self.options.rounds
+        self.stages, self.num_samples = self.options.rounds, self.options.num_samples or _SAMPLES
+
+    def settings(self) -> dict[str, Any]:
+        return {"num_samples": self.num_samples} | super().settings()
 
     def workload(self) -> Workload:
-        return replace(super().workload(), sampled_chains=self.stages * self.options.num_samples * len(self.rows))
+        return replace(super().workload(), sampled_chains=self.stages * self.num_samples * len(self.rows))
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         samples = {sample["id"]: sample for sample in self._samples(stage, resuming).samples()}
@@ -50,7 +54,7 @@ class SelfDistill(Recipe):
             raise FileNotFoundError(f"This round was trained on the samples in {folder}, which is not there.")
         if not stage and self.options.samples_dir:
             folder = Path(self.options.samples_dir).expanduser()
-        options: dict[str, Any] = {"num_chains": self.options.num_samples, "temperature": self.options.temperature}
+        options: dict[str, Any] = {"num_chains": self.num_samples, "temperature": self.options.temperature}
         options |= {"do_sample": True, "seed": self.args.seed + stage}
         return self.sampler.answer(self.rows, folder, "Sampling chains to learn", bare=not stage, **options)
 

@@ -1,0 +1,2 @@
+def odd(completions):
+    return [len(text) % 2 for text in completions]
