@@ -25,7 +25,7 @@ def probes(args: Namespace) -> None:
         rows, scorer = data[args.split], make_scorer(model.config.kind, model.config.labels)
         asked = [model.projector.question(text) for text in (*(row["question"] for row in rows), *UNRELATED)]
         sketches = [text for _, text in model.projector.read(asked, model.config.num_thoughts).each]
-        chances = list(map(model.method.confidence, asked, sketches))
+        chances = [chance or 0.0 for chance in map(model.method.confidence, asked, sketches)]
         right = [scorer.mark([sketch], row)[0].score for sketch, row in zip(sketches, rows, strict=False)]
         own, unrelated = chances[: len(rows)], chances[len(rows) :]
         print(
@@ -43,7 +43,7 @@ def verifier(args: Namespace) -> None:
     model.solve(questions[:1], max_new_tokens=2)
     with cProfile.Profile() as profile:
         model.solve(questions, num_chains=8, seed=0)
-    stats = pstats.Stats(profile).stats
+    stats = vars(pstats.Stats(profile))["stats"]
     whole = max(seconds for *_, seconds, _ in stats.values())
     own = [stats[key][3] for key in stats if VERIFIER_WORK.get(Path(key[0]).name) == key[2]]
     assert len(own) == len(VERIFIER_WORK), "This model has no verifier."

@@ -5,6 +5,7 @@ python examples/best_query.py
 
 from argparse import ArgumentParser
 from statistics import fmean
+from typing import Any
 
 from own_scorer import TABLE, same_rows
 
@@ -38,7 +39,7 @@ def main() -> None:
 
     # Any model can have a verifier. This one has learned nothing else.
     model = SoftCoTForCausalLM.from_models(flags.backbone, method="prompt-tuning", kind="text")
-    options = {"max_new_tokens": 48, "temperature": 1.0}
+    options: dict[str, Any] = {"max_new_tokens": 48, "temperature": 1.0}
     if not fit_verifier(model, questions(range(5, 5 + flags.prices)), 8, scorer=same_rows, **options):
         return
 

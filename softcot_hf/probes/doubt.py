@@ -52,8 +52,8 @@ class Doubt:
         chance = float((self.scale * odds + self.shift).sigmoid())
         if self.unrelated <= _LEAST_GAP * self.familiar:
             return chance
-        nearness = (self.unrelated - _distances(mean[None], directions.cpu())) / (self.unrelated - self.familiar)
-        return chance * float(nearness.clamp(0, 1))
+        way = (_distances(mean[None], directions.cpu()) - self.familiar) / (self.unrelated - self.familiar)
+        return chance * (1 - float(way.clamp(0, 1)) ** 2)  # so that a new wording of a known request loses little
 
 
 def _distances(means: Tensor, directions: Tensor) -> Tensor:
