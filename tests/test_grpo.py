@@ -12,6 +12,8 @@ from transformers import AutoModel
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, train_grpo
 from softcot_hf.engine.policy import Replies, policy_log_probs
+from softcot_hf.engine.solver import Solver
+from softcot_hf.engine.voting import Chain, Solution
 from softcot_hf.prompting.texts import REASONING_INSTRUCTIONS
 from softcot_hf.results import ResultFolder
 from softcot_hf.scoring.marking import Marking
@@ -180,6 +182,19 @@ def test_a_comparison_gives_every_method_one_instruction_and_the_same_vote(softc
     assert len(settings) == 3 and shared == {(json.loads((folder / "plan.json").read_text())["instruction"], 4, 0.7)}
     assert {name: own["min_confidence"] for name, own in settings.items() if own["verifiers"]} == {"prompt-tuning": 0.6}
     assert json.loads((folder / "request.json").read_text())["num_chains"] == 4
+
+
+@pytest.mark.parametrize(("length_penalty", "kept"), [(0, 2), (0.6, 1)])
+def test_of_weights_that_are_as_accurate_the_briefest_are_kept(new, tmp_path, monkeypatch, length_penalty, kept):
+    lengths, run = iter([5, 2, 4, 3, 3, 3]), Solver.run  # at steps 0, 1 and 2, and then for the verdict
+
+    def of_set_length(solver, jobs, scorers):
+        chain = Chain("2", [1] * next(lengths), "2", False) if jobs else None
+        return ((index, Solution("2", [chain])) for index, _ in run(solver, jobs, scorers))
+
+    monkeypatch.setattr(Solver, "run", of_set_length)
+    trainer = train(new(), tmp_path, 2, {"eval_steps": 1}, validation_rows=4, length_penalty=length_penalty)
+    assert f"The weights of step {kept} were kept" in " ".join(trainer.model.config.training["validation"])
 
 
 @pytest.mark.parametrize("instruction", ["", "Guess."])

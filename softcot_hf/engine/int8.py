@@ -76,7 +76,7 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
 class _Product:
     """One int8 matrix product for several linear layers that read the same input."""
 
-    def __init__(self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> None:
+    def __init__(self, weights: list[Tensor], biases: Sequence[Tensor | None]) -> None:
         self.weights = weights
         self.sizes, self.rotation = list(map(len, weights)), _hadamard(gcd(_BLOCK, weights[0].shape[1]))
         self.rotation_array = self.rotation.numpy()
@@ -92,7 +92,7 @@ class _Product:
 
     @cached_property
     def transposed(self) -> "_Product":
-        return _Product([torch.cat(list(self.weights)).T], [None])
+        return _Product([torch.cat(self.weights).T], [None])
 
     def __call__(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         if inputs.numel() == inputs.shape[-1]:

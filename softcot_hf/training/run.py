@@ -145,7 +145,8 @@ class Run:
         self.model, self.args, self.sampler = self.recipe.model, self.recipe.args, self.recipe.sampler
         self.options, self.stages = self.sampler.options, self.folder.stage_folders(self.recipe.stages)
         validates = self.options.select_by == "accuracy" and self.args.eval_strategy != "no"
-        self.validation = Validation(self.sampler, self.held_out.rows, self.folder.path) if validates else None
+        validation = Validation(self.sampler, self.held_out.rows, self.folder.path, self.recipe.token_cost)
+        self.validation = validation if validates else None
         if self.options.train_minutes and (self.args.world_size > 1 or self.recipe.stages > 1):
             raise ValueError("train_minutes needs one process and one stage or round. Use max_steps in its place.")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from safetensors import safe_open
@@ -31,6 +32,7 @@ class Validation(TrainerCallback):
     sampler: Sampler
     rows: Sequence[Row]
     output_dir: Path
+    token_cost: float = 0  # the share of its score that a token costs an answer, in choosing the weights
     stage: int = 0
     log: Callable[[dict[str, float]], None] | None = None  # the stage's `Trainer.log`
     kept: str | None = None  # which weights were chosen, in words
@@ -56,14 +58,14 @@ class Validation(TrainerCallback):
 
     def _validate(self, args: TrainingArguments, state: TrainerState) -> None:
         method = self.model.config.method
-        summary = summarise(self._answers(method))
+        summary = summarise(answers := self._answers(method))
         accuracy, path = summary["methods"][method]["accuracy"], self._best(self.stage)
         if self.log:
             self.log({"held_out_accuracy": accuracy})
         if args.should_log:
             said = f"Validation at step {state.global_step}: {score_text(summary, method)}"
             tqdm.write(f"{said} on {len(self.rows)} questions.", file=sys.stderr)
-        is_best = not path.exists() or accuracy >= self._accuracy_of(path)  # a tie goes to the later
+        is_best = not path.exists() or self._merit(answers) >= self._merit_of(path)  # a tie goes to the later
         wait_for_everyone()
         if args.should_save and is_best:
             weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
@@ -75,7 +77,7 @@ class Validation(TrainerCallback):
         paths = {n: path for n in range(self.stage + 1) if (path := self._best(n)).exists()}
         if not paths:
             return None
-        stage = max(paths, key=lambda n: (self._accuracy_of(paths[n]), n))
+        stage = max(paths, key=lambda n: (self._merit_of(paths[n]), n))
         self.model.load_state_dict(load_file(paths[stage]))
         with safe_open(paths[stage], "pt") as file:
             step = int(file.metadata()["step"])
@@ -108,10 +110,13 @@ class Validation(TrainerCallback):
         assert found
         return difference_text(method, "its mean thoughts", found), found["verdict"] in ("better", CANNOT_TELL)
 
-    def _accuracy_of(self, weights: Path) -> float:
+    def _merit_of(self, weights: Path) -> float:
         """Score stored weights from their stored answers, because the scorer may have been edited since."""
-        answers = self.sampler.stored(self.folder / weights_fingerprint(load_file(weights)), self.rows)
-        return summarise(answers)["methods"][self.model.config.method]["accuracy"]
+        return self._merit(self.sampler.stored(self.folder / weights_fingerprint(load_file(weights)), self.rows))
+
+    def _merit(self, answers: ResultFolder) -> float:
+        tokens = fmean(sum(own["score"] * own["tokens"] for own in sample["chains"]) for sample in answers.samples())
+        return summarise(answers)["methods"][self.model.config.method]["accuracy"] - self.token_cost * tokens
 
     def _answers(self, method: str) -> ResultFolder:
         bare = method == BASELINE

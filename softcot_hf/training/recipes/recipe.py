@@ -37,6 +37,7 @@ class Recipe(ABC):
         self.model, self.sampler, self.options, self.args = sampler.model, sampler, sampler.options, args
         self.rows, self.examples = data.rows, list(data.examples)
         self.stages = 1
+        self.token_cost = 0.0  # the share of its score that a token costs a reply
         self.facts: dict[str, Any] = {}  # for the model card
         if self.model.method.has_curriculum and not self.follows_curriculum:
             raise ValueError(f"{self.model.config.method} has a curriculum of rationales, so it needs --recipe gold.")
