@@ -47,11 +47,11 @@ def run_breakdown(
     if options.methods or options.do_sample is not None or not options.use_verifier:
         raise ValueError("--breakdown chooses the methods, the sampling and the votes itself. Leave those flags out.")
     outputs.check_outputs("eval", folder, NAMES)
-    config, own = model.config, model.config.method
+    config, own, verifier = model.config, model.config.method, model.verifier
     count = options.num_chains if options.num_chains > 1 else NUM_CHAINS
     threshold = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
     voting = replace(options, num_chains=count, min_confidence=None, methods=[own])
-    Solver(model, **replace(voting, min_confidence=threshold if model.verifier else None).for_solver())  # may refuse
+    Solver(model, **replace(voting, min_confidence=threshold if verifier else None).for_solver())  # may refuse
     has = {NO_INSTRUCTION: config.instruction, NO_FRAME: config.tune_frame, _SHUFFLED: model.assistant is not None}
     single = replace(voting, num_chains=1, methods=[BASELINE, own, *(name for name in has if has[name])])
     summaries = [
@@ -76,8 +76,8 @@ def run_breakdown(
         "+ thoughts": greedy.get(NO_FRAME),
         "+ frame" if config.tune_frame else f"+ {own}": greedy[own],
         f"+ vote of {count}": voted(None),
-        "+ verifier": model.verifier and voted(model.verifier),
-        f"stopping at {threshold:g}": model.verifier and voted(model.verifier, threshold),
+        "+ verifier": verifier and voted(verifier),
+        f"stopping at {threshold:g}": verifier and voted(verifier, threshold),
     }
     rows = {name: samples for name, samples in chain_of_parts.items() if samples}
     over = dict(zip(list(rows)[1:], rows, strict=False))
@@ -86,7 +86,7 @@ def run_breakdown(
         over["another question's thoughts"] = next(name for name in rows if rows[name] is greedy[own])
     parts = [_part(name, rows, over.get(name)) for name in rows]
     curves = {"plain vote": [_point(voted(None, chains=chains)) for chains in round_ends(count)]}
-    if verifier := model.verifier:
+    if verifier:
         curves["with the verifier"] = [_point(voted(verifier, chains=chains)) for chains in round_ends(count)]
         curves["stopping when sure"] = [_point(voted(verifier, sure)) for sure in _PLOTTED_CONFIDENCES]
 

@@ -187,7 +187,7 @@ class ComparisonRun:
         data = {"train": shared.pop("data"), "test": self.test_source.data}
         training = shared | self.prompting | own("seed", "num_train_epochs", "per_device_train_batch_size")
         training |= {"scorer": self.scorer, "eval_strategy": "no", "validation_rows": 0}
-        training |= {"recipe": self.options.recipe or self.recipe, "instruction": self.stored["instruction"]}
+        training |= {"recipe": self.recipe, "instruction": self.stored["instruction"]}
         if len(set(allowance["rows"].values())) == 1:  # with the same rows, the methods can share their sampled chains
             training["samples_dir"] = str(self.folder / "samples")
         testing = shared | own("limit", "num_examples") | {"sample": self.stored.get("questions")}

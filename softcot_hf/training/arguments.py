@@ -122,6 +122,11 @@ class TrainingOptions:
     def group_size(self) -> int:
         return self.num_samples or GROUP_SIZE
 
+    @property
+    def token_cost(self) -> float:
+        """The share of its score that a token costs a chain in grpo."""
+        return self.length_penalty / self.max_new_tokens
+
     def decoding(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "batch_size", "engine", "base_url")}
 

@@ -89,7 +89,7 @@ class PolicyTrainer(ProjectorTrainer):
 
     def _rewards(self, group: Group) -> list[float]:
         """Length costs a share of the score, so that giving up early never wins."""
-        cost = self.options.length_penalty / self.solver.max_new_tokens
+        cost = self.options.token_cost
         return [score * (1 - cost * len(chain)) for score, chain in zip(group.scores, group.tokens, strict=True)]
 
     def _store(self, groups: Sequence[Group]) -> None:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Row
 from ..engine.policy import Replies, policy_log_probs
-from ..engine.samples import process_state
+from ..engine.samples import own_share, process_state
 from ..modeling_softcot import SoftCoTForCausalLM
 from .groups import Group
 
@@ -61,7 +61,7 @@ class Policy:
     @torch.no_grad()
     def recall_log_probs(self, lessons: Sequence[Lesson]) -> None:
         """Before any update, work out the log-probabilities that the engine did not give, as vLLM does not."""
-        for lesson in _own_share(lessons):
+        for lesson in _balanced_share(lessons):
             if lesson.group.log_probs is None:
                 lesson.group.log_probs = torch.cat([own for _, own in self._chosen(lesson.group)]).tolist()
 
@@ -73,7 +73,7 @@ class Policy:
         """
         total = [torch.zeros_like(weight) for weight in self.weights]
         summed_loss = torch.zeros((), device=total[0].device)
-        for lesson in _own_share(lessons):
+        for lesson in _balanced_share(lessons):
             lengths = torch.tensor(list(map(len, lesson.group.tokens)))
             advantages = torch.tensor(lesson.advantages).repeat_interleave(lengths)
             sampled = torch.tensor(lesson.group.log_probs)
@@ -93,8 +93,7 @@ class Policy:
     @torch.no_grad()
     def predictions(self, lessons: Sequence[Lesson]) -> Tensor | None:
         """The policy's distributions over the start of a few chains, of which this process takes its share."""
-        state = process_state()
-        watched = [lesson.group for lesson in lessons[:_WATCHED_CHAINS]][state.process_index :: state.num_processes]
+        watched = own_share([lesson.group for lesson in lessons[:_WATCHED_CHAINS]])
         starts = [Replies(self._prompt(group), [group.tokens[0][:_WATCHED_TOKENS]]) for group in watched]
         # Never in int8, whose rounding would pass for a change of the policy.
         return self._log_probs(self.model.language_model, starts) if starts else None
@@ -122,7 +121,7 @@ class Policy:
             if (divergence := self._divergence(before, after)) <= max_kl:
                 return divergence, after
             # It grows as the square of a small step, and more slowly once the policy has broken down.
-            share *= min(_MARGIN * (max_kl / divergence) ** 0.5, _MARGIN) if divergence < 1 else 0.05
+            share *= _MARGIN * (max_kl / divergence) ** 0.5 if divergence < 1 else 0.05
         self.set_weights(start)
         return 0.0, before
 
@@ -166,7 +165,7 @@ def lessons_of(groups: Sequence[Group], rewards: Sequence[Sequence[float]]) -> l
     return [Lesson(group, [reward - fmean(own) for reward in own]) for group, own in pairs if len(set(own)) > 1]
 
 
-def _own_share(lessons: Sequence[Lesson]) -> list[Lesson]:
+def _balanced_share(lessons: Sequence[Lesson]) -> list[Lesson]:
     """This process's lessons. The largest go first, each to the process that has the fewest tokens so far."""
     state = process_state()
     shares: list[list[Lesson]] = [[] for _ in range(state.num_processes)]

@@ -61,7 +61,7 @@ class GRPO(Recipe):
             raise ValueError("grpo compares a question's chains, so num_samples must be at least 2.")
         if args.label_smoothing_factor or args.deepspeed:
             raise ValueError(f"grpo cannot use {'DeepSpeed' if args.deepspeed else 'label_smoothing_factor'}.")
-        self.token_cost = self.options.length_penalty / self.options.max_new_tokens
+        self.token_cost = self.options.token_cost
         self.in_round = min(self.options.questions_per_round, len(self.rows))
         if getattr(args, "has_default_length", False):
             args.max_steps = _MOST_ROUNDS if self.options.train_minutes else GRPO_ROUNDS
