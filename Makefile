@@ -1,9 +1,9 @@
-# Each target makes its own environment, with the versions in constraints.txt.
+# Each target but gpu-check makes its own environment, with the versions in constraints.txt.
 PYTHON ?= python3
 # Tiny models gain nothing from threads, so the tests take one process for each core.
 PYTEST = OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses logical --maxprocesses 4
 
-.PHONY: demo test test-quick lint test-oldest
+.PHONY: demo test test-quick lint test-oldest gpu-check
 
 demo: .venv-demo/ready
 	.venv-demo/bin/softcot demo $(ARGS)
@@ -13,6 +13,10 @@ test: .venv/ready
 
 test-quick: .venv/ready
 	$(PYTEST) -m 'not slow and not real' $(ARGS)
+
+# This one runs in your own environment, whose torch suits your GPU. It needs pytest there.
+gpu-check:
+	PYTHONPATH=$(CURDIR) $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -13,7 +13,7 @@ from softcot_hf.evaluation.statistics import calibration_error
 from softcot_hf.scoring import make_scorer
 
 UNRELATED = ("What is the capital of France?", "Write a poem about rain.", "Who won the match?", "My cat is ill.")
-VERIFIER_WORK = {"states.py": "at", "decoder.py": "add_states", "voting.py": "judge"}
+VERIFIER_WORK = {("states.py", "at"), ("states.py", "add"), ("states.py", "vectors"), ("voting.py", "judge")}
 
 
 def probes(args: Namespace) -> None:
@@ -45,7 +45,7 @@ def verifier(args: Namespace) -> None:
         model.solve(questions, num_chains=8, seed=0)
     stats = vars(pstats.Stats(profile))["stats"]
     whole = max(seconds for *_, seconds, _ in stats.values())
-    own = [stats[key][3] for key in stats if VERIFIER_WORK.get(Path(key[0]).name) == key[2]]
+    own = [stats[key][3] for key in stats if (Path(key[0]).name, key[2]) in VERIFIER_WORK]
     assert len(own) == len(VERIFIER_WORK), "This model has no verifier."
     print(f"{len(questions)} votes of 8 took {whole:.1f} s, and the verifier {sum(own) / whole:.2%} of that.")
 

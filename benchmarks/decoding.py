@@ -10,6 +10,7 @@ import torch
 from harness import Measured, load, make_parser, measure
 
 from softcot_hf import SoftCoTForCausalLM
+from softcot_hf.engine.spans import without_cudnn_attention
 
 Chains = list[list[int]]
 
@@ -22,6 +23,7 @@ def encode(model: SoftCoTForCausalLM, questions: Sequence[str], **options: Any) 
 
 
 @torch.no_grad()
+@without_cudnn_attention()  # which would make the peer several times slower
 def stock(model: SoftCoTForCausalLM, questions: Sequence[str], size: int, **options: Any) -> Chains:
     """The backbone's own `generate`, on `size` questions at a time."""
     end, chains = model.tokenizer.eos_token_id, []
@@ -83,7 +85,9 @@ def vote(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> No
 def overhead(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
     options = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens, "do_sample": False}
     ours = partial(model.generate, **encode(model, questions[:1]), **options)
-    bare = partial(model.backbone.generate, **encode(model, questions[:1], num_thoughts=0), **options)
+    bare = partial(
+        without_cudnn_attention()(model.backbone.generate), **encode(model, questions[:1], num_thoughts=0), **options
+    )
     ratios = []
     for turn in range(args.pairs):
         order = (bare, ours) if turn % 2 else (ours, bare)  # taking turns cancels drift
@@ -134,7 +138,7 @@ if __name__ == "__main__":
     loaded, rows = load(arguments, "test")
     all_questions = [row["question"] for row in rows]
     for warm_up in (partial(stock, size=2), solve):
-        warm_up(loaded, all_questions[:2], max_new_tokens=2)
+        warm_up(loaded, ["Why?", "How many?"], max_new_tokens=2)  # on lengths that are not timed
     for work_name in arguments.work:
         print(work_name, flush=True)
         WORKS[work_name](loaded, all_questions, arguments)

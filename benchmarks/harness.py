@@ -13,15 +13,10 @@ from typing import Any
 import psutil
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from softcot_hf import SoftCoTForCausalLM, load_task
-from softcot_hf.engine.loss import PACKED_LOSS_DEVICES
 
 BACKBONE, ASSISTANT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA = {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True}
 
 
 def make_parser(description: str | None, works: list[str]) -> ArgumentParser:
@@ -30,8 +25,6 @@ def make_parser(description: str | None, works: list[str]) -> ArgumentParser:
     parser.add_argument("--model", help="A trained projector. Default: an untrained one between these two.")
     parser.add_argument("--backbone", default=BACKBONE)
     parser.add_argument("--assistant", default=ASSISTANT)
-    parser.add_argument("--random-llama", action="store_true", help="Random weights, shaped as Llama 8B and 1B.")
-    parser.add_argument("--layers", type=int, help="With --random-llama, only so many layers.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", help="For the library and its peers alike.")
     parser.add_argument("--data", default="gsm8k")
@@ -42,15 +35,7 @@ def make_parser(description: str | None, works: list[str]) -> ArgumentParser:
 def load(args: Namespace, split: str, **changes: Any) -> tuple[SoftCoTForCausalLM, list[dict[str, Any]]]:
     transformers.logging.disable_progress_bar()
     options = {"dtype": args.dtype, "device_map": args.device} | changes
-    if args.device != "cpu":
-        PACKED_LOSS_DEVICES.add(torch.device(args.device).type)  # or the stock path would be timed against itself
-    if args.random_llama:
-        tokenizer = {"tokenizer": AutoTokenizer.from_pretrained(BACKBONE)}
-        backbone, assistant = (_random_llama(shape, args) for shape in (LLAMA_8B, LLAMA_1B))
-        model = SoftCoTForCausalLM.from_models(
-            backbone, assistant, backbone_kwargs=tokenizer, assistant_kwargs=tokenizer
-        )
-    elif args.model:
+    if args.model:
         model = SoftCoTForCausalLM.from_pretrained(args.model, **options)
     else:
         model = SoftCoTForCausalLM.from_models(args.backbone, args.assistant, **options)
@@ -60,13 +45,6 @@ def load(args: Namespace, split: str, **changes: Any) -> tuple[SoftCoTForCausalL
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{where}, {torch.get_num_threads()} threads, {options}, {versions}", flush=True)
     return model, load_task(args.data, split, args.data_dir).to_list()
-
-
-def _random_llama(shape: dict[str, Any], args: Namespace) -> Any:
-    config = LlamaConfig(**LLAMA | shape | ({"num_hidden_layers": args.layers} if args.layers else {}))
-    torch.manual_seed(0)
-    with torch.device(args.device):
-        return AutoModelForCausalLM.from_config(config, dtype=args.dtype)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, TrainingArguments
 
 from softcot_hf import SoftCoTForCausalLM, tokenize_example
+from softcot_hf.engine.spans import without_cudnn_attention
 
 Rows = list[dict[str, Any]]
 BATCH, RATE = 8, 5e-5
@@ -20,6 +21,7 @@ def examples(model: SoftCoTForCausalLM, rows: Rows) -> list[dict[str, list[int]]
     return [tokenize_example(model.tokenizer, row["question"], row["answer"], row["rationale"]) for row in rows]
 
 
+@without_cudnn_attention()
 def plain_loop(model: SoftCoTForCausalLM, rows: Rows, epochs: int) -> float:
     """Both models over the whole padded batch, with full logits. Gives the mean loss."""
     device, count, losses = model.backbone.device, model.config.num_thoughts, []

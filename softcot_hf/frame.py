@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .engine.attention import shared_length
+from .upstream import to_device
 
 
 class Frame(nn.Module):
@@ -30,15 +31,16 @@ class Frame(nn.Module):
     def forward(self, embeds: Tensor, input_ids: Tensor, mask: Tensor | None, slot_id: int) -> Tensor:
         """Add the offsets to `embeds`, `[batch, length, hidden]`, at the frame's tokens in each row."""
         real = torch.ones_like(input_ids) if mask is None else mask
-        found = []  # the row, the column and the offset's number
+        found = []  # the place in the flattened batch, and the offset's number
         for number, (ids, keep) in enumerate(zip(input_ids.tolist(), real.tolist(), strict=True)):
             columns = [column for column, is_real in enumerate(keep) if is_real]
             row = [ids[column] for column in columns]
             prompt = row[: row.index(slot_id)] if slot_id in row else []
-            found += [(number, columns[place], offset) for place, offset in self.places(prompt).items()]
-        rows, columns, offsets = torch.tensor(found, dtype=torch.long, device=embeds.device).reshape(-1, 3).T
-        tuned = embeds[rows, columns] + (self.gain * self.weight).to(embeds.device)[offsets]  # summed in fp32
-        return embeds.index_put((rows, columns), tuned.to(embeds.dtype))
+            found += [(number * len(ids) + columns[place], offset) for place, offset in self.places(prompt).items()]
+        places, offsets = to_device(torch.tensor(found, dtype=torch.long).reshape(-1, 2), embeds.device).T
+        flat, learned = embeds.flatten(0, 1), (self.gain * self.weight).to(embeds.device)
+        tuned = flat.index_select(0, places) + learned.index_select(0, offsets)  # summed in fp32
+        return flat.index_copy(0, places, tuned.to(embeds.dtype)).view_as(embeds)
 
     def places(self, prompt: list[int]) -> dict[int, int]:
         """For each place in a prompt that has a token of the frame, the number of its offset."""

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -24,19 +25,31 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
-from .engine import DEFAULT_BATCH_SIZE, generate_from_embeds, refuse_unsupported
+from .engine import generate_from_embeds, refuse_unsupported
+from .engine.architectures import can_pack
 from .engine.int8 import int8_copy
-from .engine.loss import checkpointing_in_eval_mode, packed_loss, packs_loss, weighted_loss
+from .engine.loss import checkpointing_in_eval_mode, packed_loss, weighted_loss
 from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
 from .engine.solver import Prompt, Solver
+from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
 from .methods import Question
-from .prompting.examples import IGNORED, Example, Turns, split_chat, tokenize_example, unpadded
+from .prompting.examples import (
+    HOST_COPIES,
+    IGNORED,
+    Example,
+    ExampleText,
+    Turns,
+    example_text,
+    split_chat,
+    tokenize_texts,
+    unpadded,
+)
 from .prompting.reader import check_length
 from .prompting.template import decode
 from .scoring import make_scorer
 from .thought_queue import DeferredThoughts, ThoughtQueue
-from .upstream import cached_length, declare_causal_lm, embed_tokens, input_device
+from .upstream import cached_length, declare_causal_lm, embed_tokens, input_device, on_host, to_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
@@ -72,8 +85,10 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             embeds = self.method.frame(embeds, input_ids, attention_mask, self.slot_id)
         if attention_mask is not None:
             slots = slots & attention_mask.bool()
-        return embeds.masked_scatter(slots[..., None].to(embeds.device), thoughts.to(embeds))
+        places = to_device(slots.flatten().nonzero()[:, 0], embeds.device)
+        return embeds.flatten(0, 1).index_copy(0, places, thoughts.to(embeds).flatten(0, -2)).view_as(embeds)
 
+    @without_cudnn_attention()
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -100,11 +115,16 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
             raise ValueError("The thoughts come from `input_ids`. For `inputs_embeds`, call model.backbone.")
         cached, num_items = cached_length(kwargs), kwargs.get("num_items_in_batch")
-        mask, labels = self._mask_and_labels(input_ids, attention_mask, labels, cached)
-        new = mask[:, cached:]
+        kwargs.pop(HOST_COPIES, None)
+        self.require_whole_backbone()
         if skip_logits is None:
             skip_logits = self.training and "num_items_in_batch" in kwargs
         loss_only = skip_logits and self.thoughts_enabled and set(kwargs) <= {"num_items_in_batch"}
+        if packs := loss_only and labels is not None and can_pack(self.language_model):
+            input_ids, labels = on_host(input_ids), on_host(labels)  # where the rows are taken apart
+            attention_mask = None if attention_mask is None else on_host(attention_mask)
+        mask, labels = self._mask_and_labels(input_ids, attention_mask, labels, cached)
+        new = mask[:, cached:]
 
         # Steps 1 and 2: from the questions to their thoughts.
         thoughts = extra_loss = None
@@ -128,17 +148,17 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         embeds = self.embed(input_ids, thoughts, new)
 
         # Step 4: the backbone reads them. The engine has a faster way to the same loss and gradients.
-        if loss_only and labels is not None and packs_loss(self.language_model):
+        if packs and labels is not None:
             output = self._packed_loss(embeds, input_ids, mask, labels, num_items, row_weights)
         else:
             if kwargs.get("position_ids") is None:
                 kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
             if labels is not None:
-                kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels}
+                kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels if row_weights is None else None}
             with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as backbone:
                 output = backbone(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
             if labels is not None and row_weights is not None:
-                output.loss = weighted_loss(output.logits, labels, row_weights, num_items)
+                output = replace(output, loss=weighted_loss(output.logits, labels, row_weights, num_items))
         if extra_loss is not None:
             output[0].add_(extra_loss.to(output[0].device))  # the loss comes first
         return output
@@ -201,7 +221,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         min_confidence: float | None = None,
         use_verifier: bool = True,
         num_thoughts: int | None = None,
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        batch_size: int | None = None,
         seed: int | None = None,
         progress: bool = False,
         constrain_labels: bool = False,
@@ -216,7 +236,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             min_confidence: Draw 1, 2, 4, ... chains, up to `num_chains`, until the answer has this confidence.
             use_verifier: Weight the vote by the model's verifier, if it has one. False takes a plain vote.
             num_thoughts: Default: the model's. 0 runs the bare backbone.
-            batch_size: Chains written at once. It is halved if memory runs out.
+            batch_size: Chains written at once, halved if memory runs out. Default: 64, or what a GPU's memory holds.
             seed: For sampling. Default: drawn from torch's generator.
             progress: Show a progress bar.
             constrain_labels: Allow no reply but one of the model's labels.
@@ -295,11 +315,16 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         Returns:
             What `tokenize_example` gives, for each stage.
         """
-        options: dict[str, Any] = {"earlier_turns": earlier_turns, "kind": self.config.kind}
+        return tokenize_texts(self.tokenizer, self.training_texts(question, answer, rationale, earlier_turns))
+
+    def training_texts(
+        self, question: str, answer: str | None, rationale: str | None, earlier_turns: Turns, end: int | None = None
+    ) -> list[ExampleText]:
+        """What `training_examples` tokenizes."""
         if taught := self.method.reply_to_teach(question, earlier_turns or (), str(answer or rationale or "")):
             answer, rationale = (taught, rationale) if answer and rationale else (None, taught)
-        stages = self.method.curriculum(answer, rationale)
-        return [tokenize_example(self.tokenizer, question, answer, text, count, **options) for count, text in stages]
+        stages, shared = self.method.curriculum(answer, rationale), (earlier_turns, self.config.kind, end)
+        return [example_text(self.tokenizer, question, answer, text, count, *shared) for count, text in stages]
 
     @torch.no_grad()
     def cache_prompts(self, examples: Iterable[Mapping[str, Any]], budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
@@ -321,7 +346,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if rows and self.language_model is self.backbone:
             questions = [self.reader.questions([ids])[0][0] for ids in rows]
             self.method.read_ahead(questions, rows[0].count(self.slot_id))
-            if packs_loss(self.backbone) and not self.method.frame:
+            if input_device(self.backbone).type == "cpu" and can_pack(self.backbone) and not self.method.frame:
                 prompts = cache_prompts(self.backbone, [ids[: ids.index(self.slot_id)] for ids in rows], budget_bytes)
                 self._cached_prompts = {(self.dtype, input_device(self.backbone)): prompts}
 
@@ -372,7 +397,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         self, input_ids: Tensor, mask: Tensor | None, labels: Tensor | None, cached: int
     ) -> tuple[Tensor, Tensor | None]:
         """Check a batch. Its mask leaves out disabled slots, and its labels leave out slots and padding."""
-        self.require_whole_backbone()
         shape, slots = (len(input_ids), cached + input_ids.shape[1]), input_ids == self.slot_id
         mask = input_ids.new_ones(shape) if mask is None else mask
         if mask.shape != shape:

@@ -16,18 +16,18 @@ from transformers import PreTrainedModel
 
 from .configuration_softcot import SoftCoTConfig
 from .engine.architectures import can_pack
-from .engine.attention import rows_run_together
 from .engine.int8 import int8_copy
-from .engine.prefill import last_states
+from .engine.prefill import last_states, questions_at_a_time
+from .engine.spans import rows_run_together, without_cudnn_attention
 from .methods import GAIN, FrozenModels, Projector, ProjectorMethod, Question, Setting, spread_of
 from .probes.projector import ProbesProjector
 from .upstream import input_device
 
-STATE_CACHE_BYTES = 2**30
-_QUESTIONS_AT_A_TIME = 32
+STATE_CACHE_BYTES = 2**29  # on the assistant's device, so that no step waits for a copy
 _RIDGE = 0.3  # for each state, in units of its variance; the best of 0.1 to 10 on validation rows of ASDiv
 
 
+@without_cudnn_attention()
 def assistant_states(assistant: PreTrainedModel, rows: Sequence[Sequence[int]], count: int) -> Tensor:
     """Step 1: the last hidden states at the last `count` tokens of each row, `[len(rows), count, assistant hidden]`."""
     states = []
@@ -65,15 +65,15 @@ class PlainProjector(Projector):
     def read_ahead(self, questions: Sequence[str], count: int, progress: bool) -> None:
         keys = dict.fromkeys(self._key(question, count) for question in questions)
         missing = [key for key in keys if key not in self.cached_states][: self._room(count)]
-        starts = range(0, len(missing), _QUESTIONS_AT_A_TIME)
+        starts = range(0, len(missing), size := questions_at_a_time(input_device(self.frozen.assistant)))
         for first in tqdm(starts, "Assistant reading the questions", unit="batch", disable=not (progress and missing)):
-            self._compute(missing[first : first + _QUESTIONS_AT_A_TIME], count, keep=True)
+            self._compute(missing[first : first + size], count, keep=True)
 
     def check(self, question: Question, count: int) -> None:
-        self._key(question.text, count)
+        self.frozen.reader.assistant_ids(question.text, count)
 
     def _key(self, question: str, count: int) -> tuple[Any, ...]:
-        return tuple(self.frozen.reader.assistant_ids(question, count)), count, self.frozen.assistant.dtype
+        return question, count, self.config.assistant_instruction, self.config.placeholder, self.frozen.assistant.dtype
 
     def _room(self, count: int) -> int:
         """For how many more questions. A full cache keeps what it has: over shuffled epochs, evicting gains nothing."""
@@ -83,7 +83,7 @@ class PlainProjector(Projector):
     @torch.no_grad()
     def _compute(self, keys: Sequence[tuple[Any, ...]], count: int, keep: bool) -> dict[tuple[Any, ...], Tensor]:
         assistant = int8_copy(self.frozen.assistant) if self.frozen.quantization else self.frozen.assistant
-        rows = [ids for ids, *_ in keys]
+        rows = [self.frozen.reader.assistant_ids(question, count) for question, *_ in keys]
         with torch.autocast(input_device(assistant).type, enabled=False):
             if can_pack(assistant):  # the same states, with the rows in one pass
                 states = last_states(assistant, rows, count)
@@ -91,7 +91,7 @@ class PlainProjector(Projector):
                 states = assistant_states(assistant, rows, count)
         found = dict(zip(keys, states, strict=True))
         if keep:
-            self.cached_states |= {key: found[key].to("cpu", copy=True) for key in keys[: self._room(count)]}
+            self.cached_states |= {key: found[key] for key in keys[: self._room(count)]}
         return found
 
 

@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from .engine.prefill import questions_at_a_time
 from .methods import Method, Question
-
-_QUESTIONS_AT_A_TIME = 32  # which bounds the memory of thoughts that wait
+from .upstream import input_device
 
 
 class ThoughtQueue:
@@ -39,9 +39,10 @@ class DeferredThoughts:
         if (thoughts := self.ready) is not None:
             self.ready = None
             return thoughts
+        most = questions_at_a_time(input_device(self.method.frozen.backbone))
         with self.queue.lock:
             self.queue.waiting.pop(self.number, None)
-            following = map(self.queue.waiting.get, range(self.number + 1, self.number + _QUESTIONS_AT_A_TIME))
+            following = map(self.queue.waiting.get, range(self.number + 1, self.number + most))
             others = [other for other in following if other and self._goes_with(other)]
             for other in others:
                 del self.queue.waiting[other.number]

@@ -16,6 +16,8 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import Cache, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -28,6 +30,7 @@ AUTO_CLASS_ARGUMENTS = (
 )
 _CALLS = ("forward", "_compiled_call_impl")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_FBGEMM_OUTPUTS = 6 * 2**20  # in one call. With more, as a head has for 128 rows, it is four times slower
 
 Change = Callable[[PreTrainedModel], None]
 Int8Product = Callable[[Tensor, float], Tensor]
@@ -44,9 +47,30 @@ def input_device(model: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`, which by itself would wait until CUDA has done all earlier work."""
+    return tensor.to(device, non_blocking=device.type == "cuda" and tensor.is_cpu)
+
+
+def keep_on_host(tensor: Tensor, copy: Tensor) -> None:
+    """Let `on_host` give `copy` for as long as the tensor is unchanged, which only its private version tells."""
+    vars(tensor)["softcot_host_copy"] = copy, tensor._version
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """`tensor.cpu()`, without waiting for the device if a copy was kept."""
+    copy, version = vars(tensor).get("softcot_host_copy", (None, None))
+    return copy if copy is not None and version == tensor._version else tensor.cpu()
+
+
+def cause_of(error: Exception) -> str:
+    """Another library's message, to quote within one of ours."""
+    return f"{' '.join(str(error).split()).rstrip('.'):.200}"
+
+
 def embed_tokens(model: PreTrainedModel, ids: Tensor) -> Tensor:
     """Return the `inputs_embeds` that the model reads exactly as it reads `ids`. The table alone may lack a scale."""
-    embeds, scale = model.get_input_embeddings()(ids.to(input_device(model))), embedding_scale(model)
+    embeds, scale = model.get_input_embeddings()(to_device(ids, input_device(model))), embedding_scale(model)
     return embeds if scale == 1 else embeds * scale
 
 
@@ -171,6 +195,62 @@ def logits_at(positions: Sequence[int]) -> dict[str, Any]:
     return {"logits_to_keep": list(positions)}
 
 
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor,
+    most_queries: int,
+    most_keys: int,
+    scale: float,
+    window: tuple[int, int],
+    used: Tensor | None,
+) -> Tensor:
+    """PyTorch's `varlen_attn`. Before 2.13 that takes no `seqused_k`, and only the operator behind it does."""
+    rows = q, k, v, query_starts, key_starts, most_queries, most_keys
+    if varlen_attn := _public_flash_attention():
+        return varlen_attn(*rows, scale=scale, window_size=window, enable_gqa=True, seqused_k=used)
+    sides = {"window_size_left": window[0], "window_size_right": window[1]} if window[0] >= 0 else {}
+    causal = window == (-1, 0)
+    return torch.ops.aten._flash_attention_forward(*rows, 0.0, causal, False, scale=scale, seqused_k=used, **sides)[0]
+
+
+@cache
+def _public_flash_attention() -> Any:
+    from torch.nn.attention.varlen import varlen_attn
+
+    return varlen_attn if {"seqused_k", "enable_gqa"} <= inspect.signature(varlen_attn).parameters.keys() else None
+
+
+# The kernel of `scaled_dot_product_attention` on a CPU. It also gives the log-sum-exp of each query's scores.
+cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
+
+
+class refusing_to_wait(TorchDispatchMode):
+    """Raise at an operation of this thread that reads from a device, or copies to one. No graph can hold those.
+
+    The public `set_sync_debug_mode` would stop the other threads too.
+    """
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:
+            output = operation.decompose(*args, **kwargs or {})  # in inference mode, composite operations arrive whole
+        if output is not NotImplemented:
+            return output
+        aten, tags = torch.ops.aten, {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+        reads = not tags.isdisjoint(operation.tags)
+        if operation is aten.index.Tensor:  # whose shape depends on the data only for a mask
+            reads = any(index is not None and index.dtype is torch.bool for index in args[1])
+        output = None if reads else operation(*args, **kwargs or {})
+        tensors = [part for part in tree_leaves((args, kwargs, output)) if isinstance(part, Tensor) and part.ndim]
+        copies = operation.overloadpacket in (aten._to_copy, aten.copy_, aten.index, aten.index_put_)
+        moves = copies and len({tensor.device for tensor in tensors}) > 1
+        if reads or moves:
+            raise RuntimeError(f"it waits for the device, in {operation}")
+        return output
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Apply a linear layer through oneDNN, with no backward pass. The public `linear` always uses MKL for fp32."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
@@ -195,7 +275,15 @@ def _fbgemm_product(weights: Tensor, scales: Tensor) -> Int8Product:
             torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
         )
     multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
-    return lambda inputs, step: multiply(inputs, step, 128, packed)
+    most = max(_FBGEMM_OUTPUTS // len(weights), 32)  # rows
+
+    def product(inputs: Tensor, step: float) -> Tensor:
+        if inputs.numel() <= most * inputs.shape[-1]:
+            return multiply(inputs, step, 128, packed)
+        parts = [multiply(rows, step, 128, packed) for rows in inputs.flatten(0, -2).split(most)]
+        return torch.cat(parts).unflatten(0, inputs.shape[:-1])
+
+    return product
 
 
 def _onednn_product(weights: Tensor, scales: Tensor) -> Int8Product:
@@ -290,6 +378,13 @@ def _guard_trainer(*replaced_methods: str) -> None:
 def use_one_gpu(args: Any) -> None:
     """Keep a `Trainer` from using `DataParallel`. It has no setting for that, and does the same for a split model."""
     args._n_gpu = min(args.n_gpu, 1)
+
+
+def stay_on_cpu(args: Any) -> None:
+    """Make a Trainer's arguments as if they had been given `use_cpu`. They choose their device once, and keep it."""
+    if args.device.type != "cpu":
+        args.use_cpu, args.dataloader_pin_memory = True, False
+        del args._setup_devices
 
 
 def declare_causal_lm(key: str, model_class: type) -> None:

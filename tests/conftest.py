@@ -10,6 +10,7 @@ from threading import Thread
 
 import pytest
 import torch
+from gpu_stand_ins import as_on_cuda, kernel  # noqa: F401 (they are fixtures)
 from guessing import answers, fresh, guess_command, guesser  # noqa: F401 (they are fixtures)
 from tiny import make_encoder, make_model
 from transformers import TrainerCallback
@@ -17,6 +18,10 @@ from transformers import TrainerCallback
 from softcot_hf import SoftCoTForCausalLM, projectors
 from softcot_hf.cli import main
 from softcot_hf.data.generated import demo_rows
+
+# Tests compare exactly with plain computations on a CPU, and the commands would take any GPU. See test_gpu.py.
+if not os.environ.get("SOFTCOT_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 ROOT = Path(__file__).parent.parent
 

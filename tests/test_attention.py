@@ -110,7 +110,9 @@ def test_checkpointing_enabled_later_keeps_fewer_activations_and_no_dropout(loss
 
     def kept():
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes * t.requires_grad), lambda _: 0):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.nbytes * t.requires_grad) or t, lambda t: t
+        ):
             loss(model, embeds.clone().requires_grad_(), *others, SLOT, None)
         return sum(sizes)
 

@@ -42,10 +42,14 @@ def test_two_result_folders_are_paired_by_question(python, tmp_path):
     assert "+25.0 points" in printed and "won 2, lost 1 of 4" in printed
 
 
-def test_a_decoding_step_launches_no_more_than_transformers_own_at_any_batch_size(python):
-    printed = python(ROOT / "benchmarks/launches.py")
-    counts = re.findall(r"decoding, batch \d+: stock (\d+), packed (\d+)", printed)
-    assert len(counts) == 2 and all(1000 < int(ours) <= int(stock) for stock, ours in counts)
+def test_the_gpu_check_prints_its_whole_table_from_tiny_models_on_a_cpu(python):
+    printed = python(ROOT / "benchmarks/gpu.py", "--tiny", "--no-tests")
+    assert (
+        len(re.findall(r"^\| [\w ,]+ \| [\d,.]+ (?:tokens/s|s)", printed, re.MULTILINE)) == 6
+        and "Failed" not in printed
+    )
+    ours, plain = map(float, re.findall(r"epochs: .* loss (.*)", printed)[-2:])
+    assert ours == pytest.approx(plain, rel=1e-3)
 
 
 def test_the_int8_benchmark_compares_with_fp32(python, saved):

@@ -1,11 +1,9 @@
-"""Several devices and processes, simulated on a CPU. The tests marked `gpu` need a real one."""
+"""Several devices and processes, simulated on a CPU. test_gpu.py is for a real GPU."""
 
 from datetime import timedelta
 
-import plain
 import pytest
 import torch
-from plain import QUESTIONS, prompt
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_gold
@@ -86,13 +84,8 @@ print("met")
     assert two_processes("wait.py").count("met") == 2
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no GPU.")
-@pytest.mark.parametrize("method", ["softcot", "lora"])
-def test_a_model_trained_on_a_gpu_gives_the_same_tokens_on_a_cpu(softcot, train, tmp_path, method):
-    softcot(*train, "--method", method, "--dtype=float32", "--output-dir", tmp_path / "out")
-    on_cpu, on_gpu = (SoftCoTForCausalLM.from_pretrained(tmp_path / "out", device_map=name) for name in ("cpu", "auto"))
-    solutions = on_gpu.solve(QUESTIONS, max_new_tokens=6)
-    assert solutions == on_cpu.solve(QUESTIONS, max_new_tokens=6)
-    if method == "softcot":
-        assert solutions[0].chains[0].token_ids == plain.greedy(on_cpu, prompt(on_cpu, QUESTIONS[0]), QUESTIONS[0], 6)
+def test_a_model_in_int8_stays_on_its_cpu_where_the_trainer_would_take_a_gpu(pair, data, tmp_path):
+    args = TrainingArguments(str(tmp_path / "out"), max_steps=1)
+    vars(args)["_setup_devices"] = torch.device("meta")  # what it has chosen stands in for a GPU
+    trainer = train_gold(model := pair(quantization="int8"), data, args, max_new_tokens=2)
+    assert trainer.args.use_cpu and model.backbone.device.type == "cpu" and args.device.type == "meta"

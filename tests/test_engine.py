@@ -11,8 +11,7 @@ from tiny import stock_model
 from transformers import GenerationConfig
 
 from softcot_hf.engine import Choices, Request, Settings, Written, kernels, open_engine
-from softcot_hf.engine.architectures import can_pack
-from softcot_hf.engine.continuous import RowCache, Step
+from softcot_hf.engine.pool import KeyPool, Run, Step
 from softcot_hf.upstream import embed_tokens
 
 SLOT = 500
@@ -81,6 +80,12 @@ def tokens_of(events, request_id):
     return [token for event in events if event.request_id == request_id for token in event.token_ids]
 
 
+def pass_trials(model):
+    """The trials of a model's first use are no part of decoding."""
+    open_engine(model).check(settings())
+    return True
+
+
 def watch(model):
     """A list that gains the shape `[rows, tokens]` of each forward pass."""
     shapes = []
@@ -103,7 +108,7 @@ def test_requests_with_different_settings_share_a_batch_and_follow_only_their_se
     for batch_size in (1, 3):
         assert decoded(open_engine(model, batch_size), requests) == wanted
     shapes = watch(model)
-    can_pack(model)  # whose trial is no part of decoding
+    pass_trials(model)
     shapes.clear()
     assert decoded(open_engine(model, 64), requests) == wanted
     assert len(shapes) <= 8 + 1  # a pass for each token, and one for the prefix
@@ -175,7 +180,7 @@ def test_a_later_request_may_have_all_some_or_none_of_the_prefix(model):
 
 def test_the_prefix_and_each_prompt_run_once_and_embeddings_are_made_in_turn(model):
     shapes, made = watch(model), []
-    can_pack(model)
+    pass_trials(model)
     shapes.clear()
     requests = [request(model, ids, settings(do_sample=True), [1, 2, 3], 1) for ids in PROMPTS]
     requests = [replace(one, embeds=lambda one=one: made.append(one) or one.embeds()) for one in requests]
@@ -232,25 +237,18 @@ def test_an_engine_is_used_again_after_a_stop_an_interrupt_or_more_training(mode
 @pytest.mark.parametrize("stream", [False, True])
 def test_running_out_of_memory_halves_the_batch_and_keeps_what_is_written(model, stream):
     requests = [request(model, ids, settings(do_sample=True, eos_token_id=None), [n]) for n, ids in enumerate(PROMPTS)]
-    wanted, passes, engine = expected(model, requests), watch(model), open_engine(model)
+    wanted, passes, engine, armed = expected(model, requests), watch(model), open_engine(model), []
 
     def short_of_memory(_, __, logits):
-        if len(passes) > 3 and logits[..., 0].numel() > 2:
+        if armed and len(passes) > armed[0] + 2 and logits[..., 0].numel() > 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     model.lm_head.register_forward_hook(short_of_memory)
     ids = [engine.add(one, stream) for one in requests]
+    armed.append(len(passes))
     with pytest.warns(UserWarning, match="batch_size=2"):
         events = drain(engine)
     assert [[tokens_of(events, request_id)] for request_id in ids] == wanted
-
-
-def test_the_last_long_chain_makes_room_for_itself_alone(model, monkeypatch):
-    endless, shapes, buffer = settings(eos_token_id=None), set(), RowCache.buffer
-    requests = [request(model, ids, endless, steps=90 if ids is PROMPTS[3] else 3) for ids in PROMPTS]
-    monkeypatch.setattr(RowCache, "buffer", lambda *given: shapes.add((own := buffer(*given)).shape) or own)
-    assert decoded(open_engine(model), requests) == expected(model, requests)
-    assert [shape[1] for shape in sorted(shapes, key=lambda shape: shape[3])] == [5, 1]
 
 
 def test_an_option_whose_value_is_the_token_zero_is_applied(model):
@@ -263,7 +261,7 @@ def test_an_option_whose_value_is_the_token_zero_is_applied(model):
 @pytest.mark.parametrize("machine_rows, container_rows", [(3, None), (3, 100), (100, 3)])
 def test_a_cache_that_does_not_fit_halves_the_batch(model, monkeypatch, machine_rows, container_rows):
     requests, config = [request(model, ids) for ids in PROMPTS], model.config
-    row = 2 * config.num_key_value_heads * (len(PROMPTS[-1]) + 64) * config.head_dim * 4
+    row = config.num_key_value_heads * (len(PROMPTS[-1]) + 16) * config.head_dim * 4
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2 * machine_rows * row))
     container = container_rows and SimpleNamespace(available=2 * container_rows * row)
     monkeypatch.setattr("proclimits.get_memory_budget", lambda: container)
@@ -321,7 +319,7 @@ def test_two_engines_and_the_plain_model_run_at_once(model):
             met.append(meeting.wait())
 
     model.model.layers[0].register_forward_pre_hook(meet)
-    armed.append(can_pack(model))
+    armed.append(pass_trials(model))
     with ThreadPoolExecutor(3) as pool:
         runs = [pool.submit(decoded, open_engine(model, size), requests) for size in (2, 64)]
         assert torch.equal(pool.submit(lambda: model(ids).logits).result(), logits)
@@ -348,15 +346,16 @@ def test_bf16_attention_is_exact_with_large_keys(shared, autocast):
     q, (k, v) = torch.randn(4, rows, 128).bfloat16() * 2, torch.randn(2, rows, 2, length, 128).bfloat16()
     k *= 27
     k[:, :, :shared], v[:, :, :shared] = k[0, :, :shared].clone(), v[0, :, :shared].clone()
-    cache = RowCache(torch.zeros(shared, 1), {0: (k[0, :, :shared], v[0, :, :shared])})
-    cache.capacity = rows
-    for row in range(rows):
-        prompt = cache.segment(torch.zeros(length - 1, 1))
-        prompt.keep[0] = k[row, :, shared:-1], v[row, :, shared:-1]
-        cache.add(prompt, 1)
-    step = Step(cache=cache, last_tokens=torch.zeros(rows, 1))
+    pool, prefix, runs = KeyPool(), Run(shared), [Run(length - shared, shared) for _ in range(rows)]
+    pool.reserve([prefix, *runs], [shared] + [length - shared] * rows)
+    parts = [(0, slice(shared)), *((row, slice(shared, -1)) for row in range(rows))]
+    for run, (row, tokens) in zip([prefix, *runs], parts, strict=True):
+        keys, values = (x[row, :, tokens].transpose(0, 1) for x in (k, v))
+        run.length = len(keys)
+        pool.write(0, run.start + torch.arange(run.length), keys, values)
+    step = Step(pool=pool, runs=runs, counts=[1] * rows, embeds=[], prefix=prefix)
     with torch.autocast("cpu", enabled=autocast):
-        found = step.attend(0, q, k[:, :, -1].transpose(0, 1), v[:, :, -1].transpose(0, 1), scale, None)
+        found = step.attend(0, q.transpose(0, 1), k[:, :, -1], v[:, :, -1], scale, None)
     k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
     exact = torch.einsum("rhl,rhld->rhd", (torch.einsum("hrd,rhld->rhl", q.double(), k) * scale).softmax(-1), v)
     assert (found - exact).norm() / exact.norm() < 0.004

@@ -1,5 +1,6 @@
 """Batched attention, drafts, the assistant's batches and cached prompts give the plain results."""
 
+import warnings
 from random import Random
 
 import plain
@@ -7,7 +8,7 @@ import pytest
 import torch
 from plain import QUESTIONS
 from test_attention import batch, loss_and_gradient, plain_loss
-from test_engine import ENDS, PROMPTS, SLOT, decoded, expected, request, settings
+from test_engine import ENDS, PROMPTS, SLOT, decoded, drain, expected, pass_trials, request, settings, tokens_of
 from tiny import stock_model
 from torch.testing import assert_close
 from transformers import DataCollatorForSeq2Seq
@@ -15,24 +16,18 @@ from transformers import DataCollatorForSeq2Seq
 from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_gold
 from softcot_hf.data.generated import demo_rows
 from softcot_hf.engine import Choices, attention, continuous, kernels, loss, open_engine
-from softcot_hf.engine.continuous import Step
 from softcot_hf.engine.loss import packed_loss
+from softcot_hf.engine.pool import Step
 from softcot_hf.engine.prefill import last_states
+from softcot_hf.engine.spans import Spans
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 
 
-@pytest.fixture(params=[False, True], ids=["as on a CPU", "as on a GPU"])
-def together(request, monkeypatch):
-    monkeypatch.setattr(attention, "rows_run_together", lambda _: request.param)
-    return request.param
-
-
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])
-def test_rows_attended_together_give_the_plain_tokens_loss_and_gradients(model_type, monkeypatch):
-    monkeypatch.setattr(attention, "rows_run_together", lambda _: True)
+def test_each_kind_of_attention_gives_the_plain_tokens_loss_and_gradients(model_type, kernel):
     model, inputs = stock_model(model_type), batch(stock_model(model_type))
-    requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in PROMPTS]
+    requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in [[30, 31], *PROMPTS]]
     assert decoded(open_engine(model, 3), requests) == expected(model, requests)
     assert_close(*(loss_and_gradient(own, model, inputs) for own in (packed_loss, plain_loss)), **CLOSE)
 
@@ -47,37 +42,32 @@ def test_last_states_come_from_the_fast_kernels_and_are_the_plain_ones(model_typ
     assert bool(used) == (model_type != "gpt2")  # whose layers are Conv1D
 
 
-def test_rows_of_any_lengths_give_their_own_last_states(together, monkeypatch):
-    model, draw, calls = stock_model("mistral"), Random(0), []
-    attend = attention.scaled_dot_product_attention
-    monkeypatch.setattr(
-        attention, "scaled_dot_product_attention", lambda *a, **k: calls.append(len(a[0])) or attend(*a, **k)
-    )
+def test_rows_of_any_lengths_give_their_own_last_states(kernel):
+    model, draw = stock_model("mistral"), Random(0)
     for start, lengths in [(0, [2]), (0, [2, 9]), (5, [2, 2, 7]), (3, [150, *[4] * 12])]:
         rows = [[7] * start + [draw.randrange(8, 96) for _ in range(length)] for length in lengths]
         wanted = torch.cat([model.model(torch.tensor([row])).last_hidden_state[:, -2:] for row in rows])
-        calls.clear()
         assert_close(last_states(model, rows, 2), wanted, **CLOSE)
-    # In each of the two layers, a CPU attends row by row. Elsewhere, the long row pads only a few of the short ones.
-    assert calls == ([4, 10] if together else [1] * 14) * 2
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma3_text", "gpt2"])
-def test_chains_of_uneven_lengths_give_the_plain_tokens_row_by_row(model_type, together, monkeypatch):
-    model, calls, attend = stock_model(model_type), [], Step._attend_row_by_row
-    monkeypatch.setattr(Step, "_attend_row_by_row", lambda *args: calls.append(1) or attend(*args))
-    requests = [request(model, ids, settings(repetition_penalty=1.3)) for ids in [[30, 31], *PROMPTS]]
-    wanted = expected(model, requests)
-    assert decoded(open_engine(model, 3), requests) == wanted and not calls  # so little padding is not worth it
-    monkeypatch.setattr(continuous, "_KEYS_IN_A_CALL", 0)
-    assert decoded(open_engine(model, 3), requests) == wanted and bool(calls) != together
+def test_a_long_row_pads_only_a_few_short_ones():
+    lengths = [4] * 12 + [150]
+    assert list(map(len, Spans(lengths, [0] * 13, lengths)._rows_by_size)) == [4, 9]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
-def test_a_long_shared_prefix_gives_the_plain_tokens(model_type, together):
-    model, start = stock_model(model_type), [Random(i).randrange(96) for i in range(70)]
-    requests = [request(model, [*start, *ids]) for ids in PROMPTS]
-    assert decoded(open_engine(model, 3), requests) == expected(model, requests)
+def test_a_long_prefix_that_rows_share_wholly_partly_or_not_gives_the_plain_tokens(model_type, kernel):
+    model, start = stock_model(model_type), [Random(i).randrange(96) for i in range(180)]
+    requests = [request(model, [*start[:length], *ids]) for length in (180, 70, 0) for ids in PROMPTS[:3]]
+    engine = open_engine(model, 4)
+    for one in requests[:3]:
+        engine.add(one)
+    events = engine.step()
+    assert engine.decoders[0].batch.apart == (kernel == "row by row")
+    for one in requests[3:]:
+        engine.add(one)
+    events += drain(engine)
+    assert [[tokens_of(events, n)] for n in range(len(requests))] == expected(model, requests)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
@@ -90,7 +80,7 @@ def test_drafts_change_no_token_whether_they_are_right_or_wrong(model_type, opti
     def draft(chain):
         return [i if draw.random() < 0.8 else 1 for i in wanted[len(chain.tokens) : -1][: draw.randrange(4)]]
 
-    run = Step.run
+    run = pass_trials(model) and Step.run
     monkeypatch.setattr(continuous, "look_up_draft", draft)
     monkeypatch.setattr(Step, "run", lambda *args: steps.append(1) or run(*args))
     assert decoded(open_engine(model), [asked]) == [[wanted]] and len(steps) < 22
@@ -98,6 +88,7 @@ def test_drafts_change_no_token_whether_they_are_right_or_wrong(model_type, opti
 
 def test_a_reply_that_repeats_the_prompt_takes_fewer_steps(monkeypatch):
     model, words, steps, run = stock_model("llama"), [i for i in range(30, 60) if i not in ENDS][:20], [], Step.run
+    pass_trials(model.bfloat16()), pass_trials(model.float())
     monkeypatch.setattr(Step, "run", lambda *args: steps.append(1) or run(*args))
     asked = request(model, [*words, SLOT, 60], steps=40, choices=Choices(["the prompt"], [words]))
     assert decoded(open_engine(model), [asked]) == expected(model, [asked]) and len(steps) == 7
@@ -143,17 +134,50 @@ def test_several_epochs_read_each_prompt_once_and_resume_exactly(pair, data, tmp
     assert torch.equal(train("killed").projector.weight, whole.projector.weight) and not whole._cached_prompts
 
 
-def test_a_gpu_trains_by_transformers_own_path(model, monkeypatch):
-    monkeypatch.setattr(loss, "input_device", lambda _: torch.device("cuda"))
-    monkeypatch.setattr(attention.Packing, "run", None)
-    inputs = DataCollatorForSeq2Seq(model.tokenizer)([tokenize_example(model.tokenizer, "Why?", "7")])
-    assert model.train()(**inputs, skip_logits=True).logits is not None
+@pytest.mark.parametrize("model_type", ["llama", "granite", "cohere"])
+@pytest.mark.parametrize("trains_head", [False, True])
+def test_logits_in_chunks_give_the_plain_loss_and_gradients(model_type, trains_head, monkeypatch):
+    model, sizes = stock_model(model_type), []
+    model.lm_head.requires_grad_(trains_head).register_forward_hook(lambda *given: sizes.append(len(given[2])))
+    wanted = *loss_and_gradient(plain_loss, model, inputs := batch(model)), model.lm_head.weight.grad
+    model.zero_grad()
+    monkeypatch.setattr(loss, "_LOGITS_AT_A_TIME", 4 * 96)
+    with warnings.catch_warnings(action="error"):
+        assert_close((*loss_and_gradient(packed_loss, model, inputs), model.lm_head.weight.grad), wanted, **CLOSE)
+    assert sizes[-1:] == [9] if trains_head else sizes[-3:] == [4, 4, 1]
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "smollm3"])
-def test_lean_layers_give_the_models_own_logits(model_type):
-    model, ids = stock_model(model_type), torch.arange(1, 20)
-    copied = kernels.inference_copy(model)
-    assert {type(layer) for layer in copied.model.layers} == {kernels._LeanLayer}
-    found = attention.Packing([attention.Segment(model.get_input_embeddings()(ids))]).run(copied, range(19))
+def test_a_head_that_does_more_than_is_known_gives_all_its_logits_at_once():
+    model = stock_model("granite")
+    model.config.logit_scale = 3  # which Granite ignores
+    with pytest.warns(UserWarning, match="other logits when its head runs apart"):
+        assert_close(*(loss_and_gradient(own, model, batch(model)) for own in (packed_loss, plain_loss)), **CLOSE)
+
+
+DENSE = {"num_local_experts": 0, "shared_intermediate_size": 48, "residual_multiplier": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        *((name, {}) for name in ("llama", "mistral", "qwen2", "qwen3", "smollm3")),
+        ("granite", {"residual_multiplier": 0.3}),
+        ("granitemoehybrid", DENSE),
+        ("granitemoehybrid", DENSE | {"position_embedding_type": "nope"}),
+    ],
+)
+def test_lean_layers_give_the_models_own_logits_and_gradients(model_type, changes):
+    model, ids = stock_model(model_type, **changes), torch.arange(1, 20)
+    for copied in (kernels.inference_copy(model), loss.training_copy(model)):
+        assert {type(layer) for layer in copied.model.layers} == {kernels._LeanLayer}
+    found = attention.Packing([attention.Segment(model.get_input_embeddings()(ids))]).run(copied)
     assert_close(found, model(ids[None]).logits[0], **CLOSE)
+    assert_close(*(loss_and_gradient(own, model, batch(model)) for own in (packed_loss, plain_loss)), **CLOSE)
+
+
+def test_lean_layers_that_give_other_logits_are_not_used(monkeypatch):
+    model = stock_model("llama")
+    monkeypatch.setattr(kernels, "_normed", lambda hidden, _: hidden)
+    requests = [request(model, ids) for ids in PROMPTS]
+    with pytest.warns(UserWarning, match="keeps its own, slower layers, because it gives other logits"):
+        assert decoded(open_engine(model), requests) == expected(model, requests)

@@ -10,7 +10,7 @@ from tiny import CONTEXT, FAMILIES
 
 from softcot_hf import extract_answer
 from softcot_hf.data.generated import demo_rows
-from softcot_hf.engine.continuous import Step
+from softcot_hf.engine.pool import Step
 
 
 def tokens(solutions):
@@ -94,10 +94,10 @@ def test_running_out_of_memory_halves_the_batch(model, monkeypatch):
     end_often(model)
     expected, run = tokens(model.solve(QUESTIONS, max_new_tokens=12)), Step.run
 
-    def short_of_memory(step, backbone, logits_at):
-        if len(logits_at) > 2:
+    def short_of_memory(step, *arguments):
+        if len(step.runs) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return run(step, backbone, logits_at)
+        return run(step, *arguments)
 
     monkeypatch.setattr(Step, "run", short_of_memory)
     with pytest.warns(UserWarning, match="batch_size=2"):

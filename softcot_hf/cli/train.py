@@ -105,6 +105,7 @@ def train(arguments: Namespace) -> ProjectorTrainer:
         arguments.learning_rate = method.learning_rate
     if missing := [name for name in (*method.roles, "output_dir") if not getattr(arguments, name)]:
         raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
+    arguments.use_cpu |= arguments.quantization == "int8" or arguments.device_map == "cpu"
     args, options = build(ProjectorTrainingArguments, arguments), asdict(build(TrainingOptions, arguments))
     refuse_sharding(args)
     with args.main_process_first():

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from .architectures import check_embeddings
 from .continuous import ContinuousDecoder
-from .decoder import Decoder, RunningChain
+from .decoder import Decoder
 from .generation import StockDecoder, generate_from_embeds, refuse_unsupported
+from .memory import USUAL_BATCH_SIZE
 from .request import (
-    DEFAULT_BATCH_SIZE,
     DEFAULT_MAX_NEW_TOKENS,
     Choices,
     Event,
@@ -22,9 +22,9 @@ from .request import (
     Written,
     portable_defaults,
 )
+from .running import RunningChain
 
 __all__ = [
-    "DEFAULT_BATCH_SIZE",
     "DEFAULT_MAX_NEW_TOKENS",
     "Choices",
     "Engine",
@@ -167,7 +167,7 @@ class Engine:
 
 def open_engine(
     model: PreTrainedModel,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int | None = None,
     engine: str = "transformers",
     base_url: str | None = None,
     served_name: str | None = None,
@@ -176,7 +176,8 @@ def open_engine(
 
     Args:
         model: The language model. With vLLM it may have no layers.
-        batch_size: How many chains are written at a time.
+        batch_size: How many chains are written at a time. Default: on a GPU, as many as its free memory holds.
+            Otherwise 64.
         engine: "transformers" decodes on this machine. "vllm" uses a server started with `--enable-prompt-embeds`.
         base_url: The vLLM server's address.
         served_name: The model that the vLLM server must serve. Default: the name that `model` was loaded from.
@@ -184,7 +185,7 @@ def open_engine(
     Returns:
         An engine with no requests.
     """
-    if batch_size < 1:
+    if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")
     if engine not in _ENGINES:
         raise ValueError(f"Unknown engine {engine!r}. Choose from {', '.join(_ENGINES)}.")
@@ -194,4 +195,4 @@ def open_engine(
         return Engine(ContinuousDecoder(model, batch_size), StockDecoder(model, batch_size))
     from .vllm import VllmDecoder
 
-    return Engine(VllmDecoder(model, batch_size, base_url, served_name or model.name_or_path))
+    return Engine(VllmDecoder(model, batch_size or USUAL_BATCH_SIZE, base_url, served_name or model.name_or_path))

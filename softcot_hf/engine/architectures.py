@@ -6,9 +6,10 @@ own logits on a short packed input.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,8 +17,13 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..upstream import copy_modules, embed_tokens, input_device, module_copy
+from ..upstream import cause_of, copy_modules, embed_tokens, input_device, module_copy
 from .attention import KeyValues, Packing, Segment, use_packed_attention
+from .spans import without_cudnn_attention
+
+T = TypeVar("T")
+# From two rows of embeddings and a number, to the first row's logits from that position on.
+Trial = Callable[[Tensor, Tensor, int], Tensor]
 
 _LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 # A short trial would not reveal these: limits on distant keys, attention to later tokens, and a loss for the router.
@@ -27,27 +33,64 @@ _PACKING_TRIAL_TOKENS, _EMBEDDING_TRIAL_TOKENS = 6, 4
 # These are relative errors of the logits. Both passes of the embedding trial do the same arithmetic, in any dtype.
 _FULL_PRECISION_TOLERANCE, _LOW_PRECISION_TOLERANCE, _EMBEDDING_TOLERANCE = 1e-3, 0.1, 0.02
 
+_SLOW_PATH = "takes transformers' own, slower path"
+
 # The key is the model's packed copy, which is replaced when the model changes.
-_obstacles: WeakKeyDictionary[PreTrainedModel, str | None] = WeakKeyDictionary()
+_known: WeakKeyDictionary[PreTrainedModel, dict[Any, Any]] = WeakKeyDictionary()
 _warned: WeakKeyDictionary[PreTrainedModel, set[str]] = WeakKeyDictionary()
 
 
+class _TrialFailedError(ValueError):
+    """Its message is the whole reason for a slower path."""
+
+
+def per_model(function: Callable[[PreTrainedModel], T]) -> Callable[[PreTrainedModel], T]:
+    """Keep the result for each model until that is changed, moved or dropped. It must not refer to the model."""
+
+    @wraps(function)
+    def kept(model: PreTrainedModel) -> T:
+        known, key = _known.setdefault(module_copy(model, use_packed_attention), {}), (model.device, model.dtype)
+        if (function, key) not in known:
+            known[function, key] = function(model)
+        return known[function, key]
+
+    return kept
+
+
+@per_model
 def can_pack(model: PreTrainedModel) -> bool:
     """Whether packed attention gives this model's own results. If not, the first call warns with the reason."""
-    packed = module_copy(model, use_packed_attention)
-    if packed not in _obstacles:
-        _obstacles[packed] = _unsupported_feature(model) or _failed_trial(model, packed)
-    if obstacle := _obstacles[packed]:
-        warn_of_slow_path(model, obstacle)
-    return not obstacle
+    if feature := _unsupported_feature(model):
+        warn_of_slow_path(model, feature)
+    return not feature and passes_trial(model, partial(run_packed, module_copy(model, use_packed_attention)))
 
 
-def warn_of_slow_path(model: PreTrainedModel, reason: str) -> None:
-    """Warn that the model cannot take the fast path, once for each model and reason."""
+def passes_trial(model: PreTrainedModel, trial: Trial, how: str = "on packed rows", effect: str = _SLOW_PATH) -> bool:
+    """Whether a fast path gives the model's own logits. If not, this warns with `how` it ran and the `effect`."""
+    row, other, expected = _trial_rows(model)
+    try:
+        with torch.no_grad(), torch.autocast(row.device.type, enabled=False):
+            check_logits(model, trial(row, other, len(row) - len(expected)), expected, how)
+    except Exception as error:
+        if should_reduce_batch_size(error):
+            raise
+        reason = str(error) if isinstance(error, _TrialFailedError) else f"it fails {how} ({cause_of(error)})"
+        warn_of_slow_path(model, reason, effect)
+        return False
+    return True
+
+
+def check_logits(model: PreTrainedModel, found: Tensor, expected: Tensor, how: str = "that way") -> None:
+    tolerance = _FULL_PRECISION_TOLERANCE if has_full_precision(model) else _LOW_PRECISION_TOLERANCE
+    if not (found.float() - expected.float()).norm() <= tolerance * expected.float().norm():
+        raise _TrialFailedError(f"it gives other logits {how}")
+
+
+def warn_of_slow_path(model: PreTrainedModel, reason: str, effect: str = _SLOW_PATH) -> None:
+    """Warn that the model cannot take a fast path, once for each model and reason."""
     if reason not in _warned.setdefault(model, set()):
         _warned[model].add(reason)
-        name = model.config.model_type
-        warnings.warn(f"The {name} model takes transformers' own, slower path, because {reason}.", stacklevel=3)
+        warnings.warn(f"The {model.config.model_type} model {effect}, because {reason}.", stacklevel=3)
 
 
 def has_full_precision(model: PreTrainedModel) -> bool:
@@ -92,30 +135,28 @@ class _TrialPacking(Packing):
         return super().attend(layer, q, k, v, scale, window)
 
 
-def _failed_trial(model: PreTrainedModel, packed: PreTrainedModel) -> str | None:
-    """Run one row in two parts with another row between them. Return what went wrong, if anything did."""
-    length, half = _PACKING_TRIAL_TOKENS, _PACKING_TRIAL_TOKENS // 2
+@per_model
+@torch.no_grad()
+@without_cudnn_attention()
+def _trial_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, Tensor]:
+    """Two rows of embeddings, and the model's own logits for the second half of the first."""
+    length = _PACKING_TRIAL_TOKENS
     spacing = len(model.get_input_embeddings().weight) // (3 * length)
-    with torch.no_grad(), torch.autocast(model.device.type if model.device.type != "meta" else "cpu", enabled=False):
-        embeds = embed_tokens(model, spacing * torch.arange(1, 2 * length + 1))
-        row, other, kept = embeds[:length], embeds[length:], KeyValues()
-        packing = _TrialPacking([Segment(row[:half], keep=kept), Segment(other), Segment(row[half:], half, [kept])])
-        try:
-            found = packing.run(packed, range(half + length, 2 * length)).float()
-        except Exception as error:
-            if should_reduce_batch_size(error):
-                raise
-            return f"it fails on packed rows ({' '.join(str(error).split()).rstrip('.'):.200})"
-        expected = copy_modules(model)(inputs_embeds=row[None], use_cache=False).logits[0, half:].float()
-    config = model.config.get_text_config()
-    if len(packing.windows) != getattr(config, "num_hidden_layers", None):
-        return "not all of its layers use transformers' attention interface"
-    if [window or None for window in packing.windows] != sliding_windows(model):
-        return "it does not tell its attention function of its sliding window"
-    tolerance = _FULL_PRECISION_TOLERANCE if has_full_precision(model) else _LOW_PRECISION_TOLERANCE
-    if not (found - expected).norm() <= tolerance * expected.norm():
-        return "it gives other logits on packed rows"
-    return None
+    with torch.autocast(input_device(model).type, enabled=False):
+        row, other = embed_tokens(model, spacing * torch.arange(1, 2 * length + 1)).chunk(2)
+        return row, other, copy_modules(model)(inputs_embeds=row[None], use_cache=False).logits[0, length // 2 :]
+
+
+def run_packed(packed: PreTrainedModel, row: Tensor, other: Tensor, known: int) -> Tensor:
+    """A `Trial` that runs one row in two parts, with the other row between them."""
+    kept = KeyValues()
+    packing = _TrialPacking([Segment(row[:known], keep=kept), Segment(other), Segment(row[known:], known, [kept])])
+    found = packing.run(packed, range(known + len(other), len(row) + len(other)))
+    if len(packing.windows) != getattr(packed.config.get_text_config(), "num_hidden_layers", None):
+        raise _TrialFailedError("not all of its layers use transformers' attention interface")
+    if [window or None for window in packing.windows] != sliding_windows(packed):
+        raise _TrialFailedError("it does not tell its attention function of its sliding window")
+    return found
 
 
 def _rope_types(parameters: Any) -> Iterator[str | None]:
@@ -127,6 +168,7 @@ def _rope_types(parameters: Any) -> Iterator[str | None]:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def check_embeddings(model: PreTrainedModel) -> None:
     """Raise a ValueError unless the model reads any embeddings, and reads those of tokens as it reads their ids.
 

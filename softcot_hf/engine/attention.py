@@ -12,22 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface, PreTrainedModel
 
 from .. import upstream
+from . import spans
+from .spans import Spans, causal_mask, places, without_cudnn_attention
 
-KeyValues = dict[int, tuple[Tensor, Tensor]]  # layer number -> keys, values: [kv heads, length, head size]
+KeyValues = dict[int, tuple[Tensor, Tensor]]  # layer number -> keys, values: [length, kv heads, head size]
 
 _IMPLEMENTATION = "softcot_packed_attention"
 # Models pass these on to their attention function, although they have no bearing on the result.
 _IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict"}
-_MAX_PADDING_FACTOR = 4  # a padded batch may compute this many times the scores that its rows need
-
-
-def rows_run_together(device: torch.device) -> bool:
-    """Whether rows attend in padded batches, which saves kernel launches. A CPU is faster on one row at a time."""
-    return device.type != "cpu"
 
 
 @dataclass
@@ -48,123 +43,76 @@ class Packing:
     shared: dict[Any, Any] = field(default_factory=dict, init=False)  # the masks and indices that layers share
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """Attend within each row. The inputs are `[heads, tokens, size]`, and the output is `[tokens, heads, size]`."""
-        lengths = [len(segment.embeds) for segment in self.segments]
-        pairs = list(zip(k.split(lengths, 1), v.split(lengths, 1), strict=True))
-        for segment, pair in zip(self.segments, pairs, strict=True):
-            if segment.keep is not None:
-                segment.keep[layer] = pair
-        if rows_run_together(q.device):
-            return self._attend_together(layer, q, k, v, scale, window)
+        """Attend within each row. The inputs and the output are `[tokens, heads, size]`."""
+        lengths, k = [len(segment.embeds) for segment in self.segments], k.to(v.dtype)
+        together = spans.rows_run_together(q.device)
+        if not together or any(segment.keep is not None for segment in self.segments):
+            pairs = list(zip(k.split(lengths), v.split(lengths), strict=True))
+            for segment, pair in zip(self.segments, pairs, strict=True):
+                if segment.keep is not None:
+                    segment.keep[layer] = pair
+        if together:
+            return self._attend_together(layer, q.to(v.dtype), k, v, scale, window)
         # A CPU's backward pass through attention takes less than half the time in fp32 that it takes in bf16.
         outputs, dtype = [], torch.promote_types(q.dtype, torch.float32) if q.requires_grad else q.dtype
-        for segment, queries, (keys, values) in zip(self.segments, q.to(dtype).split(lengths, 1), pairs, strict=True):
+        for segment, queries, (keys, values) in zip(self.segments, q.to(dtype).split(lengths), pairs, strict=True):
             if segment.past:
-                keys = torch.cat([*(past[layer][0] for past in segment.past), keys], 1)
-                values = torch.cat([*(past[layer][1] for past in segment.past), values], 1)
-            if (shape := (queries.shape[1], keys.shape[1], window, dtype)) not in self.shared:
-                visible = torch.ones(shape[:2], dtype=torch.bool).tril(segment.start)
-                visible = visible.triu(segment.start - window + 1) if window else visible
-                self.shared[shape] = torch.zeros(shape[:2], dtype=dtype).masked_fill_(~visible, -torch.inf)
-            parts = queries[None], keys[None].to(dtype), values[None].to(dtype), self.shared[shape]
-            output = scaled_dot_product_attention(*parts, scale=scale, enable_gqa=True)
+                keys = torch.cat([*(past[layer][0] for past in segment.past), keys])
+                values = torch.cat([*(past[layer][1] for past in segment.past), values])
+            if (shape := (len(queries), len(keys), window, dtype)) not in self.shared:
+                self.shared[shape] = causal_mask(*shape)
+            parts = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
+            output = scaled_dot_product_attention(*parts, self.shared[shape], scale=scale, enable_gqa=True)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 
     def _attend_together(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """Attend in padded batches, over one pool that holds the packed tokens' keys and then each past once."""
+        """Gather each row's past and its own keys into one run, and attend to all the runs at once."""
         pasts = {id(past): past[layer] for segment in self.segments for past in segment.past}
-        if (key := ("together", q.device, window)) not in self.shared:
-            sizes = [len(segment.embeds) for segment in self.segments] + [keys.shape[1] for keys, _ in pasts.values()]
-            runs = [range(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
-            past_runs = dict(zip(pasts, runs[len(self.segments) :], strict=True))
-            spans = [
-                _Span(run, [*(past_runs[id(past)] for past in segment.past), run])
-                for segment, run in zip(self.segments, runs, strict=False)
-            ]
-            self.shared[key] = _PaddedBatches(spans, q.device, window)
+        if (key := ("together", q.device)) not in self.shared:
+            lengths = [len(segment.embeds) for segment in self.segments]
+            sizes = lengths + [len(keys) for keys, _ in pasts.values()]
+            ranges = list(zip([0, *accumulate(sizes)], sizes, strict=False))  # of the packed tokens, then each past
+            of_past = dict(zip(pasts, ranges[len(lengths) :], strict=True))
+            rows = [[*(of_past[id(past)] for past in own.past), ranges[n]] for n, own in enumerate(self.segments)]
+            counts = [sum(size for _, size in row) for row in rows]
+            order = torch.from_numpy(places(*zip(*(part for row in rows for part in row), strict=True)))
+            self.shared[key] = (
+                Spans(lengths, [0, *accumulate(counts)][:-1], counts),
+                upstream.to_device(order, q.device),
+            )
+        layout, order = self.shared[key]
         if pasts:
-            k = torch.cat([k, *(keys for keys, _ in pasts.values())], 1)
-            v = torch.cat([v, *(values for _, values in pasts.values())], 1)
-        return self.shared[key].attend(q, k, v, scale)
+            k = torch.cat([k, *(keys for keys, _ in pasts.values())]).to(q.dtype).index_select(0, order)
+            v = torch.cat([v, *(values for _, values in pasts.values())]).to(q.dtype).index_select(0, order)
+        return layout.attend(q, k, v, scale, window)
 
-    def inputs(self) -> tuple[list[Tensor], list[int]]:
+    def inputs(self) -> tuple[Sequence[Tensor], Tensor]:
         """Return the embeddings and the positions of the packed tokens."""
-        positions = [segment.start + i for segment in self.segments for i in range(len(segment.embeds))]
-        return [segment.embeds for segment in self.segments], positions
+        parts = [segment.embeds for segment in self.segments]
+        return parts, torch.from_numpy(places([segment.start for segment in self.segments], list(map(len, parts))))
 
-    def run(self, model: PreTrainedModel, logits_at: Sequence[int] = ()) -> Tensor:
-        """Return the logits of the tokens at the indices `logits_at`. The model must use packed attention."""
-        return model(**self._arguments(), **upstream.logits_at(logits_at)).logits[0]
+    @without_cudnn_attention()
+    def run(self, model: PreTrainedModel, logits_at: Sequence[int] | None = None) -> Tensor:
+        """Return the logits of the tokens at the indices `logits_at`, or of all. The model uses packed attention."""
+        return model(**self._arguments(), **({} if logits_at is None else upstream.logits_at(logits_at))).logits[0]
 
-    def hidden_states(self, model: PreTrainedModel) -> Tensor:
+    @without_cudnn_attention()
+    def hidden_states(self, model: PreTrainedModel, at: Sequence[int] | None = None) -> Tensor:
         """Return `[tokens, hidden]`. This skips the head, whose weights a CPU would copy for even one position."""
-        return model.base_model(**self._arguments()).last_hidden_state[0]
+        states = model.base_model(**self._arguments()).last_hidden_state[0]
+        return states if at is None else take_rows(states, at)
 
     def _arguments(self) -> dict[str, Any]:
         parts, positions = self.inputs()
-        embeds = torch.cat(parts)[None]
-        position_ids = torch.tensor([positions], device=embeds.device)
+        embeds = torch.cat(list(parts))[None]
+        position_ids = upstream.to_device(positions[None], embeds.device)
         return {"inputs_embeds": embeds, "position_ids": position_ids, "use_cache": False, "packing": self}
 
 
-@dataclass(frozen=True)
-class _Span:
-    """The places of one row's queries among the packed tokens, and of its keys in the pool of all keys."""
-
-    queries: range
-    keys: Sequence[range]
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return len(self.queries), sum(map(len, self.keys))
-
-
-class _PaddedBatches:
-    """Padded batches of rows of similar size. Every layer of a forward pass reuses their indices and masks."""
-
-    def __init__(self, spans: Sequence[_Span], device: torch.device, window: int | None) -> None:
-        self.batches: list[tuple[Tensor, Tensor, Tensor]] = []
-        places, first = torch.empty(spans[-1].queries.stop, dtype=torch.long), 0
-        for batch in _batches_by_size(spans):
-            queries = pad_sequence([torch.tensor(span.queries) for span in batch], batch_first=True)
-            keys = pad_sequence([torch.tensor([i for run in span.keys for i in run]) for span in batch], True)
-            num_queries, num_keys = torch.tensor([span.size for span in batch]).T[..., None]
-            # A query that is padding reads what the row's last one does, so that no row of the mask is empty.
-            position = num_keys - num_queries + torch.arange(queries.shape[1]).minimum(num_queries - 1)
-            distance = position[..., None] - torch.arange(keys.shape[1])
-            visible = (distance >= 0) & (distance < window) if window else distance >= 0
-            self.batches.append((queries.to(device), keys.to(device), visible.to(device)))
-            for row, span in enumerate(batch):
-                places[span.queries] = first + row * queries.shape[1] + torch.arange(len(span.queries))
-            first += queries.numel()
-        self.places, self._masks = places.to(device), dict[tuple[int, int], Tensor]()
-
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Attend from `[heads, tokens, size]` to `[kv heads, pool, size]`, and return `[tokens, heads, size]`."""
-        outputs, group = [], len(q) // len(keys)
-        for number, (query_indices, key_indices, visible) in enumerate(self.batches):
-            if (number, group) not in self._masks:
-                mask = torch.zeros_like(visible, dtype=q.dtype).masked_fill_(~visible, -torch.inf)
-                self._masks[number, group] = mask.repeat(1, group, 1)[:, None]
-            # The query heads of a group go in as one longer row: with a mask, `enable_gqa` takes CUDA's slowest kernel.
-            queries = q[:, query_indices].unflatten(0, (-1, group)).permute(2, 0, 1, 3, 4).flatten(2, 3)
-            gathered = keys[:, key_indices].transpose(0, 1), values[:, key_indices].transpose(0, 1)
-            output = scaled_dot_product_attention(queries, *gathered, self._masks[number, group], scale=scale)
-            outputs.append(output.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).reshape(-1, len(q), q.shape[-1]))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[self.places]
-
-
-def _batches_by_size(spans: Sequence[_Span]) -> list[list[_Span]]:
-    batches: list[list[_Span]] = []
-    for span in sorted(spans, key=lambda span: span.size, reverse=True):
-        sizes = [member.size for member in (*(batches[-1] if batches else ()), span)]
-        padded = len(sizes) * max(queries for queries, _ in sizes) * max(keys for _, keys in sizes)
-        if batches and padded <= _MAX_PADDING_FACTOR * sum(queries * keys for queries, keys in sizes):
-            batches[-1].append(span)
-        else:
-            batches.append([span])
-    return batches
+def take_rows(tensor: Tensor, indices: Sequence[int]) -> Tensor:
+    """`tensor[indices]`, which would wait for the device."""
+    return tensor.index_select(0, upstream.to_device(torch.tensor(indices, dtype=torch.long), tensor.device))
 
 
 def shared_length(rows: Sequence[Sequence[int]]) -> int:
@@ -196,7 +144,8 @@ def _attention(
         if name not in _IGNORED_ARGUMENTS and not name.startswith("output_") and (isinstance(value, Tensor) or value):
             raise ValueError(f"{type(layer).__name__} uses `{name}`, which packed attention does not implement.")
     scaling = q.shape[-1] ** -0.5 if scaling is None else scaling
-    return packing.attend(layer.layer_idx, q[0], k[0], v[0], scaling, sliding_window)[None], None
+    q, k, v = (part.squeeze(0).transpose(0, 1) for part in (q, k, v))
+    return packing.attend(layer.layer_idx, q, k, v, scaling, sliding_window)[None], None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attention)

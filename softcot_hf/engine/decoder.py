@@ -1,75 +1,23 @@
-"""The base classes of the three decoders, and the choice of the next token, which the two local ones share."""
+"""The base classes of the three decoders."""
 
 import warnings
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import deque
 from functools import cached_property
-from random import Random
+from itertools import islice
+from statistics import fmean
 
-import proclimits
-import psutil
-import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
-from transformers import (
-    EpsilonLogitsWarper,
-    EtaLogitsWarper,
-    MinPLogitsWarper,
-    PreTrainedModel,
-    RepetitionPenaltyLogitsProcessor,
-    TopHLogitsWarper,
-    TopPLogitsWarper,
-    TypicalLogitsWarper,
-)
+from transformers import PreTrainedModel
 
-from .request import Event, Request, Settings
+from .memory import default_batch_size
+from .request import Event, Settings
+from .running import RunningChain
 from .states import watched_layers
 
-_LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other options have done to its score
-
-
-@dataclass(eq=False)
-class RunningChain:
-    """A chain that is waiting or being written."""
-
-    request_id: int
-    number: int  # an index into the request's seeds
-    request: Request
-    stream: bool  # whether its tokens are wanted before it ends
-    tokens: list[int] = field(default_factory=list)
-    stopped: bool = False  # finished, failed or aborted
-    state_sum: Tensor | None = None  # over the positions that chose its tokens
-    last_state: Tensor | None = None
-    log_probs: dict[int, float] = field(default_factory=dict)  # by position
-    _draws: list[float] = field(default_factory=list)
-
-    def draw(self) -> float:
-        """Return the random number in (0, 1] for the next token. It depends only on the seed and the position."""
-        while len(self._draws) <= len(self.tokens):
-            self._draws.append(1 - self._random.random())
-        return self._draws[len(self.tokens)]
-
-    @cached_property
-    def _random(self) -> Random:
-        return Random(self.request.seeds[self.number])
-
-    def write(self, tokens: list[int], ended: bool = False) -> Event:
-        """Add tokens. The chain finishes at an end token, at its limit, or if something else has `ended` it."""
-        self.tokens += tokens
-        ended = ended or (bool(tokens) and tokens[-1] in self.request.settings.end_ids)
-        self.stopped = ended or len(self.tokens) >= self.request.max_new_tokens
-        event = Event(self.request_id, self.number, tokens, self.stopped, self.stopped and not ended)
-        if self.stopped and self.state_sum is not None and self.last_state is not None:
-            event.states = torch.cat([self.state_sum / len(self.tokens), self.last_state]).cpu()
-        if self.stopped and self.log_probs:
-            event.log_probs = [self.log_probs[position] for position in range(len(self.tokens))]
-        return event
-
-    def fail(self, error: Exception) -> Event:
-        self.stopped = True
-        return Event(self.request_id, self.number, finished=True, error=error)
+_USUAL_REPLY_TOKENS = 320  # that a batch's chains have on average when it is at its largest, if they may have more
+_PROMPTS_MEASURED = 256
 
 
 class Decoder(ABC):
@@ -104,8 +52,11 @@ class Decoder(ABC):
 class LocalDecoder(Decoder):
     """A decoder on this machine. When memory runs out, it halves the batch and keeps every token written."""
 
-    def __init__(self, model: PreTrainedModel, batch_size: int) -> None:
-        super().__init__(batch_size)
+    largest_default: int | None = None  # of the batch size, however much memory is free
+
+    def __init__(self, model: PreTrainedModel, batch_size: int | None) -> None:
+        """With no `batch_size`, it follows from the free memory and the requests, whenever work starts."""
+        super().__init__(batch_size or 0)
         self.model, self.full_batch_size = model, batch_size
         self.running: list[RunningChain] = []
         self.events: list[Event] = []
@@ -119,13 +70,17 @@ class LocalDecoder(Decoder):
         """Drop what has been computed for the running chains."""
 
     def check_states(self) -> None:
-        if not watched_layers(self.model):
+        if not self._has_states:
             raise ValueError(f"The verifier cannot find the layers of the {self.model.config.model_type} model.")
+
+    @cached_property
+    def _has_states(self) -> bool:
+        return bool(watched_layers(self.model))
 
     def step(self) -> list[Event]:
         while self.waiting and all(chain.stopped for chain in self.waiting[0]):
             self.waiting.popleft()
-        batch_size = self.batch_size
+        batch_size = self.batch_size = self.batch_size or self._default_batch_size()
         try:
             self.advance()
         except Exception as error:
@@ -147,7 +102,7 @@ class LocalDecoder(Decoder):
 
     def free_memory(self) -> None:
         self.drop_batch()
-        self.running, self.batch_size = [], self.full_batch_size
+        self.running, self.batch_size = [], self.full_batch_size or 0
 
     def admit(self, limit: int) -> tuple[list[RunningChain], Tensor] | None:
         """Start up to `limit` chains of the first waiting group. Return them and their prompt, unless they stopped."""
@@ -167,6 +122,12 @@ class LocalDecoder(Decoder):
         self.running += group[:limit]
         return group[:limit], embeds
 
+    def _default_batch_size(self) -> int:
+        requests = [group[0].request for group in islice(self.waiting, _PROMPTS_MEASURED)]
+        tokens = fmean([len(own.ids) + min(own.max_new_tokens, _USUAL_REPLY_TOKENS) for own in requests] or [1])
+        size = default_batch_size(self.model, tokens)
+        return min(size, self.largest_default or size)
+
     def _largest_batch(self) -> int:
         return min(self.batch_size, len(self.running) + sum(map(len, self.waiting)))
 
@@ -178,88 +139,3 @@ class LocalDecoder(Decoder):
         self.drop_batch()
         self.waiting.extendleft([chain] for chain in reversed(self.running) if not chain.stopped)
         self.running = []
-
-
-def add_states(chains: Sequence[RunningChain], states: Tensor) -> None:
-    """Give each chain the state, `[chains, width]`, from which its next token was chosen."""
-    zeros = torch.zeros_like(states[0])
-    sums = torch.stack([zeros if chain.state_sum is None else chain.state_sum for chain in chains]).add_(states)
-    for chain, state_sum, state in zip(chains, sums, states, strict=True):
-        if chain.request.wants_states:
-            chain.state_sum, chain.last_state = state_sum, state
-
-
-def available_bytes() -> int:
-    """Return the free memory of the machine or its container, whichever is less. Idle page cache counts as free."""
-    machine, container = psutil.virtual_memory().available, proclimits.get_memory_budget()
-    return min(machine, container.available) if container else machine
-
-
-def apply_rules(scores: Tensor, requests: Sequence[Request], replies: Sequence[Sequence[int]]) -> None:
-    """Apply the repetition penalty and the choices to each row of `scores` in place, given the replies so far."""
-    seen: dict[float, dict[int, list[int]]] = defaultdict(dict)  # penalty -> row -> tokens
-    allowed: list[tuple[int, int]] = []  # rows and tokens
-    for row, (request, reply) in enumerate(zip(requests, replies, strict=True)):
-        settings = request.settings
-        if settings.repetition_penalty != 1:
-            tokens = list({*(request.ids if settings.penalize_prompt else ()), *reply} - {settings.slot_id})
-            if tokens:
-                seen[float(settings.repetition_penalty)][row] = tokens
-        if request.choices:
-            allowed += [(row, token) for token in request.choices.allowed(reply, settings.end_ids)]
-    for penalty, rows in seen.items():
-        width = max(map(len, rows.values()))  # rows are padded with their first token, which is still penalised once
-        padded = [tokens + tokens[:1] * (width - len(tokens)) for tokens in rows.values()]
-        ids = torch.tensor(padded, device=scores.device)
-        scores[list(rows)] = RepetitionPenaltyLogitsProcessor(penalty)(ids, scores[list(rows)])
-    if allowed:
-        places = tuple(torch.tensor(allowed, device=scores.device).T)
-        kept = scores[places].clamp_min(_LOWEST_ALLOWED_SCORE)
-        scores[places[0]] = -torch.inf
-        scores[places] = kept
-
-
-def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
-    """Choose each chain's token from its row of `logits`, by the rules of `generate`. This may overwrite `logits`."""
-    logits = logits.float()
-    apply_rules(logits, [chain.request for chain in chains], [chain.tokens for chain in chains])
-    alike: dict[Settings, list[int]] = defaultdict(list)
-    for row, chain in enumerate(chains):
-        alike[chain.request.settings].append(row)
-    tokens: dict[int, int] = {}
-    for settings, rows in alike.items():
-        chosen = _choose(logits if len(alike) == 1 else logits[rows], [chains[row] for row in rows], settings)
-        tokens.update(zip(rows, chosen, strict=True))
-    return [tokens[row] for row in range(len(chains))]
-
-
-def _choose(logits: Tensor, chains: Sequence[RunningChain], settings: Settings) -> list[int]:
-    logits[:, settings.slot_id : settings.slot_id + 1] = -torch.inf  # an empty slice if it is past the vocabulary
-    if not settings.do_sample:
-        return logits.argmax(-1).tolist()
-
-    config, candidates = settings.config, None
-    if config.top_h is not None:
-        dropped = TopHLogitsWarper(config.top_h)(None, logits / settings.temperature).isinf()
-        logits = logits.masked_fill(dropped, -torch.inf)
-    if 0 < settings.top_k < logits.shape[-1]:
-        logits, candidates = logits.topk(settings.top_k)
-    logits = logits / settings.temperature
-    if settings.top_p < 1:
-        logits = TopPLogitsWarper(settings.top_p)(None, logits)
-    if config.min_p:
-        logits = MinPLogitsWarper(config.min_p)(None, logits)
-    if 0 < (config.typical_p or 0) < 1:
-        logits = TypicalLogitsWarper(config.typical_p)(None, logits)
-    if 0 < (config.epsilon_cutoff or 0) < 1:
-        logits = EpsilonLogitsWarper(config.epsilon_cutoff)(None, logits)
-    if 0 < (config.eta_cutoff or 0) < 1:
-        logits = EtaLogitsWarper(config.eta_cutoff, device=logits.device)(None, logits)
-    probabilities = logits.softmax(-1)
-    cumulative = probabilities.cumsum(-1)
-    draws = torch.tensor([[chain.draw()] for chain in chains], device=logits.device)
-    chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
-    if any(chain.request.wants_log_probs for chain in chains):
-        for chain, log_prob in zip(chains, probabilities.gather(1, chosen)[:, 0].log().tolist(), strict=True):
-            chain.log_probs[len(chain.tokens)] = log_prob
-    return (chosen if candidates is None else candidates.gather(1, chosen))[:, 0].tolist()

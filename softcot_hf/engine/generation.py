@@ -27,8 +27,12 @@ from transformers.generation import BaseStreamer
 
 from ..upstream import generating_view, reads_padding
 from .architectures import rope_depends_on_length
-from .decoder import LocalDecoder, RunningChain, apply_rules, available_bytes, next_tokens
+from .choosing import apply_rules, next_tokens
+from .decoder import LocalDecoder
+from .memory import available_bytes
 from .request import FILTERS, Event, Request, Settings
+from .running import RunningChain
+from .spans import without_cudnn_attention
 from .states import read_chain
 
 Report = Callable[[list[Event]], None]
@@ -84,6 +88,7 @@ def refuse_unsupported(defaults: GenerationConfig, options: dict[str, Any]) -> N
         )
 
 
+@without_cudnn_attention()
 def generate_from_embeds(
     backbone: PreTrainedModel,
     defaults: GenerationConfig,
@@ -166,6 +171,7 @@ class _PromptStreamer(BaseStreamer):
 class StockDecoder(LocalDecoder):
     """Runs one call of `generate` at a time. A request that comes later waits for the next call."""
 
+    largest_default = 256  # all the prompts are read in one padded pass
     steps: Generator[list[Event], None, None] | None = None
     prompts: dict[tuple[int, int], tuple[RunningChain, Tensor]]  # the running chains and their embeddings
 
@@ -267,7 +273,8 @@ def _write_whole(model: PreTrainedModel, chains: list[RunningChain], embeds: lis
     stop = StopStringCriteria(extras["tokenizer"], config.stop_strings) if config.stop_strings else None
     replies = [_without_padding(reply, settings.end_ids, config.pad_token_id, stop) for reply in replies]
     pairs = zip(chains, replies, strict=True)
-    report([chain.write(reply, ended=len(reply) < chain.request.max_new_tokens) for chain, reply in pairs])
+    events = (chain.write(reply, ended=len(reply) < chain.request.max_new_tokens) for chain, reply in pairs)
+    report(list(filter(None, events)))
 
 
 @torch.no_grad()
@@ -335,11 +342,9 @@ class _TokenChooser(StoppingCriteria):
         events = []
         for chain, token, end in zip(self.chains, input_ids[:, -1].tolist(), ended, strict=True):
             if not chain.stopped and len(chain.tokens) == self.position:
-                events.append(event := chain.write([token], ended=end))
-                if late and not event.finished:
-                    chain.stopped = event.finished = event.truncated = True
+                events.append(chain.write([token], ended=end, cut_short=late))
         self.position += 1
-        self.report(events)
+        self.report(list(filter(None, events)))
         return torch.tensor([chain.stopped for chain in self.chains], device=input_ids.device)
 
 
@@ -351,8 +356,10 @@ class _Rules(LogitsProcessor):
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
         beams, scores = len(scores) // len(self.chains), scores.clone()
-        requests = [chain.request for chain in self.chains for _ in range(beams)]
-        apply_rules(scores, requests, input_ids[:, self.width :].tolist())
+        replies = input_ids[:, self.width :].tolist()
+        for number, chain in enumerate(self.chains):
+            rows = slice(number * beams, (number + 1) * beams)
+            apply_rules(scores[rows], [RunningChain(0, 0, chain.request, False, reply) for reply in replies[rows]])
         return scores
 
 

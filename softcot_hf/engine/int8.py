@@ -8,7 +8,7 @@ A backward pass goes straight through the rounding, by the same kind of product 
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from math import gcd
 from typing import Any
@@ -52,10 +52,10 @@ def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
         return _copies[model]
 
 
-def shared_product(layers: Sequence[nn.Module]) -> "_Product | None":
+def shared_product(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor] | None:
     """Return the single product that computes all of these layers' outputs, if there is one."""
     first = layers[0]
-    return first.product if isinstance(first, _Int8Linear) and len(first.product.sizes) == len(layers) else None
+    return first.multiply if isinstance(first, _Int8Linear) and len(first.product.sizes) == len(layers) else None
 
 
 def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
@@ -130,19 +130,26 @@ class _Int8Linear(nn.Module):
         self.product, self.index, self.in_fp32 = product, index, in_fp32
 
     def forward(self, inputs: Tensor) -> Tensor:
-        product, dtype = self.product, torch.float32 if self.in_fp32 else inputs.dtype
-        if not inputs.numel():
-            return inputs.new_empty(*inputs.shape[:-1], product.sizes[self.index], dtype=dtype)
+        product = self.product
         if len(product.sizes) == 1:
-            return self._multiply(inputs, dtype)
+            return self.multiply(inputs)
         known, outputs = getattr(product.waiting, "call", (None, {}))
         if known is not inputs or self.index not in outputs:
-            outputs = dict(enumerate(self._multiply(inputs, dtype).split_with_sizes(product.sizes, -1)))
+            outputs = dict(enumerate(self.multiply(inputs).split_with_sizes(product.sizes, -1)))
         output = outputs.pop(self.index)
         product.waiting.call = (inputs, outputs) if outputs else (None, {})
         return output
 
-    def _multiply(self, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+    def multiply(self, inputs: Tensor) -> Tensor:
+        """The outputs of all the product's layers, side by side."""
+        dtype = torch.float32 if self.in_fp32 else inputs.dtype
+        if not inputs.is_cpu:
+            raise ValueError(
+                'quantization="int8" runs on a CPU, and the model has been moved off it. Give a Trainer use_cpu=True, '
+                "or load the model without int8."
+            )
+        if not inputs.numel():
+            return inputs.new_empty(*inputs.shape[:-1], sum(self.product.sizes), dtype=dtype)
         if inputs.requires_grad:
             return _StraightThrough.apply(inputs, self.product, dtype)
         return self.product(inputs, dtype)

@@ -1,13 +1,14 @@
-"""Faster layers for inference.
+"""Faster layers.
 
 MKL's default product is tuned for many rows, and on AMD processors it does not use AVX-512. The choice here follows
 from the processor and the shapes, never from timing, so that a run can be repeated exactly.
 
 A step on a few tokens spends as long on small operations and on Python as on its matrix products. So the layers of
-Llama and its close relatives are replaced by a lean one. Other architectures run through their own layers.
+Llama and its close relatives are replaced by a lean one, in training too. Other architectures keep their own layers.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,22 +16,33 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from ..upstream import has_hooks, module_copy, onednn_linear
-from .architectures import sliding_windows
+from ..upstream import Change, has_hooks, module_copy, onednn_linear
+from .architectures import passes_trial, per_model, run_packed, sliding_windows
 from .attention import Packing, use_packed_attention
 from .int8 import shared_product
 from .states import watch_layers
 
 _BLOCK = 64  # output features
 _FEW_ROWS = 96  # more rows than this go to MKL's default product
-_FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "smollm3")}
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granite", "granitemoehybrid")
+_MODULES = {f"transformers.models.{name}.modeling_{name}" for name in _FAMILIES}
+_PARTS = {"self_attn", "mlp", "shared_mlp", "input_layernorm", "post_attention_layernorm"}  # no experts, and no Mamba
 
 Kernel = Callable[[nn.Linear, Tensor], Tensor]
 
 
 def inference_copy(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model with packed attention and the fastest layers. The copy has no backward pass."""
-    return module_copy(model, use_packed_attention, use_fast_linears, use_lean_layers, watch_layers)
+    return module_copy(model, use_packed_attention, use_fast_linears, *lean_layers(model), watch_layers)
+
+
+@per_model
+def lean_layers(model: PreTrainedModel) -> list[Change]:
+    """The change that gives a packed copy lean layers, if there are any for the model and they give its logits."""
+    if not any(map(_can_be_lean, getattr(model.base_model, "layers", ()))):
+        return []
+    trial = partial(run_packed, module_copy(model, use_packed_attention, use_lean_layers))
+    return [use_lean_layers] if passes_trial(model, trial, "with lean layers", "keeps its own, slower layers") else []
 
 
 def blocked(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -74,12 +86,17 @@ class _FastLinear(nn.Linear):
 
 
 def use_lean_layers(model: PreTrainedModel) -> None:
-    """Replace the decoder layers by lean ones. A layer with hooks or replaced parts stays, so that they still run."""
-    layers: Any = getattr(model.base_model, "layers", ())
+    layers: Any = model.base_model.layers
     for index, layer in enumerate(layers):
-        as_built = all(type(part).__module__ in _FAMILIES for part in (layer, *layer.children()))
-        if as_built and not any(map(has_hooks, layer.modules())):
+        if _can_be_lean(layer):
             layers[index] = _LeanLayer(layer, index, sliding_windows(model)[index])
+
+
+def _can_be_lean(layer: nn.Module) -> bool:
+    """A layer with hooks or replaced parts stays as it is, so that they still run."""
+    parts = dict(layer.named_children())
+    as_built = parts.keys() <= _PARTS and all(type(part).__module__ in _MODULES for part in (layer, *parts.values()))
+    return as_built and not any(map(has_hooks, layer.modules()))
 
 
 class _LeanLayer(nn.Module):
@@ -87,34 +104,47 @@ class _LeanLayer(nn.Module):
 
     def __init__(self, layer: Any, index: int, window: int | None) -> None:
         super().__init__()
-        attention, mlp, self.layer = layer.self_attn, layer.mlp, layer
+        attention, self.layer = layer.self_attn, layer
         self.attention_type = getattr(layer, "attention_type", None)  # by which some models pick a layer's mask
         self.index, self.window, self.scale, self.head_size = index, window, attention.scaling, attention.head_dim
         self.heads, self.kv_heads = attention.config.num_attention_heads, attention.config.num_key_value_heads
         self.rotates = bool(getattr(attention, "use_rope", True))
+        self.residual_scale = getattr(layer, "residual_multiplier", 1)
         self.norms = layer.input_layernorm, layer.post_attention_layernorm
+        self.head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
         self.qkv = _side_by_side([attention.q_proj, attention.k_proj, attention.v_proj])
-        self.gate_and_up = _side_by_side([mlp.gate_proj, mlp.up_proj])
-        self.out, self.down = _side_by_side([attention.o_proj]), _side_by_side([mlp.down_proj])
-        self.activation = mlp.act_fn.forward
+        self.out = attention.o_proj.forward
+        self.gate_and_up, self.activation, self.down = _mlp_parts(layer)
 
     def forward(
-        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], packing: Packing, **_: Any
+        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor] | None, packing: Packing, **_: Any
     ) -> Tensor:
-        tokens, heads, size = hidden.shape[1], self.heads, self.head_size  # `hidden` is [1, tokens, hidden]
-        qkv = self.qkv(_normed(hidden, self.norms[0])).view(tokens, -1, size).transpose(0, 1)  # [heads, tokens, size]
-        qk, v = qkv.split_with_sizes([heads + self.kv_heads, self.kv_heads])
-        if self.rotates:
+        tokens, size, heads = hidden.shape[1], self.head_size, [self.heads, self.kv_heads]  # [1, tokens, hidden]
+        qkv = self.qkv(_normed(hidden, self.norms[0])).view(tokens, -1, size)
+        qk, v = qkv.split_with_sizes([sum(heads), self.kv_heads], 1)
+        if self.head_norms:
+            qk = torch.cat(list(map(_normed, qk.split_with_sizes(heads, 1), self.head_norms)), 1)
+        if self.rotates and position_embeddings:
             if "rotation" not in packing.shared:
-                cos, sin = position_embeddings
+                cos, sin = (part.reshape(tokens, 1, size) for part in position_embeddings)
                 packing.shared["rotation"] = cos, torch.cat([-sin[..., : size // 2], sin[..., size // 2 :]], -1)
             cos, signed_sin = packing.shared["rotation"]
             qk = torch.addcmul(qk * cos, qk.roll(size // 2, -1), signed_sin)
-        q, k = qk.split_with_sizes([heads, self.kv_heads])
+        q, k = qk.split_with_sizes(heads, 1)
         attended = packing.attend(self.index, q, k, v, self.scale, self.window)
-        hidden = hidden + self.out(attended.reshape(1, tokens, -1))
-        gate, up = self.gate_and_up(_normed(hidden, self.norms[1])).chunk(2, -1)
-        return hidden + self.down(self.activation(gate) * up)
+        hidden = hidden.add(self.out(attended.reshape(1, tokens, -1)), alpha=self.residual_scale)
+        gate, up = self.gate_and_up(_normed(hidden, self.norms[1]))
+        return hidden.add(self.down(self.activation(gate) * up), alpha=self.residual_scale)
+
+
+def _mlp_parts(layer: Any) -> tuple[Callable[[Tensor], Any], Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:
+    """The function that gives the gate and its input, the activation, and the last product."""
+    if mlp := getattr(layer, "shared_mlp", None):
+        return lambda x: mlp.input_linear.forward(x).chunk(2, -1), mlp.activation.forward, mlp.output_linear.forward
+    gate, up, rest = layer.mlp.gate_proj, layer.mlp.up_proj, (layer.mlp.act_fn.forward, layer.mlp.down_proj.forward)
+    if both := shared_product([gate, up]):
+        return lambda x: both(x).chunk(2, -1), *rest
+    return lambda x: (gate.forward(x), up.forward(x)), *rest
 
 
 def _normed(hidden: Tensor, norm: Any) -> Tensor:
@@ -123,7 +153,5 @@ def _normed(hidden: Tensor, norm: Any) -> Tensor:
 
 def _side_by_side(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
     """Return a function that concatenates the layers' outputs for one input."""
-    if product := shared_product(layers):
-        return lambda inputs: product(inputs, inputs.dtype)
     forwards = [layer.forward for layer in layers]
-    return forwards[0] if len(layers) == 1 else lambda inputs: torch.cat([forward(inputs) for forward in forwards], -1)
+    return shared_product(layers) or (lambda inputs: torch.cat([forward(inputs) for forward in forwards], -1))

@@ -5,7 +5,7 @@ eval mode, so the checkpointing is done by a copy of its layers.
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,18 +15,22 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import Cache, PreTrainedModel
 
-from ..prompting.examples import IGNORED
-from ..upstream import checkpoint_function, input_device, module_copy
-from .architectures import can_pack
-from .attention import KeyValues, Packing, Segment, shared_length, use_packed_attention
+from ..prompting.examples import IGNORED, unpadded
+from ..upstream import checkpoint_function, module_copy, on_host, to_device
+from .architectures import passes_trial, per_model
+from .attention import KeyValues, Packing, Segment, shared_length, take_rows, use_packed_attention
+from .kernels import lean_layers
 from .prefill import Prompts, read_prompts
+from .spans import without_cudnn_attention
 
-# On a GPU the packed loss launches more kernels than transformers' own, so it is used only on these devices.
-PACKED_LOSS_DEVICES = {"cpu"}
+_LOGITS_AT_A_TIME = 2**25  # which bounds their memory, whatever the batch and the vocabulary
 
 
-def packs_loss(backbone: PreTrainedModel) -> bool:
-    return input_device(backbone).type in PACKED_LOSS_DEVICES and can_pack(backbone)
+@per_model
+def training_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model with packed attention, and with activation checkpointing or else the fastest layers."""
+    lean = [] if checkpointed_layers(model) else lean_layers(model)
+    return module_copy(model, use_packed_attention, *lean, use_checkpointing)
 
 
 def packed_loss(
@@ -43,7 +47,8 @@ def packed_loss(
     """Compute the backbone's next-token loss, without the work that cannot change it or its gradients.
 
     Padding is dropped. The rows' common start runs once. What comes before the first slot does not depend on the
-    projector, so it runs without gradients. Only the positions that predict a label get logits.
+    projector, so it runs without gradients. Only the positions that predict a label get logits, a few hundred at a
+    time. Nothing waits for the device, if the ids, the mask and the labels are on the host.
 
     Args:
         backbone: A model for which `can_pack` is true. Activation checkpointing applies if it is enabled.
@@ -60,17 +65,16 @@ def packed_loss(
     Returns:
         The loss.
     """
-    packed = module_copy(backbone, use_packed_attention, use_checkpointing)
-    real = mask.bool().cpu()
-    rows = [row[keep.to(row.device)] for row, keep in zip(embeds, real, strict=True)]
-    ids = [row[keep].tolist() for row, keep in zip(input_ids.cpu(), real, strict=True)]
-    targets = [row[keep][1:].tolist() for row, keep in zip(labels.cpu(), real, strict=True)]
+    packed, in_chunks, real = training_copy(backbone), _head_runs_alone(backbone), on_host(mask).bool()
+    ids, targets = unpadded(input_ids, real), [row[1:] for row in unpadded(labels, real)]
+    rows = take_rows(embeds.flatten(0, 1), real.flatten().nonzero()[:, 0].tolist()).split(list(map(len, ids)))
     labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
 
     packing = Packing()
     if slot_id is None:
-        # Keys that are kept for other rows would hold on to the activations that checkpointing frees.
-        length = 0 if checkpointed_layers(backbone) else _common_start(rows, ids, labelled)
+        # Keys that are kept for other rows would hold on to the activations that checkpointing frees. And on a GPU,
+        # comparing the rows would wait for it.
+        length = _common_start(rows, ids, labelled) if embeds.is_cpu and not checkpointed_layers(backbone) else 0
         common: KeyValues = {}
         if length:  # the common start joins the pass, so that gradients flow through it
             packing.segments.append(Segment(rows[0][:length], keep=common))
@@ -87,15 +91,60 @@ def packed_loss(
         logits_at += [offset + i - start for i in places]
         expected += [target[i] for i in places]
         offset += end - start
-    logits = packing.run(packed, logits_at).float()
-    losses = cross_entropy(logits, torch.tensor(expected, dtype=torch.long, device=logits.device), reduction="none")
-    if row_weights is not None:
-        losses = losses * row_weights.cpu().repeat_interleave(torch.tensor(list(map(len, labelled)))).to(losses)
-    return _mean(losses.sum(), len(expected), num_items_in_batch)
+    weights = torch.ones(len(rows)) if row_weights is None else on_host(row_weights).float()
+    weights = weights.repeat_interleave(torch.tensor(list(map(len, labelled))))
+    wanted = torch.tensor(expected, dtype=torch.long)
+    if in_chunks:
+        total = _loss_in_chunks(packed, packing.hidden_states(packed, logits_at), wanted, weights)
+    else:
+        total = _summed_loss(packing.run(packed, logits_at), wanted, weights)
+    return _mean(total, len(expected), num_items_in_batch)
+
+
+def _summed_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    losses = cross_entropy(logits.float(), to_device(targets, logits.device), reduction="none")
+    return (losses * to_device(weights, losses.device)).sum()
+
+
+def _loss_in_chunks(model: PreTrainedModel, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """The summed loss. Each chunk's gradient is taken at once, so that its logits are neither kept nor recomputed."""
+    if any(weight.requires_grad for weight in model.get_output_embeddings().parameters()):
+        return _summed_loss(_logits(model, hidden), targets, weights)
+    size, losses, gradients = max(_LOGITS_AT_A_TIME // model.config.get_text_config().vocab_size, 1), [], list[Tensor]()
+    for states, *wanted in zip(hidden.detach().split(size), targets.split(size), weights.split(size), strict=True):
+        logits = _logits(model, states.requires_grad_(hidden.requires_grad))
+        target, weight = (to_device(part[:, None], logits.device) for part in wanted)
+        log_probs = logits.detach().log_softmax(-1, torch.float32)
+        losses.append(-(log_probs.gather(1, target) * weight).sum())
+        if hidden.requires_grad:  # the loss's slope is the probabilities, less 1 at the target
+            slope = log_probs.exp_().mul_(weight).scatter_add_(1, target, -weight)
+            gradients += torch.autograd.grad(logits, states, slope.to(logits.dtype))
+    total = torch.stack(losses).sum()
+    if not gradients:
+        return total
+    return total + ((hidden - hidden.detach()).float() * torch.cat(gradients)).sum().to(total)  # this adds 0
+
+
+def _logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """The head, and what Granite, Cohere and Gemma do to its output."""
+    config, logits = model.config.get_text_config(), model.get_output_embeddings()(hidden)
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    logits = logits if scale == 1 else logits * scale
+    return (logits / cap).tanh() * cap if (cap := getattr(config, "final_logit_softcapping", None)) else logits
+
+
+@per_model
+def _head_runs_alone(model: PreTrainedModel) -> bool:
+    packed = training_copy(model)
+
+    def trial(row: Tensor, other: Tensor, known: int) -> Tensor:
+        return _logits(packed, Packing([Segment(row)]).hidden_states(packed)[known:])
+
+    return passes_trial(model, trial, "when its head runs apart", "computes a batch's logits at once, in more memory")
 
 
 def _frozen_pasts(
-    packed: PreTrainedModel, rows: list[Tensor], prompts: list[tuple[int, ...]], cached: Prompts | None
+    packed: PreTrainedModel, rows: Sequence[Tensor], prompts: list[tuple[int, ...]], cached: Prompts | None
 ) -> list[list[KeyValues]]:
     """Return the keys and values of the prompt that each row starts with, from the cache or read without gradients."""
     known = {prompt: cached[prompt] for prompt in prompts if cached and prompt in cached}
@@ -105,7 +154,7 @@ def _frozen_pasts(
     return [known[prompt] for prompt in prompts]
 
 
-def _common_start(rows: list[Tensor], ids: list[list[int]], labelled: list[list[int]]) -> int:
+def _common_start(rows: Sequence[Tensor], ids: list[list[int]], labelled: list[list[int]]) -> int:
     """Count the leading tokens that all rows share and that predict no label. Every row keeps a token of its own."""
     length = shared_length([row[: places[0] if places else -1] for row, places in zip(ids, labelled, strict=True)])
     starts = torch.stack([row[:length].detach() for row in rows])  # slots have the same id, but different thoughts
@@ -132,7 +181,8 @@ def weighted_loss(
 
 
 def _mean(total: Tensor, labels: int, num_items_in_batch: Tensor | int | None) -> Tensor:
-    return total / torch.as_tensor(labels if num_items_in_batch is None else num_items_in_batch).to(total.device)
+    count = labels if num_items_in_batch is None else num_items_in_batch
+    return total / (to_device(count, total.device) if isinstance(count, Tensor) else count)
 
 
 def checkpointed_layers(model: PreTrainedModel) -> list[nn.Module]:
@@ -151,7 +201,8 @@ def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Ite
     Returns:
         A context that gives the model to call: `with checkpointing_in_eval_mode(backbone, True) as model`.
     """
-    yield module_copy(backbone, use_checkpointing) if training and checkpointed_layers(backbone) else backbone
+    with without_cudnn_attention():
+        yield module_copy(backbone, use_checkpointing) if training and checkpointed_layers(backbone) else backbone
 
 
 def use_checkpointing(model: PreTrainedModel) -> None:
@@ -164,4 +215,5 @@ def _checkpointed(checkpoint: Any, forward: Callable[..., Any], /, *args: Any, *
     # The backward pass runs the layer again, which would write to a cache twice.
     if not torch.is_grad_enabled() or any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args)
+    # The second run must choose the same kernels as the first.
+    return checkpoint(without_cudnn_attention()(partial(forward, **kwargs)), *args)

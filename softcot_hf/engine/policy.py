@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from ..upstream import embed_tokens, module_copy
+from ..upstream import embed_tokens
 from .architectures import can_pack
-from .attention import KeyValues, Packing, Segment, use_packed_attention
-from .loss import checkpointing_in_eval_mode, use_checkpointing
+from .attention import KeyValues, Packing, Segment
+from .loss import checkpointing_in_eval_mode, training_copy
 
 
 @dataclass
@@ -46,7 +46,7 @@ def _packed_logits(model: PreTrainedModel, groups: Sequence[Replies]) -> Tensor:
             if chain[1:]:
                 packing.segments.append(Segment(_fed(model, chain), len(group.prompt), [prompt]))
                 end += len(chain) - 1
-    return packing.run(module_copy(model, use_packed_attention, use_checkpointing), logits_at)
+    return packing.run(training_copy(model), logits_at)
 
 
 def _padded_logits(model: PreTrainedModel, groups: Sequence[Replies]) -> Tensor:

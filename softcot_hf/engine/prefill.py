@@ -7,15 +7,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..upstream import embed_tokens, input_device, module_copy
-from .attention import KeyValues, Packing, Segment, shared_length, use_packed_attention
+from ..upstream import embed_tokens, input_device
+from .attention import KeyValues, Packing, Segment, shared_length
 from .kernels import inference_copy
+from .spans import rows_run_together
 
 DEFAULT_BUDGET_BYTES = 2 * 2**30
-_STATE_TOKENS_PER_PASS, _CACHED_TOKENS_PER_PASS = 2048, 1024  # these bound the activations
+_STATE_TOKENS_PER_PASS = {False: 2048, True: 32768}  # on a CPU and elsewhere; these bound the activations
+_CACHED_TOKENS_PER_PASS = 1024
 
 Rows = Sequence[Sequence[int]]
 Prompts = dict[tuple[int, ...], list[KeyValues]]  # a prompt's ids -> the keys and values of its parts, in order
+
+
+def questions_at_a_time(device: torch.device) -> int:
+    """How many questions an assistant reads at once. A CPU gains nothing from more, and the first answer would wait."""
+    return 256 if rows_run_together(device) else 32
 
 
 @torch.no_grad()
@@ -33,12 +40,12 @@ def last_states(model: PreTrainedModel, rows: Rows, count: int) -> Tensor:
     device = input_device(model)
     with torch.autocast(device.type, enabled=False):
         packed, states = inference_copy(model), []
-        for batch in _batches(rows, _STATE_TOKENS_PER_PASS):
+        for batch in _batches(rows, _STATE_TOKENS_PER_PASS[rows_run_together(device)]):
             embeds = embed_tokens(model, torch.tensor([i for row in batch for i in row])).split(list(map(len, batch)))
             packing = Packing(_segments(embeds, [row[:-count] for row in batch]))
             ends = list(accumulate(len(segment.embeds) for segment in packing.segments))[-len(batch) :]
             indices = [index for end in ends for index in range(end - count, end)]
-            states.append(packing.hidden_states(packed)[indices].unflatten(0, (len(batch), count)))
+            states.append(packing.hidden_states(packed, indices).unflatten(0, (len(batch), count)))
         return torch.cat(states)
 
 
@@ -60,7 +67,7 @@ def cache_prompts(backbone: PreTrainedModel, prompts: Rows, budget_bytes: int) -
     The rounding of a batch depends on its rows. A cache that filled as training went would hold other numbers after a
     resume, whereas this one holds the same.
     """
-    packed, cache = module_copy(backbone, use_packed_attention), Prompts()
+    packed, cache = inference_copy(backbone), Prompts()
     distinct = [prompt for prompt in dict.fromkeys(map(tuple, prompts)) if prompt]
     for batch in _batches(distinct, _CACHED_TOKENS_PER_PASS):
         read = read_prompts(packed, [embed_tokens(backbone, torch.tensor(prompt)) for prompt in batch], batch)
@@ -69,7 +76,7 @@ def cache_prompts(backbone: PreTrainedModel, prompts: Rows, budget_bytes: int) -
         if budget_bytes < 0:
             break
         for part in parts:  # a view may keep the queries of a fused projection alive
-            part |= {layer: (keys.contiguous(), values.contiguous()) for layer, (keys, values) in part.items()}
+            part |= {layer: (keys.clone(), values.clone()) for layer, (keys, values) in part.items()}
         cache |= zip(map(tuple, batch), read, strict=True)
     return cache
 

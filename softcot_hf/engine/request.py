@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
 DEFAULT_MAX_NEW_TOKENS = 512
-DEFAULT_BATCH_SIZE = 64
 FILTERS = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")  # they act only when sampling
 
 _IN_EVERY_ENGINE = {"do_sample", "temperature", "top_k", "top_p", "max_new_tokens", "max_length", "eos_token_id"}

@@ -53,7 +53,7 @@ class Prompter(Protocol):
     def seeded(self) -> bool:
         """Whether the seed changes the prompt."""
 
-    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+    def prepare(self, rows: Sequence[Row], batch_size: int | None) -> None:
         """Do in batches the work that would be slow for one row at a time."""
 
     def prompt(self, row: Row, seed: int) -> Prompt: ...

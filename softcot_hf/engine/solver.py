@@ -15,12 +15,21 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from ..configuration_softcot import SoftCoTConfig
 from ..flags import require_positive
-from ..prompting.examples import ReplyDecoder, Turns, end_of_turn_id, opened_thinking, prompt_text, reply_ids
+from ..prompting.examples import (
+    ExampleText,
+    ReplyDecoder,
+    Turns,
+    end_of_turn_id,
+    opened_thinking,
+    prompt_text,
+    reply_as_written,
+    reply_ids,
+)
 from ..prompting.reader import check_length, context_length
 from ..prompting.template import decode, encode
 from ..scoring import Scorer, after_thinking
 from ..upstream import embed_tokens
-from . import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS, Choices, Engine, Request, Settings, Written, open_engine
+from . import DEFAULT_MAX_NEW_TOKENS, Choices, Engine, Request, Settings, Written, open_engine
 from .request import portable_defaults
 from .voting import Chain, Solution, Verifier, decide, round_ends
 
@@ -98,7 +107,7 @@ class Solver:
         self,
         model: Model,
         num_chains: int = 1,
-        batch_size: int = DEFAULT_BATCH_SIZE,
+        batch_size: int | None = None,
         engine: str | Engine = "transformers",
         base_url: str | None = None,
         *,
@@ -242,7 +251,8 @@ class Solver:
         if (choices := self._choices.get(key := repr(system_turns))) is None:
             tokenizer, chat = self.model.tokenizer, [*system_turns, {"role": "user", "content": "?"}]
             prompt, end = prompt_text(tokenizer, "?", 0, system_turns), end_of_turn_id(tokenizer)
-            ids = [reply_ids(tokenizer, prompt, chat, label, end)[1] for label in self.labels or ()]
+            replies = (reply_as_written(tokenizer, chat, own, decode(tokenizer, [end])) for own in self.labels or ())
+            ids = [own for _, own in reply_ids(tokenizer, [ExampleText(prompt, reply, end) for reply in replies])]
             choices = Choices([decode(tokenizer, label_ids) for label_ids in ids], ids, partial(decode, tokenizer))
             if len(self._choices) >= _CHOICES_KEPT:  # a server's clients bring any number of system prompts
                 self._choices.clear()

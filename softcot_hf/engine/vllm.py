@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 
 from ..prompting.reader import PromptTooLongError
 from ..upstream import embedding_scale
-from .decoder import Decoder, RunningChain
+from .decoder import Decoder
 from .request import Event, Request, Settings, UnconstrainedReplyError
+from .running import RunningChain
 
 try:
     import openai

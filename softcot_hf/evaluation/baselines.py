@@ -53,7 +53,7 @@ class EvaluatedMethod:
     def check(self) -> None:
         """Raise if this method cannot run, before any other has."""
 
-    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+    def prepare(self, rows: Sequence[Row], batch_size: int | None) -> None:
         """Do in batches the work that would be slow for one row at a time."""
 
     def prompt(self, row: Row, seed: int) -> Prompt:
@@ -158,7 +158,7 @@ class AssistCoT(EvaluatedMethod):
         if not self.model.assistant.can_generate():
             raise ValueError("assist-cot needs an assistant that can write, and this one is an encoder.")
 
-    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+    def prepare(self, rows: Sequence[Row], batch_size: int | None) -> None:
         assistant, tokenizer = self.model.assistant, self.model.reader.assistant_tokenizer
         pad = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         no_slot = sys.maxsize // 2

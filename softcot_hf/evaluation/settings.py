@@ -8,7 +8,7 @@ from ..checkpoints.model_folder import weights_fingerprint
 from ..data.rows import Row
 from ..data.source import rows_fingerprint
 from ..data.splits import sample_rows
-from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
 from ..flags import option, require_positive
 from ..modeling_softcot import SoftCoTForCausalLM
@@ -35,7 +35,9 @@ class DecodingOptions:
     top_p: float | None = option(None, "Nucleus sampling. 1 turns it off. Default: the generation config's.")
     top_k: int | None = option(None, "Top-k sampling. 0 turns it off. Default: the generation config's.")
     repetition_penalty: float | None = option(None, "1 turns it off. Default: the generation config's.")
-    batch_size: int = option(DEFAULT_BATCH_SIZE, "Chains written at once. It is halved if memory runs out.")
+    batch_size: int | None = option(
+        None, "Chains written at once, halved if memory runs out. Default: 64, or what a GPU's free memory holds."
+    )
     engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
     base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
     _: KW_ONLY

@@ -22,7 +22,7 @@ from ..checkpoints.config import read_config
 from ..checkpoints.model_folder import VERIFIER_NAME, holds_our_model
 from ..data.source import DataSource, rows_fingerprint
 from ..data.splits import row_key, sample_rows
-from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.samples import process_state
 from ..evaluation.baselines import ANY_QUESTION
 from ..evaluation.summary import summarise
@@ -34,12 +34,12 @@ from ..registry import METHODS
 from ..results import ResultFolder, read_json, refuse_other_settings, sole_run
 from ..scoring.marking import Marking, function_scorer
 from ..training.arguments import TrainingOptions
+from ..training.divergence import DivergedError
 from ..training.instructions import best_instruction
 from ..training.plan import pick_recipe, suits_probes
 from ..training.recipes import GRPO, RECIPES, recipe_class, recipe_settings
 from ..training.run_folder import refuse_foreign_work
 from ..training.sampling import Sampler
-from ..training.trainer import DivergedError
 from ..training.training_rows import commonest_kind
 from . import budget, outputs, recommendation
 from .grid import Arguments, Cell, Commands, Plan, make_plan
@@ -81,7 +81,7 @@ class CompareOptions:
         None, "A model that has a verifier or probes stops drawing chains when this sure."
     )
     constrain_labels: bool = option(False, "Allow no reply but one of the labels.")
-    batch_size: int = option(DEFAULT_BATCH_SIZE, "Replies written at once.")
+    batch_size: int | None = option(None, "Replies written at once. Default: 64, or what a GPU's free memory holds.")
     per_device_train_batch_size: int = option(8, "Rows in a training step.")
 
     def __post_init__(self) -> None:

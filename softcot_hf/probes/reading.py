@@ -11,6 +11,7 @@ from torch.nn.functional import normalize, pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..engine.spans import without_cudnn_attention
 from ..prompting.reader import check_length, context_length
 from ..prompting.texts import with_instruction
 from ..upstream import input_device
@@ -126,6 +127,7 @@ def _batches(windows: Iterable[Window]) -> Iterator[list[Window]]:
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def _read_batch(assistant: PreTrainedModel, windows: Sequence[Window]) -> list[Tensor]:
     device, padding = input_device(assistant), getattr(assistant.config, "pad_token_id", None) or 0
     ids = pad_sequence([torch.tensor(own.ids) for own in windows], batch_first=True, padding_value=max(padding, 0))

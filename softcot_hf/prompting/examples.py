@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +11,12 @@ from transformers import PreTrainedTokenizerBase
 from ..data.rows import check_text
 from ..scoring import gold_reply
 from ..scoring.scorer import THINKING_BLOCKS, THINKING_MARKERS, after_thinking
+from ..upstream import on_host
 from .template import chat_text, decode, encode, escape, special_tokens
 from .texts import SLOT_TOKEN, format_reply
 
 IGNORED = -100  # the label of a token that the loss leaves out
+HOST_COPIES = "host_copies"  # in a batch, its tensors as arrays, which no data loader moves to the device
 _SAMPLE_REPLY = "SOFTCOTREPLY"
 _OPENINGS, _CLOSINGS = (*THINKING_BLOCKS, "<|channel|>"), tuple(THINKING_BLOCKS.values())
 # Gemma 4 names its channel after the marker.
@@ -61,7 +64,7 @@ def prompt_ids(
 def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     if mask is None:
         return ids.tolist()
-    return [row[keep].tolist() for row, keep in zip(ids.cpu(), mask.bool().cpu(), strict=True)]
+    return [row[keep].tolist() for row, keep in zip(on_host(ids), on_host(mask).bool(), strict=True)]
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -72,14 +75,35 @@ def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:
     return next((i for i in encode(tokenizer, after) if i in added and added[i].special), tokenizer.eos_token_id)
 
 
-def reply_ids(
-    tokenizer: PreTrainedTokenizerBase, prompt: str, chat: list[dict[str, str]], reply: str, end: int
-) -> tuple[list[int], list[int]]:
-    """The ids of `prompt`, which is that of `chat`, and those of `reply` after it, without the token `end`."""
-    written, ids = reply_as_written(tokenizer, chat, reply, decode(tokenizer, [end])), encode(tokenizer, prompt)
+@dataclass(frozen=True)
+class ExampleText:
+    """A prompt and its reply as the chat template writes them, and the token that ends the turn."""
+
+    prompt: str
+    reply: str
+    end: int
+
+
+def reply_ids(tokenizer: PreTrainedTokenizerBase, texts: Sequence[ExampleText]) -> list[tuple[list[int], list[int]]]:
+    """The ids of each prompt, and those of its reply without the end token, from one call to the tokenizer."""
     # Some tokenizers write the start of a text differently, so the reply is read in its place where that is possible.
-    whole = encode(tokenizer, prompt + written)
-    return ids, whole[len(ids) :] if whole[: len(ids)] == ids else encode(tokenizer, written)
+    strings = [string for text in texts for string in (text.prompt, text.prompt + text.reply)]
+    found = tokenizer(strings, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+    return [
+        (ids, whole[len(ids) :] if whole[: len(ids)] == ids else encode(tokenizer, text.reply))
+        for text, ids, whole in zip(texts, found[::2], found[1::2], strict=True)
+    ]
+
+
+def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: Sequence[ExampleText]) -> list[Example]:
+    return [
+        {
+            "input_ids": [*prompt, *reply, text.end],
+            "attention_mask": [1] * (len(prompt) + len(reply) + 1),
+            "labels": [IGNORED] * len(prompt) + [*reply, text.end],
+        }
+        for text, (prompt, reply) in zip(texts, reply_ids(tokenizer, texts), strict=True)
+    ]
 
 
 def tokenize_example(
@@ -107,18 +131,31 @@ def tokenize_example(
     Returns:
         `input_ids`, `attention_mask` and `labels`. The labels cover the reply and its end-of-turn token.
     """
+    text = example_text(tokenizer, question, answer, rationale, num_thoughts, earlier_turns, kind)
+    return tokenize_texts(tokenizer, [text])[0]
+
+
+def example_text(
+    tokenizer: PreTrainedTokenizerBase,
+    question: str,
+    answer: str | None,
+    rationale: str | None,
+    num_thoughts: int | None,
+    earlier_turns: Turns,
+    kind: str | None,
+    end: int | None = None,
+) -> ExampleText:
+    """What `tokenize_example` tokenizes. `end` is the `end_of_turn_id`, which many rows can share."""
     if SLOT_TOKEN not in (tokenizer.chat_template or ""):
         raise ValueError("This tokenizer places no slots. Use `model.tokenizer`, not the backbone's own.")
     reply = format_reply(None, rationale) if answer in (None, "") else gold_reply(str(answer), rationale, kind)
     if not reply:
         raise ValueError("A training example needs an answer or a rationale.")
     check_text(reply, "the reply")
-    text, end = prompt_text(tokenizer, question, num_thoughts, earlier_turns or ()), end_of_turn_id(tokenizer)
-    prompt, labels = reply_ids(
-        tokenizer, text, [*(earlier_turns or ()), {"role": "user", "content": question}], reply, end
-    )
-    ids = [*prompt, *labels, end]
-    return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [IGNORED] * len(prompt) + [*labels, end]}
+    prompt = prompt_text(tokenizer, question, num_thoughts, earlier_turns or ())
+    chat = [*(earlier_turns or ()), {"role": "user", "content": question}]
+    end = end_of_turn_id(tokenizer) if end is None else end
+    return ExampleText(prompt, reply_as_written(tokenizer, chat, reply, decode(tokenizer, [end])), end)
 
 
 def opened_thinking(prompt: str) -> str:
@@ -130,11 +167,11 @@ def opened_thinking(prompt: str) -> str:
 
 def reply_as_written(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]], reply: str, end: str) -> str:
     """What follows the prompt for `chat` when the backbone gives `reply`, up to the token `end`."""
-    prompt, specials = chat_text(tokenizer, chat, num_thoughts=0), special_tokens(tokenizer)
+    prompt = chat_text(tokenizer, chat, num_thoughts=0)
     opened = _OPENING.match(opened_thinking(prompt))
     if reply.startswith(_OPENINGS):
         # Templates drop or refuse thinking inside a message, so a reply that has its own stays as it is.
-        reply = escape(reply, [token for token in specials if token not in THINKING_MARKERS])
+        reply = escape(reply, [token for token in special_tokens(tokenizer) if token not in THINKING_MARKERS])
         if prompt.rstrip().endswith(_CLOSINGS):  # thinking is turned off
             return after_thinking(reply) or reply
         return reply.removeprefix(opened[1]).removeprefix(opened[0].removeprefix(opened[1])) if opened else reply
@@ -147,7 +184,7 @@ def reply_as_written(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, st
     closing = THINKING_BLOCKS[opened[1]] if opened else ""
     if opened and opened[1] == "<think>" and opened[0].endswith("\n"):
         closing = f"\n{closing}\n\n"
-    return closing + escape(reply, specials)
+    return closing + escape(reply, special_tokens(tokenizer))
 
 
 class ReplyDecoder:

@@ -44,10 +44,10 @@ _PRELUDE = """\
       {%- endif -%}
       {%- set softcot_state.text = message['content'] | map(attribute='text') | join -%}
     {%- endif -%}
-    {%- for text in softcot.escaped + (softcot.headers if loop.index0 == softcot_state.last else []) -%}
-      {%- if text in softcot_state.text -%}
-        {%- set softcot_state.text = softcot_state.text.replace(text, text[0] ~ softcot.joiner ~ text[1:]) -%}
-      {%- endif -%}
+    {%- set softcot_given = softcot_state.text -%}
+    {%- set softcot_headers = softcot.headers if loop.index0 == softcot_state.last else [] -%}
+    {%- for text in softcot.escaped + softcot_headers if text in softcot_given -%}
+      {%- set softcot_state.text = softcot_state.text.replace(text, text[0] ~ softcot.joiner ~ text[1:]) -%}
     {%- endfor -%}
     {%- if loop.index0 == softcot_state.last -%}
       {%- set softcot_slots = softcot.before ~ softcot.slot * (softcot_count + softcot.markers) ~ softcot.after -%}

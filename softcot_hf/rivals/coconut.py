@@ -16,6 +16,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.loss import checkpointed_layers
+from ..engine.spans import without_cudnn_attention
 from ..methods import NUM_THOUGHTS, FrozenModels, Question, Setting, Vectors
 from ..prompting.examples import IGNORED, unpadded
 from ..upstream import embed_tokens, with_cache
@@ -31,6 +32,7 @@ class _Reading:
     def __init__(self, model: PreTrainedModel, rows: int) -> None:
         self.cache, self.mask = DynamicCache(config=model.config), torch.zeros(rows, 0, dtype=torch.long)
 
+    @without_cudnn_attention()
     def read(self, model: PreTrainedModel, embeds: Tensor, mask: Tensor | None = None) -> Any:
         new = self.mask.new_ones(embeds.shape[:2]) if mask is None else mask
         self.mask = torch.cat([self.mask, new], 1)

@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine import check_embeddings
+from ..engine.spans import without_cudnn_attention
 from ..methods import FrozenModels, ProjectorMethod, Question, Setting, Vectors
 from ..projectors import PROJECTORS, ScaledProjector
 from ..prompting.examples import IGNORED
@@ -50,6 +51,7 @@ class SoftCoTPlusPlus(ProjectorMethod):
         """The assistant's states, `[len(questions), sets, count, assistant hidden]`."""
         return torch.stack([self._sets(question.text, count) for question in questions]).to(self.projector.weight)
 
+    @without_cudnn_attention()
     def _sets(self, question: str, count: int) -> Tensor:
         """Set k adds learned vector k to each placeholder's embedding.
 

@@ -250,6 +250,7 @@ class Routes:
     def _reserve(self, chains: int, name: str, after: ExitStack) -> None:
         """Hold places for a request's chains until its response is over, or refuse it."""
         batch_size, max_queue = self.options.batch_size, self.options.max_queue
+        assert batch_size
         if chains > batch_size:
             raise ApiError(400, f"{name} must be at most {batch_size}, which is this server's batch size.", name)
         if self.chains + chains > batch_size + max_queue:

@@ -12,7 +12,9 @@ class ServingOptions:
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
     port: int = option(8000, "The port to listen on. 0 picks a free one.")
     api_key: str | None = option(None, "The key that clients must send. Default: SOFTCOT_API_KEY, or else none.")
-    batch_size: int = option(32, "The number of chains written at once, which is also a request's largest n.")
+    batch_size: int | None = option(
+        None, "Chains written at once, and a request's largest n. Default: 32, or up to 256 if a GPU's memory holds it."
+    )
     max_queue: int = option(256, "The number of chains that may wait. Further requests get status 429.")
     max_body_bytes: int = option(2**20, "The largest request body. A larger one gets status 413.")
     max_prompt_tokens: int = option(2048, "The most tokens in a prompt. A longer one gets status 400.")

@@ -5,8 +5,10 @@ import signal
 import socket
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from threading import Thread, current_thread, main_thread
 
+from ..engine.memory import default_batch_size, free_gpu_bytes
 from ..modeling_softcot import SoftCoTForCausalLM
 from .options import ServingOptions
 
@@ -19,6 +21,9 @@ try:
 except ImportError as error:
     raise ImportError(f"Serving needs an extra ({error}): pip install 'softcot_hf[serve]'") from error
 
+_USUAL_BATCH_SIZE, _LARGEST_BATCH_SIZE = 32, 256  # a larger batch makes every client's tokens come more slowly
+_USUAL_TOKENS = 1024  # in a chat and its reply
+
 
 class Server:
     """An OpenAI-compatible server. It listens at `url` once it is made, and answers while `run` runs.
@@ -30,6 +35,7 @@ class Server:
 
     def __init__(self, models: Mapping[str, SoftCoTForCausalLM], options: ServingOptions | None = None) -> None:
         options = options or ServingOptions()
+        options = replace(options, batch_size=options.batch_size or _batch_size(models, options))
         self.models = served_models(models, options)
         self._worker = Worker(model.engine for model in self.models.values())
         app = Routes(self.models, self._worker, options).app()
@@ -70,6 +76,14 @@ class Server:
                 self._http.run([self._socket])
         finally:
             self._worker.stop()
+
+
+def _batch_size(models: Mapping[str, SoftCoTForCausalLM], options: ServingOptions) -> int:
+    backbone = next((model.backbone for model in models.values()), None)
+    if backbone is None or options.engine == "vllm" or free_gpu_bytes(backbone) is None:
+        return _USUAL_BATCH_SIZE
+    # With less memory, the engine makes its batch smaller by itself, and a request for 32 chains is still answered.
+    return min(max(default_batch_size(backbone, _USUAL_TOKENS), _USUAL_BATCH_SIZE), _LARGEST_BATCH_SIZE)
 
 
 def listen(options: ServingOptions) -> socket.socket:

@@ -1,5 +1,6 @@
 """The options of a training run."""
 
+import copy
 import os
 from dataclasses import dataclass, fields
 from math import ceil, inf
@@ -9,10 +10,10 @@ import torch
 from transformers import TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from ..engine import DEFAULT_BATCH_SIZE, DEFAULT_MAX_NEW_TOKENS
+from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.samples import LONG_WAIT
 from ..flags import option, require_positive
-from ..upstream import use_one_gpu
+from ..upstream import stay_on_cpu, use_one_gpu
 
 SKETCH_STEPS, GRPO_ROUNDS = 24, 100
 GROUP_SIZE = 8
@@ -70,7 +71,9 @@ class TrainingOptions:
         "accuracy", "Keep the weights with the best validation accuracy, or the last ones."
     )
     max_new_tokens: int = option(DEFAULT_MAX_NEW_TOKENS, "The most tokens in a sampled or validation chain.")
-    batch_size: int = option(DEFAULT_BATCH_SIZE, "Chains written at once. It is halved if memory runs out.")
+    batch_size: int | None = option(
+        None, "Chains written at once, halved if memory runs out. Default: 64, or what a GPU's free memory holds."
+    )
     engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
     base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
     constrain_labels: bool = option(False, "In validation, allow no reply but a label.")
@@ -129,6 +132,14 @@ class TrainingOptions:
 
     def decoding(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "batch_size", "engine", "base_url")}
+
+
+def arguments_for(model: Any, args: TrainingArguments) -> TrainingArguments:
+    """A copy of `args` for this model. One in int8 stays on its CPU, where the Trainer would move it to a GPU."""
+    args = copy.copy(args)
+    if getattr(model, "quantization", None):
+        stay_on_cpu(args)
+    return args
 
 
 def rows_per_step(args: TrainingArguments) -> int:

@@ -21,11 +21,12 @@ from transformers import TrainerControl, TrainingArguments
 from ..data.rows import Row
 from ..results import write_atomically
 from .arguments import GRPO_ROUNDS
+from .divergence import DivergedError, StopIfDiverged
 from .groups import Group, for_verifier, group_solver, sample_groups
 from .policy_update import Lesson, Policy, lessons_of
 from .sampling import Sampler
 from .time_limit import now
-from .trainer import CachePrompts, DivergedError, ProjectorTrainer, StopIfDiverged
+from .trainer import CachePrompts, ProjectorTrainer
 
 _MOST_HASTE = 2
 _WINDOW = 3  # rounds, over which the best reward so far is averaged

@@ -25,14 +25,15 @@ from ..prompting.examples import IGNORED
 from ..prompting.template import decode
 from ..scoring.marking import Marking, UserScorer
 from ..upstream import use_one_gpu
-from .arguments import SKETCH_STEPS, TrainingOptions, count_steps, refuse_sharding, rows_per_step
+from .arguments import SKETCH_STEPS, TrainingOptions, arguments_for, count_steps, refuse_sharding, rows_per_step
+from .divergence import DivergedError
 from .plan import Plan, make_plan, sketches_whole_reply
 from .recipes import Recipe, recipe_class
 from .recipes.equations import OWN_CHAINS
 from .run_folder import RunFolder, keep_as_checkpoint, last_checkpoint, train_from
 from .sampling import Sampler
 from .time_limit import TimeLimit, estimate_seconds, training_seconds
-from .trainer import CachePrompts, DivergedError, ProjectorTrainer, held_out_losses
+from .trainer import CachePrompts, ProjectorTrainer, held_out_losses
 from .training_rows import Rows, commonest_kind, read_validation_rows, split_rows, tokenize_rows
 from .validation import Validation
 
@@ -86,7 +87,7 @@ def train_projector(
     Returns:
         The last stage's Trainer, which has its logs.
     """
-    args, source, chosen = copy.copy(args), as_source(data), TrainingOptions.from_keywords(options)
+    args, source, chosen = arguments_for(model, args), as_source(data), TrainingOptions.from_keywords(options)
     _check_arguments(model, args)
 
     # Read the rows, and see whether the folder holds a run that this one goes on with.

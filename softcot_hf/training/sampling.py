@@ -31,7 +31,7 @@ class _Prompts:
     worked_examples: Sequence[Row]
     seeded: bool = False
 
-    def prepare(self, rows: Sequence[Row], batch_size: int) -> None:
+    def prepare(self, rows: Sequence[Row], batch_size: int | None) -> None:
         """Nothing is computed ahead."""
 
     def prompt(self, row: Row, seed: int) -> Prompt:

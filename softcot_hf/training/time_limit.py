@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..engine.memory import default_batch_size
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED, Example
 from ..results import read_json, write_json
@@ -59,7 +60,8 @@ def estimate_seconds(
     shared = prompt / work.group_size
     tokens = trained * (shared + 2 * reply) + validated * (2 * prompt + reply) + untrained * shared + written
     seconds = tokens * _time_pass(model, _TIMED_TOKENS) / _TIMED_TOKENS
-    return (seconds + written / options.batch_size * _time_pass(model, 1)) / args.world_size
+    at_once = options.batch_size or default_batch_size(model.backbone, prompt + bare_reply)
+    return (seconds + written / at_once * _time_pass(model, 1)) / args.world_size
 
 
 def answers_in_time(model: SoftCoTForCausalLM, work: Workload, options: TrainingOptions, seconds: float) -> int:

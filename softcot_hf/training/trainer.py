@@ -21,12 +21,12 @@ from transformers import (
 )
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from ..checkpoints.model_folder import all_finite
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.examples import Example
+from ..prompting.examples import HOST_COPIES, Example
 from ..results import write_atomically, writing_to
-from ..upstream import use_one_gpu
-from .arguments import refuse_sharding, rows_per_step
+from ..upstream import keep_on_host, use_one_gpu
+from .arguments import arguments_for, refuse_sharding, rows_per_step
+from .divergence import StopIfDiverged
 
 _ABOUT_WEIGHTS = (
     "validation",
@@ -63,8 +63,11 @@ class ProjectorTrainer(Trainer):
         **named_parts: Any,
     ) -> None:
         refuse_sharding(args)
-        args = copy.copy(args)
+        args = arguments_for(model, args)
         args.auto_find_batch_size = False  # the stock Trainer would meet a lack of memory by starting again
+        # Each of these would wait for the device in every step. `StopIfDiverged` watches for NaN.
+        args.logging_nan_inf_filter, args.accelerator_config = False, copy.copy(args.accelerator_config)
+        args.accelerator_config.non_blocking |= args.device.type == "cuda" and args.dataloader_pin_memory
         use_one_gpu(args)
         # What the model card says beside the Trainer's settings.
         self.facts = {name: fact for name, fact in (model.config.training or {}).items() if name not in _ABOUT_WEIGHTS}
@@ -131,7 +134,9 @@ class ProjectorTrainer(Trainer):
 
 class _Collator(DataCollatorForSeq2Seq):
     def __call__(self, features: list[Example], return_tensors: str | None = None) -> dict[str, Any]:
-        return {**super().__call__(features, return_tensors), "skip_logits": True}  # the held-out loss needs none
+        batch = super().__call__(features, return_tensors)
+        copies = {name: tensor.numpy() for name, tensor in batch.items() if isinstance(tensor, Tensor)}
+        return {**batch, HOST_COPIES: copies, "skip_logits": True}  # the held-out loss needs no logits either
 
 
 def held_out_losses(trainer: Trainer) -> dict[int, float]:
@@ -147,55 +152,11 @@ def held_out_losses(trainer: Trainer) -> dict[int, float]:
 
 
 def _rows(batch: dict[str, Any], rows: slice) -> dict[str, Any]:
-    return {name: value[rows] if isinstance(value, Tensor) else value for name, value in batch.items()}
-
-
-class DivergedError(ValueError):
-    """Training gave NaN or infinity. The model holds the last weights that gave a finite loss."""
-
-
-class StopIfDiverged(TrainerCallback):
-    """Watches the weights: a NaN loss spoils them in every process, while fp16 skips a step that merely overflows."""
-
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self.weights: list[Tensor] = [weight for weight in kwargs["model"].parameters() if weight.requires_grad]
-        self.good = self.current = self._copy(), state.global_step
-
-    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if not all_finite(self.weights):
-            self._stop(args, state)
-        self.good, self.current = self.current, (self._copy(), state.global_step)
-        # No later step will try the last weights, which may be finite and yet so large that they overflow.
-        if state.global_step >= state.max_steps and not self._give_finite_gradients(kwargs):
-            self._stop(args, state)
-
-    def _give_finite_gradients(self, parts: dict[str, Any]) -> bool:
-        model, loader = parts["model"], parts["train_dataloader"]
-        if not hasattr(loader.dataset, "__len__"):
-            return True
-        batch = loader.collate_fn([loader.dataset[0]])
-        inputs = {name: batch[name].to(self.weights[0].device) for name in ("input_ids", "attention_mask", "labels")}
-        loss = model.eval()(**inputs, skip_logits=True).loss
-        loss.backward()
-        finite = all_finite([loss, *(weight.grad for weight in self.weights if weight.grad is not None)])
-        model.train().zero_grad()
-        return finite
-
-    def _copy(self) -> list[Tensor]:
-        return [weight.detach().clone() for weight in self.weights]
-
-    @torch.no_grad()
-    def _stop(self, args: TrainingArguments, state: TrainerState) -> None:
-        values, step = self.good
-        for weight, value in zip(self.weights, values, strict=True):
-            weight.copy_(value)
-        raise DivergedError(
-            f"Training diverged at step {state.global_step}: the loss or the weights became NaN or infinite. Lower the "
-            f"learning rate, which is {args.learning_rate:g}, or use another dtype than float16. The weights of step "
-            f"{step}, the last good ones, were kept."
-        )
+    part = {name: value[rows] if isinstance(value, Tensor) else value for name, value in batch.items()}
+    for name, array in part.pop(HOST_COPIES, {}).items():
+        if name in part and not part[name].is_cpu:
+            keep_on_host(part[name], torch.from_numpy(array[rows]))
+    return part
 
 
 class LabelledProgress(ProgressCallback):

@@ -2,9 +2,10 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice
+from operator import itemgetter
 
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
@@ -12,10 +13,12 @@ from transformers import TrainingArguments
 from ..data.rows import Row
 from ..data.source import Data, DataSource
 from ..data.splits import hold_out_rows, row_key
+from ..methods import Question
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.examples import Example
+from ..prompting.examples import Example, ExampleText, end_of_turn_id, tokenize_texts
 from ..prompting.reader import PromptTooLongError, check_length
 
+_CHARACTERS = 2**18  # in a batch for the tokenizer, which takes hundreds of bytes of memory for each
 _NO_ANSWER = "?"  # stands in for the reply of a row that only a scorer marks, whose example is never trained on
 
 
@@ -43,22 +46,21 @@ def read_validation_rows(data: Data | DataSource, like: DataSource, kind: str, k
 
 def tokenize_rows(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool) -> Rows:
     """The rows that fit the backbone. None is cut."""
-    fitting, too_long = Rows([], []), []
-    for number, row in enumerate(tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2), 1):
-        verbatim = row.get("completion") or (None if row["answer"] else _NO_ANSWER)
-        reply = (None, verbatim) if verbatim else (row["answer"], row["rationale"])
-        chat: dict[str, Any] = {"earlier_turns": row["earlier_turns"]} if row.get("earlier_turns") else {}
-        try:
-            model.prompt_for(row["question"], fixed_slots=True, **chat)
-            stages = model.training_examples(row["question"], *reply, **chat)
-            check_length(max(len(example["input_ids"]) for example in stages), model.backbone.config, "backbone")
-        except PromptTooLongError as error:
-            too_long.append((number, error))
-        except ValueError as error:
-            raise ValueError(f"Row {number}: {error}") from error
-        else:
-            fitting.rows.append(row)
-            fitting.examples.append(stages)
+    fitting, too_long = Rows([], []), list[tuple[int, PromptTooLongError]]()
+    for batch in _texts_in_batches(
+        model, tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2), too_long
+    ):
+        examples = iter(tokenize_texts(model.tokenizer, [text for _, texts in batch for text in texts]))
+        for number, texts in batch:
+            stages = list(islice(examples, len(texts)))
+            try:
+                check_length(max(len(example["input_ids"]) for example in stages), model.backbone.config, "backbone")
+            except PromptTooLongError as error:
+                too_long.append((number, error))
+            else:
+                fitting.rows.append(rows[number - 1])
+                fitting.examples.append(stages)
+    too_long.sort(key=itemgetter(0))
     if not fitting.rows:
         raise PromptTooLongError(f"Every row is too long. Row 1: {too_long[0][1]}")
     if too_long:
@@ -66,6 +68,32 @@ def tokenize_rows(model: SoftCoTForCausalLM, rows: Sequence[Row], progress: bool
         message = f"{len(too_long)} of {len(rows)} rows are too long, and are left out: row {numbers}."
         warnings.warn(f"{message} Row {too_long[0][0]}: {too_long[0][1]}", stacklevel=3)
     return fitting
+
+
+def _texts_in_batches(
+    model: SoftCoTForCausalLM, rows: Iterable[Row], too_long: list[tuple[int, PromptTooLongError]]
+) -> Iterator[list[tuple[int, list[ExampleText]]]]:
+    """Each row's number and texts. A row that the assistant cannot read is added to `too_long`."""
+    batch, characters, end = list[tuple[int, list[ExampleText]]](), 0, end_of_turn_id(model.tokenizer)
+    for number, row in enumerate(rows, 1):
+        verbatim = row.get("completion") or (None if row["answer"] else _NO_ANSWER)
+        reply = (None, verbatim) if verbatim else (row["answer"], row["rationale"])
+        try:
+            texts = model.training_texts(row["question"], *reply, turns := row.get("earlier_turns") or (), end)
+            if count := model.config.num_thoughts:
+                earlier = model.reader.earlier_as_in_prompt(turns) if model.method.reads_earlier_turns else ""
+                model.method.check(Question(model.reader.as_in_prompt(row["question"]), earlier=earlier), count)
+        except PromptTooLongError as error:
+            too_long.append((number, error))
+            continue
+        except ValueError as error:
+            raise ValueError(f"Row {number}: {error}") from error
+        batch.append((number, texts))
+        if (characters := characters + sum(len(text.prompt) + len(text.reply) for text in texts)) > _CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 def split_rows(

@@ -1,0 +1,101 @@
+"""The choice of each chain's next token, on the device, with one transfer back for the whole batch."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import (
+    EpsilonLogitsWarper,
+    EtaLogitsWarper,
+    MinPLogitsWarper,
+    TopHLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
+
+from ..upstream import to_device
+from .attention import take_rows
+from .request import Settings
+from .running import RunningChain
+
+_LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other options have done to its score
+
+
+def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
+    """Choose each chain's token from its row of `logits`, by the rules of `generate`. This may overwrite `logits`."""
+    tokens = [0] * len(chains)
+    order, chosen = choose(logits, chains)
+    for row, token, log_prob in zip(order, *chosen.tolist(), strict=True):
+        tokens[row], chain = int(token), chains[row]
+        if chain.request.wants_log_probs and chain.request.settings.do_sample:
+            chain.log_probs[len(chain.tokens)] = log_prob
+    return tokens
+
+
+def choose(logits: Tensor, chains: Sequence[RunningChain]) -> tuple[list[int], Tensor]:
+    """The rows in some order, and for them `[2, rows]`: the tokens, and their log-probabilities if they are sampled."""
+    alike: dict[Settings, list[int]] = defaultdict(list)
+    for row, chain in enumerate(chains):
+        alike[chain.request.settings].append(row)
+    logits, chosen = logits.float(), []
+    for settings, rows in alike.items():
+        scores, own = (logits, chains) if len(alike) == 1 else (take_rows(logits, rows), [chains[row] for row in rows])
+        chosen.append(_sample(apply_rules(scores, own), own, settings))
+    return [row for rows in alike.values() for row in rows], torch.cat(chosen, 1)
+
+
+def apply_rules(scores: Tensor, chains: Sequence[RunningChain]) -> Tensor:
+    """Apply the penalty and the choices in place, to the rows of chains that have the same settings."""
+    settings = chains[0].request.settings
+    if settings.repetition_penalty != 1:
+        rows, tokens = _seen(chains, settings.penalize_prompt, scores.device)
+        seen, penalty = scores[rows, tokens], settings.repetition_penalty
+        scores[rows, tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    held = [(row, chain.tokens, own) for row, chain in enumerate(chains) if (own := chain.request.choices)]
+    if allowed := [(row, token) for row, reply, own in held for token in own.allowed(reply, settings.end_ids)]:
+        places = tuple(to_device(torch.tensor(allowed), scores.device).T)
+        kept = scores[places].clamp_min(_LOWEST_ALLOWED_SCORE)
+        scores.index_fill_(0, places[0], -torch.inf)[places] = kept
+    scores[:, settings.slot_id : settings.slot_id + 1] = -torch.inf  # an empty slice if it is past the vocabulary
+    return scores
+
+
+def _seen(chains: Sequence[RunningChain], with_prompt: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The row and the id of each token that the chains have so far, apart from the slots."""
+    parts = [chain.seen(with_prompt) for chain in chains]
+    tokens = np.frombuffer(b"".join(parts), np.int32)
+    rows = np.repeat(np.arange(len(parts), dtype=np.int32), [len(part) // tokens.itemsize for part in parts])
+    words = tokens != chains[0].request.settings.slot_id
+    both = to_device(torch.from_numpy(np.stack([rows[words], tokens[words]])), device).long()
+    return both[0], both[1]
+
+
+def _sample(logits: Tensor, chains: Sequence[RunningChain], settings: Settings) -> Tensor:
+    if not settings.do_sample:
+        return logits.argmax(-1).float().expand(2, -1)
+
+    config, candidates = settings.config, None
+    if config.top_h is not None:
+        dropped = TopHLogitsWarper(config.top_h)(None, logits / settings.temperature).isinf()
+        logits = logits.masked_fill(dropped, -torch.inf)
+    if 0 < settings.top_k < logits.shape[-1]:
+        logits, candidates = logits.topk(settings.top_k)
+    logits = logits.div_(settings.temperature)
+    if settings.top_p < 1:
+        logits = TopPLogitsWarper(settings.top_p)(None, logits)
+    if config.min_p:
+        logits = MinPLogitsWarper(config.min_p)(None, logits)
+    if 0 < (config.typical_p or 0) < 1:
+        logits = TypicalLogitsWarper(config.typical_p)(None, logits)
+    if 0 < (config.epsilon_cutoff or 0) < 1:
+        logits = EpsilonLogitsWarper(config.epsilon_cutoff)(None, logits)
+    if 0 < (config.eta_cutoff or 0) < 1:
+        logits = EtaLogitsWarper(config.eta_cutoff, device=logits.device)(None, logits)
+    probabilities = logits.softmax(-1)
+    cumulative = probabilities.cumsum(-1)
+    draws = to_device(torch.tensor([chain.draw() for chain in chains]), logits.device)[:, None]
+    chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
+    tokens = chosen if candidates is None else candidates.gather(1, chosen)
+    return torch.cat([tokens.float(), probabilities.gather(1, chosen).log()], 1).T  # fp32 holds any id exactly

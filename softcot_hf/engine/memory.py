@@ -1,0 +1,39 @@
+"""How much memory is free, and how many chains that is enough for."""
+
+import proclimits
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+POOL_SPARE = 1.4  # the size of a new pool of keys, as a multiple of what its chains need
+USUAL_BATCH_SIZE = 64  # where more would be no faster, or the free memory is not known
+_LARGEST_BATCH_SIZE = 2048
+_USABLE_SHARE = 0.8
+_SCORES_BYTES = 16  # for each token of the vocabulary, while a chain's next token is chosen
+
+
+def available_bytes() -> int:
+    """Return the free memory of the machine or its container, whichever is less. Idle page cache counts as free."""
+    machine, container = psutil.virtual_memory().available, proclimits.get_memory_budget()
+    return min(machine, container.available) if container else machine
+
+
+def free_gpu_bytes(model: PreTrainedModel) -> int | None:
+    """What the model's GPUs can give if each gives alike, with PyTorch's idle cache. None unless it is all on GPUs."""
+    devices, cuda = {weight.device for weight in model.parameters()}, torch.cuda
+    if any(device.type != "cuda" for device in devices):
+        return None
+    free = (cuda.mem_get_info(own)[0] + cuda.memory_reserved(own) - cuda.memory_allocated(own) for own in devices)
+    return len(devices) * min(free)
+
+
+def default_batch_size(model: PreTrainedModel, tokens: float) -> int:
+    """How many chains of so many tokens, with their prompts, to write at once."""
+    if (free := free_gpu_bytes(model)) is None:
+        return USUAL_BATCH_SIZE
+    config = model.config.get_text_config()
+    heads, width = getattr(config, "num_attention_heads", None) or 1, model.get_input_embeddings().weight.shape[-1]
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    token_bytes = 2 * config.num_hidden_layers * kv_heads * (getattr(config, "head_dim", None) or width // heads)
+    chain_bytes = POOL_SPARE * tokens * token_bytes * model.dtype.itemsize + _SCORES_BYTES * config.vocab_size
+    return min(max(int(_USABLE_SHARE * free / chain_bytes), 1), _LARGEST_BATCH_SIZE)

@@ -1,0 +1,57 @@
+"""A chain that is being written."""
+
+from array import array
+from dataclasses import dataclass, field
+from random import Random
+
+from .request import Event, Request
+
+_DRAWS_AT_A_TIME = 32
+
+
+@dataclass(eq=False, slots=True)
+class RunningChain:
+    """A chain that is waiting or being written."""
+
+    request_id: int
+    number: int  # an index into the request's seeds
+    request: Request
+    stream: bool  # whether its tokens are wanted before it ends
+    tokens: list[int] = field(default_factory=list)
+    stopped: bool = False  # finished, failed or aborted
+    log_probs: dict[int, float] = field(default_factory=dict)  # by position
+    _draws: list[float] = field(default_factory=list)
+    _random: Random | None = None
+    _seen: "array[int] | None" = None
+
+    def draw(self) -> float:
+        """Return the random number in (0, 1] for the next token. It depends only on the seed and the position."""
+        while len(self._draws) <= len(self.tokens):
+            random = self._random = self._random or Random(self.request.seeds[self.number])
+            self._draws += [1 - random.random() for _ in range(_DRAWS_AT_A_TIME)]
+        return self._draws[len(self.tokens)]
+
+    def seen(self, with_prompt: bool) -> bytes:
+        """Its tokens as 32-bit numbers, which can be joined with those of many other chains at little cost."""
+        seen = self._seen = self._seen or array("i", self.request.ids)
+        seen.extend(self.tokens[len(seen) - len(self.request.ids) :])
+        return (seen if with_prompt else seen[len(self.request.ids) :]).tobytes()
+
+    def write(self, tokens: list[int], ended: bool = False, cut_short: bool = False) -> Event | None:
+        """Add tokens. The chain finishes at an end token, at its limit, or if something else has stopped it.
+
+        One that is not streamed gives no event until then, which saves Python's time in a large batch.
+        """
+        self.tokens += tokens
+        ended = ended or (bool(tokens) and tokens[-1] in self.request.settings.end_ids)
+        self.stopped = ended or cut_short or len(self.tokens) >= self.request.max_new_tokens
+        if not self.stopped:
+            return Event(self.request_id, self.number, tokens) if self.stream else None
+        event = Event(self.request_id, self.number, tokens if self.stream else self.tokens, True, not ended)
+        if self.log_probs:
+            event.log_probs = [self.log_probs[position] for position in range(len(self.tokens))]
+        return event
+
+    def fail(self, error: Exception) -> Event:
+        self.stopped = True
+        return Event(self.request_id, self.number, finished=True, error=error)
