@@ -25,10 +25,22 @@ from softcot_hf.results import ResultFolder, read_json, write_json
 from softcot_hf.scoring.json import json_fields
 from softcot_hf.training.arguments import SKETCH_STEPS
 
-METHODS = ("softcot", "probes", "pasted", "lora", "prompt-tuning", "few-shot", "zero-shot", "mean", "lora-long")
+METHODS = (
+    "softcot",
+    "probes",
+    "setfit",
+    "pasted",
+    "lora",
+    "prompt-tuning",
+    "few-shot",
+    "zero-shot",
+    "mean",
+    "lora-long",
+)
 RIVALS = ("lora", "lora-long", "prompt-tuning")
 SORTING = "You sort the messages of a bank's customers. Reply with the one label that fits the message best."
 PROMPT_VECTORS, DRAWS = 16, 2000
+SETFIT_PAIRS = 20  # of each sort for each row, as in its paper. Its default of every pair would be 30 times as many
 
 
 class Bench:
@@ -57,6 +69,8 @@ class Bench:
     def _answer(self, name: str, folder: Path) -> dict[str, Any]:
         if name in ("zero-shot", "few-shot"):
             return self._evaluate(self._bare(self._form(name)), name, self.test, self.train, folder)
+        if name == "setfit":
+            return self._setfit(folder)
         if name not in ("probes", "pasted"):
             model, costs = self._trained(name if name in RIVALS else "softcot")
             method = "lora" if name == "lora-long" else name
@@ -71,6 +85,21 @@ class Bench:
         examples = _pasted(self.train, [row["answer"] for row in self.train])
         result = self._evaluate(self._bare(None), "few-shot", _pasted(self.test, sketches), examples, folder)
         return costs | result | {"seconds": result["seconds"] + seconds}
+
+    def _setfit(self, folder: Path) -> dict[str, Any]:
+        """The whole encoder is tuned on pairs of rows, and a linear head is fitted. It needs the package setfit."""
+        from datasets import Dataset
+        from setfit import SetFitModel, Trainer, TrainingArguments
+
+        rows = Dataset.from_list([{"text": row["question"], "label": row["answer"]} for row in self.train])
+        args = TrainingArguments(str(folder), num_iterations=SETFIT_PAIRS, save_strategy="no", report_to="none")
+        model, start = SetFitModel.from_pretrained(self.args.assistant), time.perf_counter()
+        (trainer := Trainer(model, args, rows)).train()
+        costs = {"training": time.perf_counter() - start, "steps": trainer.st_trainer.state.global_step}
+        costs["bytes"] = sum(weight.nbytes for weight in model.model_body.parameters()) + model.model_head.coef_.nbytes
+        start = time.perf_counter()
+        answers = list(map(str, model.predict([row["question"] for row in self.test])))
+        return costs | {"answers": answers, "seconds": (time.perf_counter() - start) / len(answers)}
 
     def _probes(self) -> SoftCoTForCausalLM:
         """With the probes that training would fit, and vectors that are not trained."""
@@ -198,7 +227,7 @@ def main() -> None:
     backbone = AutoModelForCausalLM.from_pretrained(args.backbone, dtype=fast_dtype(torch.bfloat16))
     for task in args.tasks:
         bench = Bench(args, task, backbone)
-        results = {name: bench.result(name) for name in args.methods}
+        results = {name: bench.result(name) for name in args.methods if name != "setfit" or not bench.is_json}
         first = args.methods[0]
         ours, parts = bench.counts(results[first]["answers"]), ["slots"] * bench.is_json
         head = [

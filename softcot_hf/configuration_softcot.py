@@ -60,6 +60,8 @@ class SoftCoTConfig(PreTrainedConfig):
     num_thoughts: int = 4
     instruction: str | None = None
     assistant_instruction: str | None = None
+    assistant_prefix: str | None = None  # an encoder's own prompt, which it reads if there is no instruction
+    assistant_length: int | None = None  # the most tokens that an encoder was trained to read at once
     placeholder: str | None = None
     system_prompt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -83,10 +85,12 @@ class SoftCoTConfig(PreTrainedConfig):
 
     slot_id: int | None = None
     assistant_hidden_size: int | None = None
-    # The backbone's own values: pipelines and lm-eval read them here.
+    # The backbone's own values: pipelines, lm-eval and trl read them here.
     hidden_size: int | None = None
     vocab_size: int | None = None
     max_position_embeddings: int | None = None
+    logit_scale: float | int | None = None
+    final_logit_softcapping: float | int | None = None
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None

@@ -1,5 +1,7 @@
 """Dataclass fields that are also flags."""
 
+import json
+from argparse import ArgumentTypeError
 from dataclasses import field
 from typing import Any
 
@@ -14,3 +16,13 @@ def require_positive(options: Any, *names: str) -> None:
     for name in names:
         if (value := getattr(options, name)) is not None and value < 1:
             raise ValueError(f"{name} must be at least 1, not {value}.")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """The type of a flag such as `--chat-template-kwargs`."""
+    try:
+        return dict(json.loads(text).items())
+    except (ValueError, AttributeError, RecursionError):
+        raise ArgumentTypeError(
+            f"expected a JSON object such as '{{\"enable_thinking\": false}}', not {text:.80}"
+        ) from None

@@ -25,6 +25,8 @@ _RESULT_SETTINGS = {
     "penalize_prompt": True,
     "min_confidence": None,
     "verifiers": None,
+    "json_schema": None,
+    "constraint": None,
 }
 _RUN_SETTINGS: dict[str, Any] = {
     **_PROMPT_DEFAULTS,

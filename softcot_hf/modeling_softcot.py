@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from .checkpoints.other_trainers import refuse_unfitted_probes
 from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
@@ -30,7 +31,8 @@ from .engine.architectures import can_pack
 from .engine.int8 import int8_copy
 from .engine.loss import checkpointing_in_eval_mode, packed_loss, weighted_loss
 from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
-from .engine.solver import Prompt, Solver
+from .engine.prompts import Prompt
+from .engine.solver import Solver
 from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
 from .methods import Question
@@ -129,20 +131,12 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         # Steps 1 and 2: from the questions to their thoughts.
         thoughts = extra_loss = None
         if self._takes_thoughts(input_ids, cached):
-            questions, count = self._read(input_ids, new)
-            if self.training and torch.is_grad_enabled():
-                self.training_questions.update(fingerprint(question.text) for question in questions)
+            questions, count = self._read_to_learn(input_ids, new, labels)
             if loss_only and labels is not None and row_weights is None:
                 loss = self.method.fast_loss(input_ids, mask, labels, count, num_items)
                 if loss is not None:
                     return CausalLMOutputWithPast(loss=loss)
-            if self.training:
-                thoughts, extra_loss = self.method.training_thoughts(questions, count, labels, num_items)
-            else:  # a loss is measured as in training, where the backbone writes what does not fit in the slots
-                questions = self._refuse_too_few_slots(questions, count) if labels is None else questions
-                thoughts = self.method.thoughts(questions, count)[:, 0]
-            if self.is_untrained and thoughts.requires_grad:  # a forward pass alone teaches nothing
-                thoughts.register_hook(lambda _: setattr(self, "is_untrained", False))
+            thoughts, extra_loss = self._thoughts(questions, count, labels, num_items, scores_reply=labels is not None)
 
         # Step 3: the thoughts fill the slots.
         embeds = self.embed(input_ids, thoughts, new)
@@ -151,17 +145,35 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if packs and labels is not None:
             output = self._packed_loss(embeds, input_ids, mask, labels, num_items, row_weights)
         else:
-            if kwargs.get("position_ids") is None:
-                kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, cached:].to(embeds.device)
             if labels is not None:
                 kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels if row_weights is None else None}
             with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as backbone:
-                output = backbone(inputs_embeds=embeds, attention_mask=mask.to(embeds.device), **kwargs)
+                output = backbone(**_backbone_inputs(embeds, mask, kwargs))
             if labels is not None and row_weights is not None:
                 output = replace(output, loss=weighted_loss(output.logits, labels, row_weights, num_items))
         if extra_loss is not None:
             output[0].add_(extra_loss.to(output[0].device))  # the loss comes first
         return output
+
+    def hidden_states(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        """`forward` without the head. `model.base_model` calls this, for trainers that run the two apart, as trl's do.
+
+        Args:
+            input_ids: As for `forward`.
+            attention_mask: As for `forward`.
+            **kwargs: Passed to the backbone's body.
+
+        Returns:
+            The body's output, whose `last_hidden_state` is what `get_output_embeddings()` reads.
+        """
+        self.require_whole_backbone()
+        cached, thoughts = cached_length(kwargs), None
+        mask, _ = self._mask_and_labels(input_ids, attention_mask, None, cached)
+        if self._takes_thoughts(input_ids, cached):
+            thoughts, _ = self._thoughts(*self._read_to_learn(input_ids, mask[:, cached:], None), scores_reply=True)
+        embeds = self.embed(input_ids, thoughts, mask[:, cached:])
+        with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as backbone:
+            return backbone.base_model(**_backbone_inputs(embeds, mask, kwargs))
 
     @torch.no_grad()
     def generate(  # type: ignore[override]
@@ -225,6 +237,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         seed: int | None = None,
         progress: bool = False,
         constrain_labels: bool = False,
+        response_format: Mapping[str, Any] | None = None,
         **generation: Any,
     ) -> list[Solution]:
         """Answer many questions by the fast path: prompt, decode, extract the answers, and vote.
@@ -240,20 +253,26 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             seed: For sampling. Default: drawn from torch's generator.
             progress: Show a progress bar.
             constrain_labels: Allow no reply but one of the model's labels.
-            **generation: The options of `generate`. Also `engine="vllm"` with `base_url`, and `penalize_prompt=False`
-                to apply the repetition penalty to new tokens alone.
+            response_format: Allow no reply but JSON, as in OpenAI's API: `{"type": "json_object"}`, or
+                `{"type": "json_schema", "json_schema": {"schema": ...}}`. The kind is then `json` by default.
+            **generation: The options of `generate`. Also `engine="vllm"` with `base_url`, `presence_penalty`,
+                `frequency_penalty`, and `penalize_prompt=False` to apply the repetition penalty to new tokens alone.
 
         Returns:
             A `Solution` for each question, in order.
         """
         if isinstance(questions, str) or any(isinstance(question, Mapping) for question in questions):
             raise TypeError("solve takes a list of questions or chats: model.solve([question]).")
-        scorer = make_scorer(kind or self.config.kind, self.config.labels)
         count = self.config.num_thoughts if num_thoughts is None else num_thoughts
         bare = not self.thoughts_enabled or bool(self.config.num_thoughts and not count)
         labels = (self.config.labels or []) if constrain_labels else None
-        generation |= {"min_confidence": min_confidence, "use_verifier": use_verifier}
+        generation |= {
+            "min_confidence": min_confidence,
+            "use_verifier": use_verifier,
+            "response_format": response_format,
+        }
         solver = Solver(self, num_chains, batch_size, bare=bare, labels=labels, **generation)
+        scorer = make_scorer(kind or solver.kind, self.config.labels)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0
         prompts = self._prompts_for(list(map(split_chat, questions)), 0 if bare else count)
@@ -355,13 +374,20 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         return int8_copy(language_model) if self.quantization else language_model
 
     def prompt_for(
-        self, question: str, earlier_turns: Turns = (), num_thoughts: int | None = None, *, fixed_slots: bool = False
+        self,
+        question: str,
+        earlier_turns: Turns = (),
+        num_thoughts: int | None = None,
+        *,
+        fixed_slots: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """A question's prompt, whose thoughts are computed only when needed. A prompt that cannot work raises now.
 
-        A sketch that needs more slots gets them. With `fixed_slots`, it ends in `...` in their place.
+        A sketch that needs more slots gets them. With `fixed_slots`, it ends in `...` in their place. `variables`
+        go to the chat template.
         """
-        return self._prompts_for([(question, earlier_turns)], num_thoughts, fixed_slots)[0]
+        return self._prompts_for([(question, earlier_turns)], num_thoughts, fixed_slots, variables)[0]
 
     def require_whole_backbone(self) -> None:
         if not self.backbone.can_generate():
@@ -429,6 +455,32 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         texts, count = self.reader.questions(rows)
         return [self._question(text, row) for text, row in zip(texts, rows, strict=True)], count
 
+    def _read_to_learn(self, ids: Tensor, mask: Tensor, labels: Tensor | None) -> tuple[Sequence[Question], int]:
+        questions, count = self._read(ids, mask)
+        if self.training and torch.is_grad_enabled():
+            refuse_unfitted_probes(self, labels)
+            self.training_questions.update(fingerprint(question.text) for question in questions)
+        return questions, count
+
+    def _thoughts(
+        self,
+        questions: Sequence[Question],
+        count: int,
+        labels: Tensor | None = None,
+        num_items: Any = None,
+        *,
+        scores_reply: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`[batch, count, hidden]`, and any term that the method adds to the loss."""
+        if self.training:
+            thoughts, extra_loss = self.method.training_thoughts(questions, count, labels, num_items)
+        else:  # a reply is scored as in training, where the backbone writes what does not fit in the slots
+            questions = questions if scores_reply else self._refuse_too_few_slots(questions, count)
+            thoughts, extra_loss = self.method.thoughts(questions, count)[:, 0], None
+        if self.is_untrained and thoughts.requires_grad:  # a forward pass alone teaches nothing
+            thoughts.register_hook(lambda _: setattr(self, "is_untrained", False))
+        return thoughts, extra_loss
+
     def _question(self, text: str, ids: list[int]) -> Question:
         earlier = self.reader.earlier_in(ids) if self.method.reads_earlier_turns else ""
         return Question(text, ids[: ids.index(self.slot_id)], earlier)
@@ -464,9 +516,13 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         return [*ids[:first], *[self.slot_id] * more, *ids[first:]]
 
     def _prompts_for(
-        self, chats: Sequence[tuple[str, Turns]], num_thoughts: int | None, fixed_slots: bool = False
+        self,
+        chats: Sequence[tuple[str, Turns]],
+        num_thoughts: int | None,
+        fixed_slots: bool = False,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[Prompt]:
-        prompts = [Prompt.build(self.tokenizer, text, turns, num_thoughts) for text, turns in chats]
+        prompts = [Prompt.build(self.tokenizer, text, turns, num_thoughts, **variables or {}) for text, turns in chats]
         for prompt in prompts:
             check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
         if not prompts or not (count := prompts[0].ids.count(self.slot_id)):
@@ -494,6 +550,12 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             )
         rows = unpadded(input_ids, mask)
         return [Question(decode(self.tokenizer, row, skip_special_tokens=True).strip(), row) for row in rows]
+
+
+def _backbone_inputs(embeds: Tensor, mask: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if kwargs.get("position_ids") is None:
+        kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, -embeds.shape[1] :].to(embeds.device)
+    return {"inputs_embeds": embeds, "attention_mask": mask.to(embeds.device), **kwargs}
 
 
 class PromptTuningForCausalLM(SoftCoTForCausalLM):

@@ -325,6 +325,7 @@ class ModelHooks:
     _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
 
     trainer_methods: ClassVar[dict[str, Callable[..., Any]]]  # a Trainer calls these in place of its own methods
+    before_trainer_runs: ClassVar[Callable[[Any], None]]  # and this, with itself, as it starts to train or evaluate
 
     @property
     def accepts_loss_kwargs(self) -> bool:
@@ -359,6 +360,16 @@ def _guard_trainer(*replaced_methods: str) -> None:
 
         return method
 
+    def with_preparation(stock: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(stock)
+        def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(trainer.model, ModelHooks):
+                type(trainer.model).before_trainer_runs(trainer)
+            return stock(trainer, *args, **kwargs)
+
+        return method
+
+    Trainer.train, Trainer.evaluate = with_preparation(Trainer.train), with_preparation(Trainer.evaluate)
     stock_save = Trainer._save
 
     def save_without_token(trainer: Any, *args: Any, **kwargs: Any) -> None:

@@ -40,6 +40,8 @@ class Hub(BaseHTTPRequestHandler):
         """The commit and its files. If there is none, the error has been sent."""
         if repo.endswith("/gated"):
             return self.reply(403, X_Error_Code="GatedRepo")
+        if repo.endswith("/forbidden"):  # for a fine-grained token without the permission
+            return self.reply(403, X_Error_Message="Please enable access to public gated repositories.")
         if repo not in self.server.repos or (repo in self.private and not self.headers["Authorization"]):
             return self.reply(404, X_Error_Code="RepoNotFound")
         commits = self.server.repos[repo]

@@ -59,7 +59,7 @@ def test_baselines_are_told_the_labels_and_every_method_can_be_held_to_them(rout
         assert sample["kind"] == "label" and sample["chains"][0]["text"] in LABELS
         assert sample["correct"] == (sample["answer"] == sample["gold"].lower().replace(" ", "_"))
     told = [
-        all(label in model.tokenizer.decode(request.ids) for label in LABELS) for request in asked if request.choices
+        all(label in model.tokenizer.decode(request.ids) for label in LABELS) for request in asked if request.constraint
     ]
     assert told == [True] * 8 + [False] * 6
     assert model.solve(["New."], constrain_labels=True, num_chains=3, seed=0)[0].answer in LABELS

@@ -49,8 +49,8 @@ def plain(model, request, chain=0):
         scores = model(inputs_embeds=embeds[None], use_cache=False).logits[0, -1].double()
         for seen in {*(request.ids if options.penalize_prompt else ()), *reply} - {SLOT}:
             scores[seen] *= options.repetition_penalty ** (-1 if scores[seen] > 0 else 1)
-        if request.choices:
-            whole = [[*ids, end] for ids in request.choices.token_ids for end in options.end_ids]
+        if request.constraint:
+            whole = [[*ids, end] for ids in request.constraint.token_ids for end in options.end_ids]
             allowed = {ids[len(reply)] for ids in whole if ids[: len(reply)] == reply}
             scores[[token for token in range(len(scores)) if token not in allowed]] = -torch.inf
         best, tokens = scores.topk(options.top_k if options.do_sample else 1)
@@ -299,7 +299,7 @@ def test_a_reply_is_exactly_one_of_the_choices(model, options):
     choices = Choices(["a", "ab", "abc", "d"], [[5], [5, 6], [5, 6, 7], [8, 9]])
     options = settings(eos_token_id=2, **options)
     seeds = range(6 if options.do_sample else 1)
-    requests = [request(model, ids, options, [9 * len(ids) + n for n in seeds], choices=choices) for ids in PROMPTS]
+    requests = [request(model, ids, options, [9 * len(ids) + n for n in seeds], constraint=choices) for ids in PROMPTS]
     free = request(model, PROMPTS[0], options)
     *held, (unheld,) = decoded(open_engine(model), [*requests, free])
     replies, allowed = {tuple(chain) for chains in held for chain in chains}, {(*ids, 2) for ids in choices.token_ids}
@@ -372,7 +372,7 @@ def test_bf16_attention_is_exact_with_large_keys(shared, autocast):
         (lambda model: open_engine(model).check(settings(prompt_lookup_num_tokens=2)), "prompt_lookup_num_tokens"),
         (lambda model: open_engine(model).add(request(model, [])), "at least one token"),
         (lambda model: open_engine(model).add(request(model, [3], steps=0)), "max_new_tokens"),
-        (lambda model: open_engine(model).add(request(model, [3], choices=Choices(["x"], [ENDS]))), "'x' contains"),
+        (lambda model: open_engine(model).add(request(model, [3], constraint=Choices(["x"], [ENDS]))), "'x' contains"),
         (lambda model: decoded(open_engine(model), [request(model, [3], settings(temprature=2))]), "temprature"),
         (lambda model: Choices([], []), "at least one text"),
     ],

@@ -94,7 +94,7 @@ def test_a_broken_stream_or_bad_embeddings_fail_only_their_request(server, model
 
 
 def test_choices_go_as_structured_output(server, model):
-    list(server.engine.decode([request(model, PROMPTS[0], choices=Choices(["yes", "no"], [[5], [6]]))]))
+    list(server.engine.decode([request(model, PROMPTS[0], constraint=Choices(["yes", "no"], [[5], [6]]))]))
     assert server.bodies[0]["structured_outputs"] == {"choice": ["yes", "no"]}
 
 
@@ -102,7 +102,7 @@ def spelled(model, **options):
     def decode(ids):
         return "".join({5: "yes", 6: "no", 20: "y", 21: "es", 22: "Well"}[token] for token in ids)
 
-    return request(model, PROMPTS[0], choices=Choices(["yes", "no"], [[5], [6]], decode), **options)
+    return request(model, PROMPTS[0], constraint=Choices(["yes", "no"], [[5], [6]], decode), **options)
 
 
 @pytest.mark.parametrize("stream", [False, True])

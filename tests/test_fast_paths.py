@@ -90,7 +90,7 @@ def test_a_reply_that_repeats_the_prompt_takes_fewer_steps(monkeypatch):
     model, words, steps, run = stock_model("llama"), [i for i in range(30, 60) if i not in ENDS][:20], [], Step.run
     pass_trials(model.bfloat16()), pass_trials(model.float())
     monkeypatch.setattr(Step, "run", lambda *args: steps.append(1) or run(*args))
-    asked = request(model, [*words, SLOT, 60], steps=40, choices=Choices(["the prompt"], [words]))
+    asked = request(model, [*words, SLOT, 60], steps=40, constraint=Choices(["the prompt"], [words]))
     assert decoded(open_engine(model), [asked]) == expected(model, [asked]) and len(steps) == 7
     steps.clear()
     assert decoded(open_engine(model.bfloat16()), [asked])[0][0][:-1] == words and len(steps) == 21  # with no drafts

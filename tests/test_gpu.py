@@ -23,7 +23,13 @@ from softcot_hf.engine.states import read_chain
 from softcot_hf.training.divergence import DivergedError
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FAMILIES = {"llama": {}, "mistral": {}, "qwen3": {}, "granitemoehybrid": DENSE | {"mamba_d_head": 128}, "gemma3_text": {}}
+FAMILIES = {
+    "llama": {},
+    "mistral": {},
+    "qwen3": {},
+    "granitemoehybrid": DENSE | {"mamba_d_head": 128},
+    "gemma3_text": {},
+}
 
 
 def in_bf16(model_type):

@@ -85,7 +85,7 @@ def test_columns_can_be_named_and_the_kind_is_inferred_unless_given(tmp_path):
         ("a.jsonl", b'{"question": "a", "answer": 1}\n{"question": "\\ud83d", "answer": 1}', "row 2.*lone surrogate"),
         ("a.jsonl", b'{"question": "a", "answer": 1, "rationale": ["\\ud83d"]}', "row 1.*rationale.*lone surrogate"),
         ("a.jsonl", b'{"question": "a", "answer": {"b": "\\ud83d"}}', "row 1.*answer.*lone surrogate"),
-        ("a.json", b"[" * 5000 + b"]" * 5000, "nested more than 100 deep"),
+        ("a.json", b"[" * 50_000 + b"]" * 50_000, "nested more than 100 deep"),  # Python 3.12 reads 5,000
         ("a.jsonl", b'{"question": "a", "answer": ' + b"[" * 5000 + b"]" * 5000 + b"}", "row 1.*nested more than 100"),
         ("a.jsonl", b'{"question": "a", "answer": ' + b"[" * 700 + b"]" * 700 + b"}", "row 1.*nested more than 100"),
         ("a.csv", b"question,answer\n" + b"word " * 10**6 + b",1", "row 1.*4,999,999 characters.*limit is 1,000,000"),

@@ -9,7 +9,8 @@ from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import chosen_attention
-from .frozen import Frozen, Source, embedding_sample, explained, portable_fingerprint
+from .causes import explained
+from .frozen import Frozen, Source, embedding_sample, portable_fingerprint
 
 # What `from_pretrained` may change.
 _CHANGEABLE = (
@@ -23,7 +24,7 @@ def read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[
     """The stored config with the caller's changes. Loading options that AutoModel put in it go back to `kwargs`."""
     config = copy.deepcopy(kwargs.pop("config", None))
     if config is None:
-        with explained("model", os.fspath(repo)):
+        with explained("model", os.fspath(repo), bool(hub.get("local_files_only"))):
             stored, _ = SoftCoTConfig.get_config_dict(repo, **hub)
         if stored.get("model_type") != SoftCoTConfig.model_type:
             raise ValueError(f"{repo} is not a SoftCoT model: it has no config.json of that type. Train one first.")

@@ -3,16 +3,15 @@
 import copy
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 import torch
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub import is_offline_mode, list_repo_files, try_to_load_from_cache
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -29,6 +28,9 @@ from transformers.utils import CONFIG_NAME, cached_file, logging
 from xxhash import xxh3_64
 
 from ..configuration_softcot import SoftCoTConfig
+from ..upstream import optional_file
+from .causes import UnsafeWeightsError, explained
+from .sentence_encoders import sentence_settings
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
@@ -39,6 +41,7 @@ LOADING_OPTIONS = (
     *("attn_implementation", "experts_implementation", "use_kernels"),
 )
 _ROLES = ("backbone", "assistant")
+_PICKLES = re.compile(r"pytorch_model.*\.bin")
 _CHUNK_BYTES = 2**24
 _VALUES_PER_TENSOR, _EMBEDDING_VALUES = 4096, 16
 
@@ -74,7 +77,7 @@ class Frozen:
             if self.name and not local and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", self.name):
                 self.revision = self.revision or _commit(try_to_load_from_cache(self.name, CONFIG_NAME))
         else:
-            with explained(self.role, self.name):
+            with self._explained():
                 path = cached_file(name, CONFIG_NAME, **self._file_options())
                 if path is None:
                     raise OSError(f"It has no {CONFIG_NAME}.")
@@ -99,14 +102,36 @@ class Frozen:
 
     @property
     def is_encoder(self) -> bool:
+        if self._is_bidirectional:
+            return True
         if isinstance(self.source, PreTrainedModel):
             return not self.source.can_generate()
         return type(self.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(self.config, "is_decoder", False)
 
+    @property
+    def _is_bidirectional(self) -> bool:
+        """Whether it is a decoder that was made to see later tokens too, as EmbeddingGemma is."""
+        config = self.config.get_text_config()
+        both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        return both_ways or not getattr(config, "is_causal", True)
+
+    def sentence_settings(self) -> dict[str, Any]:
+        if not self.name:
+            return {}
+        with self._explained():
+            return sentence_settings(
+                partial(optional_file, self.name, **self._file_options()), self.tokenizer().model_max_length
+            )
+
     def use_for(self, takes_encoder: bool) -> None:
         """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
         self.as_encoder = takes_encoder and self.is_encoder
-        if self.is_encoder and not takes_encoder and type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        can_stand_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if (
+            self.is_encoder
+            and not takes_encoder
+            and (not can_stand_in or (self._is_bidirectional and self.role == "backbone"))
+        ):
             raise ValueError(
                 f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot "
                 "with the projector `probes`. Choose a causal language model."
@@ -121,7 +146,7 @@ class Frozen:
                 f"The {self.role} was not loaded from a folder or the Hub, so its tokenizer is unknown. "
                 f'Pass {self.role}_kwargs={{"tokenizer": ...}}.'
             )
-        with explained(self.role, self.name):
+        with self._explained():
             # mistral-common's tokenizer takes neither a new token nor a chat template.
             return AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._hub_options())
 
@@ -131,10 +156,15 @@ class Frozen:
         options = {"use_safetensors": True, **self.options, "revision": self.revision}
         if options.get("dtype") in (None, "auto"):
             options["dtype"] = fast_dtype(self.config.dtype, options.get("device_map"))
-        with explained(self.role, self.name):
-            if embeddings_only:
-                return _embeddings_only(self.name, self.config, options)
-            return (AutoModel if self.as_encoder else AutoModelForCausalLM).from_pretrained(self.name, **options)
+        with self._explained():
+            try:
+                if embeddings_only:
+                    return _embeddings_only(self.name, self.config, options)
+                return (AutoModel if self.as_encoder else AutoModelForCausalLM).from_pretrained(self.name, **options)
+            except OSError as error:
+                if options["use_safetensors"] and self._has_only_pickles():
+                    raise UnsafeWeightsError(self.role) from error
+                raise
 
     def generation_config(self) -> GenerationConfig:
         try:
@@ -147,39 +177,24 @@ class Frozen:
             return self.source is other.source
         return (self.name, self.revision, self.options) == (other.name, other.revision, other.options)
 
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(self.role, self.name, bool(self.options.get("local_files_only")))
+
+    def _has_only_pickles(self) -> bool:
+        assert self._folder and self.name
+        names = {path.name for path in self._folder.iterdir()}
+        is_safe, options = any(name.endswith(".safetensors") for name in names), self._file_options()
+        if not (is_safe or os.path.isabs(self.name) or is_offline_mode() or options.get("local_files_only")):
+            files = list_repo_files(self.name, revision=self.revision, token=options.get("token"))
+            names = {Path(file).name for file in files if Path(file).parent == Path(options.get("subfolder") or "")}
+        return not any(name.endswith(".safetensors") for name in names) and any(map(_PICKLES.fullmatch, names))
+
     def _file_options(self) -> dict[str, Any]:
         names = (*HUB_OPTIONS, "subfolder")
         return {"revision": self.revision} | {name: self.options[name] for name in names if name in self.options}
 
     def _hub_options(self) -> dict[str, Any]:
         return self._file_options() | {"trust_remote_code": self.options["trust_remote_code"]}
-
-
-@contextmanager
-def explained(role: str, name: str | None) -> Iterator[None]:
-    """Say in one line why a folder or repo did not load."""
-    name = name or ""
-    if not os.path.isdir(name) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):  # so it is no Hub id
-        raise FileNotFoundError(f"Could not load the {role}: there is no folder {name}.")
-    try:
-        yield
-    except RecursionError:
-        raise ValueError(f"Could not load the {role} {name!r}: one of its JSON files is nested too deeply.") from None
-    except OSError as error:
-        detail = " ".join(str(error).split())
-        if isinstance(error.__cause__, GatedRepoError):
-            advice = (
-                f"it is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login` or pass "
-                "`token`."
-            )
-        elif os.path.isdir(name):
-            advice = detail
-        else:
-            advice = (
-                "check the spelling. There is no such folder here, and the Hub did not give such a model. If it is "
-                f"private, log in with `hf auth login`. ({detail})"
-            )
-        raise OSError(f"Could not load the {role} {name!r}: {advice}") from error
 
 
 def find_frozen(sources: dict[str, tuple[Source, dict[str, Any]]], kwargs: dict[str, Any]) -> list[Frozen]:

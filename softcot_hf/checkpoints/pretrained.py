@@ -15,6 +15,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from ..configuration_softcot import SoftCoTConfig
 from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
+from ..engine.loss import after_head
 from ..engine.voting import Verifier
 from ..methods import FrozenModels, Method, set_training_mode
 from ..migrations import upgrade_model
@@ -42,6 +43,7 @@ from .model_folder import (
     saving_to,
     weights_fingerprint,
 )
+from .other_trainers import SKETCHED_KINDS, Body, give_reference, ignore_slots
 
 MODEL_CLASSES: dict[str, Any] = {}  # by method, for those that have a class name of their own
 
@@ -52,6 +54,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
     default_method: ClassVar[str] = "softcot"
     supports_gradient_checkpointing = True
     trainer_methods: ClassVar = TRAINER_METHODS
+    before_trainer_runs = staticmethod(give_reference)
 
     config: SoftCoTConfig
     backbone: PreTrainedModel
@@ -76,7 +79,9 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         self.training_questions: set[str] = set()  # hashes, so that evaluation can warn of a leak
         self._recorded_weights: str | None = None  # the fingerprint of the weights that `config.training` describes
         self._verifier: tuple[Verifier, str] | None = None  # with the fingerprint of the weights that it was fitted to
+        self.needs_no_probes = False  # whether it is known that an encoder's replies have nothing to sketch
         self.post_init()
+        self.register_forward_pre_hook(ignore_slots, with_kwargs=True)
 
     @classmethod
     def from_models(
@@ -146,6 +151,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         frozen = find_frozen({role: (source, {}) for role, source in sources}, kwargs)
         if frozen[1:] and frozen[1].is_encoder and "sketch_fields" in chosen.settings:
             config.update(given := PROBES_SETTINGS | given)
+            config.update(frozen[1].sentence_settings())
         tokenizer, models = frozen[0].tokenizer(), _load(frozen, config, embeddings_only)
         record_frozen(config, frozen, models)
         config.name_or_path = config.backbone_name_or_path or ""
@@ -154,6 +160,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         model._adopt_generation_config()
         model.method.calibrate()
         model.is_untrained, model.given_settings = True, {*given, *([] if instruction is None else ["instruction"])}
+        model.needs_no_probes = kind not in (None, *SKETCHED_KINDS)
         return model
 
     @classmethod
@@ -197,7 +204,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
         hub |= {"revision": revision, "subfolder": subfolder or ""}
         finish_saving(Path(repo, subfolder or ""))
-        given = kwargs.keys() & {"num_thoughts"}
+        given, has_kind = kwargs.keys() & {"num_thoughts"}, "kind" in kwargs
         config = read_config(repo, hub, kwargs)
         chosen = method_class(config.method)
         chosen.check_config(config)
@@ -223,6 +230,9 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         )
         model.name_or_path = config.name_or_path = repo
         model.given_settings = given
+        model.needs_no_probes = bool(config.training) or (
+            config.kind not in SKETCHED_KINDS and (has_kind or config.kind != "number")
+        )
         model.record_training(config.training)
         model._verifier = read_verifier(repo, hub)
         if path := optional_file(repo, QUESTIONS_NAME, **hub):
@@ -375,6 +385,19 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
     def get_input_embeddings(self) -> nn.Module:
         return self.method.language_model.get_input_embeddings()
 
+    def get_output_embeddings(self) -> nn.Module | None:
+        return self.method.language_model.get_output_embeddings() if hasattr(self, "method") else None
+
+    @property
+    def base_model(self) -> nn.Module:
+        """The model without its head."""
+        return Body(self) if hasattr(self, "method") else self
+
+    def print_trainable_parameters(self) -> None:
+        """Print how many of the weights are trained, as peft does."""
+        trained, total = (self.num_parameters(only_trainable=only) for only in (True, False))
+        print(f"trainable params: {trained:,} || all params: {total:,} || trainable%: {100 * trained / total:.4f}")
+
     def enable_input_require_grads(self) -> None:
         """Nothing to do: the thoughts already carry gradients into the backbone."""
 
@@ -416,6 +439,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         if self.backbone.can_generate():
             check_embeddings(self.backbone)
         self.config.max_position_embeddings = context_length(self.backbone.config)
+        self.config.update(after_head(self.backbone))
         self._build_method(frozen[1].tokenizer() if frozen[1:] else None)
         self.config.stores_assistant_tokenizer = any(part.given_tokenizer is not None for part in frozen[1:])
 

@@ -10,9 +10,9 @@ from transformers import BitsAndBytesConfig
 from ..checkpoints.config import read_config
 from ..configuration_softcot import DEFAULT_PROMPT_DATE
 from ..engine.samples import process_state
-from ..flags import option
+from ..flags import json_object, option
 from ..modeling_softcot import SoftCoTForCausalLM
-from .parser import Parser, json_object
+from .parser import Parser
 
 PROMPTING = ("instruction", "system_prompt", "chat_template_kwargs", "prompt_date")
 DATA_FLAGS = ("data", "question_column", "answer_column", "question_template", "kind", "scorer")

@@ -43,6 +43,7 @@ def _add_ask_arguments(parser: Parser) -> None:
             "seed",
             "kind",
             "constrain_labels",
+            "response_format",
         ],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
         "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "repetition_penalty", "config"],

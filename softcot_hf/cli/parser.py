@@ -6,7 +6,7 @@ import os
 import sys
 import textwrap
 import warnings
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from enum import Enum
@@ -162,16 +162,6 @@ class _DataclassFlags(HfArgumentParser):
     def __init__(self, target: Parser, dataclasses: Sequence[type]) -> None:
         self.add_argument = target.add_argument
         super().__init__(dataclasses, add_help=False)
-
-
-def json_object(text: str) -> dict[str, Any]:
-    """The type of a flag such as `--chat-template-kwargs`."""
-    try:
-        return dict(json.loads(text).items())
-    except (ValueError, AttributeError, RecursionError):
-        raise ArgumentTypeError(
-            f"expected a JSON object such as '{{\"enable_thinking\": false}}', not {text:.80}"
-        ) from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

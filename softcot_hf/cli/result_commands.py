@@ -65,6 +65,7 @@ def _add_eval_arguments(parser: Parser) -> None:
             "do_sample",
             "temperature",
             "constrain_labels",
+            "constrain_json",
             "batch_size",
         ],
         "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],

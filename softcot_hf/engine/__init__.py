@@ -8,17 +8,16 @@ import torch
 from transformers import PreTrainedModel
 
 from .architectures import check_embeddings
+from .constraints import Choices, UnconstrainedReplyError
 from .continuous import ContinuousDecoder
 from .decoder import Decoder
 from .generation import StockDecoder, generate_from_embeds, refuse_unsupported
 from .memory import USUAL_BATCH_SIZE
 from .request import (
     DEFAULT_MAX_NEW_TOKENS,
-    Choices,
     Event,
     Request,
     Settings,
-    UnconstrainedReplyError,
     Written,
     portable_defaults,
 )

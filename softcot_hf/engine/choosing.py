@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import (
     EpsilonLogitsWarper,
     EtaLogitsWarper,
@@ -17,7 +18,8 @@ from transformers import (
 
 from ..upstream import to_device
 from .attention import take_rows
-from .request import Settings
+from .constraints import Constraint
+from .request import Settings, TokenScore
 from .running import RunningChain
 
 _LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other options have done to its score
@@ -25,13 +27,25 @@ _LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other
 
 def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
     """Choose each chain's token from its row of `logits`, by the rules of `generate`. This may overwrite `logits`."""
-    tokens = [0] * len(chains)
+    tokens, scored = [0] * len(chains), [row for row, own in enumerate(chains) if own.request.top_scores is not None]
+    unchanged = take_rows(logits, scored) if scored else logits
     order, chosen = choose(logits, chains)
     for row, token, log_prob in zip(order, *chosen.tolist(), strict=True):
         tokens[row], chain = int(token), chains[row]
         if chain.request.wants_log_probs and chain.request.settings.do_sample:
             chain.log_probs[len(chain.tokens)] = log_prob
+    if scored:
+        _keep_scores(unchanged, [chains[row] for row in scored], [tokens[row] for row in scored])
     return tokens
+
+
+def _keep_scores(logits: Tensor, chains: Sequence[RunningChain], tokens: list[int]) -> None:
+    log_probs = logits.log_softmax(-1, torch.float32)
+    own = log_probs.gather(1, to_device(torch.tensor(tokens), logits.device)[:, None])[:, 0].tolist()
+    best = log_probs.topk(min(max(chain.request.top_scores or 0 for chain in chains) + 1, logits.shape[1]))
+    for chain, log_prob, ids, values in zip(chains, own, best.indices.tolist(), best.values.tolist(), strict=True):
+        likeliest = [pair for pair in zip(ids, values, strict=True) if pair[0] != chain.request.settings.slot_id]
+        chain.scores[len(chain.tokens)] = TokenScore(log_prob, likeliest[: chain.request.top_scores])
 
 
 def choose(logits: Tensor, chains: Sequence[RunningChain]) -> tuple[list[int], Tensor]:
@@ -47,19 +61,34 @@ def choose(logits: Tensor, chains: Sequence[RunningChain]) -> tuple[list[int], T
 
 
 def apply_rules(scores: Tensor, chains: Sequence[RunningChain]) -> Tensor:
-    """Apply the penalty and the choices in place, to the rows of chains that have the same settings."""
+    """Apply the penalties and the constraints in place, to the rows of chains that have the same settings."""
     settings = chains[0].request.settings
     if settings.repetition_penalty != 1:
         rows, tokens = _seen(chains, settings.penalize_prompt, scores.device)
         seen, penalty = scores[rows, tokens], settings.repetition_penalty
         scores[rows, tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
-    held = [(row, chain.tokens, own) for row, chain in enumerate(chains) if (own := chain.request.choices)]
-    if allowed := [(row, token) for row, reply, own in held for token in own.allowed(reply, settings.end_ids)]:
-        places = tuple(to_device(torch.tensor(allowed), scores.device).T)
-        kept = scores[places].clamp_min(_LOWEST_ALLOWED_SCORE)
-        scores.index_fill_(0, places[0], -torch.inf)[places] = kept
+    if settings.presence_penalty or settings.frequency_penalty:
+        rows, tokens = _seen(chains, False, scores.device)
+        scores[rows, tokens] -= settings.presence_penalty  # once, however often a token is named
+        scores.index_put_((rows, tokens), scores.new_full((), -settings.frequency_penalty), accumulate=True)
+    held: dict[Constraint, list[int]] = defaultdict(list)
+    for row, chain in enumerate(chains):
+        if chain.request.constraint and not chain.stopped:
+            held[chain.request.constraint].append(row)
+    for constraint, numbers in held.items():
+        replies, progress = [chains[n].tokens for n in numbers], [chains[n].progress for n in numbers]
+        _forbid(scores, numbers, constraint.allowed(replies, progress, settings.end_ids))
     scores[:, settings.slot_id : settings.slot_id + 1] = -torch.inf  # an empty slice if it is past the vocabulary
     return scores
+
+
+def _forbid(scores: Tensor, rows: list[int], bits: np.ndarray) -> None:
+    """Leave these rows only the tokens whose bits are set."""
+    packed, device = to_device(torch.from_numpy(bits), scores.device), scores.device
+    places = to_device(torch.tensor([1 << place for place in range(8)], dtype=torch.uint8), device)
+    allowed = pad((packed[..., None] & places).flatten(1), (0, scores.shape[1] - 8 * bits.shape[1])).bool()
+    kept = torch.where(allowed, take_rows(scores, rows).clamp_min_(_LOWEST_ALLOWED_SCORE), -torch.inf)
+    scores.index_copy_(0, to_device(torch.tensor(rows), device), kept)
 
 
 def _seen(chains: Sequence[RunningChain], with_prompt: bool, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -349,7 +349,7 @@ class _TokenChooser(StoppingCriteria):
 
 
 class _Rules(LogitsProcessor):
-    """Applies the repetition penalty and the choices to each beam of each chain."""
+    """Applies the penalties and the constraint to each beam of each chain."""
 
     def __init__(self, chains: Sequence[RunningChain]) -> None:
         self.chains, self.width = chains, max(len(chain.request.ids) for chain in chains)

@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 from transformers import Cache, PreTrainedModel
 
 from ..prompting.examples import IGNORED, unpadded
-from ..upstream import checkpoint_function, module_copy, on_host, to_device
+from ..upstream import checkpoint_function, copy_modules, module_copy, on_host, to_device
 from .architectures import passes_trial, per_model
 from .attention import KeyValues, Packing, Segment, shared_length, take_rows, use_packed_attention
 from .kernels import lean_layers
@@ -65,7 +65,7 @@ def packed_loss(
     Returns:
         The loss.
     """
-    packed, in_chunks, real = training_copy(backbone), _head_runs_alone(backbone), on_host(mask).bool()
+    packed, in_chunks, real = training_copy(backbone), head_runs_alone(backbone), on_host(mask).bool()
     ids, targets = unpadded(input_ids, real), [row[1:] for row in unpadded(labels, real)]
     rows = take_rows(embeds.flatten(0, 1), real.flatten().nonzero()[:, 0].tolist()).split(list(map(len, ids)))
     labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
@@ -125,20 +125,27 @@ def _loss_in_chunks(model: PreTrainedModel, hidden: Tensor, targets: Tensor, wei
     return total + ((hidden - hidden.detach()).float() * torch.cat(gradients)).sum().to(total)  # this adds 0
 
 
+def after_head(model: PreTrainedModel) -> dict[str, float | None]:
+    """What Granite, Cohere, Falcon-H1 and Gemma do to their head's output, by the names that trl looks for."""
+    config = model.config.get_text_config()
+    scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1
+    scale /= getattr(config, "logits_scaling", None) or 1
+    cap = getattr(config, "final_logit_softcapping", None)
+    return {"logit_scale": None if scale == 1 else scale, "final_logit_softcapping": cap}
+
+
 def _logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
-    """The head, and what Granite, Cohere and Gemma do to its output."""
-    config, logits = model.config.get_text_config(), model.get_output_embeddings()(hidden)
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    logits = logits if scale == 1 else logits * scale
-    return (logits / cap).tanh() * cap if (cap := getattr(config, "final_logit_softcapping", None)) else logits
+    logits, (scale, cap) = model.get_output_embeddings()(hidden), after_head(model).values()
+    logits = logits * scale if scale else logits
+    return (logits / cap).tanh() * cap if cap else logits
 
 
 @per_model
-def _head_runs_alone(model: PreTrainedModel) -> bool:
-    packed = training_copy(model)
-
+def head_runs_alone(model: PreTrainedModel) -> bool:
+    @without_cudnn_attention()
     def trial(row: Tensor, other: Tensor, known: int) -> Tensor:
-        return _logits(packed, Packing([Segment(row)]).hidden_states(packed)[known:])
+        copied = copy_modules(model)
+        return _logits(copied, copied.base_model(inputs_embeds=row[None], use_cache=False).last_hidden_state[0, known:])
 
     return passes_trial(model, trial, "when its head runs apart", "computes a batch's logits at once, in more memory")
 

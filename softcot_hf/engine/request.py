@@ -1,14 +1,14 @@
 """What goes into an engine, and what comes out: settings, requests, events and finished chains."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
+
+from .constraints import Constraint
 
 DEFAULT_MAX_NEW_TOKENS = 512
 FILTERS = ("top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")  # they act only when sampling
@@ -43,11 +43,14 @@ class Settings:
         slot_id: The id that stands for a thought in a prompt. It is never generated.
         penalize_prompt: Whether the repetition penalty covers the prompt too, as in transformers. If False, it covers
             only the new tokens, as in the paper's code.
-        **options: Options of `generate`, such as `temperature` or `generation_config`.
+        **options: Options of `generate`, such as `temperature` or `generation_config`. Also OpenAI's
+            `presence_penalty` and `frequency_penalty`, which cover the new tokens.
     """
 
     def __init__(self, defaults: GenerationConfig, slot_id: int, penalize_prompt: bool = True, **options: Any) -> None:
         self.slot_id, self.penalize_prompt = slot_id, penalize_prompt
+        self.presence_penalty: float = options.pop("presence_penalty", None) or 0
+        self.frequency_penalty: float = options.pop("frequency_penalty", None) or 0
         given = options.pop("generation_config", None)
         self.config = config = copy.deepcopy(given or defaults)
         config.update(**defaults.to_dict(), defaults_only=True, allow_custom_entries=True)
@@ -66,6 +69,8 @@ class Settings:
             )
         if not 0 <= self.top_p <= 1:
             raise ValueError(f"top_p must be from 0 to 1, not {self.top_p}.")
+        if not 0 <= (config.min_p or 0) <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, not {config.min_p}.")
         if not isinstance(self.top_k, int) or self.top_k < 0:
             raise ValueError(f"top_k must be a whole number of at least 0, not {self.top_k}.")
         if not self.repetition_penalty > 0:
@@ -73,7 +78,8 @@ class Settings:
 
     def beyond_sampling(self) -> list[str]:
         """List the options in force that only `generate` implements."""
-        covered = {"repetition_penalty", *_IN_EVERY_ENGINE, *_NO_EFFECT_ON_TOKENS, *(() if self.do_sample else FILTERS)}
+        covered = {"repetition_penalty", "min_p", *_IN_EVERY_ENGINE, *_NO_EFFECT_ON_TOKENS}
+        covered |= set() if self.do_sample else set(FILTERS)
         options = self.config.to_diff_dict().items()
         chosen = [name for name, value in options if name not in covered and name[0] != "_" and _is_on(name, value)]
         return [*chosen, *self.extras]
@@ -85,52 +91,11 @@ def _is_on(name: str, value: Any) -> bool:
     return bool(value) and not (name in _OFF_AT_ONE and value == 1)
 
 
-class UnconstrainedReplyError(ConnectionError):
-    """A vLLM server wrote a reply that is none of the choices. The message names no address and quotes no reply."""
+class TokenScore(NamedTuple):
+    """A token's log-probability by the model alone, before any penalty, temperature or constraint."""
 
-
-@dataclass(frozen=True)
-class Choices:
-    """The only replies allowed: exactly one of these, then an end token. One may be the start of another.
-
-    Args:
-        texts: The replies as text, which a vLLM server takes.
-        token_ids: The same replies as tokens, without the end token.
-        decode: Turns tokens into text. A vLLM server may spell a reply with other tokens, and this recognizes it.
-    """
-
-    texts: Sequence[str]
-    token_ids: Sequence[Sequence[int]]
-    decode: Callable[[list[int]], str] | None = None
-
-    def __post_init__(self) -> None:
-        if not self.texts or len(self.texts) != len(self.token_ids) or not all(self.token_ids):
-            raise ValueError("Choices needs at least one text, and at least one token id for each text.")
-
-    def allowed(self, reply: Sequence[int], end_ids: set[int]) -> list[int]:
-        """List the tokens that may follow `reply`. A complete reply can only end."""
-        following = self._trie.get(tuple(reply), {None})
-        return [token for token in following if token is not None] + (list(end_ids) if None in following else [])
-
-    def include(self, reply: list[int], whole: bool) -> bool:
-        """Whether `reply`, without its end token, spells a choice. Unless `whole`, the start of one is enough."""
-        following = self._trie.get(tuple(reply), set())
-        if None in following or (following and not whole):
-            return True
-        if self.decode is None:
-            return False
-        # Some tokenizers put a space before the first word, and a reply that is cut short may end inside a character.
-        text, texts = self.decode(reply).lstrip(" "), [choice.lstrip(" ") for choice in self.texts]
-        return text in texts if whole else any(choice.startswith(text.rstrip("\ufffd")) for choice in texts)
-
-    @cached_property
-    def _trie(self) -> dict[tuple[int, ...], set[int | None]]:
-        """Map each start of a reply to its possible next tokens, with None where a choice is complete."""
-        trie: dict[tuple[int, ...], set[int | None]] = defaultdict(set)
-        for ids in self.token_ids:
-            for length, token in enumerate([*ids, None]):
-                trie[tuple(ids[:length])].add(token)
-        return trie
+    log_prob: float
+    likeliest: list[tuple[int, float]]  # tokens that could have stood there, with theirs
 
 
 @dataclass
@@ -144,9 +109,10 @@ class Request:
         seeds: One seed for each chain.
         max_new_tokens: The most tokens that a chain may have, its end token included.
         settings: How tokens are chosen.
-        choices: The only replies allowed. Default: any reply.
+        constraint: What a reply is held to. Default: nothing.
         wants_states: Whether each finished chain comes with the backbone's states, for the verifier.
         wants_log_probs: Whether it comes with its tokens' log-probabilities, where the engine knows them.
+        top_scores: If given, each token comes with a `TokenScore`, which names so many of the likeliest tokens.
     """
 
     ids: list[int]
@@ -154,9 +120,10 @@ class Request:
     seeds: Sequence[int]
     max_new_tokens: int
     settings: Settings
-    choices: Choices | None = None
+    constraint: Constraint | None = None
     wants_states: bool = False
     wants_log_probs: bool = False
+    top_scores: int | None = None
 
     def check(self) -> None:
         """Raise a ValueError if no engine could decode this."""
@@ -164,13 +131,10 @@ class Request:
             raise ValueError("A request needs at least one token in its prompt, and at least one seed.")
         if self.max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
-        if self.choices:
+        if self.constraint:
             if not self.settings.end_ids:
-                raise ValueError("Holding a reply to choices needs an end token. Set eos_token_id.")
-            reserved = {*self.settings.end_ids, self.settings.slot_id}
-            for text, ids in zip(self.choices.texts, self.choices.token_ids, strict=True):
-                if not reserved.isdisjoint(ids):
-                    raise ValueError(f"The choice {text!r} contains an end token or a slot, so it cannot be written.")
+                raise ValueError("Holding a reply to labels or to JSON needs an end token. Set eos_token_id.")
+            self.constraint.check({*self.settings.end_ids, self.settings.slot_id})
 
     def checked_embeds(self, model: PreTrainedModel) -> Tensor:
         """Call `embeds`, and refuse a result that would spoil the batch that it joins."""
@@ -194,6 +158,7 @@ class Event:
     error: Exception | None = None
     states: Tensor | None = None  # this and `log_probs` are those of the whole chain, in its last event
     log_probs: list[float] | None = None
+    scores: list[TokenScore] = field(default_factory=list)  # of `token_ids`, if they were asked for
 
 
 @dataclass

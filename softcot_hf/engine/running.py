@@ -4,7 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from random import Random
 
-from .request import Event, Request
+from .constraints import Progress
+from .request import Event, Request, TokenScore
 
 _DRAWS_AT_A_TIME = 32
 
@@ -20,6 +21,8 @@ class RunningChain:
     tokens: list[int] = field(default_factory=list)
     stopped: bool = False  # finished, failed or aborted
     log_probs: dict[int, float] = field(default_factory=dict)  # by position
+    scores: dict[int, TokenScore] = field(default_factory=dict)  # by position
+    progress: Progress = field(default_factory=Progress)
     _draws: list[float] = field(default_factory=list)
     _random: Random | None = None
     _seen: "array[int] | None" = None
@@ -45,11 +48,15 @@ class RunningChain:
         self.tokens += tokens
         ended = ended or (bool(tokens) and tokens[-1] in self.request.settings.end_ids)
         self.stopped = ended or cut_short or len(self.tokens) >= self.request.max_new_tokens
-        if not self.stopped:
-            return Event(self.request_id, self.number, tokens) if self.stream else None
-        event = Event(self.request_id, self.number, tokens if self.stream else self.tokens, True, not ended)
-        if self.log_probs:
-            event.log_probs = [self.log_probs[position] for position in range(len(self.tokens))]
+        if not (self.stopped or self.stream):
+            return None
+        new, length = tokens if self.stream else self.tokens, len(self.tokens)
+        truncated = self.stopped and (not ended or self.progress.failed)
+        event = Event(self.request_id, self.number, new, self.stopped, truncated)
+        if self.scores:
+            event.scores = [self.scores.pop(position) for position in range(length - len(new), length)]
+        if self.stopped and self.log_probs:
+            event.log_probs = [self.log_probs[position] for position in range(length)]
         return event
 
     def fail(self, error: Exception) -> Event:

@@ -16,7 +16,8 @@ from ..data.rows import Row
 from ..prompting.reader import PromptTooLongError
 from ..results import ResultFolder, Sample
 from ..scoring import Scorer
-from .solver import Prompt, Solver
+from .prompts import Prompt
+from .solver import Solver
 from .voting import Solution
 
 # One process may finish its share hours before another.

@@ -1,13 +1,13 @@
 """The solver, which has an engine write chains for each prompt, extracts their answers, and takes a vote."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import cycle, islice
 from operator import call
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,45 +16,18 @@ from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..configuration_softcot import SoftCoTConfig
 from ..flags import require_positive
 from ..prompting.examples import (
-    ExampleText,
     ReplyDecoder,
-    Turns,
-    end_of_turn_id,
-    opened_thinking,
-    prompt_text,
-    reply_as_written,
-    reply_ids,
 )
 from ..prompting.reader import check_length, context_length
-from ..prompting.template import decode, encode
 from ..scoring import Scorer, after_thinking
 from ..upstream import embed_tokens
-from . import DEFAULT_MAX_NEW_TOKENS, Choices, Engine, Request, Settings, Written, open_engine
+from . import DEFAULT_MAX_NEW_TOKENS, Engine, Request, Settings, Written, open_engine
+from .constraints import JsonGrammar, schema_of
+from .prompts import Confidence, Opening, Prompt
 from .request import portable_defaults
 from .voting import Chain, Solution, Verifier, decide, round_ends
 
-Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
-Confidence = Callable[[str], float | None]  # the chance that a reply to one question is right
-
-_CHOICES_KEPT = 32
-
-
-@dataclass
-class Prompt:
-    """A prompt for the backbone, as token ids with a slot for each thought."""
-
-    ids: list[int]
-    thoughts: Thoughts | None = None  # these fill the slots
-    opened_thinking: str = ""  # the end of the prompt, if it leaves a thinking block open
-    system_turns: Turns = ()  # these may turn thinking on or off
-    framed: bool = True  # whether it gets the offsets of a tuned frame, if it has thoughts
-    confidence: Confidence | None = None  # from a method that can tell by itself
-
-    @classmethod
-    def build(cls, tokenizer: PreTrainedTokenizerBase, question: str, turns: Turns, num_thoughts: int | None) -> Self:
-        text = prompt_text(tokenizer, question, num_thoughts, turns)
-        system_turns = [turn for turn in turns if turn["role"] == "system"]
-        return cls(encode(tokenizer, text), None, opened_thinking(text), system_turns)
+_OPENINGS_KEPT = 32
 
 
 @dataclass
@@ -98,7 +71,8 @@ class Solver:
     """Decoding settings and an engine, which stay the same over many prompts.
 
     With `bare`, the backbone itself writes, even if the model has a tuned copy of it. With `labels`, every reply is
-    one of them. `engine` is a name, or an open engine to share. With `for_training`, only the given options shape
+    one of them. Unless `thinks`, as with any constraint, the prompt ends a thinking model's thinking before it starts.
+    `engine` is a name, or an open engine to share. With `for_training`, only the given options shape
     the sampling, and chains keep their log-probabilities and states where the engine has them. The other arguments are
     those of `solve`.
     """
@@ -113,6 +87,8 @@ class Solver:
         *,
         bare: bool = False,
         labels: Sequence[str] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        thinks: bool = True,
         min_confidence: float | None = None,
         use_verifier: bool = True,
         for_training: bool = False,
@@ -166,10 +142,17 @@ class Solver:
         self._decode_reply = ReplyDecoder(model.tokenizer)
         # A question's requests come one after another, so keeping the last thoughts lets the assistant run once.
         self._compute_thoughts = lru_cache(1)(call)
-        self._choices: dict[str, Choices] = {}
+        self._openings: dict[str, Opening] = {}
+        if (schema := schema_of(response_format)) is not None and labels:
+            raise ValueError("A reply can be held to the labels or to response_format, and not to both.")
+        self.grammar = None if schema is None else JsonGrammar(schema, model.tokenizer, settings.end_ids)
+        self.kind = "json" if self.grammar and model.config.kind != "labels" else model.config.kind  # of its answers
+        self.thinks = thinks and not (labels or self.grammar)
 
     def job(self, prompt: Prompt, seed: object) -> Job:
         """Build the requests for a prompt, or raise if it is too long. `seed` decides what the chains sample."""
+        opening = Opening([], None) if self.thinks else self._opening(prompt)
+        prompt = prompt.begun(opening.ids)
         ids, config = prompt.ids, self.language_model.config
         check_length(len(ids) + 1, config, "backbone")
         room = self.max_new_tokens or self.max_length - len(ids)
@@ -181,8 +164,7 @@ class Solver:
         # The greedy chains of one set are all the same, so one is written.
         chains = range(self.num_chains if self.settings.do_sample else sets)
         seeds = [int.from_bytes(hashlib.sha256(repr((seed, chain)).encode()).digest()[:7]) for chain in chains]
-        choices = self._label_choices(prompt.system_turns) if self.labels else None
-        shared = room, self.settings, choices, self.wants_states, self.for_training
+        shared = room, self.settings, opening.choices or self.grammar, self.wants_states, self.for_training
         requests = [
             Request(ids, partial(self._embeds, prompt, index), seeds[index::sets], *shared) for index in range(sets)
         ]
@@ -246,18 +228,12 @@ class Solver:
             raise ValueError(f"{error} {remedy}") from None
         return verifier
 
-    def _label_choices(self, system_turns: Turns) -> Choices:
-        """Return the labels as training writes them, which for a thinking model is after an empty thinking block."""
-        if (choices := self._choices.get(key := repr(system_turns))) is None:
-            tokenizer, chat = self.model.tokenizer, [*system_turns, {"role": "user", "content": "?"}]
-            prompt, end = prompt_text(tokenizer, "?", 0, system_turns), end_of_turn_id(tokenizer)
-            replies = (reply_as_written(tokenizer, chat, own, decode(tokenizer, [end])) for own in self.labels or ())
-            ids = [own for _, own in reply_ids(tokenizer, [ExampleText(prompt, reply, end) for reply in replies])]
-            choices = Choices([decode(tokenizer, label_ids) for label_ids in ids], ids, partial(decode, tokenizer))
-            if len(self._choices) >= _CHOICES_KEPT:  # a server's clients bring any number of system prompts
-                self._choices.clear()
-            self._choices[key] = choices
-        return choices
+    def _opening(self, prompt: Prompt) -> Opening:
+        if (opening := self._openings.get(key := repr((prompt.system_turns, prompt.variables)))) is None:
+            if len(self._openings) >= _OPENINGS_KEPT:  # a server's clients bring any number of system prompts
+                self._openings.clear()
+            opening = self._openings[key] = prompt.skipping_thinking(self.model.tokenizer, self.labels or ())
+        return opening
 
 
 class Poll:

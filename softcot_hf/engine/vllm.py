@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 
 from ..prompting.reader import PromptTooLongError
 from ..upstream import embedding_scale
+from .constraints import UnconstrainedReplyError
 from .decoder import Decoder
-from .request import Event, Request, Settings, UnconstrainedReplyError
+from .request import Event, Request, Settings, TokenScore
 from .running import RunningChain
 
 try:
@@ -26,9 +27,9 @@ TIMEOUT_SECONDS = 1800
 RETRIES = 3
 
 _TRUNCATED = {"stop": False, "length": True, "repetition": True}  # any other finish_reason is a failure
-_OUTSIDE_THE_LABELS = (
-    "The vLLM server wrote a reply that is none of the labels. A server that runs with --reasoning-parser applies "
-    "constrain_labels only after the thinking has ended, which it cannot see in a prompt of embeddings. Start it "
+_UNCONSTRAINED = (
+    "The vLLM server wrote a reply that is none of the labels, or no JSON. A server that runs with --reasoning-parser "
+    "applies a constraint only after the thinking has ended, which it cannot see in a prompt of embeddings. Start it "
     "without --reasoning-parser, or with --structured-outputs-config.enable_in_reasoning=True."
 )
 
@@ -64,7 +65,8 @@ class VllmDecoder(Decoder):
                 "differ without it. Use the transformers engine, or turn the penalty off with --repetition-penalty 1 "
                 "(in Python, repetition_penalty=1.0)."
             )
-        if refused := settings.beyond_sampling():
+        penalties = [name for name in ("presence_penalty", "frequency_penalty") if getattr(settings, name)]
+        if refused := settings.beyond_sampling() + penalties:
             raise ValueError(
                 f"The vllm engine cannot apply {', '.join(refused)}. Use the transformers engine, or leave it out of "
                 "the call and of the model's generation_config.json."
@@ -105,9 +107,7 @@ class VllmDecoder(Decoder):
         max_tokens = request.max_new_tokens
         if self.context:  # the server refuses a reply that might not fit, where a local engine cuts it short
             max_tokens = min(max_tokens, self.context - len(request.ids))
-        if request.choices:  # at worst a token for each byte, one for a leading space, and the end token
-            max_tokens = min(max_tokens, max(len(text.encode()) for text in request.choices.texts) + 2)
-        return max_tokens
+        return min(max_tokens, (request.constraint and request.constraint.most_tokens) or max_tokens)
 
     def _body(self, chain: RunningChain) -> dict[str, Any]:
         request, settings, embeds = chain.request, chain.request.settings, io.BytesIO()
@@ -128,17 +128,19 @@ class VllmDecoder(Decoder):
             "temperature": settings.temperature if settings.do_sample else 0,
             "top_p": settings.top_p or 1,  # vLLM refuses 0, which keeps only the likeliest token
             "top_k": settings.top_k if settings.top_p else 1,
-            "min_p": 0,
+            "min_p": (settings.do_sample and settings.config.min_p) or 0,
             "repetition_penalty": 1,
             "presence_penalty": 0,
             "frequency_penalty": 0,
-            "ignore_eos": not request.choices,  # the server's own end tokens, which only its grammar of choices needs
+            "ignore_eos": not request.constraint,  # the server's own end tokens, which only its grammars need
             "stop_token_ids": sorted(settings.end_ids),
             "return_token_ids": True,
-            "stream": chain.stream and not request.choices,  # a choice is checked before any of it is passed on
+            "stream": chain.stream and not request.constraint,  # which is checked before any of it is passed on
         }
-        if request.choices:
-            body["structured_outputs"] = {"choice": list(request.choices.texts)}
+        if request.constraint:
+            body["structured_outputs"] = request.constraint.for_vllm()
+        if request.top_scores is not None:
+            body |= {"logprobs": request.top_scores, "return_tokens_as_token_ids": True}
         return body
 
     def _call(self, chains: list[RunningChain], body: dict[str, Any], inbox: SimpleQueue[Any]) -> None:
@@ -187,14 +189,23 @@ class VllmDecoder(Decoder):
                     "as it does when its generation config has max_new_tokens. Start it without that limit."
                 )
             )
-        if request.choices and not request.choices.include(tokens if truncated else tokens[:-1], whole=not truncated):
-            return chain.fail(UnconstrainedReplyError(_OUTSIDE_THE_LABELS))
+        if request.constraint and not request.constraint.include(tokens if truncated else tokens[:-1], not truncated):
+            return chain.fail(UnconstrainedReplyError(_UNCONSTRAINED))
         chain.stopped = bool(reason)
-        tokens = [token for token in tokens if token != request.settings.slot_id]
-        return Event(chain.request_id, chain.number, tokens, chain.stopped, truncated)
+        kept = [place for place, token in enumerate(tokens) if token != request.settings.slot_id]
+        event = Event(chain.request_id, chain.number, [tokens[place] for place in kept], chain.stopped, truncated)
+        if request.top_scores is not None and (found := choice.get("logprobs")):
+            event.scores = [_score(found, place, request.top_scores) for place in kept]
+        return event
 
     def _failure(self, cause: Exception | str) -> ConnectionError:
         return ConnectionError(
             f"The vLLM server at {self.base_url} failed: {cause} "
             "Check that it is running, and was started with --enable-prompt-embeds."
         )
+
+
+def _score(found: dict[str, Any], place: int, count: int) -> TokenScore:
+    """vLLM names a token as `token_id:7`, and adds the chosen one to the likeliest."""
+    pairs = ((int(name.partition(":")[2]), value) for name, value in (found["top_logprobs"][place] or {}).items())
+    return TokenScore(found["token_logprobs"][place], sorted(pairs, key=lambda pair: -pair[1])[:count])

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.rows import Row
 from ..data.splits import row_key
 from ..engine import Request, Settings, open_engine
-from ..engine.solver import Prompt, Thoughts
+from ..engine.prompts import Prompt, Thoughts
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import Turns
 from ..prompting.reader import PromptTooLongError, check_length

@@ -72,8 +72,9 @@ def evaluate_model(
         progress: Show the first row, and a progress bar for each method.
         on_answer: Called after each answer, with the number that its method has left.
         **decoding: As for `solve`: `num_chains`, `num_thoughts`, `max_new_tokens`, `do_sample`, `temperature`,
-            `top_p`, `top_k`, `repetition_penalty`, `penalize_prompt`, `constrain_labels`, `min_confidence`,
-            `use_verifier`, `batch_size`, `engine` and `base_url`.
+            `top_p`, `top_k`, `repetition_penalty`, `penalize_prompt`, `constrain_labels`, `response_format`,
+            `min_confidence`, `use_verifier`, `batch_size`, `engine` and `base_url`. Also `constrain_json`, which holds
+            replies to the form that the JSON answers share. A constraint applies to every method.
 
     Returns:
         What is written to `summary.json`.
@@ -82,12 +83,19 @@ def evaluate_model(
     options = EvalOptions(methods=methods, seeds=list(seeds), split=split, **sizes, **decoding)  # type: ignore[arg-type]
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
     models = _choose_models(model, rivals, options.methods)
-    stored_data, keep_columns = folder.stored_settings().get("data"), scorer is not None
+    stored = folder.stored_settings()
+    stored_data, keep_columns = stored.get("data"), scorer is not None
     all_rows = rows_of_stored_run(source, split, stored_data, limit, keep_columns)
     training_rows = _training_rows(source, split, train_data, keep_columns)
     known_labels = model.config.labels or Marking(training_rows).labels or []
     all_rows = _with_labels(all_rows, known_labels, source, limit, stored_data)
     rows, marking = options.choose(all_rows), Marking(all_rows, known_labels, scorer)
+    if options.constrain_json:
+        if not marking.json_schema:
+            raise ValueError("constrain_json needs answers of the kind json or labels, and there are none.")
+        options.response_format = {"type": "json_schema", "json_schema": {"schema": marking.json_schema}}
+    if stored:  # so that all of a baseline's answers come from one prompt
+        marking.json_schema = stored["json_schema"]
     examples = _of_one_kind(training_rows or _borrowed_examples(source, all_rows), rows) if "few-shot" in models else []
 
     num_thoughts = options.num_thoughts or model.config.num_thoughts

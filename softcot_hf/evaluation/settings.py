@@ -10,7 +10,7 @@ from ..data.source import rows_fingerprint
 from ..data.splits import sample_rows
 from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
-from ..flags import option, require_positive
+from ..flags import json_object, option, require_positive
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.template import writes_date
 from .baselines import ALL_METHODS, AssistCoT, EvaluatedMethod, FewShot
@@ -43,6 +43,9 @@ class DecodingOptions:
     _: KW_ONLY
     penalize_prompt: bool = option(True, "Whether the repetition penalty also falls on the prompt's tokens.")
     constrain_labels: bool = option(False, "Allow no reply but one of the labels.")
+    response_format: dict[str, Any] | None = option(
+        None, """Allow no reply but JSON, as in OpenAI's API, such as '{"type": "json_object"}'.""", type=json_object
+    )
     min_confidence: float | None = option(None, "Draw chains, up to --num-chains, only until the answer is this sure.")
     use_verifier: bool = option(True, "Whether the model's verifier, if it has one, weights the vote.")
 
@@ -71,6 +74,7 @@ class EvalOptions(DecodingOptions):
     num_examples: int = option(4, "Worked examples for few-shot.")
     hint_tokens: int | None = option(None, "The most tokens in an assist-cot hint. Default: the number of thoughts.")
     sample: int | None = option(None, "Answer only a fixed random sample of this many rows. Default: all.")
+    constrain_json: bool = option(False, "Hold every method to the keys, types and choices of the JSON answers.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -82,6 +86,8 @@ class EvalOptions(DecodingOptions):
                 raise ValueError(f"Unknown method {name!r}. Choose from {', '.join(ALL_METHODS)}.")
         self.methods = self.methods and [name for name in ALL_METHODS if name in self.methods]
         self.seeds = sorted(set(self.seeds))
+        if self.constrain_json and self.response_format:
+            raise ValueError("Give constrain_json or response_format, and not both.")
         if not self.seeds:
             raise ValueError("Give at least one seed.")
 
@@ -134,6 +140,8 @@ def result_settings(
         "repetition_penalty": decoding.repetition_penalty,
         "penalize_prompt": decoding.penalize_prompt,
         "constrain_labels": bool(solver.labels),
+        "json_schema": first.marking.json_schema,
+        "constraint": solver.grammar and solver.grammar.schema,
         "min_confidence": max((own.min_confidence or 0 for own in solvers.values()), default=0) or None,
         "verifiers": {name: weights_fingerprint(vars(own)) for name, own in verifiers.items()} or None,
         "method": model.config.method if is_trained else None,

@@ -18,7 +18,7 @@ from ..engine.int8 import int8_copy
 from ..methods import FrozenModels, Projector, Question, Vectors, spread_of
 from ..prompting.examples import Turns, split_chat
 from ..prompting.template import encode
-from ..prompting.texts import AFTER_SKETCH, BEFORE_SKETCH, CALIBRATION_QUESTIONS
+from ..prompting.texts import AFTER_SKETCH, BEFORE_SKETCH, CALIBRATION_QUESTIONS, with_instruction
 from ..scoring import make_scorer
 from ..upstream import embed_tokens
 from .doubt import Doubt
@@ -226,8 +226,11 @@ class ProbesProjector(Projector):
         return read(int8_copy(assistant) if in_int8 else assistant, map(self._tokens, questions))
 
     def _tokens(self, question: Question) -> Tokens:
-        instruction, tokenizer = self.config.assistant_instruction or "", self.frozen.reader.assistant_tokenizer
-        return tokenize(self.frozen.assistant, tokenizer, instruction, question.text, question.earlier)
+        config, tokenizer = self.config, self.frozen.reader.assistant_tokenizer
+        prefix = with_instruction(config.assistant_instruction or "", "") or config.assistant_prefix or ""
+        return tokenize(
+            self.frozen.assistant, tokenizer, prefix, question.text, question.earlier, config.assistant_length
+        )
 
 
 def text_of(question: Question) -> str:

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..engine.spans import without_cudnn_attention
 from ..prompting.reader import check_length, context_length
-from ..prompting.texts import with_instruction
 from ..upstream import input_device
 from .fields import Span
 
@@ -62,10 +61,15 @@ def chat_as_text(earlier: str, question: str) -> str:
 
 
 def tokenize(
-    assistant: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, instruction: str, question: str, earlier: str = ""
+    assistant: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prefix: str,
+    question: str,
+    earlier: str = "",
+    most_tokens: int | None = None,
 ) -> Tokens:
     """The earlier turns have windows of their own, so the question's states are the same with or without them."""
-    text = with_instruction(instruction, question)
+    text = prefix + question
     encoded = tokenizer(text, return_offsets_mapping=True, split_special_tokens=True, verbose=False)
     if "offset_mapping" not in encoded:
         raise ValueError(
@@ -76,27 +80,29 @@ def tokenize(
         raise ValueError(f"The question {question!r:.80} gives the assistant no token to read.")
     shift = len(text) - len(question)
     places = [(max(a - shift, 0), b - shift) if b > max(a, shift) else None for a, b in encoded["offset_mapping"]]
-    windows = _windows(assistant, encoded["input_ids"], places)
+    windows = _windows(assistant, encoded["input_ids"], places, most_tokens)
     if not earlier:
         return Tokens(question, windows, places)
-    before, text = tokenize(assistant, tokenizer, instruction, earlier), chat_as_text(earlier, question)
+    before, text = tokenize(assistant, tokenizer, prefix, earlier, "", most_tokens), chat_as_text(earlier, question)
     start = len(text) - len(question)
     places = [(place[0] + start, place[1] + start) if place else None for place in places]
     return Tokens(text, before.windows + windows, before.places + places, len(before.places))
 
 
-def _windows(assistant: PreTrainedModel, ids: list[int], places: list[Span | None]) -> list[Window]:
+def _windows(
+    assistant: PreTrainedModel, ids: list[int], places: list[Span | None], most_tokens: int | None
+) -> list[Window]:
     """Cut a long text into windows. Each has the instruction, and together they keep every token once."""
     # RoBERTa and its kin number their positions from after the padding token's.
     positions = getattr(getattr(assistant.base_model, "embeddings", None), "position_embeddings", None)
     skipped = 0 if getattr(positions, "padding_idx", None) is None else positions.padding_idx + 1  # type: ignore[union-attr]
-    limit = context_length(assistant.config)
+    limit = min(filter(None, [context_length(assistant.config), most_tokens and most_tokens + skipped]), default=None)
     if not limit or len(ids) + skipped <= limit:
         return [Window(ids, slice(0, len(ids)))]
     inside = [number for number, place in enumerate(places) if place] or [len(ids)]
     head, body, tail = ids[: inside[0]], ids[inside[0] : inside[-1] + 1], ids[inside[-1] + 1 :]
     check_length(len(head) + 1 + len(tail) + skipped, assistant.config, "assistant")
-    room = limit - skipped - len(head) - len(tail)
+    room = max(limit - skipped - len(head) - len(tail), 1)
     margin = int(_MARGIN * room)
     windows = []
     for start in range(0, len(body), step := room - 2 * margin):

@@ -42,9 +42,13 @@ def split_chat(question: str | Sequence[Mapping[str, Any]]) -> tuple[str, Turns]
 
 
 def prompt_text(
-    tokenizer: PreTrainedTokenizerBase, question: str, num_thoughts: int | None = None, earlier_turns: Turns = ()
+    tokenizer: PreTrainedTokenizerBase,
+    question: str,
+    num_thoughts: int | None = None,
+    earlier_turns: Turns = (),
+    **variables: Any,
 ) -> str:
-    """Check a question, and write its prompt with the chat template."""
+    """Check a question, and write its prompt with the chat template, which gets any `variables`."""
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"A question must be text that is not empty, not {question!r:.80}.")
     if num_thoughts is not None and (type(num_thoughts) is not int or num_thoughts < 0):
@@ -52,7 +56,8 @@ def prompt_text(
     check_text(question, "the question")
     for turn in earlier_turns:
         check_text(str(turn["content"]), "an earlier turn")
-    return chat_text(tokenizer, [*earlier_turns, {"role": "user", "content": question}], num_thoughts=num_thoughts)
+    chat = [*earlier_turns, {"role": "user", "content": question}]
+    return chat_text(tokenizer, chat, num_thoughts=num_thoughts, **variables)
 
 
 def prompt_ids(
@@ -165,9 +170,11 @@ def opened_thinking(prompt: str) -> str:
     return ending if _OPENING.fullmatch(ending) else ""
 
 
-def reply_as_written(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]], reply: str, end: str) -> str:
+def reply_as_written(
+    tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]], reply: str, end: str, **variables: Any
+) -> str:
     """What follows the prompt for `chat` when the backbone gives `reply`, up to the token `end`."""
-    prompt = chat_text(tokenizer, chat, num_thoughts=0)
+    prompt = chat_text(tokenizer, chat, num_thoughts=0, **variables)
     opened = _OPENING.match(opened_thinking(prompt))
     if reply.startswith(_OPENINGS):
         # Templates drop or refuse thinking inside a message, so a reply that has its own stays as it is.
@@ -176,7 +183,7 @@ def reply_as_written(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, st
             return after_thinking(reply) or reply
         return reply.removeprefix(opened[1]).removeprefix(opened[0].removeprefix(opened[1])) if opened else reply
     answered = [*chat, {"role": "assistant", "content": reply}]
-    whole = chat_text(tokenizer, answered, num_thoughts=0, add_generation_prompt=False)
+    whole = chat_text(tokenizer, answered, num_thoughts=0, add_generation_prompt=False, **variables)
     written, ended, _ = whole.removeprefix(prompt).partition(end)
     if whole.startswith(prompt) and ended:
         return written

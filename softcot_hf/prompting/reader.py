@@ -61,8 +61,8 @@ class QuestionReader:
         if counts == [0]:
             raise ValueError(
                 "The input has no slots for the thoughts. Build it with the model's tokenizer (`apply_chat_template` "
-                "or `tokenize_example`), and see that truncation leaves the slots in. To run the bare backbone, use "
-                "`with model.disable_thoughts():`."
+                "or `tokenize_example`), and see that truncation leaves the slots in. Give trl chats, and "
+                "`processing_class=model.tokenizer`. To run the bare backbone, use `with model.disable_thoughts():`."
             )
         if len(counts) > 1:
             raise ValueError(f"Every row of a batch needs the same number of slots, and these have {counts}.")

@@ -187,12 +187,16 @@ def _date_parts(date: str) -> dict[str, str]:
     return parts | {"%-d": str(day.day), "%-m": str(day.month), "%e": f"{day.day:2}", "%F": date, "%T": "00:00:00"}
 
 
+def check_variable(name: str, reserved: Iterable[str] = ()) -> None:
+    if not str(name).isidentifier() or name in (*_RESERVED_VARIABLES, *reserved) or name.startswith("softcot"):
+        raise ValueError(f"chat_template_kwargs cannot set {name!r:.80}: it is no variable of the backbone's template.")
+
+
 def _variable_defaults(variables: dict[str, Any]) -> str:
     """Jinja that sets each variable, unless the caller of `apply_chat_template` has."""
     lines = []
     for name, value in variables.items():
-        if not str(name).isidentifier() or name in _RESERVED_VARIABLES or name.startswith("softcot"):
-            raise ValueError(f"chat_template_kwargs cannot set {name!r}: it is no variable of the backbone's template.")
+        check_variable(name)
         literal = repr(json.loads(json.dumps(value)))  # Jinja reads plain values as Python writes them
         lines.append(f"{{%- if {name} | default(none) is none -%}}{{%- set {name} = {literal} -%}}{{%- endif -%}}\n")
     return "".join(lines)

@@ -12,8 +12,11 @@ from typing import Any, TypeAlias
 
 from . import label_set, make_scorer
 from .choice import label_key
+from .schema import infer_schema, outline
 from .scorer import Mark, Row, Scorer, after_thinking, shown
 from .text import ChrfScorer, are_written
+
+_JSON_KINDS = ("json", "labels")
 
 
 def _describe_error(error: BaseException) -> str:
@@ -26,6 +29,40 @@ def _as_score(value: Any) -> float | None:
         return float(value) if 0 <= value <= 1 else None
     except (TypeError, ValueError, RuntimeError):
         return None
+
+
+class _Turn(str):
+    """A character of a `_Chat`, and also that turn of it."""
+
+    turn: dict[str, str]
+
+    def __getitem__(self, key: Any) -> str:
+        return self.turn[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.turn.get(key, default)
+
+
+class _Chat(str):
+    """A text, which a reward function for trl's chats can also read as `text[0]["content"]`.
+
+    Nothing tells which of the two a function expects, and one that catches its errors would score every reply 0.
+    """
+
+    turns: Sequence[dict[str, str]] = ()
+
+    def __getitem__(self, key: Any) -> str:
+        if not isinstance(key, int) or not -len(self.turns) <= key < len(self.turns):
+            return super().__getitem__(key)
+        character = _Turn(super().__getitem__(key) if -len(self) <= key < len(self) else "")
+        character.turn = self.turns[key]
+        return character
+
+
+def _as_chat(text: str, role: str, earlier_turns: Sequence[dict[str, str]] = ()) -> str:
+    chat = _Chat(text)
+    chat.turns = [*earlier_turns, {"role": role, "content": text}]
+    return chat
 
 
 class FunctionScorer(Scorer):
@@ -50,7 +87,10 @@ class FunctionScorer(Scorer):
     def _arguments(self, completions: list[str], row: Row) -> dict[str, list[Any]]:
         columns = {"question": row.get("question"), "answer": row.get("answer"), **row.get("columns", {})}
         arguments = {name: [value] * len(completions) for name, value in columns.items()}
-        arguments |= {"prompts": [row.get("question")] * len(completions), "completions": completions}
+        arguments["prompts"] = [_as_chat(row.get("question") or "", "user", row.get("earlier_turns") or ())] * len(
+            completions
+        )
+        arguments["completions"] = [_as_chat(text, "assistant") for text in completions]
         for name, parameter in self._parameters.items():
             gathers = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if name not in arguments and parameter.default is parameter.empty and not gathers:
@@ -150,6 +190,10 @@ class Marking:
         rows = list(rows)
         answers = [row["answer"] for row in rows if row["kind"] == "label"]
         self.labels = _merge_labels(list(known), answers) if answers else None
+        values = [
+            make_scorer("json").value(row["answer"]) for row in rows if row["kind"] in _JSON_KINDS and row["answer"]
+        ]
+        self.json_schema = infer_schema(values) if values else None  # which baselines are told, as they are the labels
         self.function = None if function is None else function_scorer(function)
         self._scorers: dict[str, Scorer] = {"text": ChrfScorer()} if are_written(rows) else {}
 
@@ -162,7 +206,12 @@ class Marking:
 
     def instruction(self, row: Row) -> str:
         """What an untrained model is told about the form of the answer."""
-        return self._of_kind(row["kind"]).instruction()
+        told = self._of_kind(row["kind"]).instruction()
+        if not self.json_schema or row["kind"] not in _JSON_KINDS:
+            return told
+        form = outline(self.json_schema)
+        optional = ", in which a key with ? may be left out" if '"?: ' in form else ""
+        return f"{told} Use this form{optional}: {form}"
 
     def settings(self) -> dict[str, Any]:
         """The settings to store. A function is recorded by its name alone, and is never imported from a folder."""

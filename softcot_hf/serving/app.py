@@ -79,28 +79,31 @@ class Completion:
 
     async def whole(self) -> dict[str, Any]:
         choices: list[dict[str, Any]] = [
-            {"index": index, "message": {"role": "assistant", "content": ""}, "logprobs": None}
+            {"index": index, "message": {"role": "assistant", "content": ""}, "logprobs": self._logprobs([])}
             for index in range(self.request.n)
         ]
         async for piece in self._pieces():
-            choices[piece.index]["message"]["content"] += piece.text
-            choices[piece.index]["finish_reason"] = piece.finish_reason
-            choices[piece.index] |= _confidence(piece)
+            choice = choices[piece.index]
+            for name, text in _delta(piece).items():
+                choice["message"][name] = choice["message"].get(name, "") + text
+            if piece.logprobs:
+                choice["logprobs"]["content"] += piece.logprobs
+            choice |= {"finish_reason": piece.finish_reason} | _confidence(piece)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
         with_usage = self.request.stream_options.include_usage
         head = self._head | {"object": "chat.completion.chunk"} | ({"usage": None} if with_usage else {})
 
-        def chunk(index: int, delta: dict[str, str], reason: str | None = None, **more: float) -> str:
+        def chunk(index: int, delta: dict[str, str], reason: str | None = None, **more: Any) -> str:
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": reason, **more}
             return _event(head | {"choices": [choice]})
 
         yield "".join(chunk(index, {"role": "assistant", "content": ""}) for index in range(self.request.n))
         try:
             async for piece in self._pieces():
-                if piece.text:
-                    yield chunk(piece.index, {"content": piece.text})
+                if piece.text or piece.thinking or piece.logprobs:
+                    yield chunk(piece.index, _delta(piece), logprobs=self._logprobs(piece.logprobs))
                 if piece.finish_reason:
                     yield chunk(piece.index, {}, piece.finish_reason, **_confidence(piece))
         except ApiError as error:
@@ -129,9 +132,16 @@ class Completion:
             raise as_api_error(item)
         return item
 
+    def _logprobs(self, entries: list[dict[str, Any]]) -> dict[str, Any] | None:
+        return {"content": entries} if self.request.logprobs else None
+
     def _usage(self) -> dict[str, int]:
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
         return usage | {"total_tokens": sum(usage.values())}
+
+
+def _delta(piece: Piece) -> dict[str, str]:
+    return {"content": piece.text} | ({"reasoning_content": piece.thinking} if piece.thinking else {})
 
 
 def _confidence(piece: Piece) -> dict[str, float]:
@@ -189,7 +199,7 @@ class Routes:
         poll = await asyncio.get_running_loop().run_in_executor(threads, model.poll, asked)
 
         completion = Completion(asked, self.metrics, arrival)
-        order = Order(model, poll, asked.votes, asked.n, asked.stop, completion.deliver)
+        order = Order(model, poll, asked.votes, asked.n, asked.stop, asked.continues, completion.deliver)
         self.worker.submit(order)
         after.callback(self.worker.cancel, order)
         after.callback(asyncio.create_task(_watch_client(request, completion)).cancel)

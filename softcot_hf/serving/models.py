@@ -1,20 +1,26 @@
 """The served models, which turn a chat request into work for an engine."""
 
 import copy
+import json
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from typing import Any
 
+from ..data.rows import check_text
 from ..engine import Engine, open_engine, portable_defaults
-from ..engine.solver import Poll, Prompt, Solver
+from ..engine.constraints import vocabulary
+from ..engine.prompts import Prompt
+from ..engine.solver import Poll, Solver
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.examples import ReplyDecoder, Turns, opened_thinking, prompt_text, split_chat
+from ..prompting.examples import ReplyDecoder, Turns, prompt_text, split_chat
 from ..prompting.reader import PromptTooLongError
-from ..prompting.template import chat_text, encode, escape, prepare_tokenizer
+from ..prompting.template import chat_text, decode, escape, prepare_tokenizer, special_tokens
 from ..prompting.texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
-from ..scoring import make_scorer
+from ..scoring import after_thinking, make_scorer
+from ..scoring.scorer import THINKING_BLOCKS
 from .options import ServingOptions
 from .protocol import ApiError, ChatRequest, as_api_error, refuse_long_text
 
@@ -55,14 +61,15 @@ class BareBackbone:
         self._template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
         self._escaped = [text for text in prepare_tokenizer(tokenizer, "", 0) if text != MINIMAL_INSTRUCTION]
 
-    def prompt_text(self, question: str, earlier_turns: Turns) -> str:
+    def prompt_text(self, question: str, earlier_turns: Turns, variables: Mapping[str, Any]) -> str:
         chat = [*earlier_turns, {"role": "user", "content": question}]
         chat = [turn | {"content": escape(turn["content"], self._escaped)} for turn in chat]
-        return chat_text(self.tokenizer, chat, chat_template=self._template)
+        return chat_text(self.tokenizer, chat, chat_template=self._template, **variables)
 
-    def prompt_for(self, question: str, earlier_turns: Turns) -> Prompt:
-        text = self.prompt_text(question, earlier_turns)
-        return Prompt(encode(self.tokenizer, text), None, opened_thinking(text))
+    def prompt_for(self, question: str, earlier_turns: Turns, *, variables: Mapping[str, Any]) -> Prompt:
+        return Prompt.of_text(
+            self.tokenizer, self.prompt_text(question, earlier_turns, variables), earlier_turns, variables
+        )
 
 
 class ServedModel:
@@ -72,7 +79,7 @@ class ServedModel:
         self, name: str, model: SoftCoTForCausalLM | BareBackbone, engine: Engine, options: ServingOptions
     ) -> None:
         self.name, self.model, self.engine, self.options = name, model, engine, options
-        self.decode, self.scorer = ReplyDecoder(model.tokenizer), make_scorer(model.config.kind, model.config.labels)
+        self.decode, self._specials = ReplyDecoder(model.tokenizer), special_tokens(model.tokenizer)
         # Requests with the same options share their settings, so that the engine samples for them together.
         self._solver = lru_cache(_SOLVERS_KEPT)(self._new_solver)
         try:
@@ -89,10 +96,7 @@ class ServedModel:
             if request.n > 1 and self.options.engine == "vllm":  # these chains take no vote
                 options["use_verifier"] = False
             solver = self._solver(max(request.n, request.num_chains), request.constrain_labels, length, **options)
-            question, earlier_turns = split_chat(request.chat())
-            if request.is_long():
-                refuse_long_text(self.model.tokenizer, self._prompt_text(question, earlier_turns), limit)
-            prompt = self.model.prompt_for(question, earlier_turns)
+            prompt = self._prompt(request)
             if len(prompt.ids) > limit:
                 raise PromptTooLongError(f"The prompt has {len(prompt.ids)} tokens, and the limit is {limit}.")
             seed = secrets.randbits(62) if request.seed is None else request.seed
@@ -103,19 +107,55 @@ class ServedModel:
             raise ApiError(400, str(error)) from error
         for part in job.requests:
             part.max_new_tokens = min(part.max_new_tokens, self.options.max_new_tokens)
-        return Poll(solver, job, self.scorer)
+            part.top_scores = request.top_logprobs if request.logprobs else None
+        if request.logprobs:
+            self.spelling(0)  # whose first call is slow, and would hold up the engine's thread
+        return Poll(solver, job, make_scorer(solver.kind, self.model.config.labels))
 
-    def _prompt_text(self, question: str, earlier_turns: Turns) -> str:
-        if isinstance(self.model, BareBackbone):
-            return self.model.prompt_text(question, earlier_turns)
-        return prompt_text(self.model.tokenizer, question, earlier_turns=earlier_turns)
+    def spelling(self, token: int) -> dict[str, Any]:
+        """A token as `logprobs` shows it. It may be part of a character, so any known bytes come too."""
+        if self._bytes is None:
+            return {"token": decode(self.model.tokenizer, [token]), "bytes": None}
+        written = self._bytes.decode_bytes([token])
+        return {"token": written.decode(errors="replace"), "bytes": list(written)}
 
-    def _new_solver(self, num_chains: int, constrain_labels: bool, length: int | None, **generation: Any) -> Solver:
+    @cached_property
+    def _bytes(self) -> Any:
+        return vocabulary(self.model.tokenizer, self.end_ids)
+
+    def _prompt(self, request: ChatRequest) -> Prompt:
+        chat, tokenizer, limit = request.chat(), self.model.tokenizer, self.options.max_prompt_tokens
+        start, variables = chat.pop()["content"] if request.continues else "", request.variables(self._specials)
+        question, turns = split_chat(chat)
+        if request.is_long():
+            if isinstance(self.model, BareBackbone):
+                text = self.model.prompt_text(question, turns, variables)
+            else:
+                text = prompt_text(tokenizer, question, None, turns, **variables)
+            refuse_long_text(tokenizer, text + start, limit)
+        prompt = self.model.prompt_for(question, turns, variables=variables)
+        if not start:
+            return prompt
+        check_text(start, "the last turn")
+        # Templates trim a turn, so the space at its end is put back. Thinking that it leaves open goes on.
+        (ids,) = prompt.written(tokenizer, [start], start[len(start.rstrip()) :])
+        thinking = next((marker for marker in THINKING_BLOCKS if start.startswith(marker)), "")
+        return replace(prompt.begun(ids, thinking if after_thinking(start) is None else ""), confidence=None)
+
+    def _new_solver(
+        self,
+        num_chains: int,
+        constrain_labels: bool,
+        length: int | None,
+        written_format: str = "null",
+        **generation: Any,
+    ) -> Solver:
         labels = self.model.config.labels if constrain_labels else None
         if constrain_labels and not labels:
             raise ApiError(400, f"constrain_labels needs labels, and {self.name} has none.", "constrain_labels")
         if self.options.repetition_penalty is not None:
             generation.setdefault("repetition_penalty", self.options.repetition_penalty)
+        generation["response_format"] = json.loads(written_format)  # as text, it can be a key of the cache
         return Solver(self.model, num_chains, engine=self.engine, labels=labels, max_new_tokens=length, **generation)
 
 

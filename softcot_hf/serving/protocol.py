@@ -1,13 +1,17 @@
 """The chat request and the errors, in the format of OpenAI's API."""
 
+import inspect
+import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from transformers import PreTrainedTokenizerBase
 
+from ..data.rows import check_text
 from ..engine import UnconstrainedReplyError
 from ..prompting.reader import PromptTooLongError
-from ..prompting.template import encode
+from ..prompting.template import check_variable, encode, escape
 
 CLIENT_LEFT = 499  # the status that nginx logs for it
 # Tokenizing takes hundreds of bytes of memory for each character, which matters for texts longer than this.
@@ -16,20 +20,27 @@ LONG_CHARACTERS = 2**14
 _SPARE_TOKENS = 1024
 # These options are refused unless they have one of these values, which ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "frequency_penalty": [0],
-    "presence_penalty": [0],
     "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
     "store": [False],
-    "tools": [[]],
-    "functions": [[]],
-    "tool_choice": ["none", "auto"],
-    "function_call": ["none", "auto"],
 }
-_NO_EFFECT = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
+_CALL_CHOICES = ("tool_choice", "function_call")  # the reply is text, which these allow unless they require a call
+_NO_EFFECT = {
+    *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"),
+    *("tools", "functions", "parallel_tool_calls", *_CALL_CHOICES),
+}
+# Whoever could set these would write the prompt, or run a template of their own.
+_NOT_VARIABLES = (
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    "tokenizer",
+    "question",
+    "turns",
+    "earlier_turns",
+    "chat",
+    "reply",
+    "end",
+    "cls",
+)
 _LOWEST_TEMPERATURE = 1e-5  # dividing by less could overflow, which would fail the whole batch
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 502: "server_error"}
 
@@ -51,7 +62,7 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, PromptTooLongError):
         return ApiError(400, str(error), "messages", "context_length_exceeded")
     if isinstance(error, UnconstrainedReplyError):
-        return ApiError(502, str(error), "constrain_labels")
+        return ApiError(502, str(error))
     if isinstance(error, ConnectionError):
         return ApiError(502, "The vLLM server behind this one failed. This server's log has the cause.")
     return ApiError(500, "The server failed to answer this request. Its log has the cause.")
@@ -124,8 +135,19 @@ class ChatRequest(_Strict):
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    response_format: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     # These are not OpenAI's.
-    top_k: int | None = Field(None, ge=0, lt=2**31)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    ignore_eos: bool = False
+    chat_template_kwargs: dict[str, bool | int | float | str | None] = Field({}, max_length=32)
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
     constrain_labels: bool = False
     num_chains: int = Field(1, ge=1)
@@ -152,15 +174,65 @@ class ChatRequest(_Strict):
             if name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
                 message = f"This server does not support {name:.80}. Leave it out."
                 raise ApiError(400, message, name[:80], "unsupported_parameter")
-        for name in ("n", "stop") if request.votes else ():
-            if getattr(request, name) not in (1, []):
-                raise ApiError(400, f"A vote gives one whole chain, so {name} cannot go with it.", name)
+        for name in _CALL_CHOICES:
+            if extra.get(name, "auto") not in ("auto", "none"):
+                raise ApiError(400, f"This server calls no tools, so {name} must be auto or none.", name)
+        request._check_together()
         extra.clear()  # once parsed, `metadata` can be many times the size of the body, and a request may wait long
         return request
 
+    @property
+    def continues(self) -> bool:
+        """Whether the last turn is the start of the reply."""
+        return self.messages[-1].role == "assistant"
+
+    def _check_together(self) -> None:
+        held = "constrain_labels" if self.constrain_labels else "response_format"
+        is_held = self.constrain_labels or (self.response_format or {}).get("type", "text") != "text"
+        in_vote, in_start = "A vote gives one whole chain", "The last turn is the assistant's, and is continued"
+        clashes = [
+            ("n", self.votes and self.n > 1, in_vote),
+            ("stop", self.votes and self.stop, in_vote),
+            ("logprobs", self.votes and self.logprobs, in_vote),
+            ("top_logprobs", self.top_logprobs and not self.logprobs, "logprobs is not true"),
+            ("num_chains", self.continues and self.votes, in_start),
+            (held, self.continues and is_held, in_start),
+            (
+                "add_generation_prompt",
+                self.add_generation_prompt is self.continues,
+                f"The last turn is the {self.messages[-1].role}'s",
+            ),
+            (
+                "continue_final_message",
+                self.continue_final_message is (not self.continues),
+                f"The last turn is the {self.messages[-1].role}'s",
+            ),
+            ("ignore_eos", is_held and self.ignore_eos, f"{held} ends the reply"),
+            ("stop", is_held and not self.constrain_labels and self.stop, "A stop string could cut the JSON short"),
+        ]
+        for name, clashes_here, reason in clashes:
+            if clashes_here:
+                raise ApiError(400, f"{reason}, so this value of {name} cannot go with it.", name)
+
+    def variables(self, escaped: Sequence[str]) -> dict[str, Any]:
+        """Those of the chat template. As in a message, the texts in `escaped` stay text."""
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort == "none":
+            variables = {"enable_thinking": False, "thinking": False}
+        elif self.reasoning_effort:
+            variables = {"reasoning_effort": self.reasoning_effort}
+        for name, value in self.chat_template_kwargs.items():
+            check_variable(name, _NOT_VARIABLES)
+            if isinstance(value, str):
+                check_text(value, f"chat_template_kwargs.{name}")
+            if value is not None:
+                variables[name] = escape(value, escaped) if isinstance(value, str) else value
+        return variables
+
     def is_long(self) -> bool:
         """Whether tokenizing the messages could take much memory."""
-        return sum(len(message.content) for message in self.messages) > LONG_CHARACTERS
+        texts = (*(message.content for message in self.messages), *map(str, self.chat_template_kwargs.values()))
+        return sum(map(len, texts)) > LONG_CHARACTERS
 
     def chat(self) -> list[dict[str, str]]:
         """Return the messages as chat templates take them. Few templates know the developer role."""
@@ -169,13 +241,23 @@ class ChatRequest(_Strict):
     def generation(self) -> dict[str, Any]:
         """Return the sampling options for `solve`. With no temperature, it is greedy unless asked to sample."""
         if self.temperature is None:
-            sample = max(self.n, self.num_chains) > 1 or bool(self.top_k) or self.top_p not in (None, 1)
+            sample = (
+                max(self.n, self.num_chains) > 1
+                or (self.top_k or 0) > 0
+                or bool(self.min_p)
+                or self.top_p not in (None, 1)
+            )
         else:
             sample = self.temperature >= _LOWEST_TEMPERATURE
         options: dict[str, Any] = {"do_sample": sample and self.top_p != 0}
-        names = ["repetition_penalty", *(["temperature", "top_p", "top_k"] if options["do_sample"] else [])]
+        names = ["repetition_penalty", "presence_penalty", "frequency_penalty"]
+        names += ["temperature", "top_p", "top_k", "min_p"] if options["do_sample"] else []
+        options |= {name: value for name in names if (value := getattr(self, name)) is not None}
+        options |= {"top_k": 0} if options.get("top_k") == -1 else {}  # as vLLM's clients turn it off
+        options |= {"eos_token_id": None} if self.ignore_eos else {}
         options |= {"min_confidence": self.min_confidence, "use_verifier": self.use_verifier}
-        return options | {name: value for name in names if (value := getattr(self, name)) is not None}
+        thinks = self.reasoning_effort != "none" or self.continues  # a start of a reply ends the thinking by itself
+        return options | {"thinks": thinks, "written_format": json.dumps(self.response_format)}
 
 
 def refuse_long_text(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> None:

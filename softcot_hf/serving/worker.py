@@ -5,56 +5,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from ..engine import Engine, Event, Request, Written
+from ..engine.request import TokenScore
 from ..engine.solver import Poll
 from ..prompting.reader import PromptTooLongError
 from .models import ServedModel
+from .text import TextStream, ThinkingSplitter
 
 logger = logging.getLogger(__name__)
 
-_INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
-
-
-class TextStream:
-    """Gives text once it is certain: never half a character, and never what may be the start of a stop string.
-
-    Args:
-        decode: Turns token ids into text.
-        stops: The text ends before the first of these.
-    """
-
-    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str] = ()) -> None:
-        self.decode, self.stops = decode, stops
-        self.stopped = False  # whether a stop string was found
-        # A token's text can depend on the token before it, so new tokens are decoded after the last ones read.
-        self._read: list[int] = []
-        self._unread: list[int] = []
-        self._held = ""
-
-    def add(self, token_id: int) -> str:
-        """Take a token, and give the text that has become certain."""
-        self._unread.append(token_id)
-        if not (text := self._unread_text()) or text.endswith(_INCOMPLETE):
-            return ""
-        self._read, self._unread = self._unread, []
-        text = self._until_stop(self._held + text)
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self.stops))
-        certain = len(text) if self.stopped else next(starts, len(text))
-        self._held = text[certain:]
-        return text[:certain]
-
-    def finish(self) -> str:
-        """Give what was held back, once there are no more tokens."""
-        return self._until_stop(self._held + self._unread_text())
-
-    def _unread_text(self) -> str:
-        return self.decode(self._read + self._unread)[len(self.decode(self._read)) :]
-
-    def _until_stop(self, text: str) -> str:
-        found = [text.index(stop) for stop in self.stops if stop in text]
-        self.stopped = self.stopped or bool(found)
-        return text[: min(found, default=None)]
+_LOWEST_LOGPROB = -9999.0  # as in OpenAI's API. JSON has no infinity
 
 
 @dataclass(frozen=True)
@@ -66,6 +28,8 @@ class Piece:
     tokens: int  # the number written since the choice's last piece
     finish_reason: str | None
     confidence: float | None = None  # in its last piece, if the model has a means to tell
+    thinking: str = ""
+    logprobs: list[dict[str, Any]] = field(default_factory=list)  # of those tokens, if they were asked for
 
 
 @dataclass(eq=False)
@@ -77,6 +41,7 @@ class Order:
     votes: bool  # if so, the one choice is the winning chain, and comes whole
     num_choices: int
     stops: Sequence[str]
+    continues: bool  # whether the prompt holds the start of the reply
     deliver: Callable[[Piece | Exception], None]
     request_ids: list[int] = field(default_factory=list)  # in its model's engine
 
@@ -90,12 +55,13 @@ class _ChainReader:
     choices: range  # greedy choices would all be the same, so one chain serves them all
     stream: TextStream
     opening: str  # a thinking block that the prompt left open
+    splitter: ThinkingSplitter = field(default_factory=ThinkingSplitter)
     finished: bool = False
     written: Written = field(default_factory=lambda: Written([], False))
 
     def read(self, event: Event) -> list[Piece]:
         self.written.add(event)
-        poll, end_ids = self.order.poll, self.order.model.end_ids
+        poll, end_ids = self.order.poll, self.order.poll.solver.settings.end_ids
         if self.order.votes:
             self.finished = event.finished
             poll.add({self.number: self.written} if self.finished else {})
@@ -109,9 +75,20 @@ class _ChainReader:
             text += self.stream.finish()
         self.finished = event.finished or self.stream.stopped
         reason = "length" if event.truncated and not self.stream.stopped else "stop"
-        is_judged = event.finished and not self.stream.stopped and (poll.solver.verifier or poll.job.confidence)
+        is_whole = event.finished and not self.stream.stopped and not self.order.continues
+        is_judged = is_whole and (poll.solver.verifier or poll.job.confidence)
         confidence = poll.solver.chain(self.written, poll.job, poll.scorer).confidence if is_judged else None
-        return [Piece(index, text, tokens, reason if self.finished else None, confidence) for index in self.choices]
+        thinking, text = self.splitter.add(text, self.finished)
+        scored = zip(event.token_ids[:tokens], event.scores, strict=False)
+        logprobs = [self._logprobs(token, score) for token, score in scored if token not in end_ids]
+        parts = text, tokens, reason if self.finished else None, confidence, thinking, logprobs
+        return [Piece(index, *parts) for index in self.choices]
+
+    def _logprobs(self, token: int, score: TokenScore) -> dict[str, Any]:
+        def entry(token: int, log_prob: float) -> dict[str, Any]:
+            return self.order.model.spelling(token) | {"logprob": max(log_prob, _LOWEST_LOGPROB)}
+
+        return entry(token, score.log_prob) | {"top_logprobs": [entry(*pair) for pair in score.likeliest]}
 
 
 class Worker:
@@ -198,7 +175,8 @@ class Worker:
 def _winner(poll: Poll) -> Piece:
     solution = poll.solution()
     chain, tokens = solution.chains[solution.winner], sum(len(own.token_ids) for own in solution.chains)
-    return Piece(0, chain.text, tokens, "length" if chain.truncated else "stop", solution.confidence)
+    thinking, text = ThinkingSplitter().add(chain.text, last=True)
+    return Piece(0, text, tokens, "length" if chain.truncated else "stop", solution.confidence, thinking)
 
 
 def _requests(order: Order) -> Iterator[tuple[Request, list[_ChainReader]]]:
@@ -207,7 +185,7 @@ def _requests(order: Order) -> Iterator[tuple[Request, list[_ChainReader]]]:
     count = sum(len(request.seeds) for request in job.requests)
 
     def reader(number: int) -> _ChainReader:
-        stream = TextStream(order.model.decode, order.stops)
+        stream = TextStream(order.model.decode, order.stops, job.ids[-1:] if order.continues else [])
         return _ChainReader(order, number, range(number, order.num_choices, count), stream, job.opened_thinking)
 
     if order.votes:

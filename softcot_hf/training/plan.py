@@ -33,6 +33,7 @@ class Plan:
 
     def apply(self, model: SoftCoTForCausalLM) -> None:
         model.config.kind, model.config.labels = self.kind, self.labels
+        model.needs_no_probes = True  # or else it gets them here
         if model.is_untrained:
             model.fill_in(**self.settings, sketch_fields=[own.stored() for own in self.fields] or None)
         elif self.fields:

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..data.rows import Row
 from ..data.source import rows_fingerprint
+from ..engine.prompts import Prompt
 from ..engine.samples import Prompter, mark_again, process_state, store_samples, wait_for_everyone
-from ..engine.solver import Prompt, Solver
+from ..engine.solver import Solver
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.settings import prompt_settings
 from ..evaluation.verdict import BASELINE
