@@ -82,6 +82,21 @@ def vote(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> No
         show("vLLM", measure(lambda: solve(model, asked, **remote), args.device), ours, False)
 
 
+def constrained(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
+    """The schema is too long to finish, so that both runs write the same number of tokens."""
+    step = {
+        "type": "object",
+        "properties": {"action": {"type": "string", "maxLength": 40}, "result": {"type": "number"}},
+    }
+    schema = {"type": "array", "items": step | {"required": ["action", "result"]}, "minItems": args.tokens}
+    held: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    solve(model, ["Why?"], max_new_tokens=1, **held)  # which reads the vocabulary, once for a model
+    work = partial(solve, model, questions[: args.questions], max_new_tokens=args.tokens)
+    free, ours = (measure(partial(work, **options), args.device) for options in ({"eos_token_id": None}, held))
+    share = tokens(ours.result) / ours.seconds / (tokens(free.result) / free.seconds)
+    print(f"  free: {free}. Held to a schema: {ours}, at {share:.0%} of the speed")
+
+
 def overhead(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:
     options = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens, "do_sample": False}
     ours = partial(model.generate, **encode(model, questions[:1]), **options)
@@ -123,7 +138,14 @@ def assistant(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) 
     print(f"  one at a time: {peer}. In batches: {ours}, {peer.seconds / ours.seconds:.2f} times as fast")
 
 
-WORKS = {"greedy": greedy, "assistant": assistant, "vote": vote, "overhead": overhead, "scaling": scaling}
+WORKS = {
+    "greedy": greedy,
+    "assistant": assistant,
+    "vote": vote,
+    "overhead": overhead,
+    "scaling": scaling,
+    "json": constrained,
+}
 
 if __name__ == "__main__":
     parser = make_parser(__doc__, list(WORKS))

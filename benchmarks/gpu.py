@@ -165,9 +165,8 @@ def main(args: Namespace) -> None:
         add("64 questions", "5,500, 3×", partial(greedy, model, 64, args))
         add("512 questions", "12,000, 4×", partial(greedy, model, 512, args))
         add("Training, batch 8", "1.5×, 0.33", partial(training, model, args))
-        parts = {"backbone_kwargs": {"tokenizer": model.frozen["backbone"].tokenizer()}, "instruction": "w1"}
-        parts["assistant_kwargs"] = {"tokenizer": model.frozen["assistant"].tokenizer()}
-        model = SoftCoTForCausalLM.from_models(model.backbone, model.assistant, **parts)
+        parts: dict[str, Any] = {f"{role}_kwargs": {"tokenizer": own.tokenizer()} for role, own in model.frozen.items()}
+        model = SoftCoTForCausalLM.from_models(model.backbone, model.assistant, instruction="w1", **parts)
         add("To the first step, 7,473 rows", "25 s, with those", partial(start, model, args))
         model = random_pair(GRANITE, SMOL_135M, args)
         add("Granite 350M, 2,000 sampled chains", "6 s", partial(sampled, model, args))

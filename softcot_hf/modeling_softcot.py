@@ -8,12 +8,10 @@
 With `tune_frame`, step 3 also adds learned offsets to the prompt's fixed tokens before the question (frame.py).
 """
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -23,7 +21,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, Generation
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .checkpoints.other_trainers import refuse_unfitted_probes
-from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
+from .checkpoints.pretrained import MODEL_CLASSES
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
 from .engine import generate_from_embeds, refuse_unsupported
@@ -31,7 +29,6 @@ from .engine.architectures import can_pack
 from .engine.int8 import int8_copy
 from .engine.loss import checkpointing_in_eval_mode, packed_loss, weighted_loss
 from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
-from .engine.prompts import Prompt
 from .engine.solver import Solver
 from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
@@ -45,19 +42,17 @@ from .prompting.examples import (
     example_text,
     split_chat,
     tokenize_texts,
-    unpadded,
 )
 from .prompting.reader import check_length
-from .prompting.template import decode
 from .scoring import make_scorer
-from .thought_queue import DeferredThoughts, ThoughtQueue
+from .slots import SlottedModel
 from .upstream import cached_length, declare_causal_lm, embed_tokens, input_device, on_host, to_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
 
 
-class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
+class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
     """A frozen backbone and a trained method, behind the interface of a causal language model.
 
     Build one with `from_models`, or load one with `from_pretrained` or the Auto classes.
@@ -67,8 +62,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: SoftCoTConfig) -> None:
         super().__init__(config)
-        self._warned_of_plain_prompt = False
-        self._thought_queue = ThoughtQueue()
         self._cached_prompts: dict[tuple[torch.dtype, torch.device], Any] = {}
 
     def embed(
@@ -373,22 +366,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         """The backbone or its tuned copy, as it writes replies: in int8, if the model was loaded so."""
         return int8_copy(language_model) if self.quantization else language_model
 
-    def prompt_for(
-        self,
-        question: str,
-        earlier_turns: Turns = (),
-        num_thoughts: int | None = None,
-        *,
-        fixed_slots: bool = False,
-        variables: Mapping[str, Any] | None = None,
-    ) -> Prompt:
-        """A question's prompt, whose thoughts are computed only when needed. A prompt that cannot work raises now.
-
-        A sketch that needs more slots gets them. With `fixed_slots`, it ends in `...` in their place. `variables`
-        go to the chat template.
-        """
-        return self._prompts_for([(question, earlier_turns)], num_thoughts, fixed_slots, variables)[0]
-
     def require_whole_backbone(self) -> None:
         if not self.backbone.can_generate():
             raise ValueError('This model was loaded with embeddings_only=True, so it decodes only by engine="vllm".')
@@ -399,16 +376,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         )
 
     generate_batch = init_continuous_batching
-
-    @property
-    def slot_id(self) -> int:
-        assert self.config.slot_id is not None
-        return self.config.slot_id
-
-    @property
-    def judges_replies(self) -> bool:
-        """Whether the method itself gives a confidence, as probes do."""
-        return self.method.judges_replies
 
     @property
     def thoughts_enabled(self) -> bool:
@@ -449,12 +416,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         required = self.method.needs_slots and not cached
         return self.thoughts_enabled and (required or bool((input_ids == self.slot_id).any()))
 
-    def _read(self, input_ids: Tensor, mask: Tensor | None) -> tuple[Sequence[Question], int]:
-        """The questions that these prompts hold, and the number of slots."""
-        rows = unpadded(input_ids, mask)
-        texts, count = self.reader.questions(rows)
-        return [self._question(text, row) for text, row in zip(texts, rows, strict=True)], count
-
     def _read_to_learn(self, ids: Tensor, mask: Tensor, labels: Tensor | None) -> tuple[Sequence[Question], int]:
         questions, count = self._read(ids, mask)
         if self.training and torch.is_grad_enabled():
@@ -480,76 +441,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if self.is_untrained and thoughts.requires_grad:  # a forward pass alone teaches nothing
             thoughts.register_hook(lambda _: setattr(self, "is_untrained", False))
         return thoughts, extra_loss
-
-    def _question(self, text: str, ids: list[int]) -> Question:
-        earlier = self.reader.earlier_in(ids) if self.method.reads_earlier_turns else ""
-        return Question(text, ids[: ids.index(self.slot_id)], earlier)
-
-    def _refuse_too_few_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
-        """Raise if a sketch does not fit. A caller who fixed the slots would not see that it had lost its end."""
-        questions = self.method.count_slots(questions, count)
-        if needed := max(question.slots for question in questions):
-            raise ValueError(
-                f"The sketch of a reply does not fit in {count} slots. Build the prompt with num_thoughts={needed}, or "
-                "use `solve`, or `generate` without a cache, which add the slots themselves."
-            )
-        return questions
-
-    def _thoughts_with_room(
-        self, ids: Tensor, mask: Tensor, questions: Sequence[Question], count: int
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The ids and the mask, with any more slots that a row needs, and the thoughts for all the slots in order."""
-        method = self.method
-        questions = method.count_slots(questions, count)
-        if any(question.slots for question in questions):
-            thoughts = torch.cat([method.thoughts([own], own.slots or count)[0, 0] for own in questions])
-            rows = map(self._with_slots, unpadded(ids, mask), questions)
-            padded = self.tokenizer.pad({"input_ids": list(rows)}, return_attention_mask=True, return_tensors="pt")
-            ids, mask = padded["input_ids"].to(ids), padded["attention_mask"].to(mask)
-        else:
-            thoughts = method.thoughts(questions, count)[:, 0]
-        check_length(int(mask.sum(1).max()) + 1, self.backbone.config, "backbone")
-        return ids, mask, thoughts
-
-    def _with_slots(self, ids: list[int], question: Question) -> list[int]:
-        first, more = ids.index(self.slot_id), max(question.slots - ids.count(self.slot_id), 0)
-        return [*ids[:first], *[self.slot_id] * more, *ids[first:]]
-
-    def _prompts_for(
-        self,
-        chats: Sequence[tuple[str, Turns]],
-        num_thoughts: int | None,
-        fixed_slots: bool = False,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[Prompt]:
-        prompts = [Prompt.build(self.tokenizer, text, turns, num_thoughts, **variables or {}) for text, turns in chats]
-        for prompt in prompts:
-            check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
-        if not prompts or not (count := prompts[0].ids.count(self.slot_id)):
-            return prompts
-        texts = (self.reader.as_in_prompt(text) for text, _ in chats)
-        questions: Sequence[Question] = list(map(self._question, texts, (prompt.ids for prompt in prompts)))
-        if not fixed_slots:
-            with self._thought_queue.lock:  # a server's threads take turns, which bounds the assistant's memory
-                questions = self.method.count_slots(questions, count)
-        for prompt, question in zip(prompts, questions, strict=True):
-            prompt.ids = self._with_slots(prompt.ids, question)
-            check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
-            prompt.thoughts = DeferredThoughts(self._thought_queue, self.method, question, question.slots or count)
-            if self.judges_replies and not fixed_slots:
-                prompt.confidence = partial(self.method.confidence, question)
-        return prompts
-
-    def _read_plain_prompts(self, input_ids: Tensor, mask: Tensor) -> list[Question]:
-        if not self._warned_of_plain_prompt:
-            self._warned_of_plain_prompt = True
-            warnings.warn(
-                "The prompt has no slots, so all of it is taken as the question and the thoughts go at its end. The "
-                "projector was trained on chats: use apply_chat_template, or disable_thoughts() for the bare backbone.",
-                stacklevel=4,
-            )
-        rows = unpadded(input_ids, mask)
-        return [Question(decode(self.tokenizer, row, skip_special_tokens=True).strip(), row) for row in rows]
 
 
 def _backbone_inputs(embeds: Tensor, mask: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -325,7 +325,7 @@ class ModelHooks:
     _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
 
     trainer_methods: ClassVar[dict[str, Callable[..., Any]]]  # a Trainer calls these in place of its own methods
-    before_trainer_runs: ClassVar[Callable[[Any], None]]  # and this, with itself, as it starts to train or evaluate
+    before_trainer_runs: ClassVar[Any]  # and this, with itself, as it starts to train or evaluate
 
     @property
     def accepts_loss_kwargs(self) -> bool:

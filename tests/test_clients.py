@@ -15,7 +15,7 @@ from test_serving import KEY, TOKENS, ask, running, solved, texts
 
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.engine import continuous
-from softcot_hf.serving.text import ThinkingSplitter
+from softcot_hf.serving.reply_text import ThinkingSplitter
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing it fetches a list of prices
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object", "properties": {}}}}]

@@ -126,7 +126,9 @@ def test_the_penalty_can_leave_the_prompt_out_and_never_sees_padding(model):
         assert decoded(open_engine(model), requests) == [[reply]] * len(PROMPTS)
 
 
-@pytest.mark.parametrize("options", [{"min_p": 0.3}, {"num_beams": 2}, {"min_length": 16}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"min_p": 0.3}, {"min_p": 0.3, "typical_p": 0.9999999}, {"num_beams": 2}, {"min_length": 16}], ids=str
+)
 def test_samples_with_options_of_generate_do_not_depend_on_the_batch(model, options):
     options, state = settings(do_sample=True, temperature=2.0, **options), torch.get_rng_state()
     requests = [request(model, ids, options, [n, n + 9], 6) for n, ids in enumerate(PROMPTS[:3])]

@@ -147,7 +147,7 @@ def test_embeddings_go_without_the_scale_that_the_server_applies(server):
     "option",
     [
         {"repetition_penalty": 1.1},
-        {"min_p": 0.1},
+        {"typical_p": 0.5},
         {"no_repeat_ngram_size": 3},
         {"suppress_tokens": [5]},
         {"min_new_tokens": 2},
@@ -168,3 +168,14 @@ def test_options_that_change_no_token_are_not_refused(server, model):
     idle = {"min_p": 0.1, "num_beams": 1, "length_penalty": 1.0, "no_repeat_ngram_size": 0, "output_scores": True}
     found = list(server.engine.decode([request(model, PROMPTS[0], settings(**idle))]))
     assert found == [(0, [Written([5, 1], truncated=False)])]
+
+
+def test_min_p_and_scores_are_asked_of_the_server_and_penalties_are_refused(server, model, monkeypatch):
+    found = {"token_logprobs": [-2.0], "top_logprobs": [{"token_id:5": -2.0, "token_id:8": -0.5}]}
+    choice = {"index": 0, "token_ids": [5], "finish_reason": "stop", "logprobs": found}
+    monkeypatch.setattr(server.engine.decoders[0], "_choices", lambda body: server.bodies.append(body) or [choice])
+    server.engine.add(request(model, PROMPTS[0], settings(do_sample=True, min_p=0.1), top_scores=1))
+    assert [event.scores for event in drain(server.engine)] == [[(-2.0, [(8, -0.5)])]]
+    assert (server.bodies[0]["min_p"], server.bodies[0]["logprobs"]) == (0.1, 1)
+    with pytest.raises(ValueError, match="cannot apply presence_penalty"):
+        server.engine.check(settings(presence_penalty=1))

@@ -181,3 +181,11 @@ def test_lean_layers_that_give_other_logits_are_not_used(monkeypatch):
     requests = [request(model, ids) for ids in PROMPTS]
     with pytest.warns(UserWarning, match="keeps its own, slower layers, because it gives other logits"):
         assert decoded(open_engine(model), requests) == expected(model, requests)
+
+
+def test_a_trial_is_against_the_weights_of_its_own_time():
+    model = stock_model("llama")
+    loss_and_gradient(packed_loss, model, batch(model))
+    model.lm_head.weight.neg_()  # as training changes a tuned copy between the first loss and the first reply
+    with warnings.catch_warnings(action="error"):
+        pass_trials(model)

@@ -62,7 +62,9 @@ def test_the_fast_loss_takes_one_row_and_labels_on_the_prompt(model):
 def test_checkpointing_keeps_fewer_activations(pair, skip_logits):
     def kept(model):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes * t.requires_grad), lambda _: 0):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.nbytes * t.requires_grad) or t, lambda t: t
+        ):
             model.train()(**batch(model), skip_logits=skip_logits)
         return sum(sizes)
 

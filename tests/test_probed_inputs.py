@@ -33,7 +33,7 @@ def taught(model, *row):
 def test_windows_read_every_token_once_with_the_instruction_and_some_context(tiny, encoder):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
     tokenizer, text = model.reader.assistant_tokenizer, " ".join(map(str, range(150)))
-    tokens, whole = tokenize(model.assistant, tokenizer, "a", text), tokenizer.encode(f"a\n\n{text}")
+    tokens, whole = tokenize(model.assistant, tokenizer, "a\n\n", text), tokenizer.encode(f"a\n\n{text}")
     assert len(tokens.windows) > 2 and [i for window in tokens.windows for i in window.ids[window.kept]] == whole
     assert all(own.ids[:2] == whole[:2] and own.ids[-1] == whole[-1] and len(own.ids) <= 96 for own in tokens.windows)
     assert all(window.kept.start > 2 for window in tokens.windows[1:])

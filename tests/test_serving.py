@@ -353,7 +353,9 @@ def test_a_request_that_fails_harms_no_other(server, models, steps, monkeypatch,
 
 def test_slow_tokenizing_holds_up_no_other_request(server, models, monkeypatch):
     begun, allowed, prompt_for = Event(), Event(), models["plus"].prompt_for
-    monkeypatch.setattr(models["plus"], "prompt_for", lambda *a: (begun.set(), allowed.wait(60), prompt_for(*a))[2])
+    monkeypatch.setattr(
+        models["plus"], "prompt_for", lambda *a, **k: (begun.set(), allowed.wait(60), prompt_for(*a, **k))[2]
+    )
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(ask, server, model="plus")
         assert begun.wait(30) and ask(server).choices and not slow.done()
@@ -383,8 +385,14 @@ def test_nothing_of_a_finished_request_is_kept(server):
         system = {"role": "system", "content": str(number)}
         ask(server, [system, *chat("?")], "prompt-tuning", max_tokens=1, extra_body={"constrain_labels": True})
     until(lambda: len(kept()) <= len(before) + 4)  # a thread may still hold its last one
-    options = {"do_sample": False, "min_confidence": None, "use_verifier": True}
-    assert 0 < len(server.models["prompt-tuning"]._solver(1, True, 1, **options)._choices) <= 32
+    options = {
+        "do_sample": False,
+        "min_confidence": None,
+        "use_verifier": True,
+        "thinks": True,
+        "written_format": "null",
+    }
+    assert 0 < len(server.models["prompt-tuning"]._solver(1, True, 1, **options)._openings) <= 32
 
 
 def test_stopping_finishes_the_requests_in_flight(models, monkeypatch):

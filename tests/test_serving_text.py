@@ -6,7 +6,7 @@ import pytest
 from tiny import make_tokenizer
 
 from softcot_hf.prompting.examples import ReplyDecoder
-from softcot_hf.serving.text import TextStream
+from softcot_hf.serving.reply_text import TextStream
 
 
 @pytest.fixture(scope="module", params=["llama", "mistral"])

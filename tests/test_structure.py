@@ -23,7 +23,7 @@ LAYERS = [
     ["cli", "serving"],
     ["experiments"],
     ["training", "evaluation"],
-    ["modeling_softcot", "checkpoints"],
+    ["modeling_softcot", "slots", "checkpoints"],
     ["projectors", "probes", "rivals", "methods", "registry", "thought_queue", "frame"],
     ["engine"],
     ["prompting", "data", "scoring", "results", "migrations"],

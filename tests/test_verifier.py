@@ -84,7 +84,7 @@ def test_it_stops_at_the_first_round_that_is_sure_and_the_batch_stays_full(verif
 
     def watched(engine):
         events = step(engine)
-        sizes.append((len(events), bool(engine.decoders[0].waiting)))
+        sizes.append((len(engine.decoders[0].running), bool(engine.decoders[0].waiting)))
         return events
 
     monkeypatch.setattr(Engine, "step", watched)

@@ -39,7 +39,7 @@ class Body(nn.Module):
 
 def ignore_slots(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A forward pre-hook. trl replaces `forward`, and would train a model to predict the slots in its prompts."""
-    if "forward" not in vars(model):
+    if "forward" not in vars(model) or "skip_logits" in kwargs:
         return args, kwargs
     given = {name: kwargs[name] for name in ("labels", "shift_labels") if kwargs.get(name) is not None}
     return args, kwargs | {name: own.masked_fill(own == model.slot_id, IGNORED) for name, own in given.items()}

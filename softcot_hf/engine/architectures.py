@@ -135,11 +135,10 @@ class _TrialPacking(Packing):
         return super().attend(layer, q, k, v, scale, window)
 
 
-@per_model
 @torch.no_grad()
 @without_cudnn_attention()
 def _trial_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, Tensor]:
-    """Two rows of embeddings, and the model's own logits for the second half of the first."""
+    """Two rows of embeddings, and the model's own logits for the second half of the first, as its weights are now."""
     length = _PACKING_TRIAL_TOKENS
     spacing = len(model.get_input_embeddings().weight) // (3 * length)
     with torch.autocast(input_device(model).type, enabled=False):

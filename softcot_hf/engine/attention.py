@@ -61,8 +61,9 @@ class Packing:
                 values = torch.cat([*(past[layer][1] for past in segment.past), values])
             if (shape := (len(queries), len(keys), window, dtype)) not in self.shared:
                 self.shared[shape] = causal_mask(*shape)
-            parts = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
-            output = scaled_dot_product_attention(*parts, self.shared[shape], scale=scale, enable_gqa=True)
+            queries, keys, values = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
+            mask = self.shared[shape]
+            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 

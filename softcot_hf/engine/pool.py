@@ -137,8 +137,8 @@ class Step(Packing):
             # The mask is finite, because a token may see none of the prefix.
             self.shared[key] = distance_mask(distance, window, q.dtype).clamp_min_(torch.finfo(q.dtype).min / 2)
         own = [part.narrow(0, self.prefix.start, self.prefix.length) for part in (keys, values)]
-        parts = (part.transpose(0, 1)[None] for part in (q, *own))
-        output, total = upstream.cpu_attention(*parts, attn_mask=self.shared[key], scale=scale)
+        q, keys, values = (part.transpose(0, 1)[None] for part in (q, *own))
+        output, total = upstream.cpu_attention(q, keys, values, attn_mask=self.shared[key], scale=scale)
         return output[0].transpose(0, 1), total[0].T
 
     @cached_property

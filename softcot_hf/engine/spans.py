@@ -115,8 +115,8 @@ class Spans:
         for query_places, key_places, mask in batches:
             # The query heads of a group go in as one longer row: with a mask, `enable_gqa` takes CUDA's slowest kernel.
             queries = q.index_select(0, query_places).view(len(mask), -1, kv_heads, heads // kv_heads, size)
-            own = [x.index_select(0, key_places).unflatten(0, (len(mask), -1)).transpose(1, 2) for x in (keys, values)]
-            output = scaled_dot_product_attention(queries.transpose(1, 2).flatten(2, 3), *own, mask, scale=scale)
+            k, v = (x.index_select(0, key_places).unflatten(0, (len(mask), -1)).transpose(1, 2) for x in (keys, values))
+            output = scaled_dot_product_attention(queries.transpose(1, 2).flatten(2, 3), k, v, mask, scale=scale)
             outputs.append(output.unflatten(2, (queries.shape[1], -1)).transpose(1, 2).reshape(-1, heads, size))
         return torch.cat(outputs).index_select(0, order)
 

@@ -12,7 +12,7 @@ from ..engine.request import TokenScore
 from ..engine.solver import Poll
 from ..prompting.reader import PromptTooLongError
 from .models import ServedModel
-from .text import TextStream, ThinkingSplitter
+from .reply_text import TextStream, ThinkingSplitter
 
 logger = logging.getLogger(__name__)
 

@@ -152,7 +152,7 @@ def held_out_losses(trainer: Trainer) -> dict[int, float]:
 
 
 def _rows(batch: dict[str, Any], rows: slice) -> dict[str, Any]:
-    part = {name: value[rows] if isinstance(value, Tensor) else value for name, value in batch.items()}
+    part: dict[str, Any] = {name: value[rows] if isinstance(value, Tensor) else value for name, value in batch.items()}
     for name, array in part.pop(HOST_COPIES, {}).items():
         if name in part and not part[name].is_cpu:
             keep_on_host(part[name], torch.from_numpy(array[rows]))

@@ -77,9 +77,10 @@ def _texts_in_batches(
     batch, characters, end = list[tuple[int, list[ExampleText]]](), 0, end_of_turn_id(model.tokenizer)
     for number, row in enumerate(rows, 1):
         verbatim = row.get("completion") or (None if row["answer"] else _NO_ANSWER)
-        reply = (None, verbatim) if verbatim else (row["answer"], row["rationale"])
+        answer, rationale = (None, verbatim) if verbatim else (row["answer"], row["rationale"])
+        turns = row.get("earlier_turns") or ()
         try:
-            texts = model.training_texts(row["question"], *reply, turns := row.get("earlier_turns") or (), end)
+            texts = model.training_texts(row["question"], answer, rationale, turns, end)
             if count := model.config.num_thoughts:
                 earlier = model.reader.earlier_as_in_prompt(turns) if model.method.reads_earlier_turns else ""
                 model.method.check(Question(model.reader.as_in_prompt(row["question"]), earlier=earlier), count)
