@@ -15,7 +15,7 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from transformers import PreTrainedTokenizerBase
 
-_SPACES = r"[ \t\n\r]{1,32}"  # between two parts of the JSON. With no limit, a model may write nothing else
+_SPACES = r" |\n[ \t]{0,24}"  # between two parts of the JSON. Given more, a model may write little else
 _FORMATS = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}'
 
 _vocabularies: WeakKeyDictionary[PreTrainedTokenizerBase, dict[frozenset[int], LLTokenizer]] = WeakKeyDictionary()
