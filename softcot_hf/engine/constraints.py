@@ -121,7 +121,7 @@ class JsonGrammar(Constraint):
             raise ValueError("response_format needs a tokenizer whose tokens are bytes, or that falls back to bytes.")
         written = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _SPACES}})
         # Some tokenizers begin every reply with a space.
-        grammar = LLMatcher.grammar_from_lark(f"start: /[ \\n]{{0,2}}/ value\nvalue: %json {written}")
+        grammar = LLMatcher.grammar_from_lark(f"start: / ?/ value\nvalue: %json {written}")
         self.schema, self._vocabulary, self._start = schema, tokens, LLMatcher(tokens, grammar, log_level=0)
         if self._start.is_error():
             cause = self._start.get_error().partition("\n")[0].rpartition("compile JSON schema: ")[2]
