@@ -148,8 +148,6 @@ if __name__ == "__main__":
     parser.add_argument("--every", type=int, default=8, help="One after another, time every nth question. 0 for none.")
     parser.add_argument("--requests", type=int, default=2000, help="For memory.")
     arguments = parser.parse_args()
-    if arguments.random_llama:
-        parser.error("The server loads its models by name, so it cannot use --random-llama.")
     loaded, rows = load(arguments, "test")
     with serve(loaded, arguments) as server:
         for work_name in arguments.work:

@@ -102,7 +102,7 @@ class SlottedModel(SoftCoTPreTrainedModel):
         fixed_slots: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> list[Prompt]:
-        prompts = [Prompt.build(self.tokenizer, text, turns, num_thoughts, **variables or {}) for text, turns in chats]
+        prompts = [Prompt.build(self.tokenizer, text, turns, num_thoughts, variables) for text, turns in chats]
         for prompt in prompts:
             check_length(len(prompt.ids) + 1, self.backbone.config, "backbone")
         if not prompts or not (count := prompts[0].ids.count(self.slot_id)):

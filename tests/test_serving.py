@@ -259,7 +259,7 @@ def test_a_stop_string_ends_its_own_chain_and_frees_its_row(server, models, step
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"frequency_penalty": 2.5}, "frequency_penalty"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
-        ({"chat_template_kwargs": {"tokenizer": 1}}, "cannot set 'tokenizer'"),
+        ({"chat_template_kwargs": {"namespace": 1}}, "chat template refuses"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"logit_bias": {"1": 1}}, "logit_bias"),
         ({"temprature": 1}, "temprature"),

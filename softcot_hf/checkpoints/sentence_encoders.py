@@ -24,4 +24,6 @@ def sentence_settings(find_file: Callable[[str], str | None], tokenizer_length: 
     )
     # Its later releases leave the length to the tokenizer, where a huge number means none.
     length = body.get("max_seq_length") or (tokenizer_length if (whole or body) and tokenizer_length < 2**31 else None)
-    return {"assistant_prefix": prefix or None, "assistant_length": length}
+    if length is not None and not (isinstance(length, int | float) and length >= 1 and length % 1 == 0):
+        raise ValueError(f"The assistant's max_seq_length must be a whole number, at least 1, not {length!r:.40}.")
+    return {"assistant_prefix": prefix or None, "assistant_length": length and int(length)}

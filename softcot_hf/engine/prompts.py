@@ -41,11 +41,15 @@ class Prompt:
 
     @classmethod
     def build(
-        cls, tokenizer: PreTrainedTokenizerBase, question: str, turns: Turns, num_thoughts: int | None, **variables: Any
+        cls,
+        tokenizer: PreTrainedTokenizerBase,
+        question: str,
+        turns: Turns,
+        num_thoughts: int | None,
+        variables: Mapping[str, Any] | None = None,
     ) -> Self:
-        return cls.of_text(
-            tokenizer, prompt_text(tokenizer, question, num_thoughts, turns, **variables), turns, variables
-        )
+        text = prompt_text(tokenizer, question, num_thoughts, turns, variables)
+        return cls.of_text(tokenizer, text, turns, variables or {})
 
     @classmethod
     def of_text(cls, tokenizer: PreTrainedTokenizerBase, text: str, turns: Turns, variables: Mapping[str, Any]) -> Self:
@@ -57,26 +61,19 @@ class Prompt:
 
         With `space`, each ends in exactly that white space.
         """
-        prompt, end = prompt_text(tokenizer, "?", 0, self.system_turns, **self.variables), end_of_turn_id(tokenizer)
+        prompt, end = prompt_text(tokenizer, "?", 0, self.system_turns, self.variables), end_of_turn_id(tokenizer)
         chat, end_text = [*self.system_turns, {"role": "user", "content": "?"}], decode(tokenizer, [end])
-        texts = (reply_as_written(tokenizer, chat, reply, end_text, **self.variables) for reply in replies)
-        return [
-            ids
-            for _, ids in reply_ids(
-                tokenizer, [ExampleText(prompt, own.rstrip() + space if space else own, end) for own in texts]
-            )
-        ]
+        texts = (reply_as_written(tokenizer, chat, reply, end_text, self.variables) for reply in replies)
+        examples = [ExampleText(prompt, text.rstrip() + space if space else text, end) for text in texts]
+        return [ids for _, ids in reply_ids(tokenizer, examples)]
 
     def skipping_thinking(self, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str] = ()) -> "Opening":
         """What a thinking model writes before a reply that has no thinking, and then the labels' own tokens."""
         *of_labels, one, other = self.written(tokenizer, [*labels, *_ANY_REPLIES])
         ids = one[: shared_length([one, other, *(own[:-1] for own in of_labels)])]
         ids = ids if decode(tokenizer, ids).strip() else []  # a space alone is part of the first word
-        rests = [own[len(ids) :] for own in of_labels]
-        choices = (
-            Choices([decode(tokenizer, own) for own in rests], rests, partial(decode, tokenizer)) if rests else None
-        )
-        return Opening(ids, choices)
+        rests, as_text = [own[len(ids) :] for own in of_labels], partial(decode, tokenizer)
+        return Opening(ids, Choices(list(map(as_text, rests)), rests, as_text) if rests else None)
 
     def begun(self, ids: list[int], opened_thinking: str = "") -> Self:
         """With the start of its reply."""
@@ -85,5 +82,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Opening:
+    """The tokens that are added to a prompt, and the labels that may follow them."""
+
     ids: list[int]
     choices: Choices | None

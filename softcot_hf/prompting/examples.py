@@ -46,7 +46,7 @@ def prompt_text(
     question: str,
     num_thoughts: int | None = None,
     earlier_turns: Turns = (),
-    **variables: Any,
+    variables: Mapping[str, Any] | None = None,
 ) -> str:
     """Check a question, and write its prompt with the chat template, which gets any `variables`."""
     if not isinstance(question, str) or not question.strip():
@@ -57,7 +57,7 @@ def prompt_text(
     for turn in earlier_turns:
         check_text(str(turn["content"]), "an earlier turn")
     chat = [*earlier_turns, {"role": "user", "content": question}]
-    return chat_text(tokenizer, chat, num_thoughts=num_thoughts, **variables)
+    return chat_text(tokenizer, chat, num_thoughts=num_thoughts, **variables or {})
 
 
 def prompt_ids(
@@ -171,10 +171,14 @@ def opened_thinking(prompt: str) -> str:
 
 
 def reply_as_written(
-    tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]], reply: str, end: str, **variables: Any
+    tokenizer: PreTrainedTokenizerBase,
+    chat: list[dict[str, str]],
+    reply: str,
+    end: str,
+    variables: Mapping[str, Any] | None = None,
 ) -> str:
     """What follows the prompt for `chat` when the backbone gives `reply`, up to the token `end`."""
-    prompt = chat_text(tokenizer, chat, num_thoughts=0, **variables)
+    prompt = chat_text(tokenizer, chat, num_thoughts=0, **variables or {})
     opened = _OPENING.match(opened_thinking(prompt))
     if reply.startswith(_OPENINGS):
         # Templates drop or refuse thinking inside a message, so a reply that has its own stays as it is.
@@ -183,7 +187,7 @@ def reply_as_written(
             return after_thinking(reply) or reply
         return reply.removeprefix(opened[1]).removeprefix(opened[0].removeprefix(opened[1])) if opened else reply
     answered = [*chat, {"role": "assistant", "content": reply}]
-    whole = chat_text(tokenizer, answered, num_thoughts=0, add_generation_prompt=False, **variables)
+    whole = chat_text(tokenizer, answered, num_thoughts=0, add_generation_prompt=False, **variables or {})
     written, ended, _ = whole.removeprefix(prompt).partition(end)
     if whole.startswith(prompt) and ended:
         return written

@@ -273,11 +273,11 @@ def decode(tokenizer: PreTrainedTokenizerBase, ids: list[int], **options: Any) -
     return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False, **options))
 
 
-def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], **options: Any) -> str:
+def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], /, **options: Any) -> str:
     options = {"tokenize": False, "add_generation_prompt": True, **options}
     try:
         return str(tokenizer.apply_chat_template(messages, **options))
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:  # the second, for a variable of the wrong type
         raise ValueError(f"The model's chat template refuses this chat ({error}).") from error
 
 

@@ -131,7 +131,7 @@ class ServedModel:
             if isinstance(self.model, BareBackbone):
                 text = self.model.prompt_text(question, turns, variables)
             else:
-                text = prompt_text(tokenizer, question, None, turns, **variables)
+                text = prompt_text(tokenizer, question, None, turns, variables)
             refuse_long_text(tokenizer, text + start, limit)
         prompt = self.model.prompt_for(question, turns, variables=variables)
         if not start:

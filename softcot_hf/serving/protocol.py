@@ -30,17 +30,7 @@ _NO_EFFECT = {
     *("tools", "functions", "parallel_tool_calls", *_CALL_CHOICES),
 }
 # Whoever could set these would write the prompt, or run a template of their own.
-_NOT_VARIABLES = (
-    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
-    "tokenizer",
-    "question",
-    "turns",
-    "earlier_turns",
-    "chat",
-    "reply",
-    "end",
-    "cls",
-)
+_NOT_VARIABLES = tuple(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)
 _LOWEST_TEMPERATURE = 1e-5  # dividing by less could overflow, which would fail the whole batch
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 502: "server_error"}
 
