@@ -118,20 +118,16 @@ class Frozen:
     def sentence_settings(self) -> dict[str, Any]:
         if not self.name:
             return {}
+        find_file = partial(optional_file, self.name, **self._file_options())
         with self._explained():
-            return sentence_settings(
-                partial(optional_file, self.name, **self._file_options()), self.tokenizer().model_max_length
-            )
+            return sentence_settings(find_file, self.tokenizer().model_max_length)
 
     def use_for(self, takes_encoder: bool) -> None:
         """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
         self.as_encoder = takes_encoder and self.is_encoder
-        can_stand_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
-        if (
-            self.is_encoder
-            and not takes_encoder
-            and (not can_stand_in or (self._is_bidirectional and self.role == "backbone"))
-        ):
+        would_see_replies = self._is_bidirectional and self.role == "backbone"
+        can_stand_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not would_see_replies
+        if self.is_encoder and not takes_encoder and not can_stand_in:
             raise ValueError(
                 f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot "
                 "with the projector `probes`. Choose a causal language model."

@@ -179,24 +179,16 @@ class ChatRequest(_Strict):
     def _check_together(self) -> None:
         held = "constrain_labels" if self.constrain_labels else "response_format"
         is_held = self.constrain_labels or (self.response_format or {}).get("type", "text") != "text"
-        in_vote, in_start = "A vote gives one whole chain", "The last turn is the assistant's, and is continued"
+        in_vote, last_turn = "A vote gives one whole chain", f"The last turn is the {self.messages[-1].role}'s"
         clashes = [
             ("n", self.votes and self.n > 1, in_vote),
             ("stop", self.votes and self.stop, in_vote),
             ("logprobs", self.votes and self.logprobs, in_vote),
             ("top_logprobs", self.top_logprobs and not self.logprobs, "logprobs is not true"),
-            ("num_chains", self.continues and self.votes, in_start),
-            (held, self.continues and is_held, in_start),
-            (
-                "add_generation_prompt",
-                self.add_generation_prompt is self.continues,
-                f"The last turn is the {self.messages[-1].role}'s",
-            ),
-            (
-                "continue_final_message",
-                self.continue_final_message is (not self.continues),
-                f"The last turn is the {self.messages[-1].role}'s",
-            ),
+            ("num_chains", self.continues and self.votes, last_turn),
+            (held, self.continues and is_held, last_turn),
+            ("add_generation_prompt", self.add_generation_prompt is self.continues, last_turn),
+            ("continue_final_message", self.continue_final_message is (not self.continues), last_turn),
             ("ignore_eos", is_held and self.ignore_eos, f"{held} ends the reply"),
             ("stop", is_held and not self.constrain_labels and self.stop, "A stop string could cut the JSON short"),
         ]
