@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.evaluation.statistics import compare
 from softcot_hf.evaluation.summary import expects_shared_noise, question_scores
 from softcot_hf.evaluation.verdict import comparison_text
-from softcot_hf.results import ResultFolder
 
 
 def scores(folder: Path, method: str) -> dict[str, list[float]]:

@@ -136,7 +136,7 @@ def start(model: SoftCoTForCausalLM, args: Namespace) -> str:
 
 
 def tests() -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "tests/test_gpu.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=", "tests/engine/test_gpu.py"]
     root, environment = Path(__file__).parent.parent, os.environ | {"SOFTCOT_TEST_GPU": "1", "HF_HUB_OFFLINE": "1"}
     done = subprocess.run(
         command, cwd=root, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

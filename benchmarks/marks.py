@@ -4,7 +4,7 @@ import csv
 import sys
 from argparse import ArgumentParser
 
-from softcot_hf.results import ResultFolder
+from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.scoring import make_scorer
 
 parser = ArgumentParser(description=__doc__)

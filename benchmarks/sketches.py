@@ -19,11 +19,12 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, fit_probes, train_projector
 from softcot_hf.checkpoints.frozen import fast_dtype
+from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.experiments.comparison import LEARNING_RATES
 from softcot_hf.prompting.texts import BEFORE_SKETCH
-from softcot_hf.results import ResultFolder, read_json, write_json
 from softcot_hf.scoring.json import json_fields
 from softcot_hf.training.arguments import SKETCH_STEPS
+from softcot_hf.utils.storage import read_json, write_json
 
 METHODS = (
     "softcot",

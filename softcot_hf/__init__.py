@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 from . import modeling_softcot  # noqa: F401 (it registers the Auto classes)
 
 if TYPE_CHECKING:
-    from .checkpoints.convert import convert_projection
     from .configuration_softcot import SoftCoTConfig
+    from .conversion.convert import convert_projection
+    from .conversion.mean_thoughts import export_mean_thoughts
     from .data import load_task
     from .data.source import DataSource
+    from .data.tokenizing import tokenize_example
     from .engine.voting import Chain, Solution
-    from .evaluation import evaluate_model, export_mean_thoughts
+    from .evaluation.evaluate import evaluate_model
     from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
-    from .prompting.examples import tokenize_example
     from .scoring import extract_answer, is_correct
     from .scoring.metric import AnswerAccuracy
     from .training import (
@@ -61,11 +62,12 @@ __all__ = [
 # Each name loads on first use, because some bring in `datasets`, `evaluate` or scipy.
 _MODULES = {
     ".configuration_softcot": ["SoftCoTConfig"],
-    ".checkpoints.convert": ["convert_projection"],
-    ".evaluation": ["evaluate_model", "export_mean_thoughts"],
+    ".conversion.convert": ["convert_projection"],
+    ".conversion.mean_thoughts": ["export_mean_thoughts"],
+    ".evaluation.evaluate": ["evaluate_model"],
     ".scoring.metric": ["AnswerAccuracy"],
     ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
-    ".prompting.examples": ["tokenize_example"],
+    ".data.tokenizing": ["tokenize_example"],
     ".scoring": ["extract_answer", "is_correct"],
     ".engine.voting": ["Chain", "Solution"],
     ".data": ["load_task"],

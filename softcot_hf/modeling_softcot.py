@@ -24,6 +24,7 @@ from .checkpoints.other_trainers import refuse_unfitted_probes
 from .checkpoints.pretrained import MODEL_CLASSES
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
+from .data.tokenizing import example_text
 from .engine import generate_from_embeds, refuse_unsupported
 from .engine.architectures import can_pack
 from .engine.int8 import int8_copy
@@ -32,17 +33,8 @@ from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
 from .engine.solver import Solver
 from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
-from .methods import Question
-from .prompting.examples import (
-    HOST_COPIES,
-    IGNORED,
-    Example,
-    ExampleText,
-    Turns,
-    example_text,
-    split_chat,
-    tokenize_texts,
-)
+from .methods.interface import Question
+from .prompting.examples import HOST_COPIES, IGNORED, Example, ExampleText, Turns, split_chat, tokenize_texts
 from .prompting.reader import check_length
 from .scoring import make_scorer
 from .slots import SlottedModel

@@ -11,14 +11,11 @@ from torch import Tensor
 from .checkpoints.pretrained import SoftCoTPreTrainedModel
 from .configuration_softcot import SoftCoTConfig
 from .engine.prompts import Prompt
-from .methods import Question
-from .prompting.examples import (
-    Turns,
-    unpadded,
-)
+from .methods.interface import Question
+from .methods.thought_queue import DeferredThoughts, ThoughtQueue
+from .prompting.examples import Turns, unpadded
 from .prompting.reader import check_length
 from .prompting.template import decode
-from .thought_queue import DeferredThoughts, ThoughtQueue
 
 
 class SlottedModel(SoftCoTPreTrainedModel):

@@ -15,9 +15,10 @@ from guessing import answers, fresh, guess_command, guesser  # noqa: F401 (they 
 from tiny import make_encoder, make_model
 from transformers import TrainerCallback
 
-from softcot_hf import SoftCoTForCausalLM, projectors
+from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.cli import main
 from softcot_hf.data.generated import demo_rows
+from softcot_hf.methods import softcot as softcot_method
 
 # Tests compare exactly with plain computations on a CPU, and the commands would take any GPU. See test_gpu.py.
 if not os.environ.get("SOFTCOT_TEST_GPU"):
@@ -143,8 +144,8 @@ def kill_after(monkeypatch):
 @pytest.fixture
 def read(monkeypatch):
     """A list that gains the size of each batch of questions that an assistant reads."""
-    sizes, states = [], projectors.last_states
-    monkeypatch.setattr(projectors, "last_states", lambda *args: sizes.append(len(args[1])) or states(*args))
+    sizes, states = [], softcot_method.last_states
+    monkeypatch.setattr(softcot_method, "last_states", lambda *args: sizes.append(len(args[1])) or states(*args))
     return sizes
 
 

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoTokenizer
 
-from softcot_hf.methods import Question
+from softcot_hf.methods.interface import Question
 
 SOFTCOT_EVALUATES = ["zero-shot", "few-shot", "cot-unk", "assist-cot", "softcot", "shuffled", "mean"]
 QUESTIONS = [

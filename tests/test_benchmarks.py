@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 
 from softcot_hf.data.generated import ticket_rows
-from softcot_hf.results import ResultFolder
+from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.scoring import make_scorer
 
 pytestmark = pytest.mark.slow

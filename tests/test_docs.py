@@ -3,10 +3,10 @@
 import re
 
 import pytest
+from checkpoints.test_hub import hub  # noqa: F401 (a fixture)
 from conftest import ROOT
 from markdown_it import MarkdownIt
 from safetensors.torch import load
-from test_hub import hub  # noqa: F401 (a fixture)
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TINY_MODELS = {"HuggingFaceTB/SmolLM2-360M-Instruct": "maker/big", "HuggingFaceTB/SmolLM2-135M-Instruct": "maker/small"}

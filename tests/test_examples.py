@@ -8,7 +8,7 @@ import sys
 import pytest
 from conftest import ROOT
 
-from softcot_hf.scoring.marking import function_scorer
+from softcot_hf.scoring.row_scorers import function_scorer
 
 
 @pytest.fixture(autouse=True)

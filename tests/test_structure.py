@@ -14,7 +14,7 @@ import pytest
 from conftest import ROOT
 
 import softcot_hf
-from softcot_hf.registry import METHODS
+from softcot_hf.methods import METHODS
 
 PACKAGE = ROOT / "softcot_hf"
 # From the top. A module imports from its own row and those below.

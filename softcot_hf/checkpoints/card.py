@@ -11,9 +11,9 @@ import yaml
 from huggingface_hub import ModelCard
 
 from ..configuration_softcot import SoftCoTConfig
-from ..probes.fields import stored_value_fields
-from ..registry import method_class
-from ..results import write_atomically
+from ..methods import method_class
+from ..methods.probes.fields import stored_value_fields
+from ..utils.storage import write_atomically
 
 CARD_NAME = "README.md"
 TAGS = ("softcot", "chain-of-thought", "reasoning")

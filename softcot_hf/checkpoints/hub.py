@@ -21,7 +21,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..configuration_softcot import SoftCoTConfig
 from ..data.tasks import TASKS
-from ..probes.fields import stored_value_fields
+from ..methods.probes.fields import stored_value_fields
 from .card import CARD_NAME, add_metadata, join_cards, write_card
 from .model_folder import MODEL_FILES, QUESTIONS_NAME, files_in, stored_model_type
 

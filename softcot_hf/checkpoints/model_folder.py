@@ -18,8 +18,8 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.voting import Verifier
-from ..results import writing_to
 from ..upstream import optional_file
+from ..utils.storage import writing_to
 
 QUESTIONS_NAME, VERIFIER_NAME = "training_questions.txt", "verifier.safetensors"
 ASSISTANT_TOKENIZER_FOLDER = "assistant_tokenizer"

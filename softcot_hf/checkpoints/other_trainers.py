@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..engine.loss import head_runs_alone
-from ..probes.fitting import NEVER_REASONED
-from ..probes.projector import CLASS_KINDS
+from ..methods.probes.fitting import NEVER_REASONED
+from ..methods.probes.projector import CLASS_KINDS
 from ..prompting.examples import IGNORED, unpadded
 from ..prompting.template import decode
 from ..upstream import ModelHooks

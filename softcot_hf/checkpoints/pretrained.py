@@ -17,20 +17,20 @@ from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
 from ..engine.loss import after_head
 from ..engine.voting import Verifier
-from ..methods import FrozenModels, Method, set_training_mode
-from ..migrations import upgrade_model
-from ..probes.projector import PROBES_SETTINGS
+from ..methods import METHODS, method_class
+from ..methods.interface import FrozenModels, Method, set_training_mode
+from ..methods.probes.projector import PROBES_SETTINGS
 from ..prompting.examples import end_of_turn_id
 from ..prompting.reader import QuestionReader, context_length
 from ..prompting.template import configure_tokenizer, decode
 from ..prompting.texts import SLOT_TOKEN
-from ..registry import METHODS, method_class
 from ..scoring import check_kind
 from ..upstream import AUTO_CLASS_ARGUMENTS, ModelHooks, input_device, keep_4bit_trainable, optional_file
 from .card import CARD_NAME, updated_card, write_card
 from .config import check_frozen, read_config, record_frozen, stored_source
 from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
 from .hub import TRAINER_METHODS, prepare_repo, push_model
+from .migrations import upgrade_model
 from .model_folder import (
     ASSISTANT_TOKENIZER_FOLDER,
     QUESTIONS_NAME,

@@ -9,11 +9,11 @@ from typing import Any
 from transformers import AutoModel
 
 from ..data.generated import SYSTEM_PROMPT, ticket_rows
-from ..evaluation import evaluate_model
+from ..evaluation.evaluate import evaluate_model
+from ..evaluation.results import ResultFolder
 from ..experiments.report import run_text
 from ..experiments.runs import Run
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..results import ResultFolder
 from ..training import ProjectorTrainingArguments, train_projector
 from ..training.run_folder import saved_settings
 from .parser import Parser

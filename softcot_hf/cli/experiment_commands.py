@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from ..data.source import DataSource
-from ..evaluation.evaluate import mark_results_again
+from ..evaluation.evaluate import rescore_results
+from ..evaluation.results import ResultFolder
 from ..evaluation.settings import EvalOptions
 from ..evaluation.verdict import listed
 from ..experiments.comparison import REPORT_NAMES, CompareOptions, ComparisonRun
 from ..experiments.grid import Arguments, make_plan
 from ..experiments.sweep import report_sweep, run_sweep
-from ..results import ResultFolder
 from . import train
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer
 from .parser import Command, Parser, as_flags, build, changed_fields, read_yaml
@@ -43,10 +43,10 @@ class _CellCommands:
         printing, silent = (train.run, train.train) if command == "train" else (EVAL.run, evaluate)
         (printing if self.prints_results else silent)(self._parse(command, arguments))
 
-    def mark_again(self, arguments: Arguments) -> None:
+    def rescore(self, arguments: Arguments) -> None:
         parsed = self._parse("eval", arguments)
         source, options = build(DataSource, parsed), build(EvalOptions, parsed)
-        mark_results_again(ResultFolder(parsed.output_dir), source, options, parsed.scorer)
+        rescore_results(ResultFolder(parsed.output_dir), source, options, parsed.scorer)
 
     def _parse(self, command: str, arguments: Arguments) -> Namespace:
         parser = Parser(prog=f"softcot {command}")

@@ -9,9 +9,9 @@ from transformers import BitsAndBytesConfig
 
 from ..checkpoints.config import read_config
 from ..configuration_softcot import DEFAULT_PROMPT_DATE
-from ..engine.samples import process_state
-from ..flags import json_object, option
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..utils.flags import json_object, option
+from ..utils.processes import process_state
 from .parser import Parser
 
 PROMPTING = ("instruction", "system_prompt", "chat_template_kwargs", "prompt_date")

@@ -5,16 +5,17 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..checkpoints.config import read_config
-from ..checkpoints.convert import convert_projection
 from ..checkpoints.model_folder import holds_our_model, refuse_foreign_files
-from ..data.rows import check_text
+from ..conversion.convert import convert_projection
+from ..conversion.mean_thoughts import check_export, export_mean_thoughts
 from ..data.source import SPLITS, DataSource
 from ..evaluation.preview import show_first_row
 from ..evaluation.settings import DecodingOptions
-from ..evaluation.thoughts import check_export, export_mean_thoughts, inspect_thoughts
-from ..flags import require_positive
+from ..evaluation.thoughts import inspect_thoughts
 from ..prompting.texts import CALIBRATION_QUESTIONS
 from ..scoring import KINDS
+from ..utils.flags import require_positive
+from ..utils.limits import check_text
 from .loading import PROMPTING, Loading, add_prompting, prompting
 from .parser import Command, Parser, build
 

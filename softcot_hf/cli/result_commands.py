@@ -11,17 +11,17 @@ from typing import Any
 from transformers.hf_argparser import string_to_bool
 
 from ..data.source import DataSource
-from ..engine.samples import process_state
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.evaluate import evaluate_model
+from ..evaluation.results import ResultFolder
 from ..evaluation.settings import EvalOptions
 from ..evaluation.verdict import BASELINE, can_export, listed
 from ..experiments.breakdown import NAMES as BREAKDOWN_NAMES
 from ..experiments.breakdown import run_breakdown
 from ..experiments.report import PAGE_NAME, Report, run_text
 from ..experiments.runs import Run, load_runs
-from ..results import ResultFolder
-from ..scoring.marking import function_scorer
+from ..scoring.row_scorers import function_scorer
+from ..utils.processes import process_state
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Command, Parser, as_flags, build, changed_fields
 

@@ -13,9 +13,9 @@ from transformers.hf_argparser import string_to_bool
 
 from ..data.rows import Row
 from ..data.source import DataSource
-from ..methods import Setting
-from ..registry import METHODS
-from ..scoring.marking import function_scorer
+from ..methods import METHODS
+from ..methods.interface import Setting
+from ..scoring.row_scorers import function_scorer
 from ..training import ProjectorTrainer, ProjectorTrainingArguments, train_projector
 from ..training.arguments import TrainingOptions, refuse_sharding
 from ..training.recipes import RECIPES

@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..scoring import KINDS, after_thinking, infer_kind, label_set, make_scorer
+from ..scoring import KINDS, infer_kind, label_set, make_scorer
+from ..utils.limits import check_text
+from ..utils.thinking import after_thinking
 from . import answers as gold
 from .answers import Options
 from .columns import (
@@ -32,7 +34,6 @@ from .values import (
     as_lines,
     as_python,
     as_text,
-    check_text,
     errors_at,
     is_chat,
     is_list,
@@ -44,7 +45,7 @@ from .values import (
     with_thinking,
 )
 
-__all__ = ["Row", "Table", "check_text"]
+__all__ = ["Row", "Table"]
 
 _TOTAL = re.compile(r"(?:grand |sub-? ?)?totals?:?|(?:sum|summe|gesamt|合计|合計):?", re.IGNORECASE)
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-MAX_TEXT_CHARACTERS = 1_000_000
+from ..utils.limits import MAX_TEXT_CHARACTERS, check_text
+
 MAX_DEPTH = 100
 TOO_DEEP = f"lists or objects are nested more than {MAX_DEPTH} deep, which is the limit."
 
@@ -71,24 +72,6 @@ def warn(message: str) -> None:
 def quoted(text: str) -> str:
     """A user's text for a message: short, and on one line."""
     return repr(text if len(text) <= 60 else f"{text[:60]}...")
-
-
-def check_text(text: str, what: str) -> None:
-    """Refuse text that is past the limit, or that no tokenizer can encode.
-
-    Args:
-        text: The text to check.
-        what: Its name in the message, such as "the question".
-    """
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{what} holds half of a character (the lone surrogate {text[error.start]!a}) "
-            f"at position {error.start + 1}. Remove it."
-        ) from None
 
 
 def is_list(value: Any) -> bool:

@@ -13,14 +13,7 @@ from .continuous import ContinuousDecoder
 from .decoder import Decoder
 from .generation import StockDecoder, generate_from_embeds, refuse_unsupported
 from .memory import USUAL_BATCH_SIZE
-from .request import (
-    DEFAULT_MAX_NEW_TOKENS,
-    Event,
-    Request,
-    Settings,
-    Written,
-    portable_defaults,
-)
+from .request import DEFAULT_MAX_NEW_TOKENS, Event, Request, Settings, Written, portable_defaults
 from .running import RunningChain
 
 __all__ = [

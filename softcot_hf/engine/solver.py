@@ -14,13 +14,12 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
-from ..flags import require_positive
-from ..prompting.examples import (
-    ReplyDecoder,
-)
+from ..prompting.examples import ReplyDecoder
 from ..prompting.reader import check_length, context_length
-from ..scoring import Scorer, after_thinking
+from ..scoring import Scorer
 from ..upstream import embed_tokens
+from ..utils.flags import require_positive
+from ..utils.thinking import after_thinking
 from . import DEFAULT_MAX_NEW_TOKENS, Engine, Request, Settings, Written, open_engine
 from .constraints import JsonGrammar, schema_of
 from .prompts import Confidence, Opening, Prompt
@@ -172,12 +171,12 @@ class Solver:
 
     def run(self, jobs: Sequence[Job], scorers: Sequence[Scorer]) -> Iterator[tuple[int, Solution]]:
         """Yield each job's index and solution as it finishes. The job's scorer extracts the answers and votes."""
-        polls = [Poll(self, job, scorer) for job, scorer in zip(jobs, scorers, strict=True)]
-        for index in self.conduct(polls):
+        polls = [Vote(self, job, scorer) for job, scorer in zip(jobs, scorers, strict=True)]
+        for index in self.write_chains(polls):
             yield index, polls[index].solution()
             polls[index].chains.clear()  # the texts of a long run can take gigabytes
 
-    def conduct(self, polls: Sequence["Poll"]) -> Iterator[int]:
+    def write_chains(self, polls: Sequence["Vote"]) -> Iterator[int]:
         """Write the polls' chains, and yield each poll's index as it closes."""
         self._compute_thoughts.cache_clear()
         requests: list[Request] = []
@@ -236,7 +235,7 @@ class Solver:
         return opening
 
 
-class Poll:
+class Vote:
     """One question's chains. They are written all at once or, with `min_confidence`, in rounds until it is reached."""
 
     def __init__(self, solver: Solver, job: Job, scorer: Scorer) -> None:

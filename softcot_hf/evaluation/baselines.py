@@ -17,13 +17,13 @@ from ..data.rows import Row
 from ..data.splits import row_key
 from ..engine import Request, Settings, open_engine
 from ..engine.prompts import Prompt, Thoughts
+from ..methods import METHODS as TRAINED_METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import Turns
 from ..prompting.reader import PromptTooLongError, check_length
 from ..prompting.template import chat_text, configure_tokenizer, dated_template, decode, encode
 from ..prompting.texts import HINT_INSTRUCTION, with_hint, with_instruction
-from ..registry import METHODS as TRAINED_METHODS
-from ..scoring.marking import Marking
+from ..scoring.row_scorers import RowScorers
 from ..upstream import embed_tokens
 
 ANY_QUESTION = "YOUR QUESTION"
@@ -38,7 +38,7 @@ class EvaluatedMethod:
 
     model: SoftCoTForCausalLM
     rows: Sequence[Row]  # all the rows of the evaluation, and not only this process's share
-    marking: Marking
+    scorers: RowScorers
     num_thoughts: int
     worked_examples: Sequence[Row] = ()
     num_examples: int = 0
@@ -64,7 +64,7 @@ class EvaluatedMethod:
         return _turns(row)
 
     def _untrained_prompt(self, row: Row, question: str, turns: Turns, num_thoughts: int = 0) -> Prompt:
-        told = with_instruction(self.marking.instruction(row), question)
+        told = with_instruction(self.scorers.instruction(row), question)
         return Prompt.build(self.model.tokenizer, told, turns, num_thoughts)
 
 
@@ -77,7 +77,7 @@ class ZeroShot(EvaluatedMethod):
         if config.system_prompt and not system:
             system = [{"role": "system", "content": config.system_prompt}]
         row = self.rows[0] | {"question": ANY_QUESTION, "earlier_turns": system}
-        asked = with_instruction(self.marking.instruction(row), ANY_QUESTION)
+        asked = with_instruction(self.scorers.instruction(row), ANY_QUESTION)
         last = {"role": "user", "content": with_instruction(config.instruction or "", asked)}
         return [*self.earlier_turns(row, seed), last]
 
@@ -109,7 +109,7 @@ class FewShot(ZeroShot):
         turns = [turn for turn in _turns(row) if turn["role"] == "system"]
         for example in [example for key, example in drawn if key != row_key(row)][: self.num_examples]:
             asked = with_instruction(self.model.config.instruction or "", example["question"])
-            reply = example.get("completion") or self.marking.reply(example)
+            reply = example.get("completion") or self.scorers.reply(example)
             turns += [*_dialogue(example), {"role": "user", "content": asked}, {"role": "assistant", "content": reply}]
         return [*turns, *_dialogue(row)]
 
@@ -126,7 +126,7 @@ class NoInstruction(EvaluatedMethod):
 
     def prompt(self, row: Row, seed: int) -> Prompt:
         return Prompt.build(
-            self._tokenizer, with_instruction(self.marking.instruction(row), row["question"]), _turns(row), 0
+            self._tokenizer, with_instruction(self.scorers.instruction(row), row["question"]), _turns(row), 0
         )
 
 

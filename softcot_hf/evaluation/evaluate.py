@@ -7,20 +7,22 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+from ..checkpoints.migrations import rows_of_stored_run
 from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
 from ..data.splits import hold_out_rows, row_key
 from ..data.tasks import TASKS, MissingSplitError
-from ..engine.samples import mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Solver
-from ..migrations import rows_of_stored_run
+from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import with_instruction
-from ..registry import METHODS
-from ..results import SUMMARY_NAME, ResultFolder, refuse_other_settings, sole_run, write_json
-from ..scoring.marking import Marking, UserScorer, as_labels
+from ..scoring.row_scorers import RowScorers, UserScorer, as_labels
+from ..utils.processes import process_state, wait_for_everyone
+from ..utils.storage import refuse_other_settings, sole_run, write_json
 from .baselines import ALL_METHODS, EvaluatedMethod, ZeroShot
 from .preview import show_first_row
+from .results import SUMMARY_NAME, ResultFolder
+from .samples import rescore, store_samples
 from .settings import EvalOptions, result_settings
 from .summary import summarise
 from .verdict import BASELINE, CONTROLS
@@ -87,15 +89,15 @@ def evaluate_model(
     stored_data, keep_columns = stored.get("data"), scorer is not None
     all_rows = rows_of_stored_run(source, split, stored_data, limit, keep_columns)
     training_rows = _training_rows(source, split, train_data, keep_columns)
-    known_labels = model.config.labels or Marking(training_rows).labels or []
+    known_labels = model.config.labels or RowScorers(training_rows).labels or []
     all_rows = _with_labels(all_rows, known_labels, source, limit, stored_data)
-    rows, marking = options.choose(all_rows), Marking(all_rows, known_labels, scorer)
+    rows, scorers = options.choose(all_rows), RowScorers(all_rows, known_labels, scorer)
     if options.constrain_json:
-        if not marking.json_schema:
+        if not scorers.json_schema:
             raise ValueError("constrain_json needs answers of the kind json or labels, and there are none.")
-        options.response_format = {"type": "json_schema", "json_schema": {"schema": marking.json_schema}}
+        options.response_format = {"type": "json_schema", "json_schema": {"schema": scorers.json_schema}}
     if stored:  # so that all of a baseline's answers come from one prompt
-        marking.json_schema = stored["json_schema"]
+        scorers.json_schema = stored["json_schema"]
     examples = _of_one_kind(training_rows or _borrowed_examples(source, all_rows), rows) if "few-shot" in models else []
 
     num_thoughts = options.num_thoughts or model.config.num_thoughts
@@ -106,10 +108,10 @@ def evaluate_model(
     for name, own in models.items():
         count = num_thoughts if own is model else own.config.num_thoughts
         evaluated[name] = ALL_METHODS[name](
-            own.eval(), rows, marking, count, examples, num_examples, hint_tokens or num_thoughts, kept_thoughts[own]
+            own.eval(), rows, scorers, count, examples, num_examples, hint_tokens or num_thoughts, kept_thoughts[own]
         )
         evaluated[name].check()
-    labels = (marking.labels or []) if options.constrain_labels else None
+    labels = (scorers.labels or []) if options.constrain_labels else None
     # The trained methods come last. In reverse, one that the engine cannot run fails before any connects to a server.
     solvers = {name: _solver(method, model, labels, options) for name, method in reversed(evaluated.items())}
     settings = result_settings(source.name, split, options.seeds, model, num_thoughts, evaluated, solvers)
@@ -122,17 +124,17 @@ def evaluate_model(
         if is_main:
             chats = {name: own.chat(options.seeds[0]) for name, own in evaluated.items() if isinstance(own, ZeroShot)}
             folder.claim(settings, {"model": model.name_or_path or None, "leaked": leaked, "chats": chats})
-            _renew_marks(folder, marking, rows)
+            _renew_marks(folder, scorers, rows)
             folder.update_about(holds_sketch=bool(model.config.sketch_fields))
             if progress and settings["method"]:
                 show_first_row(model, rows[0], num_thoughts)
             elif progress:  # as zero-shot reads it
-                question = with_instruction(marking.instruction(rows[0]), rows[0]["question"])
+                question = with_instruction(scorers.instruction(rows[0]), rows[0]["question"])
                 show_first_row(model, rows[0] | {"question": question}, 0)
         wait_for_everyone()
         for name, method in evaluated.items():
             bar = name if progress else None
-            store_samples(folder, name, method, solvers[name], marking, rows, options.seeds, bar, on_answer)
+            store_samples(folder, name, method, solvers[name], scorers, rows, options.seeds, bar, on_answer)
         wait_for_everyone()
         summary = summarise(folder)
         if is_main:
@@ -140,9 +142,7 @@ def evaluate_model(
     return summary
 
 
-def mark_results_again(
-    folder: ResultFolder, source: DataSource, options: EvalOptions, scorer: UserScorer | None
-) -> None:
+def rescore_results(folder: ResultFolder, source: DataSource, options: EvalOptions, scorer: UserScorer | None) -> None:
     """Mark a finished folder's replies again, as `evaluate_model` does, but without loading the models.
 
     Args:
@@ -155,11 +155,11 @@ def mark_results_again(
     labels = stored["labels"] or []
     all_rows = rows_of_stored_run(source, options.split, stored["data"], options.limit, scorer is not None)
     all_rows = _with_labels(all_rows, labels, source, options.limit, stored["data"])
-    rows, marking = options.choose(all_rows), Marking(all_rows, labels, scorer)
-    now = {"data": rows_fingerprint(rows), "scorer": marking.settings()["scorer"]}
+    rows, scorers = options.choose(all_rows), RowScorers(all_rows, labels, scorer)
+    now = {"data": rows_fingerprint(rows), "scorer": scorers.settings()["scorer"]}
     refuse_other_settings(folder.path, {name: stored[name] for name in now}, now, "Choose another --output-dir.")
     with sole_run(folder.path):
-        _renew_marks(folder, marking, rows)
+        _renew_marks(folder, scorers, rows)
         write_json(folder.path / SUMMARY_NAME, summarise(folder))
 
 
@@ -176,9 +176,9 @@ def _solver(
     return Solver(own, bare=not method.needs_projector, labels=labels, **decoding)
 
 
-def _renew_marks(folder: ResultFolder, marking: Marking, rows: list[Row]) -> None:
-    mark_again(folder, marking, rows)
-    folder.update_about(scorer_fingerprint=marking.function and marking.function.fingerprint)
+def _renew_marks(folder: ResultFolder, scorers: RowScorers, rows: list[Row]) -> None:
+    rescore(folder, scorers, rows)
+    folder.update_about(scorer_fingerprint=scorers.function and scorers.function.fingerprint)
 
 
 def _with_labels(

@@ -10,9 +10,9 @@ from ..data.source import rows_fingerprint
 from ..data.splits import sample_rows
 from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
-from ..flags import json_object, option, require_positive
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.template import writes_date
+from ..utils.flags import json_object, option, require_positive
 from .baselines import ALL_METHODS, AssistCoT, EvaluatedMethod, FewShot
 
 _BACKBONE_FIELDS = ("backbone_name_or_path", "backbone_revision", "instruction", "layout")
@@ -125,7 +125,7 @@ def result_settings(
         "data": rows_fingerprint(first.rows),
         "methods": list(methods),
         "seeds": list(seeds),
-        **first.marking.settings(),
+        **first.scorers.settings(),
         **_config_fields(model, _BACKBONE_FIELDS),
         **_chat_settings(model),
         "prompt_date": model.config.prompt_date if writes_date(model.tokenizer) else None,
@@ -140,7 +140,7 @@ def result_settings(
         "repetition_penalty": decoding.repetition_penalty,
         "penalize_prompt": decoding.penalize_prompt,
         "constrain_labels": bool(solver.labels),
-        "json_schema": first.marking.json_schema,
+        "json_schema": first.scorers.json_schema,
         "constraint": solver.grammar and solver.grammar.schema,
         "min_confidence": max((own.min_confidence or 0 for own in solvers.values()), default=0) or None,
         "verifiers": {name: weights_fingerprint(vars(own)) for name, own in verifiers.items()} or None,

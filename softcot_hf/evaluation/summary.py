@@ -6,9 +6,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ..data.splits import row_key
-from ..results import FORMAT_VERSION, ResultFolder, Sample
 from ..scoring import make_scorer
+from ..utils.storage import FORMAT_VERSION
 from .baselines import ALL_METHODS
+from .results import ResultFolder, Sample
 from .statistics import calibration_error, compare
 from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, verdict
 

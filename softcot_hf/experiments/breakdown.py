@@ -7,19 +7,19 @@ from statistics import fmean
 from typing import Any
 
 from ..data.source import DataSource
-from ..engine.samples import process_state
 from ..engine.solver import Solver
 from ..engine.voting import Chain, Verifier, decide, round_ends
 from ..evaluation.baselines import NO_FRAME, NO_INSTRUCTION
 from ..evaluation.evaluate import evaluate_model
+from ..evaluation.results import ResultFolder, Sample
 from ..evaluation.settings import EvalOptions
 from ..evaluation.statistics import calibration_error, compare
 from ..evaluation.summary import question_scores
 from ..evaluation.verdict import BASELINE, WARNING, cautions
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..results import ResultFolder, Sample
 from ..scoring import Scorer, make_scorer
-from ..scoring.marking import UserScorer, function_scorer
+from ..scoring.row_scorers import UserScorer, function_scorer
+from ..utils.processes import process_state
 from . import outputs
 
 NAMES = _TABLE, _FIGURES, _PLOT = "breakdown.md", "breakdown.json", "breakdown.png"

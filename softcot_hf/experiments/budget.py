@@ -14,9 +14,9 @@ from ..data.source import DataSource
 from ..data.splits import sample_rows
 from ..evaluation.evaluate import evaluate_model
 from ..evaluation.verdict import BASELINE, FEW_SHOT
+from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import REASONING_INSTRUCTIONS
-from ..registry import METHODS
 from ..training.instructions import TRIAL_ROWS, TRIAL_SHARE
 from ..training.training_rows import tokenize_rows
 from .grid import has_assistant

@@ -19,20 +19,18 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..checkpoints.card import markdown_text
 from ..checkpoints.config import read_config
+from ..checkpoints.migrations import upgrade_comparison_plan
 from ..checkpoints.model_folder import VERIFIER_NAME, holds_our_model
 from ..data.source import DataSource, rows_fingerprint
 from ..data.splits import row_key, sample_rows
 from ..engine import DEFAULT_MAX_NEW_TOKENS
-from ..engine.samples import process_state
 from ..evaluation.baselines import ANY_QUESTION
+from ..evaluation.results import ResultFolder
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE, FEW_SHOT, WARNING, listed
-from ..flags import option, require_positive
-from ..migrations import upgrade_comparison_plan
+from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..registry import METHODS
-from ..results import ResultFolder, read_json, refuse_other_settings, sole_run
-from ..scoring.marking import Marking, function_scorer
+from ..scoring.row_scorers import RowScorers, function_scorer
 from ..training.arguments import TrainingOptions
 from ..training.divergence import DivergedError
 from ..training.instructions import best_instruction
@@ -41,6 +39,9 @@ from ..training.recipes import GRPO, RECIPES, recipe_class, recipe_settings
 from ..training.run_folder import refuse_foreign_work
 from ..training.sampling import Sampler
 from ..training.training_rows import commonest_kind
+from ..utils.flags import option, require_positive
+from ..utils.processes import process_state
+from ..utils.storage import read_json, refuse_other_settings, sole_run
 from . import budget, outputs, recommendation
 from .grid import Arguments, Cell, Commands, Plan, make_plan
 
@@ -260,13 +261,13 @@ class ComparisonRun:
         """It is chosen here, once, so that the baselines and every trained method have the same one."""
         count = budget.trial_rows(60 * self.options.minutes, seconds_per_answer)
         options = TrainingOptions(max_new_tokens=self.options.max_new_tokens, batch_size=self.options.batch_size)
-        sampler = Sampler(model, Marking(self.rows, (), self.scorer), options, progress=True)
+        sampler = Sampler(model, RowScorers(self.rows, (), self.scorer), options, progress=True)
         with TemporaryDirectory() as folder:
             return best_instruction(sampler, sample_rows(self.rows, count), Path(folder), announce=True)
 
     def _run_cell(self, cell: Cell) -> None:
         if cell.is_finished():
-            self.commands.mark_again(cell.eval)  # the scorer may have been edited
+            self.commands.rescore(cell.eval)  # the scorer may have been edited
             return
         print(f"\n[{self.methods.index(cell.method) + 1}/{len(self.methods)}] {cell.method}", flush=True)
         is_answering = ResultFolder(cell.results).stored_settings()

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 
 from ..data.source import DataSource
 from ..evaluation.baselines import ALL_METHODS
+from ..evaluation.results import SAMPLES_NAME, ResultFolder
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE, CONTROLS, FEW_SHOT
-from ..registry import METHODS
-from ..results import SAMPLES_NAME, ResultFolder
+from ..methods import METHODS
 
 Arguments = dict[str, Any]  # a command's flags, by name
 
@@ -36,7 +36,7 @@ class Commands(Protocol):
     def run(self, command: str, arguments: Arguments) -> None:
         """Run the command, or go on with it."""
 
-    def mark_again(self, arguments: Arguments) -> None:
+    def rescore(self, arguments: Arguments) -> None:
         """Mark the replies of a finished `eval` again. No model is loaded."""
 
 

@@ -18,7 +18,7 @@ from PIL import Image
 
 from ..checkpoints.card import markdown_text
 from ..evaluation.verdict import interval_text, points_text
-from ..results import write_atomically, write_json
+from ..utils.storage import write_atomically, write_json
 
 Table = list[list[str]]  # the header, and then the rows
 

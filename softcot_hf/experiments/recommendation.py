@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..checkpoints.config import read_config
+from ..evaluation.results import ResultFolder
 from ..evaluation.statistics import ALPHA, CANNOT_TELL, compare, wilson_interval
 from ..evaluation.summary import question_scores, summarise
 from ..evaluation.verdict import BASELINE, cautions, comparison_text, listed
-from ..results import ResultFolder
 from ..training.time_limit import training_seconds
 from . import outputs
 from .budget import seconds_per_answer

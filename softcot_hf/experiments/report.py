@@ -15,8 +15,8 @@ from ..checkpoints.card import markdown_text, write_results
 from ..checkpoints.model_folder import read_weights, weights_fingerprint
 from ..data.splits import row_key
 from ..evaluation.baselines import ALL_METHODS
+from ..evaluation.results import Sample
 from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text
-from ..results import Sample
 from . import outputs
 from .outputs import Table, markdown_table, text_table, wrapped
 from .runs import Pair, Run, conclusions, details_of, pair_folders, warnings_of

@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..evaluation.results import SAMPLES_NAME, ResultFolder, Sample
 from ..evaluation.statistics import compare
 from ..evaluation.summary import expects_shared_noise, marked_by, question_scores, summarise
 from ..evaluation.verdict import BASELINE, CONTROLS, WARNING, difference_text, listed, prompt_differences
-from ..results import SAMPLES_NAME, ResultFolder, Sample
 
 _MAX_PAIRS = 10  # beyond which only the pairs with the best method are tested
 

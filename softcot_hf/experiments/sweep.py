@@ -11,14 +11,15 @@ from typing import Any
 from accelerate.utils.memory import clear_device_cache
 from matplotlib.axes import Axes
 
+from ..checkpoints.migrations import with_chain_scores
 from ..data.files import read_records
+from ..evaluation.results import ResultFolder, Sample
 from ..evaluation.statistics import CANNOT_TELL, compare, wilson_interval
 from ..evaluation.summary import expects_shared_noise, is_seeded, marked_by, question_scores, summarise_samples
 from ..evaluation.verdict import BASELINE, correction_text
-from ..migrations import with_chain_scores
-from ..results import ResultFolder, Sample, sole_run
 from ..scoring import Scorer, make_scorer
-from ..scoring.marking import function_scorer
+from ..scoring.row_scorers import function_scorer
+from ..utils.storage import sole_run
 from . import outputs
 from .grid import Cell, Commands, Plan, short_name
 

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from ..configuration_softcot import DEFAULT_PROMPT_DATE, SoftCoTConfig
-from ..data.rows import check_text
+from ..utils.limits import check_text
 from .texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE, SLOT_TOKEN, Layout
 
 _PLAIN_LAYOUT = Layout()

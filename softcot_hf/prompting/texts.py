@@ -84,9 +84,3 @@ def with_instruction(instruction: str, question: str, separator: str = SEPARATOR
 
 def with_hint(question: str, hint: str) -> str:
     return f"{question}{SEPARATOR}Hint: {hint}" if hint else question
-
-
-def format_reply(answer: str | None, rationale: str | None) -> str:
-    """The rationale, then a line that states the answer."""
-    lines = [(rationale or "").strip(), "" if answer is None else f"The answer is {answer}."]
-    return "\n".join(filter(None, lines))

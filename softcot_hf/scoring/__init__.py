@@ -5,21 +5,18 @@ To add a kind, write a subclass of `Scorer` and give it a line in `SCORERS`.
 
 from collections.abc import Iterable, Sequence
 
-from ..prompting.texts import format_reply
 from .choice import ChoiceScorer, LabelScorer, YesNoScorer, label_set
 from .json import JsonScorer, LabelsScorer
 from .math import MathScorer
 from .number import NumberScorer
-from .scorer import THINKING_MARKERS, Mark, Scorer, after_thinking
+from .scorer import Mark, Scorer, format_reply
 from .text import SHORT_ANSWER, TextScorer, count_words
 
 __all__ = [
     "KINDS",
     "SCORERS",
-    "THINKING_MARKERS",
     "Mark",
     "Scorer",
-    "after_thinking",
     "check_kind",
     "extract_answer",
     "gold_reply",

@@ -201,7 +201,7 @@ class MathScorer(StatementScorer):
         found, expected = self.normalise(answer), self.read_gold(gold)
         return found is not None and expected is not None and _equal(expected, found)
 
-    def ballots(self, answers: Sequence[str]) -> list[str]:
+    def answer_keys(self, answers: Sequence[str]) -> list[str]:
         leaders: dict[str, str] = {}  # for each answer, the first one that equals it
         for answer in dict.fromkeys(answers):
             # math-verify takes "x = 5" for "5" only as an answer, not as the gold one.

@@ -248,7 +248,7 @@ class NumberScorer(StatementScorer):
                 marks[index] = Mark(mark.answer, 1.0, True)
         return marks
 
-    def ballots(self, answers: Sequence[str]) -> list[str]:
+    def answer_keys(self, answers: Sequence[str]) -> list[str]:
         return [without_float_noise(number) if (number := self.normalise(answer)) else answer for answer in answers]
 
     def fits(self, answers: Sequence[str]) -> bool:

@@ -1,53 +1,17 @@
 """The interface that every scorer has, and the removal of a reply's thinking before it is scored."""
 
-import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..prompting.texts import format_reply
-
-# What opens a block of thinking, and what closes it.
-THINKING_BLOCKS = {
-    "<think>": "</think>",  # Qwen3, DeepSeek, SmolLM3
-    "<|channel>": "<channel|>",  # Gemma 4
-    "[THINK]": "[/THINK]",  # Magistral
-    "<seed:think>": "</seed:think>",  # Seed-OSS
-}
-# Decoded text must keep these, even where the tokenizer counts them as special tokens. The last four are gpt-oss's.
-THINKING_MARKERS = (*THINKING_BLOCKS, *THINKING_BLOCKS.values(), "<|start|>", "<|channel|>", "<|message|>", "<|end|>")
-
-_FINAL_CHANNEL = re.compile(r"<\|channel\|>\s{0,3}final\b.{0,60}?<\|message\|>")
-_END_OF_MESSAGE = re.compile(r"<\|(?:end|return)\|>")
+from ..utils.thinking import after_thinking
 
 _SHORT_REPR = reprlib.Repr()
 _SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
 
 Row = dict[str, Any]
-
-
-def after_thinking(reply: str) -> str | None:
-    """Remove a reply's thinking: a block, which the prompt may have opened, or gpt-oss's other channels.
-
-    Args:
-        reply: The reply, with its `THINKING_MARKERS`.
-
-    Returns:
-        What follows the thinking, or None if the thinking never ends. A reply with no thinking is returned whole.
-    """
-    if "<|channel|>" in reply:
-        _, *finals = _FINAL_CHANNEL.split(reply)
-        if not finals:
-            return None
-        reply = finals[-1].lstrip()
-    for closing in THINKING_BLOCKS.values():
-        if closing in reply:
-            reply = reply.rpartition(closing)[2].lstrip()
-    if any(opening in reply for opening in THINKING_BLOCKS):
-        return None
-    return _END_OF_MESSAGE.split(reply, maxsplit=1)[0]
 
 
 def shown(value: object) -> str:
@@ -121,7 +85,7 @@ class Scorer:
         right = {a for a in set(answers) if a is not None and any(self.same(a, gold) for gold in gold_answers(row))}
         return [Mark(answer, float(answer in right), answer is not None) for answer in answers]
 
-    def ballots(self, answers: Sequence[str]) -> list[str]:
+    def answer_keys(self, answers: Sequence[str]) -> list[str]:
         """For each answer, a key that it shares with the answers that equal it."""
         return [self.normalise(answer) or answer for answer in answers]
 
@@ -141,7 +105,7 @@ class Scorer:
         """The indices of each different answer. The answers, and the indices of each, go from most weight to least."""
         cast = {index: answer for index, answer in enumerate(answers) if answer is not None}
         by_ballot = defaultdict(list)
-        for index, ballot in zip(cast, self.ballots(list(cast.values())), strict=True):
+        for index, ballot in zip(cast, self.answer_keys(list(cast.values())), strict=True):
             by_ballot[ballot].append(index)
         ordered = [sorted(same, key=lambda index: -weights[index]) for same in by_ballot.values()]
         return sorted(ordered, key=lambda same: -sum(weights[index] for index in same))
@@ -172,3 +136,9 @@ class Scorer:
     def figures(self, pairs: Sequence[tuple[str | None, str]]) -> dict[str, Any]:
         """Figures to report beside accuracy, from each question's (answer, gold answer)."""
         return {}
+
+
+def format_reply(answer: str | None, rationale: str | None) -> str:
+    """The rationale, then a line that states the answer."""
+    lines = [(rationale or "").strip(), "" if answer is None else f"The answer is {answer}."]
+    return "\n".join(filter(None, lines))

@@ -7,8 +7,8 @@ from math import nextafter
 
 from sacrebleu.metrics import CHRF
 
-from ..prompting.texts import format_reply
-from .scorer import Mark, Row, Scorer, after_thinking, gold_answers, shown
+from ..utils.thinking import after_thinking
+from .scorer import Mark, Row, Scorer, format_reply, gold_answers, shown
 from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last, reply_parts, statements
 
 SHORT_ANSWER = 3  # the most words of a name or a similar short answer

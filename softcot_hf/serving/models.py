@@ -9,18 +9,18 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from ..data.rows import check_text
 from ..engine import Engine, open_engine, portable_defaults
 from ..engine.constraints import vocabulary
 from ..engine.prompts import Prompt
-from ..engine.solver import Poll, Solver
+from ..engine.solver import Solver, Vote
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import ReplyDecoder, Turns, prompt_text, split_chat
 from ..prompting.reader import PromptTooLongError
 from ..prompting.template import chat_text, decode, escape, prepare_tokenizer, special_tokens
 from ..prompting.texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
-from ..scoring import after_thinking, make_scorer
-from ..scoring.scorer import THINKING_BLOCKS
+from ..scoring import make_scorer
+from ..utils.limits import check_text
+from ..utils.thinking import THINKING_BLOCKS, after_thinking
 from .options import ServingOptions
 from .protocol import ApiError, ChatRequest, as_api_error, refuse_long_text
 
@@ -87,7 +87,7 @@ class ServedModel:
         except ValueError as error:
             raise ValueError(f"{name} cannot be served. {error}") from error
 
-    def poll(self, request: ChatRequest) -> Poll:
+    def poll(self, request: ChatRequest) -> Vote:
         """Tokenize and check a request. This touches no engine's state, so any thread may call it."""
         limit = self.options.max_prompt_tokens
         try:
@@ -110,7 +110,7 @@ class ServedModel:
             part.top_scores = request.top_logprobs if request.logprobs else None
         if request.logprobs:
             self.spelling(0)  # whose first call is slow, and would hold up the engine's thread
-        return Poll(solver, job, make_scorer(solver.kind, self.model.config.labels))
+        return Vote(solver, job, make_scorer(solver.kind, self.model.config.labels))
 
     def spelling(self, token: int) -> dict[str, Any]:
         """A token as `logprobs` shows it. It may be part of a character, so any known bytes come too."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..flags import option, require_positive
+from ..utils.flags import option, require_positive
 
 
 @dataclass

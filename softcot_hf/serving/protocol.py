@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from transformers import PreTrainedTokenizerBase
 
-from ..data.rows import check_text
 from ..engine import UnconstrainedReplyError
 from ..prompting.reader import PromptTooLongError
 from ..prompting.template import check_variable, encode, escape
+from ..utils.limits import check_text
 
 CLIENT_LEFT = 499  # the status that nginx logs for it
 # Tokenizing takes hundreds of bytes of memory for each character, which matters for texts longer than this.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from ..scoring.scorer import THINKING_BLOCKS
+from ..utils.thinking import THINKING_BLOCKS
 
 _INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 _BLOCKS = {"<|channel>thought": "<channel|>"} | THINKING_BLOCKS  # Gemma 4 names its channel after the marker

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..engine import Engine, Event, Request, Written
 from ..engine.request import TokenScore
-from ..engine.solver import Poll
+from ..engine.solver import Vote
 from ..prompting.reader import PromptTooLongError
 from .models import ServedModel
 from .reply_text import TextStream, ThinkingSplitter
@@ -37,7 +37,7 @@ class Order:
     """One chat request. `deliver` is called in the worker's thread, and after an exception it is not called again."""
 
     model: ServedModel
-    poll: Poll
+    poll: Vote
     votes: bool  # if so, the one choice is the winning chain, and comes whole
     num_choices: int
     stops: Sequence[str]
@@ -172,7 +172,7 @@ class Worker:
             self._open[order.model.engine].pop(request_id, None)
 
 
-def _winner(poll: Poll) -> Piece:
+def _winner(poll: Vote) -> Piece:
     solution = poll.solution()
     chain, tokens = solution.chains[solution.winner], sum(len(own.token_ids) for own in solution.chains)
     thinking, text = ThinkingSplitter().add(chain.text, last=True)

@@ -11,9 +11,9 @@ from transformers import TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..engine import DEFAULT_MAX_NEW_TOKENS
-from ..engine.samples import LONG_WAIT
-from ..flags import option, require_positive
 from ..upstream import stay_on_cpu, use_one_gpu
+from ..utils.flags import option, require_positive
+from ..utils.processes import LONG_WAIT
 
 SKETCH_STEPS, GRPO_ROUNDS = 24, 100
 GROUP_SIZE = 8

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..data.rows import Row
-from ..engine.samples import own_share
-from ..engine.solver import Poll, Solver
+from ..engine.solver import Solver, Vote
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.reader import PromptTooLongError
-from ..scoring.marking import Marking
+from ..scoring.row_scorers import RowScorers
+from ..utils.processes import own_share
 
 
 @dataclass
@@ -37,7 +38,12 @@ def group_solver(model: SoftCoTForCausalLM, chains: int, temperature: float, **d
 
 
 def sample_groups(
-    model: SoftCoTForCausalLM, solver: Solver, marking: Marking, rows: Sequence[Row], chosen: Sequence[int], seed: Any
+    model: SoftCoTForCausalLM,
+    solver: Solver,
+    scorers: RowScorers,
+    rows: Sequence[Row],
+    chosen: Sequence[int],
+    seed: Any,
 ) -> list[Group]:
     """Sample a group for each chosen row that fits the backbone. The processes share the work, and all get all."""
     polls, groups = {}, []
@@ -45,14 +51,14 @@ def sample_groups(
         row = rows[index]
         with suppress(PromptTooLongError):
             prompt = model.prompt_for(row["question"], row.get("earlier_turns") or ())
-            polls[index] = Poll(solver, solver.job(prompt, (seed, row["id"])), marking(row))
-    for number in solver.conduct(list(polls.values())):
+            polls[index] = Vote(solver, solver.job(prompt, (seed, row["id"])), scorers(row))
+    for number in solver.write_chains(list(polls.values())):
         index = list(polls)[number]
         groups.append(_marked(index, rows[index], polls[index]))
     return sorted(gather_object(groups), key=lambda group: chosen.index(group.row))
 
 
-def _marked(index: int, row: Row, poll: Poll) -> Group:
+def _marked(index: int, row: Row, poll: Vote) -> Group:
     chains, written = poll.solution().chains, [own for _, own in sorted(poll.written.items())]
     marks = poll.scorer.mark([own.text for own in chains], row)
     tally = poll.scorer.tally([mark.answer if mark.parsed else None for mark in marks], [1] * len(marks))
@@ -78,3 +84,23 @@ def for_verifier(groups: Sequence[Group]) -> dict[str, Tensor]:
         "ballots": torch.tensor([group.ballots for group in groups]),
         "states": torch.stack([group.states for group in groups if group.states is not None]),
     }
+
+
+@dataclass
+class GroupAdvantages:
+    """A group whose chains differ in reward."""
+
+    group: Group
+    advantages: list[float]  # each chain's reward, less the group's mean
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.group.tokens))
+
+
+def with_advantages(groups: Sequence[Group], rewards: Sequence[Sequence[float]]) -> list[GroupAdvantages]:
+    """A question whose chains all earn the same teaches nothing, and is left out."""
+    pairs = zip(groups, rewards, strict=True)
+    return [
+        GroupAdvantages(group, [reward - fmean(own) for reward in own]) for group, own in pairs if len(set(own)) > 1
+    ]

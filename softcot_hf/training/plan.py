@@ -8,12 +8,12 @@ from typing import Any
 from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source
 from ..data.splits import row_key
+from ..methods.probes.fields import Field
+from ..methods.probes.finding import adds_values, find_fields, lacking
+from ..methods.probes.fitting import MAX_THOUGHTS, NEVER_REASONED, AnswersToSketch
+from ..methods.probes.projector import CLASS_KINDS, CLOSING, PROBES_SETTINGS
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..probes.fields import Field
-from ..probes.finding import adds_values, find_fields, lacking
-from ..probes.fitting import MAX_THOUGHTS, NEVER_REASONED, AnswersToSketch
-from ..probes.projector import CLASS_KINDS, CLOSING, PROBES_SETTINGS
-from ..scoring.marking import Marking, as_labels
+from ..scoring.row_scorers import RowScorers, as_labels
 from .recipes import choose_recipe, recipe_class, recipe_settings
 from .training_rows import commonest_kind, tokenize_rows
 
@@ -115,7 +115,7 @@ def fit_probes(model: SoftCoTForCausalLM, data: Data | DataSource, progress: boo
     source = as_source(data)
     rows = source.rows("train")
     rows = rows if source.kind else as_labels(rows, model.config.labels or ())
-    plan = Plan(commonest_kind(rows), Marking(rows, model.config.labels or ()).labels, "gold", "", "")
+    plan = Plan(commonest_kind(rows), RowScorers(rows, model.config.labels or ()).labels, "gold", "", "")
     missing = _plan_probes(plan, model, rows, None)
     if missing:
         raise ValueError(f"{missing}, so fitting the probes to them would forget that. {_ALL_THE_ROWS}")

@@ -19,11 +19,11 @@ from tqdm.auto import tqdm
 from transformers import TrainerControl, TrainingArguments
 
 from ..data.rows import Row
-from ..results import write_atomically
+from ..utils.storage import write_atomically
 from .arguments import GRPO_ROUNDS
 from .divergence import DivergedError, StopIfDiverged
-from .groups import Group, for_verifier, group_solver, sample_groups
-from .policy_update import Lesson, Policy, lessons_of
+from .groups import Group, GroupAdvantages, for_verifier, group_solver, sample_groups, with_advantages
+from .policy_update import Policy
 from .sampling import Sampler
 from .time_limit import now
 from .trainer import CachePrompts, ProjectorTrainer
@@ -49,7 +49,7 @@ class PolicyTrainer(ProjectorTrainer):
         super().__init__(model, own, **parts)
         for callback in (StopIfDiverged, CachePrompts):
             self.remove_callback(callback)
-        self.rows, self.options, self.marking = rows, options, sampler.marking
+        self.rows, self.options, self.scorers = rows, options, sampler.scorers
         self.solver = group_solver(model, options.group_size, options.temperature, **options.decoding())
         self.policy = Policy(model, rows, options.temperature, args.per_device_train_batch_size)
         self._figures: dict[str, list[float]] = defaultdict(list)  # since the last log
@@ -62,12 +62,12 @@ class PolicyTrainer(ProjectorTrainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         start, step, chosen = now(), self.state.global_step, self._choose_rows()
-        groups = sample_groups(self.model.eval(), self.solver, self.marking, self.rows, chosen, (self.args.seed, step))
+        groups = sample_groups(self.model.eval(), self.solver, self.scorers, self.rows, chosen, (self.args.seed, step))
         if not groups:
             raise ValueError("Every question of this round is too long for the backbone, with the instruction.")
         self._store(groups)
         rewards = list(map(self._rewards, groups))
-        lessons = lessons_of(groups, rewards)
+        lessons = with_advantages(groups, rewards)
         taught, turns = {lesson.group.row for lesson in lessons}, self.progress["turns"]
         turns |= {row: turns.get(row, 0) + (1 if row in taught else 2) for row in chosen}
         figures = {"reward": fmean(map(fmean, rewards)), "groups_that_teach": len(lessons) / len(groups)}
@@ -118,7 +118,7 @@ class PolicyTrainer(ProjectorTrainer):
             progress["best"] = found | {"step": self.state.global_step, "weights": self.policy.copy_weights()}
         return False
 
-    def _learn(self, lessons: list[Lesson]) -> float:
+    def _learn(self, lessons: list[GroupAdvantages]) -> float:
         count, policy, losses = min(self.options.updates_per_round, len(lessons)), self.policy, []
         parts = [lessons[number::count] for number in range(count)]
         for part in parts:
@@ -144,7 +144,7 @@ class PolicyTrainer(ProjectorTrainer):
             rounds = min(rounds, 60 * self.options.train_minutes / (seconds * self.options.questions_per_round))
         return min(max(sqrt(GRPO_ROUNDS / rounds), 1), _MOST_HASTE)
 
-    def _set_gradients(self, lessons: list[Lesson]) -> float:
+    def _set_gradients(self, lessons: list[GroupAdvantages]) -> float:
         while True:
             try:
                 return self.policy.set_gradients(lessons)

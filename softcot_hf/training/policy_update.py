@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import isfinite
-from statistics import fmean
 
 import torch
 from accelerate.utils import reduce
@@ -12,27 +11,15 @@ from transformers import PreTrainedModel
 
 from ..data.rows import Row
 from ..engine.policy import Replies, policy_log_probs
-from ..engine.samples import own_share, process_state
 from ..modeling_softcot import SoftCoTForCausalLM
-from .groups import Group
+from ..utils.processes import own_share, process_state
+from .groups import Group, GroupAdvantages
 
 _MOST_RATIO = 2.0  # a token counts at most this many times, however much likelier it has become since it was sampled
 _WATCHED_CHAINS, _WATCHED_TOKENS = 4, 48  # on which the KL divergence is measured
 _TOKENS_AT_ONCE = 1536  # each has several copies of a score for every token of the vocabulary
 _TRIES = 4  # to bring an update within the bound, before it is dropped
 _MARGIN = 0.8
-
-
-@dataclass
-class Lesson:
-    """A group whose chains differ in reward."""
-
-    group: Group
-    advantages: list[float]  # each chain's reward, less the group's mean
-
-    @property
-    def size(self) -> int:
-        return sum(map(len, self.group.tokens))
 
 
 @dataclass
@@ -48,7 +35,7 @@ class Policy:
         method = self.model.method
         self.weights: list[Tensor] = [weight for weight in method.parameters() if weight.requires_grad]
         in_frame = {id(weight) for weight in method.frame.parameters()} if method.frame else set()
-        self.paces = [1.0 if id(weight) in in_frame else method.grpo_pace for weight in self.weights]
+        self.paces = [1.0 if id(weight) in in_frame else method.grpo_rate_multiplier for weight in self.weights]
 
     def copy_weights(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self.weights]
@@ -59,13 +46,13 @@ class Policy:
             weight.copy_(value)
 
     @torch.no_grad()
-    def recall_log_probs(self, lessons: Sequence[Lesson]) -> None:
+    def recall_log_probs(self, lessons: Sequence[GroupAdvantages]) -> None:
         """Before any update, work out the log-probabilities that the engine did not give, as vLLM does not."""
         for lesson in _balanced_share(lessons):
             if lesson.group.log_probs is None:
                 lesson.group.log_probs = torch.cat([own for _, own in self._chosen(lesson.group)]).tolist()
 
-    def set_gradients(self, lessons: Sequence[Lesson]) -> float:
+    def set_gradients(self, lessons: Sequence[GroupAdvantages]) -> float:
         """Give the weights the policy gradient, scaled to one length. Returns the loss of a token, or NaN.
 
         Each token is weighted by how much likelier it is now than when it was sampled, up to a limit. That corrects
@@ -91,7 +78,7 @@ class Policy:
         return float(summed_loss) / sum(lesson.size for lesson in lessons) if isfinite(norm) else float("nan")
 
     @torch.no_grad()
-    def predictions(self, lessons: Sequence[Lesson]) -> Tensor | None:
+    def predictions(self, lessons: Sequence[GroupAdvantages]) -> Tensor | None:
         """The policy's distributions over the start of a few chains, of which this process takes its share."""
         watched = own_share([lesson.group for lesson in lessons[:_WATCHED_CHAINS]])
         starts = [Replies(self._prompt(group), [group.tokens[0][:_WATCHED_TOKENS]]) for group in watched]
@@ -104,7 +91,7 @@ class Policy:
         optimizer: torch.optim.Optimizer,
         share: float,
         max_kl: float,
-        watched: Sequence[Lesson],
+        watched: Sequence[GroupAdvantages],
         before: Tensor | None,
     ) -> tuple[float, Tensor | None]:
         """Take `share` of the optimizer's step, or as much of that as keeps the KL divergence within `max_kl`.
@@ -159,16 +146,10 @@ class Policy:
         return policy_log_probs(language_model, groups, self.temperature, self.model.slot_id)
 
 
-def lessons_of(groups: Sequence[Group], rewards: Sequence[Sequence[float]]) -> list[Lesson]:
-    """A question whose chains all earn the same teaches nothing, and is left out."""
-    pairs = zip(groups, rewards, strict=True)
-    return [Lesson(group, [reward - fmean(own) for reward in own]) for group, own in pairs if len(set(own)) > 1]
-
-
-def _balanced_share(lessons: Sequence[Lesson]) -> list[Lesson]:
+def _balanced_share(lessons: Sequence[GroupAdvantages]) -> list[GroupAdvantages]:
     """This process's lessons. The largest go first, each to the process that has the fewest tokens so far."""
     state = process_state()
-    shares: list[list[Lesson]] = [[] for _ in range(state.num_processes)]
+    shares: list[list[GroupAdvantages]] = [[] for _ in range(state.num_processes)]
     for lesson in sorted(lessons, key=lambda lesson: -lesson.size):
         min(shares, key=lambda share: sum(own.size for own in share)).append(lesson)
     return shares[state.process_index]

@@ -23,7 +23,7 @@ from ..evaluation.settings import prompt_settings
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED
 from ..prompting.template import decode
-from ..scoring.marking import Marking, UserScorer
+from ..scoring.row_scorers import RowScorers, UserScorer
 from ..upstream import use_one_gpu
 from .arguments import SKETCH_STEPS, TrainingOptions, arguments_for, count_steps, refuse_sharding, rows_per_step
 from .divergence import DivergedError
@@ -97,16 +97,16 @@ def train_projector(
     if validation_data is not None:
         given = read_validation_rows(validation_data, source, commonest_kind(all_rows), scorer is not None)
         given = given[:validation_rows]
-    marking = Marking([*all_rows, *given], model.config.labels or (), scorer)
+    scorers = RowScorers([*all_rows, *given], model.config.labels or (), scorer)
 
     # Decide what is trained, and fill in what the model was not given.
-    plan = make_plan(model, rows, marking.labels, recipe, folder.saved_choices)
+    plan = make_plan(model, rows, scorers.labels, recipe, folder.saved_choices)
     plan.apply(model)
     if chosen.own_chains is None:
         chosen = replace(chosen, own_chains=folder.saved_choices.get("own_chains", OWN_CHAINS))
 
     # Tokenize, and hold some rows out.
-    sampler = Sampler(model, marking, chosen, progress=not args.disable_tqdm and args.should_log)
+    sampler = Sampler(model, scorers, chosen, progress=not args.disable_tqdm and args.should_log)
     fitting = tokenize_rows(model, rows, sampler.progress)
     held = tokenize_rows(model, given, sampler.progress) if given else None
     chosen_recipe = recipe_class(plan.recipe)
@@ -160,7 +160,7 @@ class Run:
             **{name: getattr(model.config, name) for name in (*_CONFIG_SETTINGS, *own)},
             **{name: getattr(self.args, name) for name in _TRAINER_SETTINGS},
             **{f"{role}_fingerprint": part.fingerprint for role, part in model.frozen.items()},
-            **{"scorer": self.sampler.marking.settings()["scorer"], "quantization": model.quantization},
+            **{"scorer": self.sampler.scorers.settings()["scorer"], "quantization": model.quantization},
             **{"train_minutes": options.train_minutes, "repetition_penalty": options.repetition_penalty},
             **prompt_settings(model),
             **dict.fromkeys(self.recipe.chosen_settings(), ""),

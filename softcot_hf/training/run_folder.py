@@ -15,6 +15,7 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..checkpoints.card import CARD_NAME, read_card
 from ..checkpoints.hub import TRAINER_FILES
+from ..checkpoints.migrations import rows_of_stored_run, upgrade_run_settings, upgrade_validation_folders
 from ..checkpoints.model_folder import (
     MODEL_FILES,
     STAGING_PREFIX,
@@ -28,10 +29,9 @@ from ..configuration_softcot import SoftCoTConfig
 from ..data.rows import Row
 from ..data.source import DataSource, rows_fingerprint
 from ..data.splits import row_key, sample_rows
-from ..engine.samples import wait_for_everyone
-from ..migrations import rows_of_stored_run, upgrade_run_settings, upgrade_validation_folders
-from ..results import read_json, refuse_other_settings, sole_run, write_atomically, write_json
-from ..scoring.marking import as_labels
+from ..scoring.row_scorers import as_labels
+from ..utils.processes import wait_for_everyone
+from ..utils.storage import read_json, refuse_other_settings, sole_run, write_atomically, write_json
 
 _RUN_NAME, TIME_NAME = "training_run.json", "_time.json"
 _EARLIER_RUN = "_earlier-run"  # holds a finished run's work until the run that replaces it has saved its model

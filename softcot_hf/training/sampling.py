@@ -10,15 +10,17 @@ from typing import Any
 from ..data.rows import Row
 from ..data.source import rows_fingerprint
 from ..engine.prompts import Prompt
-from ..engine.samples import Prompter, mark_again, process_state, store_samples, wait_for_everyone
 from ..engine.solver import Solver
 from ..evaluation.baselines import ALL_METHODS
+from ..evaluation.results import ResultFolder, Sample
+from ..evaluation.samples import Prompter, rescore, store_samples
 from ..evaluation.settings import prompt_settings
 from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import with_instruction
-from ..results import ResultFolder, Sample, refuse_other_settings, sole_run
-from ..scoring.marking import Marking
+from ..scoring.row_scorers import RowScorers
+from ..utils.processes import process_state, wait_for_everyone
+from ..utils.storage import refuse_other_settings, sole_run
 from .arguments import TrainingOptions
 
 
@@ -27,7 +29,7 @@ class _Prompts:
     """Asks each row of the trained model or, with `bare`, of the backbone alone, after any worked examples."""
 
     model: SoftCoTForCausalLM
-    marking: Marking
+    scorers: RowScorers
     bare: bool
     worked_examples: Sequence[Row]
     seeded: bool = False
@@ -42,16 +44,16 @@ class _Prompts:
         shown = []
         for example in Random(seed).sample(self.worked_examples, len(self.worked_examples)):
             asked = with_instruction(self.model.config.instruction or "", example["question"])
-            shown += [{"role": "user", "content": asked}, {"role": "assistant", "content": self.marking.reply(example)}]
+            shown += [{"role": "user", "content": asked}, {"role": "assistant", "content": self.scorers.reply(example)}]
         start = sum(turn["role"] == "system" for turn in turns[:1])
-        question = with_instruction(self.marking.instruction(row), row["question"])
+        question = with_instruction(self.scorers.instruction(row), row["question"])
         return Prompt.build(self.model.tokenizer, question, [*turns[:start], *shown, *turns[start:]], 0)
 
 
 @dataclass
 class Sampler:
     model: SoftCoTForCausalLM
-    marking: Marking
+    scorers: RowScorers
     options: TrainingOptions
     progress: bool
     _marked: set[Path] = field(default_factory=set, init=False)  # the folders whose marks are this run's
@@ -96,11 +98,11 @@ class Sampler:
                 folder.claim(settings, {"model": None})
                 self._marked.add(folder.path)
             wait_for_everyone()
-            prompts: Prompter = _Prompts(self.model, self.marking, bare, worked_examples)
+            prompts: Prompter = _Prompts(self.model, self.scorers, bare, worked_examples)
             if control:
-                prompts = ALL_METHODS[control](self.model, rows, self.marking, self.model.config.num_thoughts)
+                prompts = ALL_METHODS[control](self.model, rows, self.scorers, self.model.config.num_thoughts)
             bar = description if self.progress else None
-            store_samples(folder, name, prompts, solver, self.marking, rows, [seed], bar)
+            store_samples(folder, name, prompts, solver, self.scorers, rows, [seed], bar)
             wait_for_everyone()
         return folder
 
@@ -118,7 +120,7 @@ class Sampler:
 
         Where the user's scorer gives fractions, they are the best, if above 0.
         """
-        least = 1 if self.marking(row).metric else 0
+        least = 1 if self.scorers(row).metric else 0
         scored = (chain for chain in sample["chains"] if chain["score"] and chain["score"] >= least)
         finished = [chain for chain in scored if chain["text"].strip() and not chain["truncated"]]
         best = [chain for chain in finished if chain["score"] == max(other["score"] for other in finished)]
@@ -126,7 +128,7 @@ class Sampler:
 
     def _mark_once(self, folder: ResultFolder, rows: Sequence[Row]) -> None:
         if folder.path not in self._marked:
-            mark_again(folder, self.marking, rows)
+            rescore(folder, self.scorers, rows)
             self._marked.add(folder.path)
 
     def _settings(self, name: str, rows: Sequence[Row], seed: int, solver: Solver, bare: bool) -> dict[str, Any]:
@@ -139,6 +141,6 @@ class Sampler:
             **{"backbone_fingerprint": model.frozen["backbone"].fingerprint, **prompt_settings(model)},
             **{"num_chains": solver.num_chains, "max_new_tokens": solver.max_new_tokens},
             **{key: getattr(decoding, key) for key in ("do_sample", "repetition_penalty", *sampling)},
-            **self.marking.settings(),
+            **self.scorers.settings(),
             **({} if bare else {"method": name, "projector": model.weights_fingerprint()}),
         }

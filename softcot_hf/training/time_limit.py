@@ -15,8 +15,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ..engine.memory import default_batch_size
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED, Example
-from ..results import read_json, write_json
 from ..upstream import input_device
+from ..utils.storage import read_json, write_json
 from .arguments import TrainingOptions, count_steps, rows_per_step
 from .run_folder import TIME_NAME
 

@@ -23,8 +23,8 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import HOST_COPIES, Example
-from ..results import write_atomically, writing_to
 from ..upstream import keep_on_host, use_one_gpu
+from ..utils.storage import write_atomically, writing_to
 from .arguments import arguments_for, refuse_sharding, rows_per_step
 from .divergence import StopIfDiverged
 

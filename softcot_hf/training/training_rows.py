@@ -13,7 +13,7 @@ from transformers import TrainingArguments
 from ..data.rows import Row
 from ..data.source import Data, DataSource
 from ..data.splits import hold_out_rows, row_key
-from ..methods import Question
+from ..methods.interface import Question
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import Example, ExampleText, end_of_turn_id, tokenize_texts
 from ..prompting.reader import PromptTooLongError, check_length

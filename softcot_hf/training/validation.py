@@ -16,11 +16,12 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ..checkpoints.model_folder import weights_fingerprint
 from ..data.rows import Row
 from ..data.splits import row_key
-from ..engine.samples import wait_for_everyone
+from ..evaluation.results import ResultFolder
 from ..evaluation.statistics import CANNOT_TELL, compare
 from ..evaluation.summary import question_scores, summarise, summarise_samples
 from ..evaluation.verdict import BASELINE, difference_text, score_text
-from ..results import ResultFolder, write_atomically
+from ..utils.processes import wait_for_everyone
+from ..utils.storage import write_atomically
 from .run_folder import VALIDATION_FOLDER, validation_name
 from .sampling import Sampler
 
@@ -121,7 +122,7 @@ class Validation(TrainerCallback):
     def _answers(self, method: str) -> ResultFolder:
         bare = method == BASELINE
         path = self.folder / (method if bare else self.model.weights_fingerprint())
-        labels = (self.sampler.marking.labels or []) if self.sampler.options.constrain_labels else None
+        labels = (self.sampler.scorers.labels or []) if self.sampler.options.constrain_labels else None
         description = f"Answering held-out questions ({method})"
         return self.sampler.answer(self.rows, path, description, bare=bare, labels=labels)
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from tqdm.auto import tqdm
 
-from ..calibration import fit_chances
 from ..data.source import Data, DataSource, as_source
 from ..data.splits import row_key, sample_rows
-from ..engine.samples import process_state
 from ..engine.voting import Verifier, agreement_terms, round_ends
 from ..evaluation.statistics import calibration_error
-from ..methods import spread_of
+from ..methods.interface import spread_of
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..scoring.marking import Marking, UserScorer, as_labels
+from ..scoring.row_scorers import RowScorers, UserScorer, as_labels
+from ..utils.calibration import fit_chances
+from ..utils.processes import process_state
 from .arguments import GROUP_SIZE, TrainingOptions
 from .groups import for_verifier, group_solver, sample_groups
 
@@ -80,7 +80,7 @@ def fit_verifier(
     chosen, source = TrainingOptions(**options), as_source(data)
     rows = source.rows("train", scorer is not None)
     rows = rows if source.kind else as_labels(rows, model.config.labels or ())
-    marking = Marking(rows, model.config.labels or (), scorer)
+    scorers = RowScorers(rows, model.config.labels or (), scorer)
     rows = sample_rows(rows, min(chosen.max_rows or len(rows), MOST_CHAINS // num_samples))
     solver = group_solver(model, num_samples, chosen.temperature, **chosen.decoding())
     solver.engine.check_states()
@@ -88,7 +88,7 @@ def fit_verifier(
     with tqdm(desc="Sampling chains for the verifier", total=len(rows), unit="question", disable=not progress) as bar:
         for first in range(0, len(rows), _QUESTIONS_AT_A_TIME):
             some = range(len(rows))[first : first + _QUESTIONS_AT_A_TIME]
-            groups += sample_groups(model, solver, marking, rows, some, seed)
+            groups += sample_groups(model, solver, scorers, rows, some, seed)
             bar.update(len(some))
     finding = find_verifier(for_verifier(groups), list(map(row_key, rows)), len(groups))
     if not finding.verifier:

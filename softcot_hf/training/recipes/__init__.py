@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...data.rows import Row
-from ...registry import method_class
+from ...methods import method_class
 from .equations import Equations
 from .gold import Gold
 from .grpo import GRPO

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ...data.rows import Row
-from ...prompting.examples import Example, tokenize_example
+from ...data.tokenizing import tokenize_example
+from ...prompting.examples import Example
 from ...prompting.template import encode
 from ...prompting.texts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
 from ..time_limit import Workload

@@ -10,10 +10,12 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from ...engine.samples import process_state, wait_for_everyone
+from ...data.tokenizing import tokenize_example
+from ...evaluation.results import SAMPLES_NAME, ResultFolder
 from ...modeling_softcot import SoftCoTForCausalLM
-from ...prompting.examples import Example, tokenize_example
-from ...results import SAMPLES_NAME, ResultFolder, write_atomically
+from ...prompting.examples import Example
+from ...utils.processes import process_state, wait_for_everyone
+from ...utils.storage import write_atomically
 
 _REPLY_TOKENS = 32  # the opening of a reply decides its manner
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...data.rows import Row
-from ...methods import Method
+from ...methods.interface import Method
 from .recipe import Recipe
 
 _REASONED = ("number", "choice", "yes_no", "math")  # kinds whose answers a backbone has to work out

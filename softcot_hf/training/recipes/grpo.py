@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from ...checkpoints.config import read_config
 from ...data.rows import Row
 from ...data.splits import row_key, sample_rows
-from ...methods import Method
+from ...methods.interface import Method
 from ...prompting.examples import Example
 from ...prompting.texts import REASONING_INSTRUCTIONS, THOUGHT_WORDS
 from ..arguments import GRPO_ROUNDS, TrainingOptions

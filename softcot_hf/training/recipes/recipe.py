@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 from transformers import TrainingArguments
 
 from ...data.rows import Row
-from ...methods import Method
-from ...prompting.examples import Example, tokenize_example
+from ...data.tokenizing import tokenize_example
+from ...methods.interface import Method
+from ...prompting.examples import Example
 from ...prompting.reader import context_length
 from ..arguments import TrainingOptions
 from ..sampling import Sampler

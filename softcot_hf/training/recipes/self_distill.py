@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...data.rows import Row
-from ...methods import Method
+from ...evaluation.results import ResultFolder, Sample
+from ...methods.interface import Method
 from ...prompting.examples import Example
-from ...results import ResultFolder, Sample
 from ..time_limit import Workload
 from .recipe import Recipe
 

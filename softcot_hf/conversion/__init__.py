@@ -1,0 +1,1 @@
+"""Models made from other models: the authors' projectors brought in, and ours exported."""

@@ -1,0 +1,100 @@
+"""Output folders: what a run was started with, and the samples that an evaluation has finished."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..checkpoints.migrations import methods_to_answer_again, upgrade_result_settings, upgrade_sample
+from ..utils.storage import read_json, refuse_other_settings, write_json, writing_to
+
+SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"
+_FIELDS = {"method", "seed", "id", "gold", "answer", "correct", "chains"}
+
+Sample = dict[str, Any]
+
+
+class ResultFolder:
+    """The settings and the samples of one evaluation. What is read from it has today's form."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._samples = self.path / SAMPLES_NAME
+
+    def header(self) -> dict[str, Any]:
+        """`settings`, which decide the results, and `about`, which only describes them."""
+        found = [read_json(path) for name in (SETTINGS_NAME, SUMMARY_NAME) if (path := self.path / name).exists()]
+        if not found or not {"settings", "about"} <= found[0].keys():
+            raise FileNotFoundError(f"{self.path} has no {SETTINGS_NAME} or {SUMMARY_NAME} from `softcot eval`.")
+        return {"settings": upgrade_result_settings(found[0]["settings"]), "about": found[0]["about"]}
+
+    def stored_settings(self) -> dict[str, Any]:
+        """The settings of the run in this folder. They are empty if there is no run."""
+        has_run = any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME))
+        return self.header()["settings"] if has_run else {}
+
+    def claim(self, settings: dict[str, Any], about: dict[str, Any]) -> None:
+        """Start a run here, or check that the one here is the same."""
+        outdated: set[str] = set()
+        if stored := self.stored_settings():
+            wanted = upgrade_result_settings(settings)
+            refuse_other_settings(self.path, stored, wanted, "Choose another --output-dir.")
+            if outdated := methods_to_answer_again(stored, wanted, self.samples()):
+                self.revise(lambda sample: None if sample["method"] in outdated else sample)
+        if outdated or not (self.path / SETTINGS_NAME).exists():
+            write_json(self.path / SETTINGS_NAME, {"settings": settings, "about": about})
+
+    def samples(self) -> Iterator[Sample]:
+        """The finished samples. A last line with no line break was cut short by a kill."""
+        if not self._samples.exists():
+            return
+        with self._samples.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if not line.endswith(b"\n") or not line.strip():
+                    continue
+                try:
+                    sample = json.loads(line)
+                except (ValueError, RecursionError):
+                    sample = None
+                if not isinstance(sample, dict) or not sample.keys() >= _FIELDS:
+                    raise ValueError(f"{self._samples}, line {number} is damaged. Delete it, and run eval again.")
+                yield upgrade_sample(sample)
+
+    def update_about(self, **about: Any) -> None:
+        """Change what describes the run."""
+        header = self.header()
+        if any(header["about"].get(name) != value for name, value in about.items()):
+            write_json(self.path / SETTINGS_NAME, header | {"about": header["about"] | about})
+
+    def revise(self, change: Callable[[Sample], Sample | None]) -> None:
+        """Change all the samples or, after an error or a kill, none. Nothing may append meanwhile.
+
+        A sample for which `change` gives None is dropped.
+        """
+        partial, changed = self.path / f".{SAMPLES_NAME}.partial", False
+        try:
+            with writing_to(self._samples), partial.open("wb") as file:
+                for sample in self.samples():
+                    revised = change(sample)
+                    changed |= revised != sample
+                    if revised is not None:
+                        file.write(json.dumps(revised).encode() + b"\n")
+            if changed:
+                write_json(self.path / SETTINGS_NAME, self.header())  # which may have been in the summary alone
+                (self.path / SUMMARY_NAME).unlink(missing_ok=True)
+                partial.replace(self._samples)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def append(self, sample: Sample) -> None:
+        """Safe from several processes at once."""
+        with writing_to(self._samples), FileLock(self.path / ".append.lock"), self._samples.open("a+b") as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # drop the line that a kill cut short
+                    file.seek(0)
+                    file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+            file.write(json.dumps(sample).encode() + b"\n")

@@ -1,0 +1,126 @@
+"""Coconut (Hao et al., 2024): the backbone's own last hidden state is its next input.
+
+The slots hold a start marker, N such thoughts and an end marker. Stage k of training replaces the first k lines of the
+rationale by k * c thoughts, and the last stage drops the rest.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache, PreTrainedModel
+
+from ..configuration_softcot import SoftCoTConfig
+from ..engine.loss import checkpointed_layers
+from ..engine.spans import without_cudnn_attention
+from ..prompting.examples import IGNORED, unpadded
+from ..upstream import embed_tokens, with_cache
+from .interface import NUM_THOUGHTS, FrozenModels, Question, Setting, Vectors
+from .lora import TunedMethod
+
+_LARGEST_TUNED_WHOLE = 130_000_000  # parameters; GPT-2 has 124 million
+_MARKER_PACE = 0.002  # about that of an ordinary embedding
+
+
+class _Reading:
+    """Rows that a model reads piece by piece. Gradients flow back through the cache."""
+
+    def __init__(self, model: PreTrainedModel, rows: int) -> None:
+        self.cache, self.mask = DynamicCache(config=model.config), torch.zeros(rows, 0, dtype=torch.long)
+
+    @without_cudnn_attention()
+    def read(self, model: PreTrainedModel, embeds: Tensor, mask: Tensor | None = None) -> Any:
+        new = self.mask.new_ones(embeds.shape[:2]) if mask is None else mask
+        self.mask = torch.cat([self.mask, new], 1)
+        positions = (self.mask.cumsum(1) - 1).clamp_min(0)[:, -new.shape[1] :]
+        return model(
+            inputs_embeds=embeds,
+            attention_mask=self.mask.to(embeds.device),
+            position_ids=positions.to(embeds.device),
+            **with_cache(model, self.cache),
+        )
+
+
+class Coconut(TunedMethod):
+    name = "coconut"
+    description = "# Coconut model\n\nThe backbone was tuned to read its own hidden states as thoughts."
+    settings: ClassVar = {
+        "num_thoughts": replace(NUM_THOUGHTS, default=6),
+        "thoughts_per_step": Setting(2, int, "Thoughts for each line of the rationale.", minimum=1),
+        "lora_rank": Setting(None, int, "0 tunes every weight, the default up to GPT-2's size.", minimum=0),
+    }
+    has_curriculum = True  # whose first stage has no slots
+    num_markers = 2
+
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__(config, frozen)
+        if config.lora_rank is None:
+            config.lora_rank = 16 if frozen.backbone.num_parameters() > _LARGEST_TUNED_WHOLE else 0
+        assert config.hidden_size
+        self.markers = Vectors(self.num_markers, config.hidden_size, _MARKER_PACE)
+        self.copy_backbone()
+
+    def calibrate(self) -> None:
+        self.markers.calibrate(self.frozen.pause(), self.frozen.embedding_size())
+
+    def curriculum(self, answer: str | None, rationale: str | None) -> list[tuple[int | None, str | None]]:
+        count, per_step = self.config.num_thoughts, self.config.thoughts_per_step or 1
+        if count % per_step:
+            raise ValueError(f"num_thoughts ({count}) must be a multiple of thoughts_per_step ({per_step}).")
+        steps = [line for line in (rationale or "").splitlines() if line.strip()]
+        kept = [steps.pop()] if answer is None and steps else []  # a whole reply's last line is its answer
+        stages = [(k * per_step, steps[k:]) for k in range(count // per_step + 1)] + [(count, [])]
+        return [(thoughts, "\n".join([*left, *kept])) for thoughts, left in stages]
+
+    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
+        """The thoughts between their markers, which `count` includes."""
+        if not all(question.ids for question in questions):
+            raise ValueError("Coconut's thoughts come from the whole prompt. Use model.soft_thoughts(input_ids).")
+        return self._unroll([question.ids for question in questions], count)[0][:, None]
+
+    def _unroll(self, rows: Sequence[Sequence[int]], count: int) -> tuple[Tensor, _Reading]:
+        """What fills the `count` slots after each row, and the reading so far, which lacks the last two."""
+        if count <= self.num_markers:
+            raise ValueError(f"Coconut needs a slot for each marker and each thought, and this prompt has {count}.")
+        ids, mask = _padded([[*row, 0] for row in rows], "left")  # the start marker takes the last place
+        start, end = self.markers().to(self.tuned.dtype)[:, None, None].expand(-1, len(rows), 1, -1)
+        body, reading = self.tuned.base_model, _Reading(self.tuned, len(rows))
+        embeds = torch.cat([embed_tokens(self.tuned, ids[:, :-1]), start], 1)
+        thoughts = [reading.read(body, embeds, mask).last_hidden_state[:, -1:].to(start)]
+        while len(thoughts) < count - self.num_markers:
+            thoughts.append(reading.read(body, thoughts[-1]).last_hidden_state.to(start))
+        return torch.cat([start, *thoughts, end], 1), reading
+
+    def fast_loss(
+        self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: int, num_items_in_batch: Tensor | int | None
+    ) -> Tensor | None:
+        """Go on from the cache that made the thoughts, so that the question is read once."""
+        if checkpointed_layers(self.tuned):
+            return None
+        assert self.config.slot_id is not None
+        rows, targets = unpadded(input_ids, mask), unpadded(labels, mask)
+        firsts = [row.index(self.config.slot_id) for row in rows]
+        if any(set(target[:first]) - {IGNORED} for target, first in zip(targets, firsts, strict=True)):
+            return None  # the prompt has labels too
+        thoughts, reading = self._unroll([row[:first] for row, first in zip(rows, firsts, strict=True)], count)
+        (ids, mask), (labels, _) = (
+            _padded([row[first + count - 2 :] for row, first in zip(table, firsts, strict=True)], "right", fill)
+            for table, fill in ((rows, 0), (targets, IGNORED))
+        )
+        embeds = torch.cat([thoughts[:, -2:], embed_tokens(self.tuned, ids[:, 2:])], 1)
+        logits = reading.read(self.tuned, embeds, mask).logits[:, :-1]
+        labels = labels[:, 1:].to(logits.device)
+        total = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        items = (labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
+        return total / torch.as_tensor(items).to(total.device)
+
+
+def _padded(rows: list[list[int]], side: str, fill: int = 0) -> tuple[Tensor, Tensor]:
+    """The rows as one tensor, and its mask."""
+    tensors = [torch.tensor(row) for row in rows]
+    mask = pad_sequence([torch.ones_like(row) for row in tensors], True, 0, side)
+    return pad_sequence(tensors, True, fill, side), mask

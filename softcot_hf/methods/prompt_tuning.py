@@ -1,0 +1,54 @@
+"""Prompt tuning: N learned vectors in the slots, the same for every question."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..configuration_softcot import SoftCoTConfig
+from .interface import (
+    NUM_THOUGHTS,
+    THOUGHT_POSITION,
+    THOUGHT_WORDS,
+    TUNE_FRAME,
+    FrozenModels,
+    Method,
+    Question,
+    Vectors,
+)
+
+
+class PromptTuning(Method):
+    """The vectors start and learn as a scaled projector's bias does, so the assistant is all that it lacks."""
+
+    name = "prompt-tuning"
+    description = "# Tuned prompt\n\nThe same learned vectors follow every question."
+    settings: ClassVar = {
+        "num_thoughts": NUM_THOUGHTS,
+        "thought_position": THOUGHT_POSITION,
+        "tune_frame": TUNE_FRAME,
+        "thought_words": THOUGHT_WORDS,
+    }
+
+    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
+        super().__init__(config, frozen)
+        assert config.hidden_size
+        self.prompt = Vectors(config.num_thoughts, config.hidden_size)
+
+    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
+        self.check(questions[0], count)
+        return self.prompt().expand(len(questions), 1, -1, -1)
+
+    def check(self, question: Question, count: int) -> None:
+        if count != len(self.prompt.weight):
+            raise ValueError(f"This prompt has {len(self.prompt.weight)} vectors, so it cannot fill {count} slots.")
+
+    def calibrate(self) -> None:
+        start = self.frozen.first_thoughts(self.config.thought_words, self.config.num_thoughts)
+        self.prompt.calibrate(start, self.frozen.embedding_size())
+
+    @torch.no_grad()
+    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
+        if thoughts is not None:
+            self.prompt.weight.copy_(thoughts.to(self.prompt.gain).mean(0) / self.prompt.gain)

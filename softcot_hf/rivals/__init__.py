@@ -1,1 +1,0 @@
-"""The methods that SoftCoT is measured against: SoftCoT++, prompt tuning, LoRA and Coconut."""

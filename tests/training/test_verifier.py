@@ -1,0 +1,219 @@
+"""The verifier, the weighted vote and stopping when sure, from `solve` to the server."""
+
+import json
+from collections import Counter
+
+import openai
+import plain
+import pytest
+import torch
+from engine.test_vllm import server  # noqa: F401
+from guessing import QUESTIONS as GUESSED
+from plain import QUESTIONS
+from serving.test_serving import ask, running
+from transformers import AutoModel
+
+from softcot_hf import SoftCoTForCausalLM, evaluate_model, fit_verifier
+from softcot_hf.engine import Engine
+from softcot_hf.engine.voting import Verifier
+from softcot_hf.evaluation.results import ResultFolder
+from softcot_hf.evaluation.statistics import calibration_error
+from softcot_hf.training.verifier import find_verifier
+
+ROWS = [{"question": question, "answer": "2"} for question in GUESSED]
+VOTE = {"num_chains": 8, "max_new_tokens": 6, "seed": 0}
+
+
+def with_random_verifier(model):
+    weight = torch.randn(6 * model.config.hidden_size, generator=torch.Generator().manual_seed(0)) / 8
+    model.verifier = Verifier(weight, torch.tensor(0.0), torch.tensor(0.1), torch.tensor([1.0, -1.0, 0.0, 0.0]))
+    return model
+
+
+@pytest.fixture(scope="module")
+def verified(guesser, tiny, tmp_path_factory):
+    """The folder of a model that mostly guesses 1, with a verifier that knows that 2 is right."""
+    model = SoftCoTForCausalLM.from_models(guesser, tiny("qwen2"), instruction="", tune_frame=True)
+    assert fit_verifier(model, ROWS, 16, max_new_tokens=6, temperature=1.0, progress=False)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("verified"))
+    return folder
+
+
+@torch.no_grad()
+def plain_chance(model, question, chain):
+    """With 4 layers, it reads the outputs of the last 3, at the positions that chose the chain's tokens."""
+    ids, outputs = plain.prompt(model, question), []
+    layers = model.backbone.model.layers[1:]
+    hooks = [layer.register_forward_hook(lambda _, __, output: outputs.append(output[0])) for layer in layers]
+    plain.logits(model, ids + chain, question)
+    for hook in hooks:
+        hook.remove()
+    states = torch.cat([own / own.square().mean(1, keepdim=True).sqrt() for own in outputs], 1)[len(ids) - 1 : -1]
+    return float((torch.cat([states.mean(0), states[-1]]) @ model.verifier.weight).sigmoid())
+
+
+@pytest.mark.filterwarnings("ignore:.*slower path")
+@pytest.mark.parametrize(
+    "options", [{"num_chains": 3, "batch_size": 4}, {"batch_size": 1}, {"num_chains": 2, "no_repeat_ngram_size": 2}]
+)
+def test_a_chains_confidence_is_the_probe_on_its_plain_states(tiny, options):
+    model = with_random_verifier(SoftCoTForCausalLM.from_models(tiny("llama", num_hidden_layers=4), tiny("qwen2")))
+    solutions = model.solve(QUESTIONS, kind="text", max_new_tokens=24, seed=0, **options)
+    for question, solution in zip(QUESTIONS, solutions, strict=True):
+        expected = [plain_chance(model, question, c.token_ids) * (c.answer is not None) for c in solution.chains]
+        assert [chain.confidence for chain in solution.chains] == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_vote_is_weighted_and_beats_the_plain_one(verified):
+    model = AutoModel.from_pretrained(verified)
+    weighted, unweighted = (model.solve(GUESSED, use_verifier=use, **VOTE) for use in (True, False))
+    for solution, other in zip(weighted, unweighted, strict=True):
+        weights = Counter()
+        for chain in solution.chains:
+            weights[chain.answer] += (chain.confidence + model.verifier.floor) * (chain.answer is not None)
+        assert solution.answer == weights.most_common(1)[0][0] == solution.chains[solution.winner].answer
+        assert [c.text for c in solution.chains] == [c.text for c in other.chains] and other.confidence is None
+    right = [float(solution.answer == "2") for solution in weighted]
+    assert sum(right) >= 18 > 10 > sum(solution.answer == "2" for solution in unweighted)
+    assert calibration_error([solution.confidence for solution in weighted], right) < 0.1
+
+
+def test_it_stops_at_the_first_round_that_is_sure_and_the_batch_stays_full(verified, monkeypatch):
+    model, sizes, step = AutoModel.from_pretrained(verified), [], Engine.step
+    votes = {n: model.solve(GUESSED, **VOTE | {"num_chains": n, "do_sample": True}) for n in (1, 2, 4, 7)}
+
+    def watched(engine):
+        events = step(engine)
+        sizes.append((len(engine.decoders[0].running), bool(engine.decoders[0].waiting)))
+        return events
+
+    monkeypatch.setattr(Engine, "step", watched)
+    stopped = model.solve(GUESSED, min_confidence=0.7, batch_size=6, **VOTE | {"num_chains": 7})
+    for index, solution in enumerate(stopped):
+        expected = next((own[index] for own in votes.values() if own[index].confidence >= 0.7), votes[7][index])
+        assert [chain.text for chain in solution.chains] == [chain.text for chain in expected.chains]
+        assert solution.confidence == pytest.approx(expected.confidence, abs=1e-3)
+    assert {len(solution.chains) for solution in stopped} == {1, 2, 4, 7}
+    assert min(size for size, others_wait in sizes if others_wait) > 6 - 3  # a round of 3 starts together
+
+
+def test_a_verifier_lapses_with_the_weights_and_leaves_the_folder(verified, tmp_path):
+    model = AutoModel.from_pretrained(verified)
+    model.save_pretrained(tmp_path)
+    assert model.solve(GUESSED[:1], num_thoughts=0, max_new_tokens=6)[0].confidence is None
+    model.projector.bias.data += 1e-6
+    assert model.solve(GUESSED[:1], max_new_tokens=6)[0].confidence is None
+    with pytest.raises(ValueError, match="min_confidence needs a verifier"):
+        model.solve(GUESSED, min_confidence=0.5)
+    stored = (tmp_path / "verifier.safetensors").read_bytes()
+    model.save_pretrained(tmp_path)
+    assert not (tmp_path / "verifier.safetensors").exists()
+    (tmp_path / "verifier.safetensors").write_bytes(stored[:-9])
+    with pytest.raises(OSError, match=r"verifier's file .* damaged"):
+        AutoModel.from_pretrained(tmp_path)
+
+
+def test_vllm_says_that_it_cannot_weight_a_vote(model, server):  # noqa: F811
+    with_random_verifier(model)
+    with pytest.raises(ValueError, match=r"a vLLM server does not give.*use_verifier"):
+        model.solve(QUESTIONS, num_chains=2, **server.options)
+    for options in ({}, {"num_chains": 2, "use_verifier": False}):
+        assert model.solve(QUESTIONS[:1], **options, **server.options)[0].confidence is None
+
+
+@pytest.mark.parametrize("signal", [0.0, 1.5])
+def test_it_is_kept_only_if_it_helps_on_questions_that_it_has_not_seen(signal):
+    """Without a signal, states this wide still fit their own chains perfectly."""
+    torch.manual_seed(0)
+    scores = (torch.rand(150, 6) < 0.5).float()
+    states = torch.randn(150, 6, 1200)
+    states[..., :8] += signal * scores[..., None]
+    ballots = torch.where(scores > 0, 0, torch.randint(1, 4, scores.shape))
+    marked = {"rows": torch.arange(150), "scores": scores, "ballots": ballots, "states": states}
+    finding = find_verifier(marked, list(map(str, range(150))), 150)
+    assert bool(finding.verifier) == bool(signal) and ("not kept" in finding.text) != bool(signal)
+
+
+def test_where_no_two_answers_agree_it_picks_the_best_chain(model):
+    for solution in with_random_verifier(model).solve(QUESTIONS, kind="text", temperature=3.0, **VOTE):
+        assert len({chain.answer for chain in solution.chains}) == 8
+        assert solution.answer == max(solution.chains, key=lambda chain: chain.confidence).answer
+
+
+def test_training_fits_one_to_the_chains_of_its_rounds(softcot, guess_command, tmp_path):
+    flags = ["--max-steps=2", "--instruction=", "--learning-rate=1e-7", "--temperature=1"]
+    printed = softcot(*guess_command, tmp_path / "out", *flags)
+    assert "with the verifier" in " ".join(printed.split())
+    assert AutoModel.from_pretrained(tmp_path / "out").solve(GUESSED[:1], **VOTE)[0].confidence is not None
+    softcot(*guess_command, tmp_path / "none", *flags, "--no-verifier")
+    assert AutoModel.from_pretrained(tmp_path / "none").verifier is None
+
+
+def test_eval_and_ask_give_the_confidence(softcot, verified, tmp_path):
+    model, options = AutoModel.from_pretrained(verified), {"num_chains": 8, "max_new_tokens": 6}
+    for _ in ("answered", "marked again"):
+        summary = evaluate_model(model, ROWS, tmp_path, methods=["zero-shot", "softcot"], min_confidence=0.7, **options)
+        assert summary["methods"]["softcot"]["accuracy"] > 0.7 > 0.4 > summary["methods"]["zero-shot"]["accuracy"]
+        assert summary["methods"]["softcot"]["calibration_error"] < 0.15
+    lengths = {
+        s["method"]: len(s["chains"]) for s in sorted(ResultFolder(tmp_path).samples(), key=lambda s: -len(s["chains"]))
+    }
+    assert lengths == {"zero-shot": 8, "softcot": 1}
+    (solution,) = model.solve(GUESSED[:1], min_confidence=0.7, **VOTE)
+    printed = softcot(
+        "ask", verified, GUESSED[0], "--num-chains=8", "--min-confidence=0.7", "--seed=0", "--max-new-tokens=6"
+    )
+    assert printed.endswith(f"Answer: {solution.answer}\nConfidence: {solution.confidence:.0%}\n")
+
+
+def test_the_breakdown_gives_what_separate_runs_give(softcot, verified, answers, tmp_path):
+    model = AutoModel.from_pretrained(verified)
+    softcot("eval", verified, "--data", answers, "--breakdown", "--max-new-tokens=6", "--output-dir", tmp_path / "all")
+    parts = {part["name"]: part for part in json.loads((tmp_path / "all/breakdown.json").read_text())["parts"]}
+    runs = {
+        "+ frame": {},
+        "+ vote of 8": {"num_chains": 8, "use_verifier": False},
+        "+ verifier": {"num_chains": 8},
+        "stopping at 0.8": {"num_chains": 8, "min_confidence": 0.8},
+    }
+    for number, (name, options) in enumerate(runs.items()):
+        summary = evaluate_model(
+            model, answers, tmp_path / str(number), methods=["softcot"], max_new_tokens=6, **options
+        )
+        figures = summary["methods"]["softcot"]
+        assert [parts[name]["accuracy"], parts[name]["tokens"]] == pytest.approx(
+            [figures["accuracy"], figures["tokens_per_answer"]]
+        )
+    assert parts["+ verifier"]["over"] == "+ vote of 8" and parts["+ verifier"]["lead"]["verdict"] == "better"
+    assert (tmp_path / "all/breakdown.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_ablations_leave_out_the_instruction_and_the_frame(pair, tmp_path):
+    model, rows = pair(instruction="Add.", tune_frame=True), [{"question": text, "answer": "1"} for text in QUESTIONS]
+    model.method.frame.weight.data += 0.01
+    evaluate_model(model, rows, tmp_path, methods=["no-instruction", "no-frame"], max_new_tokens=6)
+    found = {(s["method"], s["question"]): s["chains"][0]["text"] for s in ResultFolder(tmp_path).samples()}
+    for name, own, count in (("no-instruction", pair(), 0), ("no-frame", pair(instruction="Add."), 4)):
+        expected = [solution.chains[0].text for solution in own.solve(QUESTIONS, num_thoughts=count, max_new_tokens=6)]
+        assert [found[name, question] for question in QUESTIONS] == expected
+
+
+def test_the_server_returns_the_winning_chain_with_its_confidence(verified):
+    model = AutoModel.from_pretrained(verified)
+    with running({"plain": model}, batch_size=8) as served:
+        for seed, body in enumerate([{}, {"num_chains": 8}, *[{"num_chains": 8, "min_confidence": 0.7}] * 3]):
+            (solution,) = model.solve(GUESSED[:1], seed=seed, max_new_tokens=10, **body)
+            reply = ask(served, GUESSED[0], seed=seed, extra_body=body)
+            (choice,) = reply.choices
+            assert choice.message.content == solution.chains[solution.winner].text
+            assert reply.usage.completion_tokens == sum(len(chain.token_ids) for chain in solution.chains)
+            *_, last = ask(served, GUESSED[0], seed=seed, extra_body=body, stream=True)
+            assert [choice.confidence, last.choices[0].confidence] == pytest.approx([solution.confidence] * 2, abs=1e-3)
+        refused = {"num_chains": {"num_chains": 9}, "n cannot": {"num_chains": 2, "n": 2}}
+        for message, body in (refused | {"needs a verifier": {"min_confidence": 0.5, "model": served.bare}}).items():
+            with pytest.raises(openai.BadRequestError, match=message):
+                ask(served, extra_body=body)
+
+
+def test_the_calibration_error_by_hand():
+    assert calibration_error([0.95, 1.0, 0.25, 0.21], [1, 0, 1, 0]) == pytest.approx((0.95 + 0.54) / 4)
