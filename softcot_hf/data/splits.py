@@ -1,47 +1,97 @@
-"""Holding out validation rows, and recognising a question that was trained on."""
+"""Telling questions apart, holding out validation rows, and recognising a question that was trained on."""
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from random import Random
 from typing import Any
 
 MAX_VALIDATION_ROWS = 200
 
+_IGNORED = r"\s|[.,?!](?!\d)"  # spacing and sentence punctuation
+# These count all the same: the gap between two numbers, and the `!` of a factorial or of `!=`.
+_IGNORED_OR_KEPT = re.compile(rf"(?P<bang>(?<=\d)!|!(?==))|(?P<gap>(?<=\d)(?:{_IGNORED})+(?=[-.,]?\d))|{_IGNORED}")
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
 
 def fingerprint(question: str) -> str:
-    """A short hash of the question that ignores case, spacing and sentence punctuation."""
-    words = re.sub(r"\s|[.,?!](?!\d)", "", question.casefold())
-    return hashlib.sha256(words.encode()).hexdigest()[:12]
+    """A short hash of the question that ignores case, spacing and sentence punctuation, but keeps numbers apart."""
+    return _hash(_IGNORED_OR_KEPT.sub(lambda match: " " if match["gap"] else match["bang"] or "", question.casefold()))
 
 
 def row_key(row: Mapping[str, Any]) -> str:
-    """The fingerprint of a row's question and of the chat before it. A system prompt makes no difference."""
-    return fingerprint(_question_with_chat(row))
+    """The fingerprint of a row's whole chat. Two rows ask the same question if they have the same key."""
+    return fingerprint("\0".join([*_system_turns(row), _without_system(row)]))
 
 
-def _question_with_chat(row: Mapping[str, Any]) -> str:
+def _system_turns(row: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(turn["content"] for turn in row.get("earlier_turns") or () if turn["role"] == "system")
+
+
+def _without_system(row: Mapping[str, Any]) -> str:
     turns = [turn["content"] for turn in row.get("earlier_turns") or () if turn["role"] != "system"]
     return "\0".join([*turns, row["question"]])
 
 
-def hold_out_rows(rows: Sequence[Mapping[str, Any]], size: int | None = None) -> tuple[list[int], list[int]]:
-    """`hold_out` for rows, which are told apart by `row_key`."""
-    return hold_out(list(map(_question_with_chat, rows)), size)
+def _coarse_keys(rows: Rows, keys: list[str]) -> list[str]:
+    """Each row's hash without its system turns and any spacing, or its key where other questions share that hash."""
+    hashes = [_hash(re.sub(_IGNORED, "", _without_system(row).casefold())) for row in rows]
+    questions = Counter(dict(zip(keys, hashes, strict=True)).values())
+    return [coarse if questions[coarse] == 1 else key for coarse, key in zip(hashes, keys, strict=True)]
+
+
+def _needs_system_hash(row: Mapping[str, Any]) -> str:
+    """A hash that records that this question was trained on with a system turn that belongs to its row."""
+    return fingerprint(f"\1{_without_system(row)}")
+
+
+def training_hashes(rows: Rows) -> set[str]:
+    """The hashes to add to a model's `training_questions`. A system turn that all rows share is not required later."""
+    hashes = set(map(row_key, rows))
+    if len(set(map(_system_turns, rows))) == 1:
+        return hashes | {fingerprint(_without_system(row)) for row in rows}
+    return hashes | {_needs_system_hash(row) for row in rows if _system_turns(row)}
+
+
+def find_leaks(rows: Rows, trained_on: Collection[str]) -> list[bool]:
+    """Whether each row was trained on, according to a model's `training_questions` or to `training_hashes`.
+
+    A model records the questions that it reads without their system turns, and a folder may hold coarse hashes. Such
+    a hash counts only if it stands for one question: it says nothing of many chats that end in the same words.
+    """
+    keys = list(map(row_key, rows))
+    leaks = []
+    for row, key, coarse in zip(rows, keys, _coarse_keys(rows, keys), strict=True):
+        stands_for_one = coarse != key and _needs_system_hash(row) not in trained_on
+        hashes = [key, coarse, fingerprint(_without_system(row))] if stands_for_one else [key]
+        leaks.append(any(own in trained_on for own in hashes))
+    return leaks
+
+
+def hold_out_rows(rows: Rows, size: int | None = None) -> tuple[list[int], list[int]]:
+    """Row numbers to train on and to validate on: by default a tenth, at most 200.
+
+    The choice depends on the questions alone, not on their order, a seed or a system turn that they share. A repeated
+    question is on one side only.
+    """
+    keys = _coarse_keys(rows, list(map(row_key, rows)))
+    first_rows = {key: row for row, key in reversed(list(enumerate(keys)))}
+    size = min(MAX_VALIDATION_ROWS, len(first_rows) // 10) if size is None else size
+    if not 0 <= size < len(first_rows):
+        raise ValueError(f"Cannot hold out {size} of {len(first_rows)} different questions and still train.")
+    held = {key: first_rows[key] for key in sorted(first_rows)[:size]}
+    return [row for row, key in enumerate(keys) if key not in held], list(held.values())
 
 
 def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[int], list[int]]:
-    """Row numbers to train on and to validate on: by default a tenth, at most 200.
-
-    The choice depends on the questions alone, not on their order or a seed. A repeated question is on one side only.
-    """
-    keys = [fingerprint(question) for question in questions]
-    rows = {key: row for row, key in reversed(list(enumerate(keys)))}
-    size = min(MAX_VALIDATION_ROWS, len(rows) // 10) if size is None else size
-    if not 0 <= size < len(rows):
-        raise ValueError(f"Cannot hold out {size} of {len(rows)} different questions and still train.")
-    held = {key: rows[key] for key in sorted(rows)[:size]}
-    return [row for row, key in enumerate(keys) if key not in held], list(held.values())
+    """`hold_out_rows` for bare questions."""
+    return hold_out_rows([{"question": question} for question in questions], size)
 
 
 def sample_rows(rows: Sequence[dict[str, Any]], count: int | None) -> list[dict[str, Any]]:

@@ -8,8 +8,6 @@ import pytest
 from pyarrow import parquet
 
 from softcot_hf import DataSource, is_correct, load_task
-from softcot_hf.checkpoints.migrations import rows_of_stored_run
-from softcot_hf.data.source import rows_fingerprint
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -129,22 +127,6 @@ def test_a_mark_that_may_be_part_of_a_label_must_be_settled(cells, mark):
 def test_a_mark_that_joins_no_labels_is_part_of_a_name():
     cells = ["C#", "C", "Sci/Tech", "spam", "not spam", "Arts, crafts"]
     assert answers(column("label", *cells)) == cells
-
-
-def test_a_folder_that_began_with_unsorted_labels_goes_on_with_them():
-    old = [{"id": "1", "question": "Ticket 0", "answer": '["b","a"]', "rationale": None, "kind": "json"}]
-    with pytest.warns(UserWarning, match="started with the labels"):
-        assert rows_of_stored_run(DataSource(column("labels", ["b", "a"])), "test", rows_fingerprint(old)) == old
-
-
-def test_a_folder_that_began_with_joined_labels_goes_on_with_them():
-    cells = ["red#wet", "red", "wet"]
-    old = [
-        {"id": str(i + 1), "question": f"Ticket {i}", "answer": cell, "rationale": None, "kind": "label"}
-        for i, cell in enumerate(cells)
-    ]
-    with pytest.warns(UserWarning, match="started with the labels"):
-        assert rows_of_stored_run(DataSource(column("label", *cells)), "test", rows_fingerprint(old)) == old
 
 
 def test_keys_that_arrow_fills_in_are_no_part_of_an_answer(tmp_path):

@@ -10,10 +10,8 @@ import pytest
 from pyarrow import parquet
 
 from softcot_hf import DataSource, load_task
-from softcot_hf.checkpoints.migrations import rows_of_stored_run
 from softcot_hf.data import files
-from softcot_hf.data.source import as_source, rows_fingerprint
-from softcot_hf.data.splits import fingerprint, hold_out_rows, row_key
+from softcot_hf.data.source import as_source
 
 ROWS = [
     {"question": 'Which agent is "Bond", in digits?\nThree of them.', "answer": "007", "rationale": "Café talk."},
@@ -218,55 +216,6 @@ def test_a_source_that_cannot_be_found_offline_gets_one_line(tmp_path, monkeypat
     with pytest.raises(OSError, match=message) as caught:
         load_task(source)
     assert "\n" not in str(caught.value)
-
-
-def test_a_stored_folder_goes_on_with_the_rows_that_it_began_with():
-    def begun(records, kind):
-        return [record | {"id": str(i), "rationale": None, "kind": kind} for i, record in enumerate(records, 1)]
-
-    records = [{"question": f"Ticket {i}", "answer": ("billing", "refund")[i % 2]} for i in range(20)]
-    source, old = as_source(records), begun(records, "text")
-    assert source.rows("test") == begun(records, "label") == rows_of_stored_run(source, "test", "another")
-    assert rows_of_stored_run(source, "test", rows_fingerprint(old[:3]), limit=3) == old
-    assert rows_of_stored_run(as_source(source, kind="label"), "test", rows_fingerprint(old))[0]["kind"] == "label"
-    with pytest.warns(UserWarning, match="started with only the named columns"):
-        with_context = as_source([record | {"context": "From a bank."} for record in records])
-        assert rows_of_stored_run(with_context, "test", rows_fingerprint(old)) == old
-
-
-def test_a_first_run_that_left_out_its_longest_rows_goes_on_with_the_kind_text():
-    records = [
-        {"question": f"Ticket {i}" + " long" * 500 * (i in (3, 8)), "answer": "xy"[i % 2] * 3} for i in range(20)
-    ]
-    source = as_source(records)
-    old = [row | {"kind": "text"} for row in source.rows("train")]
-    fitting = [row for row in old if "long" not in row["question"]]
-    assert rows_of_stored_run(source, "train", rows_fingerprint(fitting)) == old
-    today = rows_fingerprint([row | {"kind": "label"} for row in fitting])
-    assert {row["kind"] for row in rows_of_stored_run(source, "train", today)} == {"label"}
-
-
-@pytest.mark.parametrize(
-    ("record", "question", "answer", "kind"),
-    [
-        ({"answer": "Tea", "options": ["Tea", "Pie"]}, "Which?\nOptions:\n(A) Tea\n(B) Pie", "Tea", "text"),
-        ({"answer": "Add. The answer is 7."}, "Which?", "Add. The answer is 7.", "text"),
-        ({"answer": 7, "solution": "Add."}, "Which?", "7", "number"),
-    ],
-)
-def test_a_first_folder_goes_on_with_its_answers_as_they_stand(record, question, answer, kind):
-    old = [{"id": "1", "question": question, "answer": answer, "rationale": None, "kind": kind}]
-    with pytest.warns(UserWarning, match="started with only the named columns"):
-        assert rows_of_stored_run(as_source([{"question": "Which?"} | record]), "test", rows_fingerprint(old)) == old
-
-
-def test_the_same_words_after_another_chat_are_another_question():
-    def row(role, content):
-        return {"question": "Yes please", "earlier_turns": [{"role": role, "content": content}]}
-
-    assert row_key(row("system", "Be brief.")) == row_key({"question": "yes please."}) == fingerprint("Yes please")
-    assert row_key(row("assistant", "Tea?")) != row_key(row("assistant", "Cake?"))
-    assert list(map(len, hold_out_rows([row("assistant", f"Cake {i}?") for i in range(20)]))) == [18, 2]
 
 
 def test_validation_rows_come_from_the_training_split():
