@@ -18,80 +18,110 @@ from .. import upstream
 from . import spans
 from .spans import Spans, causal_mask, places, without_cudnn_attention
 
-KeyValues = dict[int, tuple[Tensor, Tensor]]  # layer number -> keys, values: [length, kv heads, head size]
-
+KeyValues = dict  # TEMPORARY
 _IMPLEMENTATION = "softcot_packed_attention"
 # Models pass these on to their attention function, although they have no bearing on the result.
 _IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Segment:
-    """A run of new tokens of one row, which sees itself and the keys and values in `past`."""
+    """A run of tokens, which sees itself and the segments before it in its row.
+
+    Rows that start alike come after one segment, which is computed once for all of them: in their own pass, or in an
+    earlier one that kept its keys and values.
+    """
 
     embeds: Tensor  # [length, hidden]
-    start: int = 0  # the position of its first token
-    past: Sequence[KeyValues] = ()
-    keep: KeyValues | None = None  # filled with its own keys and values, if given
+    after: "Segment | None" = None
+    past: Any = ()  # TEMPORARY, with `keep`: the form that architectures.py still uses
+    keep: Any = None
+
+    def __post_init__(self) -> None:
+        if self.keep is not None:
+            self.keep["segment"] = self
+        if self.past:
+            self.after = self.past[0].pop("segment")
+        self.start: int = self.after.end if self.after else 0  # the position of its first token
+        self.end: int = self.start + len(self.embeds)
+        self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # layer number -> keys, values: [length, kv heads, head size]
+
+    def continued(self, row: Tensor) -> "Segment":
+        """Return the rest of a row of embeddings that starts as this segment's row does."""
+        return Segment(row[self.end :], self)
+
+    def parts(self) -> list["Segment"]:
+        """Return the segments of its row up to itself, without any that are empty."""
+        before = self.after.parts() if self.after else []
+        return [*before, self] if self.end > self.start else before
 
 
 @dataclass
 class Packing:
-    """What the attention layers need to know about one packed forward pass."""
+    """One packed forward pass. It computes `segments`, and those before them whose keys have not been kept."""
 
-    segments: list[Segment] = field(default_factory=list)
+    segments: Sequence[Segment] = ()
     shared: dict[Any, Any] = field(default_factory=dict, init=False)  # the masks and indices that layers share
+    keeps: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        parts = dict.fromkeys(part for segment in self.segments for part in segment.parts())
+        self.new, self.earlier = [part for part in parts if not part.kept], [part for part in parts if part.kept]
+        # Where each segment's keys lie, if those from earlier passes are put after this one's.
+        self.ranges, first = dict[Segment, range](), 0
+        for part in self.new + self.earlier:
+            self.ranges[part] = range(first, first := first + part.end - part.start)
+
+    def indices(self, segment: Segment) -> list[int]:
+        """Return the indices in this pass of the tokens of a segment's row, without those of an earlier pass."""
+        return [index for part in segment.parts() if not part.kept for index in self.ranges[part]]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         """Attend within each row. The inputs and the output are `[tokens, heads, size]`."""
-        lengths, k = [len(segment.embeds) for segment in self.segments], k.to(v.dtype)
-        together = spans.rows_run_together(q.device)
-        if not together or any(segment.keep is not None for segment in self.segments):
-            pairs = list(zip(k.split(lengths), v.split(lengths), strict=True))
-            for segment, pair in zip(self.segments, pairs, strict=True):
-                if segment.keep is not None:
-                    segment.keep[layer] = pair
-        if together:
+        lengths, k = [len(self.ranges[part]) for part in self.new], k.to(v.dtype)
+        if self.keeps:
+            for part, keys, values in zip(self.new, k.split(lengths), v.split(lengths), strict=True):
+                part.kept[layer] = keys, values
+        if spans.rows_run_together(q.device):
             return self._attend_together(layer, q.to(v.dtype), k, v, scale, window)
+        pairs = {part: part.kept[layer] for part in self.earlier}
+        pairs |= zip(self.new, zip(k.split(lengths), v.split(lengths), strict=True), strict=True)
         # A CPU's backward pass through attention takes less than half the time in fp32 that it takes in bf16.
         outputs, dtype = [], torch.promote_types(q.dtype, torch.float32) if q.requires_grad else q.dtype
-        for segment, queries, (keys, values) in zip(self.segments, q.to(dtype).split(lengths), pairs, strict=True):
-            if segment.past:
-                keys = torch.cat([*(past[layer][0] for past in segment.past), keys])
-                values = torch.cat([*(past[layer][1] for past in segment.past), values])
+        for segment, queries in zip(self.new, q.to(dtype).split(lengths), strict=True):
+            keys, values = map(torch.cat, zip(*(pairs[part] for part in segment.parts()), strict=True))
             if (shape := (len(queries), len(keys), window, dtype)) not in self.shared:
                 self.shared[shape] = causal_mask(*shape)
-            queries, keys, values = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
-            mask = self.shared[shape]
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+            inputs = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
+            output = scaled_dot_product_attention(*inputs, self.shared[shape], scale=scale, enable_gqa=True)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 
     def _attend_together(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        """Gather each row's past and its own keys into one run, and attend to all the runs at once."""
-        pasts = {id(past): past[layer] for segment in self.segments for past in segment.past}
+        """Gather all the keys that each segment sees into one run, and attend to all the runs at once."""
         if (key := ("together", q.device)) not in self.shared:
-            lengths = [len(segment.embeds) for segment in self.segments]
-            sizes = lengths + [len(keys) for keys, _ in pasts.values()]
-            ranges = list(zip([0, *accumulate(sizes)], sizes, strict=False))  # of the packed tokens, then each past
-            of_past = dict(zip(pasts, ranges[len(lengths) :], strict=True))
-            rows = [[*(of_past[id(past)] for past in own.past), ranges[n]] for n, own in enumerate(self.segments)]
-            counts = [sum(size for _, size in row) for row in rows]
-            order = torch.from_numpy(places(*zip(*(part for row in rows for part in row), strict=True)))
-            self.shared[key] = (
-                Spans(lengths, [0, *accumulate(counts)][:-1], counts),
-                upstream.to_device(order, q.device),
-            )
+            seen = [self.ranges[part] for segment in self.new for part in segment.parts()]
+            order = torch.from_numpy(places([own.start for own in seen], list(map(len, seen))))
+            counts = [segment.end for segment in self.new]
+            layout = Spans([len(self.ranges[part]) for part in self.new], [0, *accumulate(counts)][:-1], counts)
+            self.shared[key] = layout, upstream.to_device(order, q.device)
         layout, order = self.shared[key]
-        if pasts:
-            k = torch.cat([k, *(keys for keys, _ in pasts.values())]).to(q.dtype).index_select(0, order)
-            v = torch.cat([v, *(values for _, values in pasts.values())]).to(q.dtype).index_select(0, order)
+        if any(segment.start for segment in self.new):
+            k = torch.cat([k, *(part.kept[layer][0].to(k) for part in self.earlier)]).index_select(0, order)
+            v = torch.cat([v, *(part.kept[layer][1].to(v) for part in self.earlier)]).index_select(0, order)
         return layout.attend(q, k, v, scale, window)
 
     def inputs(self) -> tuple[Sequence[Tensor], Tensor]:
         """Return the embeddings and the positions of the packed tokens."""
-        parts = [segment.embeds for segment in self.segments]
-        return parts, torch.from_numpy(places([segment.start for segment in self.segments], list(map(len, parts))))
+        parts = [segment.embeds for segment in self.new]
+        return parts, torch.from_numpy(places([segment.start for segment in self.new], list(map(len, parts))))
+
+    def keep(self, model: PreTrainedModel) -> None:
+        """Run the pass for its segments' keys and values, so that later passes need not compute them."""
+        if self.new:
+            self.keeps = True
+            self.hidden_states(model)
+            self.keeps = False  # checkpointing runs the layers again, and those activations must be freed
 
     @without_cudnn_attention()
     def run(self, model: PreTrainedModel, logits_at: Sequence[int] | None = None) -> Tensor:

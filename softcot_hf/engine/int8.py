@@ -62,7 +62,8 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
     layers: dict[str, Any] = {
         name: layer
         for name, layer in parent.named_children()
-        if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad and name not in _ROUTERS
+        if type(layer) in (nn.Linear, Conv1D) and name not in _ROUTERS
+        if not any(weight.requires_grad for weight in layer.parameters())
     }
     groups = [names for names in _SAME_INPUT if layers.keys() >= set(names)]
     for names in [*groups, *([name] for name in layers if not any(name in names for names in groups))]:

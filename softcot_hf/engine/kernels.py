@@ -31,6 +31,7 @@ _PARTS = {"self_attn", "mlp", "shared_mlp", "input_layernorm", "post_attention_l
 Kernel = Callable[[nn.Linear, Tensor], Tensor]
 
 
+@per_model
 def inference_copy(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model with packed attention and the fastest layers. The copy has no backward pass."""
     return module_copy(model, use_packed_attention, use_fast_linears, *lean_layers(model), watch_layers)

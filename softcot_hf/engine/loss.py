@@ -18,7 +18,7 @@ from transformers import Cache, PreTrainedModel
 from ..prompting.examples import IGNORED, unpadded
 from ..upstream import checkpoint_function, copy_modules, module_copy, on_host, to_device
 from .architectures import passes_trial, per_model
-from .attention import KeyValues, Packing, Segment, shared_length, take_rows, use_packed_attention
+from .attention import Packing, Segment, take_rows, use_packed_attention
 from .kernels import lean_layers
 from .prefill import Prompts, read_prompts
 from .spans import without_cudnn_attention
@@ -33,6 +33,12 @@ def training_copy(model: PreTrainedModel) -> PreTrainedModel:
     return module_copy(model, use_packed_attention, *lean, use_checkpointing)
 
 
+@per_model
+def _loss_setup(model: PreTrainedModel) -> tuple[PreTrainedModel, bool]:
+    """Both at the cost of one look-up, which has to check all the model's modules for changes."""
+    return training_copy(model), head_runs_alone(model)
+
+
 def packed_loss(
     backbone: PreTrainedModel,
     embeds: Tensor,
@@ -43,12 +49,13 @@ def packed_loss(
     num_items_in_batch: Tensor | int | None,
     row_weights: Tensor | None = None,
     cached: Prompts | None = None,
+    shared: int = 0,
 ) -> Tensor:
     """Compute the backbone's next-token loss, without the work that cannot change it or its gradients.
 
-    Padding is dropped. The rows' common start runs once. What comes before the first slot does not depend on the
-    projector, so it runs without gradients. Only the positions that predict a label get logits, a few hundred at a
-    time. Nothing waits for the device, if the ids, the mask and the labels are on the host.
+    Padding is dropped. The rows' common start runs once. In a frozen backbone, what comes before the first slot runs
+    without gradients. Only the positions that predict a label get logits, a few hundred at a time. Nothing waits for
+    the device, if the ids, the mask and the labels are on the host.
 
     Args:
         backbone: A model for which `can_pack` is true. Activation checkpointing applies if it is enabled.
@@ -56,41 +63,35 @@ def packed_loss(
         input_ids: `[batch, length]`.
         mask: `[batch, length]`, 0 for padding.
         labels: `[batch, length]`, not shifted.
-        slot_id: The slots' id, or None if the backbone or a frame is trained, and all of a row needs gradients. The
-            gradient for `embeds` in the rows' common start is then summed in the first row.
+        slot_id: The slots' id, if the embeddings before each row's first slot are those of its ids. Otherwise None.
         num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
         row_weights: `[batch]`, a factor for each row's share of the loss.
-        cached: The keys and values of prompts that have been read already.
+        cached: Prompts that have been read already. It is emptied if a weight of the backbone trains.
+        shared: How many leading tokens have the same embeddings in all rows. Their gradient goes to the first row.
 
     Returns:
         The loss.
     """
-    packed, in_chunks, real = training_copy(backbone), head_runs_alone(backbone), on_host(mask).bool()
+    (packed, in_chunks), real = _loss_setup(backbone), on_host(mask).bool()
     ids, targets = unpadded(input_ids, real), [row[1:] for row in unpadded(labels, real)]
     rows = take_rows(embeds.flatten(0, 1), real.flatten().nonzero()[:, 0].tolist()).split(list(map(len, ids)))
     labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
 
-    packing = Packing()
-    if slot_id is None:
-        # Keys that are kept for other rows would hold on to the activations that checkpointing frees. And on a GPU,
-        # comparing the rows would wait for it.
-        length = _common_start(rows, ids, labelled) if embeds.is_cpu and not checkpointed_layers(backbone) else 0
-        common: KeyValues = {}
-        if length:  # the common start joins the pass, so that gradients flow through it
-            packing.segments.append(Segment(rows[0][:length], keep=common))
-        starts, pasts = [length] * len(rows), [[common] if length else []] * len(rows)
+    if slot_id is None or any(weight.requires_grad for weight in backbone.parameters()):
+        starts = [Segment(rows[0][:shared])] * len(rows)
+        if cached:
+            cached.clear()
     else:
-        starts = [min([row.index(slot_id), *places[:1]]) for row, places in zip(ids, labelled, strict=True)]
-        before = [tuple(row[:start]) for row, start in zip(ids, starts, strict=True)]
-        pasts = _frozen_pasts(packed, rows, before, cached)
+        prompts = [tuple(row[: min([row.index(slot_id), *own[:1]])]) for row, own in zip(ids, labelled, strict=True)]
+        starts = _frozen_prompts(packed, rows, prompts, cached or {})
 
-    logits_at, expected, offset = [], [], sum(len(segment.embeds) for segment in packing.segments)
-    for row, start, past, places, target in zip(rows, starts, pasts, labelled, targets, strict=True):
-        end = max([start, *places]) + 1
-        packing.segments.append(Segment(row[start:end], start, past))
-        logits_at += [offset + i - start for i in places]
+    parts = zip(starts, rows, labelled, strict=True)
+    packing = Packing([start.continued(row[: max([start.end, *places]) + 1]) for start, row, places in parts])
+    logits_at, expected = [], []
+    for segment, places, target in zip(packing.segments, labelled, targets, strict=True):
+        indices = packing.indices(segment)
+        logits_at += [indices[i - segment.end] for i in places]
         expected += [target[i] for i in places]
-        offset += end - start
     weights = torch.ones(len(rows)) if row_weights is None else on_host(row_weights).float()
     weights = weights.repeat_interleave(torch.tensor(list(map(len, labelled))))
     wanted = torch.tensor(expected, dtype=torch.long)
@@ -99,6 +100,15 @@ def packed_loss(
     else:
         total = _summed_loss(packing.run(packed, logits_at), wanted, weights)
     return _mean(total, len(expected), num_items_in_batch)
+
+
+def _frozen_prompts(
+    packed: PreTrainedModel, rows: Sequence[Tensor], prompts: list[tuple[int, ...]], cached: Prompts
+) -> list[Segment]:
+    """Return the prompt that each row starts with, from the cache or from a pass apart from the thoughts' gradient."""
+    missing = {own: row[: len(own)].detach() for own, row in zip(prompts, rows, strict=True) if own not in cached}
+    read = read_prompts(packed, list(missing.values()), list(missing)) if missing else {}
+    return [cached.get(prompt) or read[prompt] for prompt in prompts]
 
 
 def _summed_loss(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
@@ -150,38 +160,10 @@ def head_runs_alone(model: PreTrainedModel) -> bool:
     return passes_trial(model, trial, "when its head runs apart", "computes a batch's logits at once, in more memory")
 
 
-def _frozen_pasts(
-    packed: PreTrainedModel, rows: Sequence[Tensor], prompts: list[tuple[int, ...]], cached: Prompts | None
-) -> list[list[KeyValues]]:
-    """Return the keys and values of the prompt that each row starts with, from the cache or read without gradients."""
-    known = {prompt: cached[prompt] for prompt in prompts if cached and prompt in cached}
-    missing = {prompt: row[: len(prompt)] for prompt, row in zip(prompts, rows, strict=True) if prompt not in known}
-    if missing:
-        known |= zip(missing, read_prompts(packed, list(missing.values()), list(missing)), strict=True)
-    return [known[prompt] for prompt in prompts]
-
-
-def _common_start(rows: Sequence[Tensor], ids: list[list[int]], labelled: list[list[int]]) -> int:
-    """Count the leading tokens that all rows share and that predict no label. Every row keeps a token of its own."""
-    length = shared_length([row[: places[0] if places else -1] for row, places in zip(ids, labelled, strict=True)])
-    starts = torch.stack([row[:length].detach() for row in rows])  # slots have the same id, but different thoughts
-    return int((starts == starts[0]).all(2).all(0).cumprod(0).sum())
-
-
 def weighted_loss(
     logits: Tensor, labels: Tensor, row_weights: Tensor, num_items_in_batch: Tensor | int | None
 ) -> Tensor:
-    """Compute the next-token loss of a padded batch, with a weight for each row.
-
-    Args:
-        logits: `[batch, length, vocabulary]`.
-        labels: `[batch, length]`, not shifted.
-        row_weights: `[batch]`, a factor for each row's share of the loss.
-        num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
-
-    Returns:
-        The loss.
-    """
+    """Compute the loss of a padded batch from its logits. The other arguments are as for `packed_loss`."""
     targets = labels[:, 1:].to(logits.device)
     losses = cross_entropy(logits[:, :-1].float().transpose(1, 2), targets, reduction="none").sum(1)
     return _mean((losses * row_weights.to(losses)).sum(), int((targets != IGNORED).sum()), num_items_in_batch)
@@ -197,19 +179,15 @@ def checkpointed_layers(model: PreTrainedModel) -> list[nn.Module]:
     return [layer for layer in model.modules() if checkpoint_function(layer)]
 
 
+def checkpointing_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model itself or, if activation checkpointing is enabled, a copy in which that acts in eval mode."""
+    return module_copy(model, use_checkpointing) if checkpointed_layers(model) else model
+
+
 @contextmanager
-def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Iterator[PreTrainedModel]:
-    """Let activation checkpointing, if it is enabled, act on a frozen backbone, which itself is not changed.
-
-    Args:
-        backbone: The language model.
-        training: Whether a backward pass will follow.
-
-    Returns:
-        A context that gives the model to call: `with checkpointing_in_eval_mode(backbone, True) as model`.
-    """
+def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Iterator[PreTrainedModel]:  # TEMPORARY
     with without_cudnn_attention():
-        yield module_copy(backbone, use_checkpointing) if training and checkpointed_layers(backbone) else backbone
+        yield checkpointing_copy(backbone) if training else backbone
 
 
 def use_checkpointing(model: PreTrainedModel) -> None:
@@ -222,5 +200,6 @@ def _checkpointed(checkpoint: Any, forward: Callable[..., Any], /, *args: Any, *
     # The backward pass runs the layer again, which would write to a cache twice.
     if not torch.is_grad_enabled() or any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
-    # The second run must choose the same kernels as the first.
-    return checkpoint(without_cudnn_attention()(partial(forward, **kwargs)), *args)
+    # The second run must choose the same kernels as the first. The reentrant kind would save no more memory, and gives
+    # no gradient through kept keys, nor for the weights of a layer whose input needs none.
+    return checkpoint(without_cudnn_attention()(partial(forward, **kwargs)), *args, use_reentrant=False)

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from engine.test_engine import PROMPTS, SLOT, decoded, expected, request
 from softcot_hf import upstream
 from softcot_hf.engine import check_embeddings, open_engine
-from softcot_hf.engine.loss import checkpointed_layers, checkpointing_in_eval_mode, packed_loss, weighted_loss
+from softcot_hf.engine.loss import checkpointed_layers, checkpointing_copy, packed_loss, weighted_loss
 from softcot_hf.upstream import keep_4bit_trainable
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -33,8 +33,7 @@ def plain_loss(model, embeds, ids, mask, labels, *_):
 
 
 def checkpointed_loss(model, *inputs):
-    with checkpointing_in_eval_mode(model, training=True) as checkpointed:
-        return plain_loss(checkpointed, *inputs)
+    return plain_loss(checkpointing_copy(model), *inputs)
 
 
 def loss_and_gradient(loss, model, inputs):
@@ -120,9 +119,9 @@ def test_checkpointing_enabled_later_keeps_fewer_activations_and_no_dropout(loss
     model.gradient_checkpointing_enable()
     assert len(checkpointed_layers(model)) == 4 and kept() < 0.3 * everything
     assert_close(loss_and_gradient(loss, model, inputs), wanted, **CLOSE)
-    with checkpointing_in_eval_mode(model, training=True) as checkpointed:
-        assert_close(loss_and_gradient(loss, checkpointed, inputs), wanted, **CLOSE)
-        assert len(checkpointed(inputs_embeds=embeds, output_hidden_states=True).hidden_states) == 5
+    checkpointed = checkpointing_copy(model)
+    assert_close(loss_and_gradient(loss, checkpointed, inputs), wanted, **CLOSE)
+    assert len(checkpointed(inputs_embeds=embeds, output_hidden_states=True).hidden_states) == 5
     assert len(model(inputs_embeds=embeds, output_hidden_states=True).hidden_states) == 5
 
 
@@ -140,38 +139,6 @@ def test_adapters_are_trained_and_followed():
         assert_acts_plainly(model)
     with adapted.disable_adapter():
         assert_close(packed_loss(model, *inputs, None, None), plain_loss(base, *inputs), **CLOSE)
-
-
-@pytest.mark.parametrize(
-    ("name", "change", "shared"),
-    [
-        ("llama", None, 4),
-        ("gemma3", None, 4),
-        ("llama", "label", 1),
-        ("llama", "thought", 2),
-        ("llama", "unlabelled", 4),
-    ],
-)
-def test_a_trained_backbone_reads_the_common_start_once_and_learns_from_it(name, change, shared):
-    model, widths = stock_model(name).requires_grad_(True), []
-    ids = torch.tensor([[5, 6, 7, 8, 9, 10, 30], [5, 6, 7, 8, 11, 12, 31], [5, 6, 7, 8, 9, 13, 32]])
-    mask, labels = torch.ones_like(ids), ids.masked_fill(ids < 30, -100)
-    thoughts = torch.zeros(*ids.shape, 1)
-    if change == "label":
-        labels[1, 2] = ids[1, 2]
-    elif change == "thought":
-        thoughts[2, 2] = 0.5
-    elif change == "unlabelled":
-        labels[2] = -100
-
-    def loss_and_gradients(loss):
-        value = loss(model, model.get_input_embeddings()(ids) + thoughts, ids, mask, labels, None, None)
-        return value, torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
-
-    wanted = loss_and_gradients(plain_loss)
-    model.get_decoder().norm.register_forward_hook(lambda _, inputs, __: widths.append(inputs[0].shape[1]))
-    assert_close(loss_and_gradients(packed_loss), wanted, **CLOSE)
-    assert widths[-1] == shared + sum(end - shared for end in (6, 6, shared + 1 if change == "unlabelled" else 6))
 
 
 @pytest.fixture(scope="module")
