@@ -41,7 +41,7 @@ def load_task(
         question_template: Columns to join into the question, as in `"{Body} {Question}"`.
         first_position: Whether answers that are an option's position count from 0 or 1. Default: infer it.
         ignore_columns: Columns to leave out, as if the data did not have them.
-        label_separator: The mark between several labels in one cell, such as `#`. Default: infer it.
+        label_separator: The character between several labels in one cell, such as `#`. Default: infer it.
         decimal_mark: Whether `.` or `,` comes before the decimals of an answer. Default: infer it.
 
     Returns:

@@ -10,7 +10,7 @@ from typing import Any
 from ..scoring import label_set, make_scorer
 from ..scoring.statements import closing_brace
 from .columns import bare_name, find_column, find_columns, is_number
-from .values import ClassName, as_python, as_text, errors_at, is_list, is_nested, parse_cell, quoted
+from .values import ClassName, as_python, as_text, is_list, is_nested, parse_cell, quoted, read_each
 
 _FINAL_ANSWER = re.compile(r"^#### ?(?=[^#\n]+\Z)", re.MULTILINE)  # as in GSM8K
 _CALCULATOR_NOTE = re.compile(r"<<([^<>\n]{0,200})>>")
@@ -23,9 +23,9 @@ _LAST_SENTENCE = re.compile(
 _ANSWER_TAGS = re.compile(r"<answer>\s*(?P<answer>[^<]{1,200})</answer>\Z")
 
 _SEPARATORS = ("#", "|", ";", ",")
-_MARKS_IN_NAMES = ("/", "+", "&", " ")  # these are more often part of one label, as in Sci/Tech
+_SIGNS_IN_NAMES = ("/", "+", "&", " ")  # these are more often part of one label, as in Sci/Tech
 
-_LETTER_MARK = re.compile(r"\(?([A-Z])[).]\s*")
+_LETTER_PREFIX = re.compile(r"\(?([A-Z])[).]\s*")
 _POINTER = re.compile(r"(?i:option |choice )?\(?([A-Za-z])(?:[).:]\s*(.*))?", re.DOTALL)
 _POSITION = re.compile(r"(\d{1,2})(?:\.0+)?(?:[eE]\+?0+)?")
 
@@ -33,12 +33,10 @@ _POSITION = re.compile(r"(\d{1,2})(?:\.0+)?(?:[eE]\+?0+)?")
 def right_answers(value: Any) -> list[str]:
     """The answers in a list, in `{"text": [...]}` or in `{"value": ..., "aliases": [...]}`, the main one first."""
     if isinstance(value, Mapping):
-        parts = [value[key] for key in find_columns(("text", "value", "aliases"), value)]
-    elif is_list(value):
-        parts = list(value)
-    else:
-        return [value] if isinstance(value, ClassName) else list(filter(None, [as_text(value, "answer")]))
-    return list(dict.fromkeys(answer for part in parts for answer in right_answers(part)))
+        value = [value[key] for key in find_columns(("text", "value", "aliases"), value)]
+    if is_list(value):
+        return list(dict.fromkeys(answer for part in value for answer in right_answers(part)))
+    return [value] if isinstance(value, ClassName) else list(filter(None, [as_text(value, "answer")]))
 
 
 def is_structured(value: Any) -> bool:
@@ -52,7 +50,7 @@ def is_structured(value: Any) -> bool:
     return is_list(value) and any(is_list(item) or is_structured(item) for item in value)
 
 
-def split_marked(text: str) -> tuple[str, str] | None:
+def split_gsm8k(text: str) -> tuple[str, str] | None:
     """The steps and the answer of a solution that ends in `#### answer`."""
     *worked, answer = _FINAL_ANSWER.split(text)
     if not worked:
@@ -76,7 +74,7 @@ def split_boxed(text: str) -> tuple[str, str] | None:
 
 def split_stated(text: str) -> tuple[str, str] | None:
     """The steps and the answer of a solution that states its answer in any way."""
-    if split := split_marked(text) or split_boxed(text):
+    if split := split_gsm8k(text) or split_boxed(text):
         return split
     tail = max(0, len(text) - 300)
     if match := _ANSWER_TAGS.search(text, tail) or _LAST_SENTENCE.search(text, tail):
@@ -88,16 +86,9 @@ def split_stated(text: str) -> tuple[str, str] | None:
 
 
 def label_sets(cells: list[Any], places: list[str], separator: str | None, is_json: bool) -> list[Any] | None:
-    """Read a column of labels as sets.
+    """Each row's labels as a sorted list, or None if the column holds single labels or lists whose order counts.
 
-    Args:
-        cells: The column's values.
-        places: Where each value stands, for a message.
-        separator: The mark between labels that the user named, if any.
-        is_json: Whether the user asked for JSON, so that a lone label is a set of one.
-
-    Returns:
-        Each row's labels as a sorted list, or None if the column holds single labels or lists whose order counts.
+    `separator` is the one that the user named, if any. With `is_json`, a lone label is a set of one.
     """
     lists = _label_lists(cells) if any(map(is_nested, cells)) else _split_labels(cells, places, separator, is_json)
     if lists is None:
@@ -110,10 +101,7 @@ def label_sets(cells: list[Any], places: list[str], separator: str | None, is_js
 
 
 def _split_labels(cells: list[Any], places: list[str], separator: str | None, is_json: bool) -> list[Any] | None:
-    texts = []
-    for cell, place in zip(cells, places, strict=True):
-        with errors_at(place):
-            texts.append(as_text(cell, "answer"))
+    texts = read_each(lambda cell: as_text(cell, "answer"), places, cells)
     if separator is not None:
         return [_parts(text, separator) for text in texts]
     if separator := _find_separator(texts, places, is_json):
@@ -123,17 +111,15 @@ def _split_labels(cells: list[Any], places: list[str], separator: str | None, is
 
 def _label_lists(cells: list[Any]) -> list[Any] | None:
     """Each cell as a list of labels, or None if the order or the position of the items may count."""
-    lists = [list(cell) if is_list(cell) else [cell] for cell in cells if is_list(cell) or cell not in (None, "")]
-    if any(is_nested(item) for items in lists for item in items):
+    lists = [list(cell) if is_list(cell) else None if cell in (None, "") else [cell] for cell in cells]
+    if any(is_nested(item) for items in lists for item in items or ()):
         return None
-    lists = [[str(item) if isinstance(item, ClassName) else as_python(item) for item in items] for items in lists]
-    types = {type(item) for items in lists for item in items}
-    is_vector = types == {int} and len(set(map(len, lists))) == 1  # such as [0, 1], where the position is the label
-    has_repeats = any(len(set(items)) < len(items) for items in lists)  # such as a tag for each word
-    if types not in ({str}, {int}) or is_vector or has_repeats:
-        return None
-    remaining = iter(lists)
-    return [next(remaining) if is_list(cell) or cell not in (None, "") else None for cell in cells]
+    lists = [items and [str(x) if isinstance(x, ClassName) else as_python(x) for x in items] for items in lists]
+    given = [items for items in lists if items is not None]
+    types = {type(item) for items in given for item in items}
+    is_vector = types == {int} and len(set(map(len, given))) == 1  # such as [0, 1], where the position is the label
+    has_repeats = any(len(set(items)) < len(items) for items in given)  # such as a tag for each word
+    return None if types not in ({str}, {int}) or is_vector or has_repeats else lists
 
 
 def _parts(text: str, separator: str) -> list[str]:
@@ -141,26 +127,26 @@ def _parts(text: str, separator: str) -> list[str]:
 
 
 def _find_separator(texts: list[str], places: list[str], is_json: bool) -> str | None:
-    """The mark that joins labels, if each of them also stands alone. Weaker signs of one stop the load."""
+    """The character that joins labels, if each of them also stands alone. Weaker evidence of one stops the load."""
     different = set(texts)
-    for mark in (*_SEPARATORS, *_MARKS_IN_NAMES):
-        joined = {text: parts for text in different if len(parts := _parts(text, mark)) > 1}
+    for sign in (*_SEPARATORS, *_SIGNS_IN_NAMES):
+        joined = {text: parts for text in different if len(parts := _parts(text, sign)) > 1}
         positions = defaultdict(set)
         for parts in joined.values():
             for position, part in enumerate(parts):
                 positions[part].add(position)
-        if mark in _MARKS_IN_NAMES:
-            doubtful = {text for text, parts in joined.items() if set(parts) <= different}
+        if sign in _SIGNS_IN_NAMES:
+            ambiguous = {text for text, parts in joined.items() if set(parts) <= different}
         elif joined and set(positions) <= different and not any(map(is_number, joined)):
-            return mark
+            return sign
         else:
             labels = {part for part in positions if is_json or part in different or len(positions[part]) > 1}
-            doubtful = {text for text, parts in joined.items() if labels.intersection(parts)}
+            ambiguous = {text for text, parts in joined.items() if labels.intersection(parts)}
         for text, place in zip(texts, places, strict=True):
-            if text in doubtful:
+            if text in ambiguous:
                 raise ValueError(
-                    f"{place}: {quoted(text)} may be one label, or several joined by {mark!r}. "
-                    f"Give --label-separator {mark!r} for several, or --kind label for one."
+                    f"{place}: {quoted(text)} may be one label, or several joined by {sign!r}. "
+                    f"Give --label-separator {sign!r} for several, or --kind label for one."
                 )
     return None
 
@@ -215,23 +201,18 @@ def read_options(value: Any) -> Options:
     if is_list(value) and len(value) and all(isinstance(item, Mapping) for item in value):
         value = {key: [item.get(key) for item in value] for key in value[0]}
     if isinstance(value, Mapping):
-        texts, labels = (
-            find_column(("text", "content", "value", "choices"), value),
-            find_column(("label", "key", "letter"), value),
-        )
+        texts = find_column(("text", "content", "value", "choices"), value)
+        labels = find_column(("label", "key", "letter"), value)
         if texts and is_list(value[texts]):
             named = value[labels] if labels and is_list(value[labels]) else ()
             return Options([as_text(text, "option") for text in value[texts]], [as_text(x, "label") for x in named])
         keys = [key for key in value if value[key] is not None]
         keys = sorted(keys, key=str) if all(len(str(key)) == 1 for key in keys) else keys
         return Options([as_text(value[key], "option") for key in keys], list(map(str, keys)))
-    texts_only = (
-        [as_text(item, "option") for item in value] if is_list(value) else _split_options(as_text(value, "option"))
-    )
-    marks = [_LETTER_MARK.match(text) for text in texts_only]
-    if "".join(mark[1] if mark else "?" for mark in marks) == ascii_uppercase[: len(marks)]:
-        texts_only = [_LETTER_MARK.sub("", text, count=1) for text in texts_only]
-    return Options(texts_only)
+    items = [as_text(item, "option") for item in value] if is_list(value) else _split_options(as_text(value, "option"))
+    letters = "".join(prefix[1] if (prefix := _LETTER_PREFIX.match(item)) else "?" for item in items)
+    is_lettered = letters == ascii_uppercase[: len(items)]
+    return Options([_LETTER_PREFIX.sub("", item, count=1) for item in items] if is_lettered else items)
 
 
 def _split_options(text: str) -> list[str]:
@@ -246,8 +227,8 @@ def _split_options(text: str) -> list[str]:
             rest = after[0]
         if len(options) > 1:
             return options
-    separator = next((mark for mark in ("\n", "|", ";", ", ") if mark in text), ",")
-    return [part.strip() for part in text.split(separator) if part.strip()]
+    separator = next((sign for sign in ("\n", "|", ";", ", ") if sign in text), ",")
+    return _parts(text, separator)
 
 
 def are_options(pairs: Sequence[tuple[Options, str]]) -> bool:

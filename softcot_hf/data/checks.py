@@ -5,29 +5,32 @@ Where data could be meant in more than one way, the load stops with a message th
 
 import re
 import shlex
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
 
-from ..scoring import check_kind, infer_kind, label_set, make_scorer
+from ..scoring import infer_kind, label_set, make_scorer
+from ..utils.thinking import THINKING_BLOCKS
 from . import columns
-from .columns import answer_columns, bare_name, find_columns, is_class_column, is_number
+from .columns import bare_name, find_columns, is_class_column, is_number
 from .rows import Table
 from .splits import row_key
-from .values import MAX_DEPTH, ClassName, errors_at, is_list, is_nested, quoted
+from .values import ClassName, errors_at, is_chat, is_nested, parse_cell, prompt_texts, quoted, read_each, single_values
 
 _IDENTIFIER = re.compile(r"^(?:_|Unnamed: |$)|(?:\b|_|[a-z](?=I))(?:id|ID|Id|idx|url|type|hash)s?$")
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japanese put no space between words
 _MOST_WORDS_IN_A_FACT = 5
 _VERDICTS = {"accept", "reject", "ignore"}  # what annotation tools write in a column named answer
 _REJECTIONS = {"no", "false", "0", "0.0", "-1", "bad", "down", "reject", "rejected", "ignore"}
+# A chat template's output opens with a special token, and later starts the assistant's turn.
+_SPECIAL_TOKEN = re.compile(r"<[|｜]|<(?:s|bos|start_of_turn|seed:bos)>|\[(?:INST|SYSTEM_PROMPT|gMASK)\]")
+_REPLY_HEADER = re.compile(r"[\w|｜]>(?:assistant|model)\b|<[|｜](?i:assistant)[|｜]>|\[/INST\]")
 
 _PLAIN_KINDS = ("number", "choice", "yes_no")
 _INTEGER = re.compile(r"-?\d{1,18}(?:\.0+)?(?:[eE]\+?0+)?")
 _FEW_CLASSES = 20
+_FEWEST_ROWS_OF_A_TASK = 3
 
 _DIGITS = re.compile(r"\d[\d.,]*\d")
-_THREE_AFTER_THE_MARK = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1.234 and 1,234 are thousands, or decimals
+_THREE_DIGITS_AFTER = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")  # 1.234 and 1,234 are thousands, or decimals
 _SHOWS_DECIMAL_MARK = {
     ",": re.compile(r"[\d.]+,\d+|\d+(?:\.\d{3}){2,}"),  # 2,5 and 1.200,50 and 1.200.000
     ".": re.compile(r"[\d,]+\.\d+|\d+(?:,\d{3}){2,}"),
@@ -35,14 +38,41 @@ _SHOWS_DECIMAL_MARK = {
 
 
 def check_columns(table: Table) -> None:
-    """Raise a ValueError where a column that is not read puts the rows in doubt."""
+    """Raise a ValueError where the rows may not be what the data means."""
     _check_ratings(table)
-    if not table.needs_answer:  # a user's scorer may use any column
-        return
-    if table.columns.answer == "answer":
-        _check_answer_column(table)
+    if table.columns.template is None:
+        read_each(_check_is_not_rendered, table.places, [row["question"] for row in table.rows])
+    if table.needs_answer and table.columns.answer == "answer" and table.roles.answer:
+        _check_target(table, table.roles.answer)
+        _check_answer_column(table, table.roles.answer)
     if table.columns.template is None and table.columns.question == "question":
         _check_unseen_columns(table)
+
+
+def _check_is_not_rendered(question: str) -> None:
+    """Refuse a prompt that is ready for a model to go on from, since the chat template would wrap it again."""
+    is_rendered = _SPECIAL_TOKEN.match(question) and _REPLY_HEADER.search(question)
+    if is_rendered or question.rpartition("\n")[2] in THINKING_BLOCKS:
+        raise ValueError(
+            f"the question {quoted(question)} is a rendered chat, or ends in a begun reply. Give the chat as a list of "
+            "turns that ends with the user's. To keep the text as the user's words, give a --question-template."
+        )
+
+
+def _check_target(table: Table, column: str) -> None:
+    """Refuse a `target` that every question states, unless it is one of the choices or is quoted from a passage."""
+    if bare_name(column) not in columns.TARGET_NAMES or table.roles.before or len(table.rows) == 1:
+        return
+    for record, row in zip(table.records, table.rows, strict=True):
+        parts = [str(part) for part in single_values(parse_cell(record[column])) if part is not None]
+        if not all(re.search(rf"(?<!\w){re.escape(part)}(?!\w)", row["question"]) for part in parts):
+            return
+    if infer_kind(row["answer"] for row in table.rows) not in ("choice", "yes_no", "label"):
+        raise ValueError(
+            f"{table.places[0]}: every question states its {table.spellings[column]!r}, so copying it would count as "
+            f"right. Give a --scorer that checks a reply, or {_flag(table, 'answer-column', column)} if it is the "
+            "answer all the same."
+        )
 
 
 def _check_ratings(table: Table) -> None:
@@ -65,25 +95,24 @@ def _check_ratings(table: Table) -> None:
             )
 
 
-def _check_answer_column(table: Table) -> None:
+def _check_answer_column(table: Table, column: str) -> None:
     """Refuse an answer column that was found by its name, if another column may be the real answer."""
-    if (column := table.roles.answer) is None:
-        return
     answers, name = table.column_texts(column), table.spellings[column]
     others = [key for key in table.unused_columns if not _is_metadata(table, key)]
     if len(answers) > 1 and (len(set(answers)) == 1 or set(answers) <= _VERDICTS):
         cause = f"is {' or '.join(map(quoted, sorted(set(answers))))} in every row"
-        rivals = [key for key in others if _varies_in_words(table, key)]
+        candidates = [key for key in others if _varies_in_words(table, key)]
     else:
         cause, bare = "is not the only one named like an answer", bare_name(column)
-        rivals = [] if bare in columns.SURE_ANSWER_NAMES else answer_columns(table.records, others)
-        rivals += find_columns(columns.CLASS_NAMES, table.unused_columns) if bare in columns.CLASS_NAMES else []
-        rivals = [key for key in rivals if not _says_the_same(table.column_texts(key), answers)]
-    if rivals:
+        others = [key for key in others if (column, key) != ("query", "sql")]  # which is the query's parse tree
+        candidates = [] if bare in columns.SURE_ANSWER_NAMES else find_columns(columns.ANSWER_NAMES, others)
+        candidates += find_columns(columns.CLASS_NAMES, table.unused_columns) if bare in columns.CLASS_NAMES else []
+        candidates = [key for key in candidates if not _says_the_same(table.column_texts(key), answers)]
+    if candidates:
         raise ValueError(
-            f"{table.places[0]}: the column {name!r} {cause}, so the answer may be {table.spellings[rivals[0]]!r}. "
-            f"Give {_flag(table, 'answer-column', rivals[0])} if it is, or else "
-            f"{_flag(table, 'ignore-columns', *rivals)}."
+            f"{table.places[0]}: the column {name!r} {cause}, so the answer may be {table.spellings[candidates[0]]!r}. "
+            f"Give {_flag(table, 'answer-column', candidates[0])} if it is, or else "
+            f"{_flag(table, 'ignore-columns', *candidates)}."
         )
 
 
@@ -94,22 +123,34 @@ def _check_unseen_columns(table: Table) -> None:
         raise ValueError(
             f"{table.places[min(unseen.values())]}: the model would not see "
             f"{', '.join(quoted(table.spellings[key]) for key in unseen)}, which the question may need. To use a "
-            "column, name it in --question-template, or give it as --answer-column or --rationale-column. To "
-            f"leave it out, give {_flag(table, 'ignore-columns', *unseen)}."
+            "column, name it in --question-template, or give it as --question-column, --answer-column or "
+            f"--rationale-column. To leave it out, give {_flag(table, 'ignore-columns', *unseen)}."
         )
 
 
 def _first_row_that_needs(table: Table, key: str) -> int | None:
-    """A column is needed where it holds sentences or tools, or where it tells apart rows that ask the same."""
-    is_metadata, is_tools = _is_metadata(table, key), bare_name(key) in columns.TOOL_NAMES
+    """A column is needed where it holds a prompt, sentences or tools, or tells apart rows that ask the same."""
+    name, is_metadata = bare_name(key), _is_metadata(table, key)
     first_asked: dict[str, int] = {}
     for number, (record, row) in enumerate(zip(table.records, table.rows, strict=True)):
+        value = parse_cell(record.get(key))
+        if is_chat(value):
+            with errors_at(table.places[number]):
+                texts = prompt_texts(value)
+        elif name == "prompt" or (table.needs_answer and name not in columns.REWARD_NAMES):
+            texts = [text for text in single_values(record.get(key)) if isinstance(text, str)]
+        else:  # a user's scorer may use any other column
+            continue
         read = [row["question"], row["answer"], row["rationale"] or "", row.get("completion", "")]
-        for text in _strings_in(record.get(key)):
+        read += [turn["content"] for turn in row.get("earlier_turns", ())]
+        for text in texts:
             is_prose = len(_WORD.findall(text)) > _MOST_WORDS_IN_A_FACT and re.search(r"[^\W\d_]", text)
             is_whole_prompt = row["question"].partition("\n")[0] in text and row["answer"] in text
-            if (is_prose or is_tools) and not is_whole_prompt and not any(text.strip() in part for part in read):
+            is_needed = is_chat(value) or name == "prompt" or (is_prose and not is_whole_prompt)
+            if is_needed and not any(text.strip() in part for part in read):
                 return number
+        if name in columns.ATTACHMENT_NAMES and is_nested(value) and len(value):
+            return number
         first = number if is_metadata else first_asked.setdefault(row_key(row), number)
         has_other_value = str(table.records[first].get(key)) != str(record.get(key))
         if has_other_value and table.rows[first]["answer"] != row["answer"]:
@@ -137,14 +178,6 @@ def _says_the_same(cells: list[str], answers: list[str]) -> bool:
     return not any(cells) or cells == answers or (one_to_one and all(map(is_number, cells)))
 
 
-def _strings_in(value: Any, depth: int = 0) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif depth < MAX_DEPTH and (is_list(value) or isinstance(value, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings_in(item, depth + 1)
-
-
 def settle_kinds(table: Table, kind: str | None) -> None:
     """Set each row's kind: `kind` if it is given, the rows' own if all have one, or else what the answers suggest."""
     rows = table.rows
@@ -156,8 +189,6 @@ def settle_kinds(table: Table, kind: str | None) -> None:
         aliases = [alias for row in rows for alias in row.get("aliases", ())]
         if aliases and (kind == "label" or not all(map(make_scorer(kind).read_gold, aliases))):
             kind = "text"
-    if kind is not None:
-        check_kind(kind)
     for row in rows:
         row["kind"] = (kind or row["kind"]) if row["answer"] else "text"
 
@@ -197,7 +228,27 @@ def _inferred_kind(table: Table, answered: list[tuple[str, str]]) -> str:
                     f"{place}: the answer {quoted(answer)} is not of the kind {usual}, as most are. Correct it, or "
                     f"give --kind {kind} to compare all answers as {kind}."
                 )
+    if table.needs_answer and kind == "text":
+        _check_is_one_task(table, kinds)
     return kind
+
+
+def _check_is_one_task(table: Table, kinds: dict[str, str]) -> None:
+    """Refuse to compare as text what are, say, numbers in a quarter of the rows, or in all the rows of one task."""
+    by_kind, by_task = defaultdict(list), defaultdict(list)
+    for number, (record, row) in enumerate(zip(map(dict, table.records), table.rows, strict=True)):
+        by_kind[kinds[row["answer"]]].append(number)
+        for column in columns.TASK_COLUMNS:
+            columns.lift_nested(record, column)
+        by_task[str([record.get(column) for column in columns.TASK_COLUMNS])].append(number)
+    for group in [*by_task.values(), *(group for group in by_kind.values() if 4 * len(group) >= len(table.rows))]:
+        answers = [table.rows[number]["answer"] for number in group]
+        if len(group) >= _FEWEST_ROWS_OF_A_TASK and (kind := infer_kind(answers)) in (*_PLAIN_KINDS, "math", "json"):
+            raise ValueError(
+                f"{table.places[group[0]]}: {len(group)} answers, such as {quoted(answers[0])}, are of the kind {kind} "
+                "and others are not, as if tasks were mixed. Give each row's kind in a column named kind, or give a "
+                "--scorer, or --kind text to compare all answers as text."
+            )
 
 
 def settle_decimal_mark(table: Table, decimal_mark: str | None) -> None:
@@ -211,10 +262,10 @@ def settle_decimal_mark(table: Table, decimal_mark: str | None) -> None:
     if decimal_mark is not None:
         return
     numbers = [(number, place) for row, place in numeric for number in _DIGITS.findall(row["answer"])]
-    clear = [number for number, _ in numbers if not _THREE_AFTER_THE_MARK.fullmatch(number)]
+    clear = [number for number, _ in numbers if not _THREE_DIGITS_AFTER.fullmatch(number)]
     comma, point = (next(filter(_SHOWS_DECIMAL_MARK[mark].fullmatch, clear), None) for mark in ",.")
     for number, place in numbers:
-        if not (match := _THREE_AFTER_THE_MARK.fullmatch(number)):
+        if not (match := _THREE_DIGITS_AFTER.fullmatch(number)):
             continue
         # A decimal seldom keeps a zero in its third place.
         if comma or (match[1] == "." and number.endswith("0") and not point):
@@ -235,6 +286,4 @@ def check_answers(table: Table) -> None:
     """Stop at a gold answer that no reply could match."""
     labels = label_set(row["answer"] for row in table.rows if row["kind"] == "label")
     scorers = {kind: make_scorer(kind, labels) for kind in {row["kind"] for row in table.rows}}
-    for row, place in zip(table.rows, table.places, strict=True):
-        with errors_at(place):
-            scorers[row["kind"]].check(row)
+    read_each(lambda row: scorers[row["kind"]].check(row), table.places, table.rows)

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from string import ascii_lowercase
 from typing import Any
 
-from .values import Record, is_chat, is_list, is_nested, parse_cell
+from .values import Record, is_chat, is_list, is_sentence, parse_cell
 
 NO_HEADER = "The table seems to have no header. Add a first line that names its columns, such as question and answer."
 
@@ -27,14 +28,11 @@ TEXT_NAMES = _names(
     "text sentence utterance hypothesis sentence2 question2 text2 claim statement review review_text tweet comment "
     "comment_text message sms email ticket content headline article document body description"
 )
-QUESTION_NAMES = (
-    _names(
-        "question problem question_text question_stem stem s_question problem_statement instruction prompt query "
-        "sql_prompt goal ctx startphrase input inputs input_text"
-    )
-    + TEXT_NAMES
-    + _names("q")
+PROMPT_NAMES = _names(
+    "question problem question_text question_stem stem s_question problem_statement instruction prompt query "
+    "sql_prompt goal ctx startphrase input inputs input_text"
 )
+QUESTION_NAMES = (*PROMPT_NAMES, *TEXT_NAMES, "q")
 # What goes before the question, and what goes after it.
 CONTEXT_NAMES = _names(
     "context contexts passage passages paragraph body story article document background scenario narrative premise "
@@ -48,23 +46,24 @@ COLLECTION_NAMES = _names("labels intents entities tags categories keywords slot
 SURE_ANSWER_NAMES = _names(
     "answer answer_key final_answer correct_answer gold_answer expected_answer ground_truth answers"
 )
-ANSWER_NAMES = (
-    SURE_ANSWER_NAMES
-    + _names(
-        "correct correct_option cop answer_index answer_idx best_answer golden_answers target targets target_text gold "
-        "label_text label_name gold_label label output outputs output_text expected_output expected response "
-        "completion solution solutions l_solutions final_ans reference references sql query result"
-    )
-    + COLLECTION_NAMES
-    + _names("a")
+VERL_ANSWER = "reward_model.ground_truth"
+_OTHER_ANSWER_NAMES = _names(
+    f"{VERL_ANSWER} correct correct_option cop answer_index answer_idx best_answer golden_answers target targets "
+    "target_text gold label_text label_name gold_label label output outputs output_text expected_output expected "
+    "response completion solution solutions l_solutions final_ans reference references query sql result"
 )
+ANSWER_NAMES = (*SURE_ANSWER_NAMES, *_OTHER_ANSWER_NAMES, *COLLECTION_NAMES, "a")
+# These may hold what a puzzle asks the reply to reach, in place of the reply's answer.
+TARGET_NAMES = _names(f"{VERL_ANSWER} target targets expected result")
 # Beside a question these more often describe it than answer it.
 CLASS_NAMES = _names("category intent class sentiment topic emotion queue department tag summary")
 LABEL_SET_NAMES = _names("intents tags categories classes topics emotions keywords")
 # Beside a reply these judge it, unless the reply states them.
 RATING_NAMES = _names("label correct is_correct accepted approved thumbs thumbs_up rating score reward feedback")
 REPLY_NAMES = _names("answer completion response reply output")
-TOOL_NAMES = _names("tools functions")
+ATTACHMENT_NAMES = _names("tools functions images videos")
+REWARD_NAMES = _names("reward_model extra_info")  # verl keeps these for the reward function
+TASK_COLUMNS = ("data_source", "source", "task", "metadata.source_dataset")  # these name each row's task in a mixture
 ALIAS_NAMES = _names("aliases answer_aliases possible_answers accepted_answers alternative_answers correct_answers")
 RATIONALE_NAMES = _names("solution explanation reasoning reasoning_content thinking chain_of_thought cot exp steps")
 SYSTEM_PROMPT_NAMES = _names("system system_prompt system_message")
@@ -104,7 +103,7 @@ def is_class_column(name: object) -> bool:
 
 def looks_like_data(cell: str) -> bool:
     """Whether a cell is a number or a sentence, as no column's name is."""
-    return len(cell.split()) > 5 or cell.rstrip().endswith(("?", "？", "。")) or is_number(cell)
+    return is_sentence(cell) or is_number(cell)
 
 
 def is_number(text: str) -> bool:
@@ -170,6 +169,16 @@ def flatten_questions(record: Mapping[str, Any], depth: int = 0) -> Iterator[Rec
     yield dict(record)
 
 
+def lift_nested(record: Record, name: str) -> None:
+    """Move the value that a dotted name reaches, if there is one, into a column of that name."""
+    outer, dot, inner = name.partition(".")
+    if name not in record and dot and isinstance(parent := parse_cell(record.get(outer)), Mapping):
+        parent = {column_key(key): value for key, value in parent.items()}
+        lift_nested(parent, inner)
+        if inner in parent:
+            record[name], record[outer] = parent.pop(inner), parent
+
+
 def _option_columns(columns: Iterable[str]) -> list[str]:
     """The longest run of columns such as `A`, `B`, `C` or `choice0`, `choice1`, in order."""
     groups: dict[str, dict[str, str]] = {}
@@ -178,9 +187,8 @@ def _option_columns(columns: Iterable[str]) -> list[str]:
             groups.setdefault(match[1], {})[match[2]] = column
     runs = []
     for group in groups.values():
-        for marks in (list(ascii_lowercase), list(map(str, range(27))), list(map(str, range(1, 28)))):
-            length = next((i for i, mark in enumerate(marks) if mark not in group), len(marks))
-            runs.append([group[mark] for mark in marks[:length]])
+        for labels in (ascii_lowercase, map(str, range(27)), map(str, range(1, 28))):
+            runs.append([group[label] for label in takewhile(group.__contains__, labels)])
     longest = max(runs, key=len, default=[])
     return longest if len(longest) > 1 else []
 
@@ -188,14 +196,7 @@ def _option_columns(columns: Iterable[str]) -> list[str]:
 def find_roles(records: list[Record], spellings: dict[str, str], columns: ColumnOptions, needs_answer: bool) -> Roles:
     """Give the columns their roles: first those that the user named, then the rest by their names and values.
 
-    Args:
-        records: The records, with `column_key`s as their keys.
-        spellings: For each of those keys, the column's name as the data spells it.
-        columns: What the user says about the columns.
-        needs_answer: Whether it is an error if no column holds answers.
-
-    Returns:
-        The columns of each role.
+    The records have `column_key`s as their keys, and `spellings` has each key's name as the data spells it.
     """
     roles = Roles()
     for role in ("question", "answer", "rationale"):
@@ -216,7 +217,7 @@ def find_roles(records: list[Record], spellings: dict[str, str], columns: Column
     is_question_named, is_answer_named = bool(roles.question), bool(roles.answer)
     if columns.template is None:
         roles.question = roles.question or find_column(QUESTION_NAMES, unused())
-    roles.answer = roles.answer or next(iter(answer_columns(records, unused())), None)
+    roles.answer = roles.answer or find_column(ANSWER_NAMES, unused())
     chat = next((key for key in find_columns(CHAT_NAMES, unused()) if is_chat(_first_value(records, key))), None)
     if chat and not (columns.template or is_question_named or (roles.question and roles.answer)):
         roles.question = chat
@@ -234,38 +235,27 @@ def find_roles(records: list[Record], spellings: dict[str, str], columns: Column
     is_completion = roles.answer == "completion" and not is_answer_named
     if roles.answer and (is_completion or is_chat(_first_value(records, roles.answer))):
         roles.answer, roles.completion = None, roles.answer
-        roles.answer = None if is_answer_named else next(iter(answer_columns(records, unused())), None)
+        roles.answer = None if is_answer_named else find_column(ANSWER_NAMES, unused())
     elif "completion" in unused() and (is_rated or set(FIELDS) <= set(spellings)):  # `load_task` writes the fields
         roles.completion = "completion"
-    rationales = (
-        key for key in find_columns(RATIONALE_NAMES, unused()) if not is_number(str(_first_value(records, key)))
-    )
-    roles.rationale = roles.rationale or next(rationales, None)
+    not_counts = [key for key in unused() if not is_number(str(_first_value(records, key)))]
+    roles.rationale = roles.rationale or find_column(RATIONALE_NAMES, not_counts)
     roles.aliases = find_column(ALIAS_NAMES, unused())
     roles.system_prompt = find_column(SYSTEM_PROMPT_NAMES, unused())
     roles.earlier_turns = next((key for key in find_columns(HISTORY_NAMES, unused()) if _has_turns(records, key)), None)
     if roles.question and not holds_chat:
         headings = ("subject", "title") if is_text else ()
-        roles.before = _adding_to_question(
-            find_columns(("instruction", *headings, *CONTEXT_NAMES), unused()), roles.question, records
-        )
+        contexts = find_columns(("instruction", *headings, *CONTEXT_NAMES), unused())
+        roles.before = _adding_to_question(contexts, roles.question, records)
         roles.after = _adding_to_question(find_columns(INPUT_NAMES, unused()), roles.question, records)
     return roles
 
 
-def answer_columns(records: list[Record], keys: list[str]) -> list[str]:
-    """The columns that are named like an answer, best first. Beside a query, `sql` may be only its parse tree."""
-    found = find_columns(ANSWER_NAMES, keys)
-    return [
-        key for key in found if not (key == "sql" and "query" in records[0] and is_nested(_first_value(records, key)))
-    ]
-
-
 def missing_column_message(role: str, name: str, found: list[str]) -> str:
-    advice = f"Name the {role}'s column with --{role}-column."
-    if any(map(looks_like_data, found)):
-        advice = f"{NO_HEADER} If it has one, name the {role}'s column with --{role}-column."
-    return f"no column {name!r} among {str(found)[:200]}. {advice}"
+    other_way = "build it with --question-template" if role == "question" else "give a --scorer"
+    advice = f"Name the {role}'s column with --{role}-column" + (f", or {other_way}." if role != "rationale" else ".")
+    no_header = f" {NO_HEADER}" if any(map(looks_like_data, found)) else ""
+    return f"no column {name!r} among {str(found)[:200]}.{no_header} {advice}"
 
 
 def _template_columns(columns: ColumnOptions, spellings: dict[str, str]) -> list[str]:

@@ -13,23 +13,27 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow
-from pyarrow import ArrowException, BufferReader, parquet
+from pyarrow import ArrowException, BufferReader, compute, ipc, parquet
 
 from . import columns
 from .columns import NO_HEADER, bare_name, column_key, find_column, is_number, looks_like_data
-from .values import JSON_DECODER, TOO_DEEP, ArrowStruct, ClassName, Record, Records, is_chat, numbered, quoted
+from .values import JSON_DECODER, TOO_DEEP, ArrowStruct, ClassName, Record, Records, T, is_chat, numbered, quoted
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 MAX_UNPACKED_BYTES = 2**30
+MAX_EXPANSION = 100  # a large table may unpack to this many times its file's size
+_VALUE_BYTES = 100  # about what Python needs for a value, however short
 
 _SHORT_FLOATS = {pyarrow.float32(): np.float32, pyarrow.float16(): np.float16}
+_TEXT_TYPES = (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary())
 _HEADER_LINES = 20  # the header is within so many lines of the top
 _USUAL_NAMES = frozenset(columns.QUESTION_NAMES + columns.ANSWER_NAMES + columns.CLASS_NAMES + columns.CHAT_NAMES)
 
@@ -49,29 +53,79 @@ def read_records(path: Path, *named: str, sheet: str | None = None) -> Records:
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_records(path)
     if suffix in (".csv", ".tsv"):
-        return _delimited_records(read_text(path), "\t" if suffix == ".tsv" else ",", str(path), named)
+        return _delimited_records(path, "\t" if suffix == ".tsv" else ",", named)
     if suffix == ".xlsx":
-        return _workbook_records(_read_bytes(path), sheet, str(path), named)
+        return _workbook_records(path, sheet, named)
     if suffix == ".parquet":
-        try:
+        check_unpacked_size(path)
+        with _reading(path, "Parquet", ArrowException, OSError):
             table = parquet.read_table(BufferReader(_read_bytes(path)))
             return typed_records(table.to_pylist(), table.schema)
-        except (ArrowException, OSError) as error:
-            raise ValueError(f"{path} is not a readable Parquet file: {' '.join(str(error).split())}") from error
     raise ValueError(f"Cannot tell the format of {path}. Its name must end in one of {', '.join(SUFFIXES)}.")
+
+
+@contextmanager
+def _reading(path: Path, format_name: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ValueError(f"{path} is not a readable {format_name} file: {' '.join(str(error).split())}") from error
 
 
 def _read_bytes(path: Path) -> bytes:
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
-    try:
-        with gzip.open(path) as file:
-            data = file.read(MAX_UNPACKED_BYTES + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is not a readable gzip file: {error}.") from error
-    if len(data) > MAX_UNPACKED_BYTES:
-        raise ValueError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes, which is the limit.")
-    return data
+    with _reading(path, "gzip", gzip.BadGzipFile, EOFError, zlib.error), gzip.open(path) as file:
+        if file.seek(MAX_UNPACKED_BYTES + 1) > MAX_UNPACKED_BYTES:  # seeking unpacks without keeping anything
+            raise ValueError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes, which is the limit.")
+        file.seek(0)
+        return file.read()
+
+
+def _within_limit(path: Path, parts: Iterable[T], size_of: Callable[[T], int]) -> Iterator[T]:
+    """Pass on the parts of a table, and stop as soon as their sizes add up to more than the limit."""
+    total, limit = 0, max(MAX_UNPACKED_BYTES, MAX_EXPANSION * path.stat().st_size)
+    for part in parts:
+        if (total := total + size_of(part)) > limit:
+            raise ValueError(f"{path} unpacks to more than {limit:,} bytes, which is the limit.")
+        yield part
+
+
+def check_unpacked_size(path: Path) -> None:
+    """Refuse a Parquet or Arrow file that is past the limit, without unpacking it whole. Other files pass."""
+    measures = {".parquet": _parquet_sizes, ".arrow": _arrow_sizes}
+    if measure := measures.get(suffix := file_format(path)):
+        with _reading(path, suffix[1:].title(), ArrowException, OSError):
+            list(_within_limit(path, measure(BufferReader(_read_bytes(path))), int))
+
+
+def _parquet_sizes(source: BufferReader) -> Iterator[int]:
+    """First the sizes that the footer states. It leaves out repeats of a text, so those are then counted."""
+    footer = parquet.read_metadata(source)
+    groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+    chunks = [(group.column(i), column) for group in groups for i, column in enumerate(footer.schema)]
+    for chunk, column in chunks:
+        yield chunk.total_uncompressed_size + chunk.num_values * (_VALUE_BYTES + column.length)
+    # Delta encoding cannot be read as a dictionary, so it is unpacked a few rows at a time.
+    deltas = {column.path for chunk, column in chunks if any(name.endswith("BYTE_ARRAY") for name in chunk.encodings)}
+    file = parquet.ParquetFile(source, read_dictionary=list({column.path for column in footer.schema} - deltas))
+    for number in range(len(groups)):
+        for batch in file.iter_batches(32 if deltas else 2**16, row_groups=[number]):
+            yield _unpacked_size(batch.to_struct_array(), value_bytes=0)
+
+
+def _arrow_sizes(source: BufferReader) -> Iterator[int]:
+    return (_unpacked_size(batch.to_struct_array(), _VALUE_BYTES) for batch in ipc.open_stream(source))
+
+
+def _unpacked_size(array: pyarrow.Array, value_bytes: int) -> int:
+    """The size of an array if each text in a dictionary is copied wherever it is used."""
+    if pyarrow.types.is_struct(array.type):
+        return sum(_unpacked_size(field, value_bytes) for field in array.flatten())
+    size = len(array) * value_bytes
+    if pyarrow.types.is_dictionary(array.type) and array.type.value_type in _TEXT_TYPES:
+        return size + compute.sum(compute.binary_length(array.dictionary).take(array.indices), min_count=0).as_py()
+    return size + (_unpacked_size(array.values, value_bytes) if hasattr(array, "values") else array.nbytes)
 
 
 def read_text(path: Path) -> str:
@@ -147,26 +201,20 @@ def _decoded(value: Any, data_type: pyarrow.DataType, feature: Any) -> Any:
     return value
 
 
-def _delimited_records(text: str, default_delimiter: str, source: str, named: Sequence[str]) -> Records:
+def _delimited_records(path: Path, default_delimiter: str, named: Sequence[str]) -> Records:
     """The rows of a CSV or TSV file. The delimiter is the one with which a line reads best as the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_UNPACKED_BYTES))
-    lines = text.split("\n")
-    starts = [
-        (number, delimiter)
-        for number in range(min(len(lines), _HEADER_LINES))
-        for delimiter in (default_delimiter, ";", "\t", ",", "|")
-    ]
-    candidates = [
-        next(csv.reader([lines[number]], delimiter=mark, skipinitialspace=True), []) for number, mark in starts
-    ]
+    lines = read_text(path).split("\n")
+    starts = list(product(range(min(len(lines), _HEADER_LINES)), (default_delimiter, ";", "\t", ",", "|")))
+    candidates = [next(csv.reader([lines[i]], delimiter=sign, skipinitialspace=True), []) for i, sign in starts]
     best = _header_index(candidates, named)
     skipped, delimiter = (0, default_delimiter) if best is None else starts[best]
-    return _table_records(_split_lines(lines, skipped, delimiter, source), source)
+    return _table_records(_split_lines(lines, skipped, delimiter, path), path)
 
 
-def _split_lines(lines: list[str], skipped: int, delimiter: str, source: str) -> Lines:
+def _split_lines(lines: list[str], skipped: int, delimiter: str, source: Path) -> Lines:
     reader = csv.reader(
-        io.StringIO("\n".join(lines[skipped:])), delimiter=delimiter, skipinitialspace=True, strict=True
+        (f"{line}\n" for line in lines[skipped:]), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     number = 0  # the header is row 0
     while True:
@@ -198,9 +246,9 @@ def _each_is_a_row(lines: list[str], header: str, delimiter: str, width: int) ->
     return len(counts) > 1 and width > 1 and set(counts) == {width - 1}
 
 
-def _workbook_records(data: bytes, sheet: str | None, source: str, named: Sequence[str]) -> Records:
+def _workbook_records(source: Path, sheet: str | None, named: Sequence[str]) -> Records:
     """The rows of the named sheet, or else of the only one that has a header."""
-    sheets = _read_sheets(data, source)
+    sheets = _read_sheets(source)
     if sheet is not None and sheet not in sheets:
         raise ValueError(f"{source} has no sheet {sheet!r}. It has: {', '.join(sheets)}.")
     headers = {name: _header_index(rows[:_HEADER_LINES], named) for name, rows in sheets.items()}
@@ -208,26 +256,26 @@ def _workbook_records(data: bytes, sheet: str | None, source: str, named: Sequen
     if not tables:
         return iter(())
     if sheet is None and len(tables) > 1:
-        raise ValueError(
-            f"{source} has several sheets of rows: {', '.join(map(repr, tables))}. Name one with --subset."
-        )
+        raise ValueError(f"{source} has several sheets of rows: {tables}. Name one with --subset.")
     sheet = sheet or tables[0]
     return _table_records(islice(enumerate(sheets[sheet], 1), headers[sheet], None), source)
 
 
-def _read_sheets(data: bytes, source: str) -> dict[str, list[list[Any]]]:
+def _read_sheets(path: Path) -> dict[str, list[list[Any]]]:
     import openpyxl
 
-    try:
-        if sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MAX_UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes, which is the limit")
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which change no value
-            sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets
-            for sheet in sheets:
-                sheet.reset_dimensions()  # which some programs write wrongly
-            return {sheet.title: [list(map(_cell_value, row)) for row in sheet.iter_rows()] for sheet in sheets}
-    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
-        raise ValueError(f"{source} is not a readable Excel file: {' '.join(str(error).split())}.") from error
+    def size_of(part: tuple[str, Sequence[Any]]) -> int:  # empty cells and repeats of a text take no room in the file
+        return _VALUE_BYTES * (1 + len(part[1])) + sum(len(str(cell.value)) for cell in part[1] if cell.value)
+
+    data = io.BytesIO(_read_bytes(path))
+    # openpyxl passes on whatever its zip and XML parsers raise, and warns of styles, which change no value.
+    with _reading(path, "Excel", Exception), warnings.catch_warnings(action="ignore"):
+        list(_within_limit(path, zipfile.ZipFile(data).infolist(), lambda part: part.file_size))
+        sheets = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
+        for sheet in sheets:
+            sheet.reset_dimensions()  # which some programs write wrongly
+        rows = list(_within_limit(path, ((sheet.title, row) for sheet in sheets for row in sheet.rows), size_of))
+        return {s.title: [list(map(_cell_value, row)) for title, row in rows if title == s.title] for s in sheets}
 
 
 def _cell_value(cell: Any) -> Any:
@@ -260,7 +308,7 @@ def _has_text(cells: Iterable[Any]) -> bool:
     return any(str(cell).strip() for cell in cells)
 
 
-def _table_records(lines: Lines, source: str) -> Records:
+def _table_records(lines: Lines, source: Path) -> Records:
     lines = ((line, cells) for line, cells in lines if _has_text(cells))
     if (first := next(lines, None)) is None:
         return
@@ -271,7 +319,8 @@ def _table_records(lines: Lines, source: str) -> Records:
     if twice := [key for key, count in Counter(keys).items() if key and count > 1]:
         advice = NO_HEADER if any(map(looks_like_data, header)) else "Rename one."
         raise ValueError(f"{source} has more than one column named {quoted(twice[0])}. {advice}")
-    for number, (line, cells) in enumerate(lines, 1):
+    # Every row gets all the header's columns, however few cells it has.
+    for number, (line, cells) in enumerate(list(_within_limit(source, lines, lambda _: _VALUE_BYTES * len(header))), 1):
         where = f"row {number} (line {line})"
         if _has_text(cells[len(header) :]):
             raise ValueError(

@@ -9,43 +9,15 @@ from ..scoring import KINDS, infer_kind, label_set, make_scorer
 from ..utils.limits import check_text
 from ..utils.thinking import after_thinking
 from . import answers as gold
+from . import columns as names
+from . import files, values
 from .answers import Options
-from .columns import (
-    CHAT_NAMES,
-    COLLECTION_NAMES,
-    RATING_NAMES,
-    TEMPLATE_FIELD,
-    ColumnOptions,
-    bare_name,
-    column_key,
-    find_roles,
-    flatten_questions,
-    is_class_column,
-    is_number,
-    missing_column_message,
-)
-from .values import (
-    ClassName,
-    Record,
-    Records,
-    Row,
-    Turn,
-    as_json,
-    as_lines,
-    as_python,
-    as_text,
-    errors_at,
-    is_chat,
-    is_list,
-    is_nested,
-    last_exchange,
-    parse_cell,
-    quoted,
-    read_turns,
-    with_thinking,
-)
+from .columns import ColumnOptions, bare_name, column_key, is_class_column, is_number, missing_column_message
+from .values import ClassName, Record, Records, Row, Turn, as_lines, as_text, is_list, is_nested, parse_cell, quoted
 
 __all__ = ["Row", "Table"]
+
+Exchange = tuple[list[Turn], str, str]  # the earlier turns, the question without its options, and the reply or ""
 
 _TOTAL = re.compile(r"(?:grand |sub-? ?)?totals?:?|(?:sum|summe|gesamt|合计|合計):?", re.IGNORECASE)
 
@@ -66,36 +38,29 @@ class Table:
     ) -> None:
         self.source, self.columns, self.kind, self.needs_answer = source, columns, kind, not keep_columns
         originals, self.places = _list_questions(records, source)
-        ignored = set(map(column_key, columns.ignored))
-        self.records = [
-            {key: value for name, value in record.items() if (key := column_key(name)) not in ignored}
-            for record in originals
-        ]
+        self.records = [_with_columns(record, columns) for record in originals]
         spellings = {column_key(name): str(name).strip() for record in originals for name in record}
-        self.spellings = {key: name for key, name in spellings.items() if key not in ignored}
-        with errors_at(source):
-            self.roles = find_roles(self.records, self.spellings, columns, self.needs_answer)
+        self.spellings = {key: spellings.get(key, key) for record in self.records for key in record}
+        with values.errors_at(source):
+            self.roles = names.find_roles(self.records, self.spellings, columns, self.needs_answer)
         self._refuse_totals()
-        self._set_rating_aside()
+        options = values.read_each(self._options, self.places, self.records)
+        exchanges = values.read_each(self._exchange, self.places, self.records, options)
+        self._set_rating_aside([reply for _, _, reply in exchanges])
         self.has_label_sets = self._unpack_answers()
         self.is_json = self._has_json_answers()
 
-        self.rows, options = [], []
-        for original, record, place in zip(originals, self.records, self.places, strict=True):
-            with errors_at(place):
-                options.append(self._options(record))
-                self.rows.append(self._row(record, options[-1]))
-                if keep_columns:
-                    self.rows[-1]["columns"] = as_python(original)
+        self.rows = values.read_each(self._row, self.places, self.records, exchanges)
         self._take_stated_answers()
         self._add_options(options)
-        for row, place in zip(self.rows, self.places, strict=True):
+        has_own_ids = len({row["id"] for row in self.rows} - {""}) == len(self.rows)
+        for number, (row, original, place) in enumerate(zip(self.rows, originals, self.places, strict=True), 1):
+            row["id"] = row["id"] if has_own_ids else str(number)
             row["answer"] = str(row["answer"])  # a plain string, where it was a `ClassName`
-            with errors_at(place):
+            with values.errors_at(place):
                 check_text(row["question"], "the question")
-        if len({row["id"] for row in self.rows} - {""}) < len(self.rows):  # an id is missing or repeated
-            for number, row in enumerate(self.rows, 1):
-                row["id"] = str(number)
+                if keep_columns:
+                    row["columns"] = values.as_python(original)
 
     @property
     def unused_columns(self) -> list[str]:
@@ -104,11 +69,7 @@ class Table:
 
     def column_texts(self, key: str) -> list[str]:
         """Each record's value in a column, as text."""
-        texts = []
-        for record, place in zip(self.records, self.places, strict=True):
-            with errors_at(place):
-                texts.append(as_lines(record.get(key), f"column {key!r}"))
-        return texts
+        return values.read_each(lambda record: as_lines(record.get(key), f"column {key!r}"), self.places, self.records)
 
     def _refuse_totals(self) -> None:
         """Stop at a spreadsheet's row of totals, which would be read as a question."""
@@ -119,25 +80,22 @@ class Table:
             asked = record.get(roles.question or "")
             cells = [asked] if isinstance(asked, str) and asked.strip() else record.values()
             cell = next((cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()), "")
-            if _TOTAL.fullmatch(cell) and (
-                record is self.records[-1] or is_number(str(record.get(roles.answer or "")))
-            ):
+            may_be_a_sum = record is self.records[-1] or is_number(str(record.get(roles.answer or "")))
+            if may_be_a_sum and _TOTAL.fullmatch(cell):
                 raise ValueError(
                     f"{place}: {quoted(cell)} looks like a row of totals. Delete this row. If it is a question, give "
                     f"--question-template '{{{roles.question or 'question'}}}'."
                 )
 
-    def _set_rating_aside(self) -> None:
+    def _set_rating_aside(self, replies: list[str]) -> None:
         """A column such as `label` rates the replies beside it, and is not the answer, unless each reply gives it."""
         column = self.roles.answer
-        if column is None or self.columns.answer != "answer" or bare_name(column) not in RATING_NAMES:
-            return
-        replies = []
-        for record, place in zip(self.records, self.places, strict=True):
-            with errors_at(place):
-                replies.append(self._exchange(record, self._options(record))[2])
-        if any(replies) and not _replies_give(replies, self.column_texts(column)):
-            self.roles.answer = None
+        if column and self.columns.answer == "answer" and bare_name(column) in names.RATING_NAMES and any(replies):
+            answers = self.column_texts(column)
+            scorer = make_scorer(infer_kind(answers), label_set(answers))
+            pairs = zip(replies, answers, strict=True)
+            if not all(answer and scorer.mark([reply], {"answer": answer})[0].score == 1 for reply, answer in pairs):
+                self.roles.answer = None
 
     def _unpack_answers(self) -> bool:
         """Turn cells that spell a list, an object or a set of labels into that. Returns whether they are sets."""
@@ -150,32 +108,31 @@ class Table:
             return False
         cells: list[Any] = [record.get(column) for record in self.records]
         is_class = is_class_column(column) or separator is not None or self.kind == "labels"
-        values = cells
-        if is_class or self.kind == "json" or bare_name(column) in COLLECTION_NAMES:
-            values = list(map(parse_cell, cells))
+        may_be_nested = is_class or self.kind == "json" or bare_name(column) in names.COLLECTION_NAMES
+        parsed = list(map(parse_cell, cells)) if may_be_nested else cells
         has_classes = is_class or (
             all(isinstance(cell, str) and not is_nested(parse_cell(cell)) for cell in cells)
             and not all(record.get("kind") in KINDS for record in self.records)
             and infer_kind(cells) == "label"
         )
-        sets = gold.label_sets(values, self.places, separator, self.kind is not None) if has_classes else None
+        sets = gold.label_sets(parsed, self.places, separator, self.kind is not None) if has_classes else None
         for i, record in enumerate(self.records):
             if column in record and (sets or not _is_json_text(cells[i])):  # JSON text stays as it was typed
-                record[column] = (sets or values)[i]
+                record[column] = (sets or parsed)[i]
         return sets is not None
 
     def _has_json_answers(self) -> bool:
         """Whether a list or an object in the answer column is one answer, and not several right ones."""
         column = self.roles.answer or ""
-        values: list[Any] = [record.get(column) for record in self.records]
-        if self.kind in ("json", "labels") or any(map(gold.is_structured, values)):
+        cells: list[Any] = [record.get(column) for record in self.records]
+        if self.kind in ("json", "labels") or any(map(gold.is_structured, cells)):
             return True
         if self.kind is not None:
             return False
-        if self.has_label_sets or bare_name(column) in COLLECTION_NAMES or is_class_column(column):
-            return any(map(is_list, values))
+        if self.has_label_sets or bare_name(column) in names.COLLECTION_NAMES or is_class_column(column):
+            return any(map(is_list, cells))
         is_usual = re.search("answer|alias|target|reference|gold", column)
-        for value, place in zip(values, self.places, strict=True):
+        for value, place in zip(cells, self.places, strict=True):
             texts = set(map(str, value)) if is_list(value) else set()
             if self.needs_answer and len(texts) > 1 and (not is_usual or all(map(is_number, texts))):
                 kind = "number" if all(map(is_number, texts)) else "text"
@@ -190,34 +147,31 @@ class Table:
             return gold.options_from_columns(record, self.roles.option_columns)
         return gold.read_options(record.get(self.roles.options or ""))
 
-    def _row(self, record: Record, options: Options) -> Row:
+    def _row(self, record: Record, exchange: Exchange) -> Row:
         roles = self.roles
 
         def cell(column: str | None) -> Any:
             return record.get(column) if column else None
 
-        turns, question, completion = self._exchange(record, options)
+        turns, question, completion = exchange
         system_prompt = as_text(cell(roles.system_prompt), "system prompt")
         opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        turns = opening + read_turns(cell(roles.earlier_turns)) + turns
+        turns = opening + values.read_turns(cell(roles.earlier_turns)) + turns
 
-        value = cell(roles.answer)
+        value = cell(roles.answer) if roles.answer else after_thinking(completion)
         if isinstance(value, ClassName) and self.kind == "number":
             value = value.number
-        answers = gold.right_answers(as_json(value) if self.is_json and is_nested(value) else value)
-        if not answers and roles.answer is None:
-            answers = gold.right_answers(after_thinking(completion))
+        answers = gold.right_answers(values.as_json(value) if self.is_json and is_nested(value) else value)
         if not answers and self.needs_answer:
-            if roles.answer is not None and roles.answer not in record:
-                raise ValueError(missing_column_message("answer", roles.answer, list(record)))
-            raise ValueError("the answer is empty." if roles.answer else "there is no finished reply to the question.")
+            no_reply = "there is no finished reply to the question. Give --answer-column or a --scorer."
+            raise ValueError(_why_empty("answer", roles.answer, record) if roles.answer else no_reply)
         aliases = gold.right_answers([answers, parse_cell(cell(roles.aliases))])[1:] if answers else []
 
         own_id, own_kind = ("" if record.get(key) is None else str(record[key]).strip() for key in ("id", "kind"))
         check_text(own_id, "the id")
         rationale = as_lines(cell(roles.rationale), "rationale")
         if own_kind not in KINDS:  # or else `load_task` wrote the row, and the completion is whole
-            completion = with_thinking(completion, rationale)
+            completion = values.with_thinking(completion, rationale)
         row = {
             "id": own_id,
             "question": question,
@@ -228,58 +182,70 @@ class Table:
         optional = {"aliases": list(map(str, aliases)), "earlier_turns": turns, "completion": completion}
         return row | {key: value for key, value in optional.items() if value}
 
-    def _exchange(self, record: Record, options: Options) -> tuple[list[Turn], str, str]:
-        """The earlier turns, the question without its options, and the reply to imitate ("" if there is none)."""
-        roles = self.roles
-        turns, question, completion = self._question(record, options)
+    def _exchange(self, record: Record, options: Options) -> Exchange:
+        turns, question, begun = self._question(record, options)
         if not question:
-            is_missing = roles.question is not None and roles.question not in record
+            raise ValueError(_why_empty("question", self.roles.question, record))
+        exchange = turns, question, begun
+        reply = record.get(self.roles.completion) if self.roles.completion else None
+        if values.is_chat(parse_cell(reply)):
+            asked, replied = {"role": "user", "content": question}, values.read_turns(reply)
+            exchange = values.last_exchange(replied if asked in replied else [*turns, asked, *replied])
+        elif completion := as_text(values.as_json(reply) if is_nested(reply) else reply, "completion"):
+            exchange = turns, question, completion
+        column = bare_name(self.roles.question)
+        is_prompt = column in names.PROMPT_NAMES or "prompt" in column
+        if begun and (is_prompt or begun not in exchange[2] or after_thinking(begun) is None):
             raise ValueError(
-                missing_column_message("question", roles.question or "", list(record))
-                if is_missing
-                else "the question is empty."
+                f"the chat ends in a begun reply, {quoted(begun)}, from which the model cannot go on. Remove that "
+                "turn. If it is a finished reply, put it in a column named completion."
             )
-        reply = record.get(roles.completion) if roles.completion else None
-        if not is_chat(parse_cell(reply)):
-            return turns, question, as_text(as_json(reply) if is_nested(reply) else reply, "completion") or completion
-        asked, replied = {"role": "user", "content": question}, read_turns(reply)
-        return last_exchange(replied if asked in replied else [*turns, asked, *replied])
+        return exchange
 
-    def _question(self, record: Record, options: Options) -> tuple[list[Turn], str, str]:
-        """The earlier turns, the question without its options, and a chat's last reply."""
+    def _question(self, record: Record, options: Options) -> Exchange:
+        """What the question's columns hold. Only a chat holds a reply."""
         roles = self.roles
 
-        def filled(match: re.Match[str]) -> str:
-            if match[1] is None:
-                return match[0][0]
-            key = column_key(match[1])
-            return options.lettered() if key == roles.options else as_lines(record.get(key), f"column {match[1]!r}")
+        def filled(field: re.Match[str]) -> str:
+            if field[1] is None:
+                return field[0][0]
+            if (key := column_key(field[1])) == roles.options:
+                return options.lettered()
+            text = as_lines(record.get(key), f"column {field[1]!r}")
+            is_phrase = is_list(record.get(key)) and not any(map(values.is_sentence, text.split("\n")))
+            return text.replace("\n", ", ") if is_phrase and field[0] not in field.string.split("\n") else text
 
         if self.columns.template is not None:
-            return [], TEMPLATE_FIELD.sub(filled, self.columns.template).strip(), ""
+            return [], names.TEMPLATE_FIELD.sub(filled, self.columns.template).strip(), ""
         value = record.get(roles.question or "")
-        if is_chat(parse_cell(value) if bare_name(roles.question) in (*CHAT_NAMES, "prompt") else value):
-            return last_exchange(read_turns(value))
+        if values.is_chat(parse_cell(value) if bare_name(roles.question) in (*names.CHAT_NAMES, "prompt") else value):
+            return values.last_exchange(values.read_turns(value))
         before, after = ([as_lines(record.get(key), key) for key in keys] for keys in (roles.before, roles.after))
         question = as_text(value, "question")
         return [], question and "\n\n".join(filter(None, [*before, question, *after])), ""
 
     def _take_stated_answers(self) -> None:
-        """Split each worked solution into its steps and its answer."""
-        is_reply = self.roles.answer is None
-        is_plain = self.is_json or (self.kind in ("text", "label") and not is_reply)
+        """Split each worked solution into its steps and its answer. Stop at one that, unlike others, states none."""
+        is_plain = self.is_json or (self.kind in ("text", "label") and self.roles.answer is not None)
         is_plain = is_plain or all(row["kind"] for row in self.rows)
         splits = [None if is_plain else gold.split_stated(row["answer"]) for row in self.rows]
-        if None in splits:
+        stated, do_most_state = splits, 2 * splits.count(None) <= len(splits)
+        if None in splits:  # then only `####` and a box are sure signs, and a completion stays whole
             splits = [
                 None
                 if "completion" in row
-                else gold.split_marked(row["answer"]) or (None if is_plain else gold.split_boxed(row["answer"]))
+                else gold.split_gsm8k(row["answer"]) or (None if is_plain else gold.split_boxed(row["answer"]))
                 for row in self.rows
             ]
-        for row, split in zip(self.rows, splits, strict=True):
+        are_solutions = self.needs_answer and self.roles.answer and not is_plain and (do_most_state or any(splits))
+        for row, place, split, statement in zip(self.rows, self.places, splits, stated, strict=True):
             if split:
                 row["rationale"], row["answer"] = row["rationale"] or split[0] or None, split[1]
+            elif are_solutions and not statement and values.is_sentence(row["answer"]):
+                raise ValueError(
+                    f"{place}: {quoted(row['answer'])} states no answer, as other rows' solutions do. Add one in "
+                    "\\boxed{} or remove the row, or give --kind text to compare whole solutions."
+                )
 
     def _add_options(self, options: list[Options]) -> None:
         """Letter the options below each question, and turn each answer into the letter of its option."""
@@ -293,7 +259,7 @@ class Table:
         chosen = []
         if self.kind in (None, "choice") and not self.is_json:
             if gold.are_options(pairs) or self.columns.first_position is not None:
-                with errors_at(self.source):
+                with values.errors_at(self.source):
                     chosen = gold.chosen_options(pairs, self.columns.first_position)
             elif self.needs_answer:
                 raise ValueError(
@@ -302,29 +268,30 @@ class Table:
                     "--kind number to keep the answers as they are."
                 )
         for i, index in zip(answered, chosen, strict=False):
-            row = self.rows[i]
             if index is None:
-                count = len(options[i].texts)
-                raise ValueError(
-                    f"{self.places[i]}: the answer {quoted(row['answer'])} is not one of the {count} options."
-                )
-            letter = chr(ord("A") + index)
-            is_as_typed = roles.options == "options" and is_list(self.records[i]["options"])
-            if not (is_as_typed and re.fullmatch(rf"\(?{letter}[).]?", row["answer"], re.IGNORECASE)):
-                row["answer"] = letter
+                answer, count = quoted(self.rows[i]["answer"]), len(options[i].texts)
+                raise ValueError(f"{self.places[i]}: the answer {answer} is not one of the {count} options.")
+            self.rows[i]["answer"] = chr(ord("A") + index)
 
-        is_shown = roles.options in roles.in_template or (
-            roles.options != "options" and all(options[i].are_listed_in(self.rows[i]["question"]) for i in with_options)
-        )
-        for i in [] if is_shown else with_options:
-            with errors_at(self.places[i]):
+        are_listed = all(options[i].are_listed_in(self.rows[i]["question"]) for i in with_options)
+        for i in [] if are_listed or roles.options in roles.in_template else with_options:
+            with values.errors_at(self.places[i]):
                 self.rows[i]["question"] += "\nOptions:\n" + options[i].lettered()
 
 
-def _replies_give(replies: list[str], answers: list[str]) -> bool:
-    scorer = make_scorer(infer_kind(answers), label_set(answers))
-    pairs = zip(replies, answers, strict=True)
-    return all(answer and scorer.mark([reply], {"answer": answer})[0].score == 1 for reply, answer in pairs)
+def _with_columns(original: Record, columns: ColumnOptions) -> Record:
+    """The record by `column_key`s, with a column for each dotted name and without the ignored ones."""
+    record = {column_key(name): value for name, value in original.items()}
+    named, ignored = list(map(column_key, columns.named)), list(map(column_key, columns.ignored))
+    reads_verl = columns.answer == "answer" and "reward_model" not in ignored
+    for name in [*named, *ignored, names.VERL_ANSWER] if reads_verl else [*named, *ignored]:
+        names.lift_nested(record, name)
+    return {key: value for key, value in record.items() if key not in ignored}
+
+
+def _why_empty(role: str, column: str | None, record: Record) -> str:
+    is_missing = column is not None and column not in record
+    return missing_column_message(role, column or "", list(record)) if is_missing else f"the {role} is empty."
 
 
 def _is_json_text(cell: Any) -> bool:
@@ -337,11 +304,15 @@ def _is_json_text(cell: Any) -> bool:
 
 def _list_questions(records: Records, source: str) -> tuple[list[Record], list[str]]:
     """Each question's record, and where it stands."""
-    listed, places = [], []
+    listed, places, copied = [], [], 0
     for where, record in records:
         if not isinstance(record, Mapping):
             raise ValueError(f"{source}, {where}: expected an object with a question and an answer.")
-        questions = list(flatten_questions(record))
+        questions = list(names.flatten_questions(record))
+        if len(questions) > 1:  # each gets a copy of the passage that they share
+            copied += sum(len(str(part)) for part in values.single_values(questions))
+            if copied > (limit := files.MAX_UNPACKED_BYTES):
+                raise ValueError(f"{source}, {where}: nested questions pass {limit:,} characters, which is the limit.")
         listed += questions
         places += [f"{source}, {where}" + f", question {i + 1}" * (len(questions) > 1) for i in range(len(questions))]
     if not listed:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..scoring import KINDS
+from ..scoring import KINDS, check_kind
 from .checks import check_answers, check_columns, settle_decimal_mark, settle_kinds
 from .columns import ColumnOptions
 from .files import SUFFIXES, file_format, read_records
@@ -48,7 +48,7 @@ class DataSource:
         question_template: Columns to join into the question, as in `{Body} {Question}`.
         first_position: Whether answers that are positions count from 0 or 1.
         ignore_columns: Columns to leave out, as if the data did not have them.
-        label_separator: The mark between several labels in one cell, such as `#`.
+        label_separator: The character between several labels in one cell, such as `#`.
         decimal_mark: Whether `.` or `,` comes before the decimals of an answer.
     """
 
@@ -70,9 +70,7 @@ class DataSource:
         None, "Whether answers that are an option's position count from 0 or 1. Default: infer it.", choices=(0, 1)
     )
     ignore_columns: list[str] | None = _option(None, "Columns to leave out, as if the data did not have them.")
-    label_separator: str | None = _option(
-        None, "The mark between several labels in one cell, such as '#'. Default: infer it."
-    )
+    label_separator: str | None = _option(None, "What joins the labels in one cell, such as '#'. Default: infer it.")
     decimal_mark: str | None = _option(
         None, "Whether . or , comes before the decimals of an answer. Default: infer it.", choices=(".", ",")
     )
@@ -87,7 +85,7 @@ class DataSource:
         if self.decimal_mark not in (None, ".", ","):
             raise ValueError(f"decimal_mark must be '.' or ',', not {self.decimal_mark!r}.")
         if self.label_separator == "":
-            raise ValueError("label_separator is empty. Give the mark between labels, such as '#'.")
+            raise ValueError("label_separator is empty. Give the character between labels, such as '#'.")
         if isinstance(self.ignore_columns, str):
             self.ignore_columns = [self.ignore_columns]
 
@@ -133,6 +131,8 @@ class DataSource:
             ignored=tuple(self.ignore_columns or ()),
         )
         records = self._records("train" if split == "validation" else split, label, columns.named)
+        if kind is not None:
+            check_kind(kind)
         table = Table(records, label, columns, kind, keep_columns)
         if task is None:  # a task's columns are known
             check_columns(table)

@@ -1,12 +1,13 @@
 """Sources that may have several splits: folders, the Hub, and data sets in memory."""
 
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .files import SUFFIXES, file_format, read_records, typed_records
-from .values import Records, numbered, warn
+from .files import SUFFIXES, check_unpacked_size, file_format, read_records, typed_records
+from .values import Records, numbered
 
 _SPLIT_WORDS = {
     "train": "train|training",
@@ -30,9 +31,7 @@ def memory_records(data: Any, split: str, source: str) -> Records:
     from datasets import Dataset
 
     if not isinstance(data, Dataset):
-        raise ValueError(
-            f"Data must be a name, a path, a datasets.Dataset or a list of dicts, not a {type(data).__name__}."
-        )
+        raise ValueError(f"Data must be a name, a path, a Dataset or a list of dicts, not a {type(data).__name__}.")
     return typed_records(data.with_format(None), data.features.arrow_schema)
 
 
@@ -53,12 +52,16 @@ def load_from_hub(name: str, config: str | None, failure: str) -> Mapping[str, A
 def folder_records(folder: Path, split: str, subset: str | None, columns: Sequence[str]) -> Records:
     """The records of a `save_to_disk` folder, of a copy of a Hub repository, or of a folder of files."""
     if _has_configs(folder):
+        for file in _data_files(folder / (subset or "")):
+            check_unpacked_size(file)
         return memory_records(load_from_hub(str(folder), subset, f"Cannot read {folder}."), split, str(folder))
     if subset is not None and not (folder := folder / subset).is_dir():
         raise FileNotFoundError(f"There is no folder {folder} for the subset {subset!r}.")
     if _is_saved(folder):
         from datasets import load_from_disk
 
+        for file in folder.rglob("*.arrow"):
+            check_unpacked_size(file)
         try:
             saved = load_from_disk(str(folder))
         except (OSError, ValueError, KeyError) as error:
@@ -96,7 +99,7 @@ def _stored_split(split: str, stored: Collection[str], source: str) -> str:
     if split in stored:
         return split
     if split == "test" and "validation" in stored:
-        warn(f"{source} has no test split, so its validation split is the test.")
+        warnings.warn(f"{source} has no test split, so its validation split is the test.", stacklevel=1)
         return "validation"
     raise MissingSplitError(f"{source} has no {split} split. It has: {', '.join(map(str, stored))}.")
 

@@ -4,10 +4,9 @@ import ast
 import json
 import math
 import re
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,8 +21,8 @@ _LISTED_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\w.]++)(\s
 Record = dict[str, Any]  # a row as its source has it
 Row = dict[str, Any]  # a row as the model reads it
 Records = Iterator[tuple[str, Any]]  # where a record stands, in words for a message, and the record
-
 Turn = dict[str, str]
+T = TypeVar("T")
 
 _ROLES = (
     dict.fromkeys(("system", "developer"), "system")
@@ -64,9 +63,13 @@ def errors_at(place: str) -> Iterator[None]:
         raise ValueError(f"{place}: {error}") from None
 
 
-def warn(message: str) -> None:
-    # Every warning comes from this line, so Python shows it once, however often the data is read.
-    warnings.warn(message, stacklevel=1)
+def read_each(read: Callable[..., T], places: Iterable[str], *columns: Iterable[Any]) -> list[T]:
+    """Like `map`, but a ValueError names the place of the row that raised it."""
+    results = []
+    for place, *cells in zip(places, *columns, strict=True):
+        with errors_at(place):
+            results.append(read(*cells))
+    return results
 
 
 def quoted(text: str) -> str:
@@ -80,6 +83,19 @@ def is_list(value: Any) -> bool:
 
 def is_nested(value: Any) -> bool:
     return is_list(value) or isinstance(value, Mapping)
+
+
+def is_sentence(text: str) -> bool:
+    return len(text.split()) > 5 or text.rstrip().endswith(("?", "？", "。")) or bool(re.search(r"[a-z]{2}[.!]$", text))
+
+
+def single_values(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The value itself, or everything in it that is not a list or an object."""
+    if not is_nested(value):
+        yield value
+    elif depth < MAX_DEPTH:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from single_values(item, depth + 1)
 
 
 def as_text(value: Any, role: str) -> str:
@@ -168,9 +184,7 @@ def read_turns(value: Any) -> list[Turn]:
 
 def _read_message(message: Mapping[str, Any], is_last: bool) -> Turn:
     if any(message.get(key) for key in ("tool_calls", "function_call")):
-        raise ValueError(
-            "a turn holds a tool call, which cannot be read. To train on it, write it as the reply's text."
-        )
+        raise ValueError("a turn holds a tool call, which cannot be read. To train on it, write it as text.")
     content = message["value"] if message.get("content") is None and "value" in message else message.get("content")
     turn = _read_turn(message.get("role") or message.get("from"), content)
     if is_last and turn["role"] == "assistant":  # chat templates leave out the reasoning of earlier turns
@@ -179,6 +193,13 @@ def _read_message(message: Mapping[str, Any], is_last: bool) -> Turn:
         reasoning = next(filter(None, (as_text(message.get(key), "reasoning") for key in _REASONING_KEYS)), "")
         turn["content"] = with_thinking(turn["content"], reasoning)
     return turn
+
+
+def prompt_texts(chat: Any) -> list[str]:
+    """What the system and the user say in a chat. Other turns are skipped unread."""
+    roles = [str(turn.get("role") or turn.get("from")).lower() if isinstance(turn, Mapping) else "" for turn in chat]
+    said = [turn for turn, role in zip(chat, roles, strict=True) if _ROLES.get(role) in ("system", "user")]
+    return [turn["content"] for turn in read_turns(said)]
 
 
 def with_thinking(reply: str, reasoning: str) -> str:

@@ -88,7 +88,7 @@ LAYOUTS = {
     "options as pandas writes them": ({"question": METAL, "choices": str(OPTIONS), "answer": "B. tin"}, CHOICE),
     "options in an object": ({"question": METAL, "options": columns("A", "B", "C"), "answer": "tin"}, CHOICE),
     "options in the question": ({"question": LETTERED, "choices": OPTIONS, "answer": "B"}, CHOICE),
-    "letter as typed": ({"question": METAL, "options": OPTIONS, "answer": "(b)"}, CHOICE | {"answer": "(b)"}),
+    "letter in brackets": ({"question": METAL, "options": OPTIONS, "answer": "(b)"}, CHOICE),
     "terms of a sum": ({"question": "1 + 1?", "a": 1, "b": 1, "answer": 2}, expect("1 + 1?", "2", "number")),
     "messages": ({"messages": [SYSTEM, HELLO, HI, USER, REPLY]}, CHAT),
     "sharegpt": (
