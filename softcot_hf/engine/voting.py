@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..scoring import Scorer
 
-_LEAST_DOUBT = 1e-4
+_MARGIN = 1e-4  # keeps a chance away from 0 and 1, where its log odds are infinite
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Chain:
         truncated: Whether it ran out of tokens, or never finished thinking.
         confidence: The chance that its answer is right, or None if the model has no means to tell.
         weight: What it counts for in a vote. It is 1 unless a verifier read the chain.
+        error: Why a reply that broke its JSON schema was discarded. It then has no text and no answer, and counts as
+            truncated.
     """
 
     text: str
@@ -31,6 +33,7 @@ class Chain:
     truncated: bool
     confidence: float | None = None
     weight: float = field(default=1.0, repr=False)
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Verifier:
 def agreement_terms(tally: Sequence[Sequence[float]], chains: int) -> tuple[float, list[float]]:
     """The log odds of the winning chains, and what the vote adds to that. For a single chain the terms are all 0."""
     winners, *others = tally
-    mean = min(max(sum(winners) / len(winners), _LEAST_DOUBT), 1 - _LEAST_DOUBT)
+    mean = min(max(sum(winners) / len(winners), _MARGIN), 1 - _MARGIN)
     odds = log(mean / (1 - mean))
     return odds, [log(len(winners)), log1p(max(map(sum, others), default=0)), log(chains), log(chains) * odds]
 

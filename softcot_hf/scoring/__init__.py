@@ -9,7 +9,8 @@ from .choice import ChoiceScorer, LabelScorer, YesNoScorer, label_set
 from .json import JsonScorer, LabelsScorer
 from .math import MathScorer
 from .number import NumberScorer
-from .scorer import Mark, Scorer, format_reply
+from .reward_functions import UserScorer, function_scorer
+from .scorer import Mark, Scorer, format_reply, score_range
 from .text import SHORT_ANSWER, TextScorer, count_words
 
 __all__ = [
@@ -17,13 +18,16 @@ __all__ = [
     "SCORERS",
     "Mark",
     "Scorer",
+    "UserScorer",
     "check_kind",
     "extract_answer",
+    "function_scorer",
     "gold_reply",
     "infer_kind",
     "is_correct",
     "label_set",
     "make_scorer",
+    "score_range",
 ]
 
 # The scorer of each kind, in the order in which `infer_kind` tries them.
@@ -113,7 +117,7 @@ def extract_answer(text: str, kind: str, labels: Sequence[str] | None = None) ->
 
 
 def is_correct(text: str, gold: str, kind: str, labels: Sequence[str] | None = None) -> bool:
-    """Mark one reply.
+    """Score one reply.
 
     Args:
         text: The reply.
@@ -124,4 +128,4 @@ def is_correct(text: str, gold: str, kind: str, labels: Sequence[str] | None = N
     Returns:
         Whether the reply gives the right answer. A reply with no answer is wrong.
     """
-    return make_scorer(kind, labels).mark([text], {"answer": str(gold)})[0].score == 1
+    return make_scorer(kind, labels).mark([text], {"answer": str(gold)})[0].correct

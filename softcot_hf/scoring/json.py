@@ -8,7 +8,7 @@ from typing import Any
 
 from .scorer import Scorer
 from .statements import STATEMENT, last, reply_parts, statements
-from .text import FENCE
+from .text import FENCE, unfenced
 
 MAX_DEPTH = 100
 
@@ -87,8 +87,7 @@ class JsonScorer(Scorer):
         return fenced or last(answer for answer in found if not _CITATION.fullmatch(answer)) or last(found)
 
     def normalise(self, answer: str) -> str | None:
-        fence = FENCE.fullmatch(answer.strip())
-        return _canonical(fence[1] if fence else answer)
+        return _canonical(unfenced(answer))
 
     def fits(self, answers: Sequence[str]) -> bool:
         return any(answer.startswith(("{", "[", "```")) for answer in answers) and super().fits(answers)
@@ -97,8 +96,7 @@ class JsonScorer(Scorer):
         return f"{rationale.strip()}\nAnswer: {answer}" if rationale and rationale.strip() else answer
 
     def value(self, answer: str) -> Any:
-        fence = FENCE.fullmatch(answer.strip())
-        return json.loads(fence[1] if fence else answer)
+        return json.loads(unfenced(answer))
 
     def instruction(self) -> str:
         return "Answer in JSON."
@@ -115,7 +113,7 @@ class JsonScorer(Scorer):
             shared += (found & expected).total()
             total += found.total() + expected.total()
         if not total:  # nothing but empty objects and lists
-            return {"field_f1": sum(self.same(answer or "", gold) for answer, gold in pairs) / len(pairs)}
+            return {"field_f1": sum(bool(self.same(answer or "", gold)) for answer, gold in pairs) / len(pairs)}
         return {"field_f1": 2 * shared / total}
 
 

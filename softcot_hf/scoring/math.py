@@ -112,7 +112,7 @@ def _letters(unit: str) -> str:
 
 
 @functools.lru_cache(maxsize=65_536)
-def _equal(gold: str, answer: str) -> bool:
+def _equal(gold: str, answer: str) -> bool | None:
     if _spelling(gold) == _spelling(answer):
         return True
     if max(len(gold), len(answer)) > MAX_LENGTH:
@@ -121,8 +121,8 @@ def _equal(gold: str, answer: str) -> bool:
     return _same_unit(gold_unit, unit) and _same_value(gold, answer)
 
 
-def _same_value(gold: str, answer: str) -> bool:
-    """Settle the cases that math-verify gets wrong, and ask it about the rest."""
+def _same_value(gold: str, answer: str) -> bool | None:
+    """Settle the cases that math-verify gets wrong, and ask it about the rest. None means that it timed out."""
     spellings = [_spelling(gold), _spelling(answer)]
     if spellings[0] == spellings[1]:
         return True
@@ -146,11 +146,11 @@ def _same_value(gold: str, answer: str) -> bool:
     if len(bases) > 1:  # math-verify drops the base, so that 52_8 would be 52_9
         return False
     if {gold, answer} & _too_slow:
-        return False
+        return None
     verdict = math_process.verify(_as_latex(gold), _as_latex(answer))
     if verdict is None:  # find which is to blame, so that a vote does not wait for it against every other answer
         _too_slow.update(text for text in (gold, answer) if math_process.verify("1", _as_latex(text)) is None)
-    return bool(verdict)
+    return verdict
 
 
 class MathScorer(StatementScorer):
@@ -197,7 +197,7 @@ class MathScorer(StatementScorer):
     def read_gold(self, gold: str) -> str | None:
         return self.find(gold) if statements(gold) else self.normalise(gold)
 
-    def same(self, answer: str, gold: str) -> bool:
+    def same(self, answer: str, gold: str) -> bool | None:
         found, expected = self.normalise(answer), self.read_gold(gold)
         return found is not None and expected is not None and _equal(expected, found)
 

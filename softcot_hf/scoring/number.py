@@ -238,15 +238,11 @@ class NumberScorer(StatementScorer):
             return abs(Fraction(found) - Fraction(expected)) <= abs(Fraction(expected)) / 10_000
         return without_float_noise(found) == without_float_noise(expected)
 
-    def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
+    def score_reply(self, reply: str, row: Row) -> Mark:
         # Where the question counts in millions, the gold answer 4 is also "4 million".
-        scales = [word for word in SCALES if word in row.get("question", "").lower()]
-        marks = super().mark(replies, row)
-        for index, (reply, mark) in enumerate(zip(replies, marks, strict=True)):
-            scaled = [f"{self.read_gold(row['answer'])} {word}" for word in scales if word in reply.lower()]
-            if mark.answer and any(self.same(mark.answer, gold) for gold in scaled):
-                marks[index] = Mark(mark.answer, 1.0, True)
-        return marks
+        scales = [word for word in SCALES if word in row.get("question", "").lower() and word in reply.lower()]
+        scaled = [f"{self.read_gold(row['answer'])} {word}" for word in scales]
+        return super().score_reply(reply, row | {"aliases": [*(row.get("aliases") or ()), *scaled]})
 
     def answer_keys(self, answers: Sequence[str]) -> list[str]:
         return [without_float_noise(number) if (number := self.normalise(answer)) else answer for answer in answers]

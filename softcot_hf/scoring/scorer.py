@@ -1,9 +1,9 @@
-"""The interface that every scorer has, and the removal of a reply's thinking before it is scored."""
+"""The interface that every scorer has, what a score means, and the counting of votes."""
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ..utils.thinking import after_thinking
@@ -12,6 +12,7 @@ _SHORT_REPR = reprlib.Repr()
 _SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
 
 Row = dict[str, Any]
+TokenIds = Sequence[Sequence[int]]  # of each reply
 
 
 def shown(value: object) -> str:
@@ -25,17 +26,47 @@ def gold_answers(row: Row) -> list[str]:
 
 @dataclass(frozen=True)
 class Mark:
-    """The result of one reply: its extracted answer, a score from 0 to 1, and whether an answer was found."""
+    """The result of one reply: its extracted answer, its score, and whether an answer was found.
+
+    A kind scores from 0 to 1, and a reward function in any range. A score of None means that the reply could not be
+    judged. Such a reply is neither right nor wrong, and is left out of means and comparisons.
+    """
 
     answer: str | None
-    score: float
+    score: float | None
     parsed: bool
+    rewards: tuple[float, ...] = field(default=(), repr=False, compare=False)  # the terms of `score`, if it is a sum
+
+    @property
+    def correct(self) -> bool:
+        """Whether the reply is right: it scores at least 1, and from each function if there are several."""
+        return self.score is not None and min(self.rewards or [self.score]) >= 1
+
+
+def score_range(scores: Iterable[float | None]) -> tuple[float, float]:
+    """The scores that stand for wrong and for right: 0 and 1, or the lowest and the highest if any lies outside."""
+    given = {score for score in scores if score is not None}
+    if all(0 <= score <= 1 for score in given):
+        return 0.0, 1.0
+    given |= set() if len(given) > 1 else {0.0}
+    return min(given), max(given)
+
+
+def count_votes(keys: Sequence[Hashable | None], weights: Sequence[float]) -> list[list[int]]:
+    """The indices of each different key but None. The keys, and the indices of each, go from most weight to least."""
+    by_key = defaultdict(list)
+    for index, key in enumerate(keys):
+        if key is not None:
+            by_key[key].append(index)
+    ordered = [sorted(same, key=lambda index: -weights[index]) for same in by_key.values()]
+    return sorted(ordered, key=lambda same: -sum(weights[index] for index in same))
 
 
 class Scorer:
     """Turns replies into answers, scores and votes.
 
-    A subclass sets `name`, which is its key in `SCORERS`, and defines `find` and `normalise`. The rest has defaults.
+    A subclass sets `name`, which is its key in `SCORERS`, and defines `find` and `normalise`. Here the answer is the
+    whole text, which is how the replies to a reward function vote.
     """
 
     name: str
@@ -47,18 +78,18 @@ class Scorer:
 
     def find(self, text: str) -> str | None:
         """The answer in the text that follows a reply's thinking."""
-        raise NotImplementedError
+        return text.strip()
 
     def normalise(self, answer: str) -> str | None:
         """The spelling that equal answers share, or None if `answer` is not of this kind."""
-        raise NotImplementedError
+        return answer.strip()
 
     def read_gold(self, gold: str) -> str | None:
         """Like `normalise`, for a gold answer, which may have words around it."""
         return self.normalise(gold)
 
-    def same(self, answer: str, gold: str) -> bool:
-        """Whether an extracted answer is the gold one."""
+    def same(self, answer: str, gold: str) -> bool | None:
+        """Whether an extracted answer is the gold one, or None if that could not be found out."""
         found = self.normalise(answer)
         return found is not None and found == self.read_gold(gold)
 
@@ -71,19 +102,24 @@ class Scorer:
         text = after_thinking(reply)
         return None if text is None else self.find(text)
 
-    def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
+    def mark(self, replies: Sequence[str], row: Row, token_ids: TokenIds | None = None) -> list[Mark]:
         """Score replies to one row.
 
         Args:
             replies: The replies, thinking included.
             row: The row, with its `answer` and any `aliases`.
+            token_ids: Each reply's tokens, which a reward function gets as `completion_ids`.
 
         Returns:
-            A mark for each reply.
+            A `Mark` for each reply.
         """
-        answers = [self.extract(reply) for reply in replies]
-        right = {a for a in set(answers) if a is not None and any(self.same(a, gold) for gold in gold_answers(row))}
-        return [Mark(answer, float(answer in right), answer is not None) for answer in answers]
+        return [self.score_reply(reply, row) for reply in replies]
+
+    def score_reply(self, reply: str, row: Row) -> Mark:
+        if (answer := self.extract(reply)) is None:
+            return Mark(None, 0.0, False)
+        verdicts = [self.same(answer, gold) for gold in gold_answers(row)]
+        return Mark(answer, 1.0 if any(verdicts) else None if None in verdicts else 0.0, True)
 
     def answer_keys(self, answers: Sequence[str]) -> list[str]:
         """For each answer, a key that it shares with the answers that equal it."""
@@ -102,22 +138,19 @@ class Scorer:
         return next((same[0] for same in self.tally(answers, weights or [1] * len(answers))), None)
 
     def tally(self, answers: Sequence[str | None], weights: Sequence[float]) -> list[list[int]]:
-        """The indices of each different answer. The answers, and the indices of each, go from most weight to least."""
-        cast = {index: answer for index, answer in enumerate(answers) if answer is not None}
-        by_ballot = defaultdict(list)
-        for index, ballot in zip(cast, self.answer_keys(list(cast.values())), strict=True):
-            by_ballot[ballot].append(index)
-        ordered = [sorted(same, key=lambda index: -weights[index]) for same in by_ballot.values()]
-        return sorted(ordered, key=lambda same: -sum(weights[index] for index in same))
+        """`count_votes` for extracted answers, of which equal ones count as one."""
+        different = [answer for answer in dict.fromkeys(answers) if answer is not None]
+        keys: dict[str | None, str] = dict(zip(different, self.answer_keys(different), strict=True))
+        return count_votes([keys.get(answer) for answer in answers], weights)
 
     def check(self, row: Row) -> None:
-        """Raise a ValueError if a gold answer cannot be read, or would be marked wrong as a reply."""
+        """Raise a ValueError if a gold answer cannot be read, or would be scored wrong as a reply."""
         for gold in gold_answers(row):
             if self.read_gold(gold) is None:
                 raise ValueError(f"the answer {shown(gold)} is not of the kind {self.name}. {self.advice}")
-            if self.mark([self.reply(gold, None)], {"answer": gold})[0].score != 1:
+            if not self.score_reply(self.reply(gold, None), {"answer": gold}).correct:
                 raise ValueError(
-                    f"the answer {shown(gold)} would be marked wrong as its own reply under the kind {self.name}. "
+                    f"the answer {shown(gold)} would be scored wrong as its own reply under the kind {self.name}. "
                     "Give the answer alone, or choose another kind."
                 )
 
@@ -126,7 +159,7 @@ class Scorer:
         return format_reply(answer, rationale)
 
     def value(self, answer: str) -> Any:
-        """A gold answer as the JSON value whose fields the `probes` projector learns."""
+        """A gold answer as a JSON value, in the spelling of the gold reply."""
         return answer
 
     def instruction(self) -> str:

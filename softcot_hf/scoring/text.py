@@ -14,7 +14,8 @@ from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScore
 SHORT_ANSWER = 3  # the most words of a name or a similar short answer
 _MAX_ASSERTED_WORDS = 8  # a longer gold answer is not looked for inside a sentence
 _ASSERTION_WINDOW = 1000  # characters at the end of a reply in which it is looked for
-_NEAR_MISS = nextafter(1, 0)  # the most that a wrong reply earns. chrF ignores spaces, so it may give one full marks
+_NEAR_MISS = nextafter(1, 0)  # the most that a wrong reply scores. chrF ignores spaces, so it may give one 100
+_CHRF = CHRF(lowercase=True)
 
 FENCE = re.compile(r"```(?:[\w+-]{0,20}[ \t]{0,9}\r?\n)?((?:[^`]|`(?!``))*+)```")
 _WRAPPED = re.compile(
@@ -66,8 +67,9 @@ def unwrap(text: str) -> str:
     return text.strip(" *")
 
 
-def _sentences(text: str) -> list[str]:
-    return _SENTENCE_END.split(text)
+def unfenced(text: str) -> str:
+    fence = FENCE.fullmatch(text.strip())
+    return fence[1] if fence else text
 
 
 def _lead_up(sentence: str, answer: re.Pattern[str]) -> str | None:
@@ -88,15 +90,15 @@ def _asserts(text: str, answer: str) -> bool:
     if not 0 < len(answer.split()) <= _MAX_ASSERTED_WORDS:
         return False
     pattern = re.compile(r"\s+".join(map(re.escape, answer.split())), re.IGNORECASE)
-    said = [sentence.strip() for sentence in _sentences(text.strip()[-_ASSERTION_WINDOW:])]
+    said = [sentence.strip() for sentence in _SENTENCE_END.split(text.strip()[-_ASSERTION_WINDOW:])]
     for sentence in reversed(said):
         before = _lead_up(sentence, pattern)
         if before is not None:
             if not before.strip("*\"“'`") and len(sentence.split()) == len(answer.split()) and len(said) > 1:
                 return False  # alone on a line, it may be one item of a list
             # "It is Paris. It is Rome."
-            rivals = (other[len(before) :] for other in said if before and other.startswith(before))
-            return not any(re.match(r"[A-Z\d]", rival) and not pattern.match(rival) for rival in rivals)
+            others = (other[len(before) :] for other in said if before and other.startswith(before))
+            return not any(re.match(r"[A-Z\d]", other) and not pattern.match(other) for other in others)
         if not _REMARK.match(sentence) or _DOUBT.search(sentence):
             break
     return False
@@ -109,7 +111,7 @@ def _continues(line: str, following: str) -> bool:
 
 
 def _answer(lines: list[str]) -> str | None:
-    return unwrap("\n".join(lines) if len(lines) > 1 else _sentences(lines[0])[0]) or None
+    return unwrap("\n".join(lines) if len(lines) > 1 else _SENTENCE_END.split(lines[0])[0]) or None
 
 
 class TextScorer(StatementScorer):
@@ -145,8 +147,7 @@ class TextScorer(StatementScorer):
         return answer if is_introduced else next(reply_parts(text)).strip()
 
     def normalise(self, answer: str) -> str | None:
-        fence = FENCE.fullmatch(answer.strip())
-        folded = unicodedata.normalize("NFC", fence[1] if fence else answer).casefold().replace("’", "'")
+        folded = unicodedata.normalize("NFC", unfenced(answer)).casefold().replace("’", "'")
         bare = unwrap(" ".join(folded.split())).strip(" .!;*\"'“”")
         return _SPACING.sub(r"\1", bare) or answer.strip() or None
 
@@ -156,19 +157,16 @@ class TextScorer(StatementScorer):
     def fits(self, answers: Sequence[str]) -> bool:
         return False  # it is what remains when no other kind fits
 
-    def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
-        marks = []
-        for reply in replies:
-            text = (after_thinking(reply) or "").strip()
-            answer, part = self.find(text), next(reply_parts(text))
-            prose = (answer or "") if STATEMENT.search(part) else part
-            right = any(
-                Scorer.same(self, answer or "", gold) or _asserts(prose, unwrap(gold)) or self._ends_with(text, gold)
-                for gold in gold_answers(row)
-            )
-            answer = answer or (text if right else None)
-            marks.append(Mark(answer, float(right), answer is not None))
-        return marks
+    def score_reply(self, reply: str, row: Row) -> Mark:
+        text = (after_thinking(reply) or "").strip()
+        answer, part = self.find(text), next(reply_parts(text))
+        prose = (answer or "") if STATEMENT.search(part) else part
+        right = any(
+            Scorer.same(self, answer or "", gold) or _asserts(prose, unwrap(gold)) or self._ends_with(text, gold)
+            for gold in gold_answers(row)
+        )
+        answer = answer or (text if right else None)
+        return Mark(answer, float(right), answer is not None)
 
     def _ends_with(self, text: str, gold: str) -> bool:
         """Whether the whole reply, or all that follows a statement, is `gold`.
@@ -191,9 +189,9 @@ class TextScorer(StatementScorer):
     def check(self, row: Row) -> None:
         super().check(row)
         for gold in gold_answers(row):
-            if self.mark([format_reply(gold, None)], {"answer": gold})[0].score != 1:
+            if not self.score_reply(format_reply(gold, None), {"answer": gold}).correct:
                 raise ValueError(
-                    f"the answer {shown(gold)} would be marked wrong as its own reply. Remove its markers."
+                    f"the answer {shown(gold)} would be scored wrong as its own reply. Remove its markers."
                 )
 
 
@@ -214,21 +212,16 @@ class ChrfScorer(TextScorer):
 
     metric = "chrF"
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._chrf = CHRF(lowercase=True)
-
-    def mark(self, replies: Sequence[str], row: Row) -> list[Mark]:
-        marks = []
-        for reply, exact in zip(replies, super().mark(replies, row), strict=True):
-            answer = self.extract(reply) or exact.answer
-            score = exact.score or (self._similarity(answer, reply, row) if answer else 0.0)
-            marks.append(Mark(answer, score, answer is not None))
-        return marks
+    def score_reply(self, reply: str, row: Row) -> Mark:
+        exact = super().score_reply(reply, row)
+        answer = self.extract(reply) or exact.answer
+        return Mark(
+            answer, exact.score or (self._similarity(answer, reply, row) if answer else 0.0), answer is not None
+        )
 
     def _similarity(self, answer: str, reply: str, row: Row) -> float:
         """The best chrF of the answer, the whole reply and the last statement, since a long answer's end is unsure."""
         text = after_thinking(reply) or ""
         readings = {answer, text, *(statement.text for statement in statements(text)[:1])}
-        best = max(self._chrf.sentence_score(reading, gold_answers(row)).score for reading in readings)
+        best = max(_CHRF.sentence_score(reading, gold_answers(row)).score for reading in readings)
         return min(best / 100, _NEAR_MISS)

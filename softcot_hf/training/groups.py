@@ -1,20 +1,22 @@
-"""Groups of chains, one for each question: sampled from the model as it is, marked, and kept for the verifier."""
+"""Groups of chains, one for each question: sampled from the model as it is, scored, and compared within the group."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..data.rows import Row
+from ..data.splits import row_key
 from ..engine.solver import Solver, Vote
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.reader import PromptTooLongError
+from ..scoring import Scorer
 from ..scoring.row_scorers import RowScorers
 from ..utils.processes import own_share
 
@@ -24,15 +26,31 @@ class Group:
     """One question's chains. Each list has an entry for each chain."""
 
     row: int  # an index into the rows
+    question: str  # the row's `row_key`, which its repeats share
+    texts: list[str]
     tokens: list[list[int]]
-    scores: list[float]  # 0 for a chain that did not finish
-    ballots: list[int]  # the same number for equal answers, and -1 for none
-    log_probs: list[float] | None  # of all the chains' tokens in turn, as they were sampled
+    cut_off: list[bool]
     states: Tensor | None  # [chains, width]
+    log_probs: list[float] | None = None  # of all the chains' tokens in turn, as they were sampled
+    scores: list[float | None] = field(default_factory=list)  # None for a chain that could not be judged
+    correct: list[bool] = field(default_factory=list)
+    answers: list[int] = field(default_factory=list)  # the same number for equal answers, and -1 for none
+
+    def score(self, scorer: Scorer, row: Row) -> Self:
+        """Score the chains. One that was cut off gets 0, or the group's lowest score if that is lower."""
+        marks = scorer.mark(self.texts, row, self.tokens)
+        lowest = min(0.0, *(mark.score or 0.0 for mark in marks))
+        pairs = list(zip(marks, self.cut_off, strict=True))
+        self.scores = [lowest if cut_off and mark.score is not None else mark.score for mark, cut_off in pairs]
+        self.correct = [mark.correct and not cut_off for mark, cut_off in pairs]
+        tally = scorer.tally([mark.answer for mark in marks], [1] * len(marks))
+        numbers = {index: number for number, same in enumerate(tally) for index in same}
+        self.answers = [numbers.get(index, -1) for index in range(len(marks))]
+        return self
 
 
 def group_solver(model: SoftCoTForCausalLM, chains: int, temperature: float, **decoding: Any) -> Solver:
-    """A solver whose samples nothing bends but the temperature, because the gradient is that of their distribution."""
+    """A solver that samples by the temperature alone, because the gradient is that of the samples' distribution."""
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
     return Solver(model.eval(), chains, for_training=True, **sampling, **decoding)  # type: ignore[arg-type]
 
@@ -46,31 +64,29 @@ def sample_groups(
     seed: Any,
 ) -> list[Group]:
     """Sample a group for each chosen row that fits the backbone. The processes share the work, and all get all."""
-    polls, groups = {}, []
+    votes, groups = {}, []
     for index in own_share(chosen):
         row = rows[index]
         with suppress(PromptTooLongError):
             prompt = model.prompt_for(row["question"], row.get("earlier_turns") or ())
-            polls[index] = Vote(solver, solver.job(prompt, (seed, row["id"])), scorers(row))
-    for number in solver.write_chains(list(polls.values())):
-        index = list(polls)[number]
-        groups.append(_marked(index, rows[index], polls[index]))
+            votes[index] = Vote(solver, solver.job(prompt, (seed, row["id"])), scorers(row))
+    for number in solver.write_chains(list(votes.values())):
+        index = list(votes)[number]
+        groups.append(_group(index, rows[index], votes[index]).score(scorers(rows[index]), rows[index]))
     return sorted(gather_object(groups), key=lambda group: chosen.index(group.row))
 
 
-def _marked(index: int, row: Row, poll: Vote) -> Group:
-    chains, written = poll.solution().chains, [own for _, own in sorted(poll.written.items())]
-    marks = poll.scorer.mark([own.text for own in chains], row)
-    tally = poll.scorer.tally([mark.answer if mark.parsed else None for mark in marks], [1] * len(marks))
-    ballots = {number: ballot for ballot, same in enumerate(tally) for number in same}
+def _group(index: int, row: Row, vote: Vote) -> Group:
+    chains, written = vote.solution().chains, [own for _, own in sorted(vote.written.items())]
     states = [own.states for own in written if own.states is not None]
     return Group(
         index,
+        row_key(row),
+        [own.text for own in chains],
         [own.token_ids for own in chains],
-        [0.0 if own.truncated else mark.score for own, mark in zip(chains, marks, strict=True)],
-        [ballots.get(number, -1) for number in range(len(chains))],
-        list(chain.from_iterable(own.log_probs or () for own in written)) or None,
+        [own.truncated for own in chains],
         torch.stack(states).half() if states else None,
+        list(chain.from_iterable(own.log_probs or () for own in written)) or None,
     )
 
 
@@ -81,7 +97,7 @@ def for_verifier(groups: Sequence[Group]) -> dict[str, Tensor]:
     return {
         "rows": torch.tensor([group.row for group in groups]),
         "scores": torch.tensor([group.scores for group in groups]),
-        "ballots": torch.tensor([group.ballots for group in groups]),
+        "ballots": torch.tensor([group.answers for group in groups]),
         "states": torch.stack([group.states for group in groups if group.states is not None]),
     }
 
@@ -98,9 +114,26 @@ class GroupAdvantages:
         return sum(map(len, self.group.tokens))
 
 
-def with_advantages(groups: Sequence[Group], rewards: Sequence[Sequence[float]]) -> list[GroupAdvantages]:
-    """A question whose chains all earn the same teaches nothing, and is left out."""
-    pairs = zip(groups, rewards, strict=True)
-    return [
-        GroupAdvantages(group, [reward - fmean(own) for reward in own]) for group, own in pairs if len(set(own)) > 1
-    ]
+def group_rewards(groups: Sequence[Group], token_cost: float) -> list[list[float | None]]:
+    """The chains' scores less the length penalty, which never puts a chain at or below one that scored less.
+
+    Only right chains with the round's top score pay it, so giving up early gains nothing. For each token they lose
+    `token_cost` of their lead over the group's next lower score, or over 0 if it has none.
+    """
+    top = max((score for group in groups for score in group.scores if score is not None), default=0.0)
+    rewards = []
+    for group in groups:
+        lead = top - max((score for score in group.scores if score is not None and score < top), default=0.0)
+        chains = zip(group.scores, group.correct, map(len, group.tokens), strict=True)
+        rewards.append([top - lead * token_cost * n if right and score == top else score for score, right, n in chains])
+    return rewards
+
+
+def with_advantages(groups: Sequence[Group], rewards: Sequence[Sequence[float | None]]) -> list[GroupAdvantages]:
+    """The groups whose rewards differ. As in trl, a reward of None is left out of the mean, and has no advantage."""
+    found = []
+    for group, own in zip(groups, rewards, strict=True):
+        given = [reward for reward in own if reward is not None]
+        if len(set(given)) > 1:
+            found.append(GroupAdvantages(group, [0.0 if reward is None else reward - fmean(given) for reward in own]))
+    return found

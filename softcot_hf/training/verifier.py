@@ -1,28 +1,39 @@
-"""Fitting the verifier to marked chains, and finding out on questions that it has not seen whether it helps."""
+"""Fitting the verifier to scored chains, and finding out on questions that it has not seen whether it helps."""
 
+import json
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from scipy import special
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 from tqdm.auto import tqdm
 
+from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source
-from ..data.splits import row_key, sample_rows
+from ..data.splits import sample_rows, training_hashes
 from ..engine.voting import Verifier, agreement_terms, round_ends
 from ..evaluation.statistics import calibration_error
 from ..methods.interface import spread_of
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..scoring.row_scorers import RowScorers, UserScorer, as_labels
-from ..utils.calibration import fit_chances
+from ..scoring import UserScorer, score_range
+from ..scoring.row_scorers import RowScorers, as_labels
+from ..scoring.scorer import count_votes
+from ..utils.calibration import fit_chances, minimise
 from ..utils.processes import process_state
+from ..utils.storage import write_atomically
 from .arguments import GROUP_SIZE, TrainingOptions
-from .groups import for_verifier, group_solver, sample_groups
+from .groups import Group, group_solver, sample_groups
 
 MOST_CHAINS = 12_000  # which bounds the memory of the fit
 _FOLDS = 5
@@ -30,10 +41,10 @@ _FEWEST_MIXED = 2 * _FOLDS  # questions that have both a right and a wrong chain
 _PENALTY = 0.3  # for each state, in units of its variance
 _RANKING = 2.0  # the weight of the term that compares one question's chains
 _FLOOR = 0.1
-_CLEAR_GAIN = 1.645  # standard errors: a one-sided test at 5%
+_LEVEL = 0.05  # of the one-sided test that keeps a verifier
 _QUESTIONS_AT_A_TIME = 256
 
-Marked = dict[str, Tensor]  # what `for_verifier` gives
+Marked = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ def fit_verifier(
         data: Questions with answers: a task's name, a file, a folder, a Hub data set, rows in memory, or a
             `DataSource`. Of many, a random sample that gives 12,000 chains is used.
         num_samples: Chains sampled for each question.
-        scorer: Your own function with trl's reward signature, or `file.py:name`. Default: that of the answers' kind.
+        scorer: Your own reward function, `file.py:name`, or a list of them. Default: the scorer of the answers' kind.
         seed: For sampling.
         progress: Show a progress bar, and print what validation found.
         **options: `temperature` (default: that of training, or 0.7), `max_new_tokens`, `batch_size` and `max_rows`.
@@ -90,64 +101,149 @@ def fit_verifier(
             some = range(len(rows))[first : first + _QUESTIONS_AT_A_TIME]
             groups += sample_groups(model, solver, scorers, rows, some, seed)
             bar.update(len(some))
-    finding = find_verifier(for_verifier(groups), list(map(row_key, rows)), len(groups))
+    held_out = [group for group in groups if group.question not in model.training_questions]
+    if 2 * len(held_out) > len(groups):  # most are new to the model, so cross-validation calibrates it rightly
+        finding = _fit_to_groups(groups, len(groups))
+    else:
+        trained_on = [group for group in groups if group.question in model.training_questions]
+        finding = _fit_to_groups(trained_on, len(trained_on), held_out)
     if not finding.verifier:
         warnings.warn(finding.text, stacklevel=2)
         return False
     model.verifier, model.config.sampling_temperature = finding.verifier, chosen.temperature
-    model.training_questions |= set(map(row_key, rows))
+    model.training_questions |= training_hashes(rows)
     if progress:
         print(finding.text)
     return True
 
 
-def find_verifier(marked: Marked, keys: Sequence[str], validated: int) -> Finding:
-    """Fit to all the groups. The first `validated` of them, which are most like the model's, calibrate and judge it.
+@dataclass
+class StoredRounds:
+    """The chains that `grpo` samples, kept for the verifier. They are scored on reading, as the scorer may change."""
 
-    Each of those is scored by a probe that was fitted without its question. `keys` tell the rows' questions apart.
+    folder: Path
+    identity: str  # the run's. No round with another is read
+    rows: Sequence[Row]
+    scorers: RowScorers
+
+    def save(self, number: int, groups: Sequence[Group]) -> None:
+        """Keep a round, if the engine gave its states. Round 0 is sampled from the first weights."""
+        if states := [group.states for group in groups if group.states is not None]:
+            chains = [(group.row, group.question, group.texts, group.tokens, group.cut_off) for group in groups]
+            metadata = {"identity": self.identity, "chains": json.dumps(chains)}
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.folder / f"{number}.safetensors", save({"states": torch.stack(states)}, metadata))
+
+    def fit(self, rounds: int, kept_step: int, held_out: Sequence[Group]) -> Finding:
+        """Fit to those of the first `rounds` that are nearest to the kept weights, which sampled `held_out`."""
+        groups: list[Group] = []
+        for number in sorted(range(rounds), key=lambda number: abs(number - kept_step)):
+            if sum(len(group.texts) for group in groups) < MOST_CHAINS:
+                groups += self._load(self.folder / f"{number}.safetensors")
+        return _fit_to_groups(groups, ceil(len(groups) / 2), held_out)
+
+    def _load(self, path: Path) -> list[Group]:
+        try:
+            with safe_open(path, "pt") as file:
+                if (metadata := file.metadata() or {}).get("identity") != self.identity:
+                    return []
+                stored = zip(json.loads(metadata["chains"]), file.get_tensor("states"), strict=True)
+                groups = [Group(*chains, states=states) for chains, states in stored]  # type: ignore[misc]
+        except FileNotFoundError:
+            return []
+        except (SafetensorError, ValueError) as error:
+            raise ValueError(f"{path} is damaged ({error}). Delete it, and run the command again.") from error
+        return [group.score(self.scorers(self.rows[group.row]), self.rows[group.row]) for group in groups]
+
+
+def _fit_to_groups(groups: Sequence[Group], validated: int, held_out: Sequence[Group] = ()) -> Finding:
+    if not groups or groups[0].states is None:
+        return find_verifier({}, [], 0)
+    groups = [*held_out, *groups]
+    low, high = score_range(score for group in groups for score in group.scores)
+    scores = torch.from_numpy(np.array([group.scores for group in groups], float))  # None becomes NaN
+    chains = {
+        "rows": torch.arange(len(groups)),
+        "scores": ((scores - low) / (high - low)).nan_to_num(),
+        "ballots": torch.tensor([group.answers for group in groups]).masked_fill(scores.isnan(), -1),
+        "states": torch.stack([group.states for group in groups if group.states is not None]),
+    }
+    finding = find_verifier(chains, [group.question for group in groups], len(held_out) + validated, len(held_out))
+    if set(scores[~scores.isnan()].tolist()) <= {0, 1}:
+        return finding
+    rule = f"It counts a score of {high:g} as right, {low:g} as wrong, and any between as partly right."
+    return Finding(finding.verifier, f"{finding.text} {rule}")
+
+
+def find_verifier(chains: dict[str, Tensor], keys: Sequence[str], validated: int, held_out: int = 0) -> Finding:
+    """Fit a verifier, and keep it if it helps. Each chain is judged by a probe that was fitted without its question.
+
+    Args:
+        chains: For each group, its index into `keys` (`rows`), and its chains' `scores` from 0 to 1, `states`, and
+            the numbers of their answers (`ballots`).
+        keys: For each row, what tells its question from the others.
+        validated: So many groups at the start, which are most like the model's own, calibrate and test it.
+        held_out: So many of those at the start have questions that the model was not trained on. The probe is not
+            fitted to them, and they have the last word in its calibration.
     """
-    if not marked:
-        return Finding(None, "There is no verifier, because no chain came with the backbone's states.")
-    answered, scores = marked["ballots"] >= 0, marked["scores"].float()
-    mixed = int(_pairs(scores, answered).flatten(1).any(1).sum())
-    if mixed < _FEWEST_MIXED:
-        return Finding(None, f"There is no verifier, because only {mixed} questions had both right and wrong answers.")
-    states = marked["states"].float()
-    centre, spread = states[answered].mean(0), spread_of(states[answered])
-    states = states.sub_(centre).div_(spread)
+    if not chains or not (chains["ballots"][:validated] >= 0).any():
+        return Finding(None, "There is no verifier, because no chain came with the backbone's states and an answer.")
+    answered, scores = chains["ballots"] >= 0, chains["scores"].float()
     numbers: dict[str, int] = {}
-    folds = torch.tensor([numbers.setdefault(keys[row], len(numbers)) % _FOLDS for row in marked["rows"].tolist()])
-    unseen = torch.zeros_like(scores)
+    questions = torch.tensor([numbers.setdefault(keys[row], len(numbers)) for row in chains["rows"].tolist()])
+    is_held_out = torch.arange(len(scores)) < held_out
+    used = answered & ~is_held_out[:, None]
+    if (mixed := len(questions[_pairs(scores, used).flatten(1).any(1)].unique())) < _FEWEST_MIXED:
+        return Finding(None, f"There is no verifier, because only {mixed} questions had both right and wrong answers.")
+    states = chains["states"].float()
+    centre, spread = states[used].mean(0), spread_of(states[used])
+    states, unseen = (states - centre).div_(spread), torch.zeros_like(scores)
     for fold in range(_FOLDS):
-        weight, bias = _regress(states, scores, answered & (folds != fold)[:, None])
-        unseen[folds == fold] = (states @ weight + bias)[folds == fold]
+        in_fold = questions % _FOLDS == fold
+        weight, bias = _regress(states, scores, used & ~in_fold[:, None])
+        unseen[in_fold] = (states @ weight + bias)[in_fold]
 
-    weight, bias = _regress(states, scores, answered)
-    unseen, scores, answered, ballots = (part[:validated] for part in (unseen, scores, answered, marked["ballots"]))
+    weight, bias = _regress(states, scores, used)
+    answered[validated:] = False
     terms = torch.stack([unseen, torch.ones_like(unseen)], -1)
-    scale, shift = fit_chances(terms[answered], scores[answered])
+    scale, shift = _calibrate(terms[answered], scores[answered], 0.0, ~used[answered])
     chances = (scale * unseen + shift).sigmoid()
-    votes = list(_votes(chances.tolist(), ballots.tolist(), scores.tolist()))
-    odds, agreement = map(torch.tensor, zip(*(agreement_terms(vote.tally, vote.chains) for vote in votes), strict=True))
+    votes = list(_votes(chances[:validated].tolist(), chains["ballots"].tolist(), scores.tolist()))
+    odds, terms = map(torch.tensor, zip(*(agreement_terms(vote.tally, vote.chains) for vote in votes), strict=True))
+    right = torch.tensor([vote.score for vote in votes])
+    agreement = _calibrate(terms, right, odds, is_held_out[[vote.group for vote in votes]])
     weight = scale * weight / spread
-    parts = weight, scale * bias + shift - centre @ weight, torch.tensor(_FLOOR)
-    verifier = Verifier(*parts, fit_chances(agreement, torch.tensor([vote.score for vote in votes]), odds))
+    verifier = Verifier(weight, scale * bias + shift - centre @ weight, torch.tensor(_FLOOR), agreement)
 
     whole = [vote for vote in votes if vote.chains == scores.shape[1]]
-    weighted, plain = (sum(getattr(vote, name) for vote in whole) / len(scores) for name in ("score", "plain_score"))
+    weighted, plain = (sum(getattr(vote, name) for vote in whole) / validated for name in ("score", "plain_score"))
     found = (
-        f"On {len(scores)} questions that it was not fitted to, a vote of {scores.shape[1]} chains scores "
-        f"{weighted:.1%} with the verifier and {plain:.1%} without"
+        f"On {len(questions[:validated].unique())} questions that it was not fitted to, a vote of {scores.shape[1]} "
+        f"chains scores {weighted:.1%} with the verifier and {plain:.1%} without"
     )
-    gains = torch.zeros(len(scores))  # in votes of every size, which tells more surely than the largest alone
-    for vote in votes:
-        gains[vote.question] += vote.score - vote.plain_score
-    if weighted <= plain or gains.mean() <= _CLEAR_GAIN * gains.std() / len(gains) ** 0.5:
+    if scale <= 0 or weighted <= plain or not _gain_is_clear(votes, questions.tolist()):
         return Finding(None, f"{found}. That is no clear gain, so it is not kept.")
-    error = calibration_error(
-        [verifier.confidence(vote.tally, vote.chains) for vote in whole], [v.score for v in whole]
+    whole = [vote for vote in whole if vote.group < held_out] or whole
+    error = calibration_error([verifier.confidence(v.tally, v.chains) for v in whole], [v.score for v in whole])
+    where = f"{held_out} held-out questions" if held_out else "those questions"
+    return Finding(
+        verifier, f"{found}. Its confidence is calibrated on {where}, with an expected error of {error:.3f}."
     )
-    return Finding(verifier, f"{found}. The expected calibration error of its confidence is {error:.3f}.")
+
+
+def _calibrate(terms: Tensor, right: Tensor, offsets: Tensor | float, held_out: Tensor) -> Tensor:
+    """Fit to all, and then correct that on the held-out cases alone, as far as their number allows."""
+    weights = fit_chances(terms, right, offsets)
+    return weights + fit_chances(terms[held_out], right[held_out], (offsets + terms @ weights)[held_out])
+
+
+def _gain_is_clear(votes: Sequence["_Vote"], questions: Sequence[int]) -> bool:
+    """A t-test on each question's mean gain, over its repeats and over votes of every size."""
+    by_question = defaultdict(list)
+    for vote in votes:
+        by_question[questions[vote.group]].append(vote.score - vote.plain_score)
+    gains = torch.tensor(list(map(fmean, by_question.values())))
+    return bool(gains.mean() > special.stdtrit(len(gains) - 1, 1 - _LEVEL) * gains.std() / len(gains) ** 0.5)
 
 
 def _pairs(scores: Tensor, used: Tensor) -> Tensor:
@@ -162,37 +258,29 @@ def _regress(states: Tensor, scores: Tensor, used: Tensor) -> tuple[Tensor, Tens
     weight, bias = torch.zeros(width, requires_grad=True), torch.zeros((), requires_grad=True)
 
     def loss() -> Tensor:
-        weight.grad = bias.grad = None
         odds = states @ weight / width**0.5 + bias
         total = binary_cross_entropy_with_logits(odds, scores, used.float(), reduction="sum")
         total = total + _RANKING * (shares * softplus(odds[:, None] - odds[:, :, None])).sum()
-        (total := total + _PENALTY / 2 * weight.square().sum()).backward()
-        return total
+        return total + _PENALTY / 2 * weight.square().sum()
 
-    options = {"max_iter": 60, "history_size": 10, "line_search_fn": "strong_wolfe"}
-    torch.optim.LBFGS([weight, bias], **options).step(loss)  # type: ignore[arg-type]
+    minimise(loss, [weight, bias], max_iter=60, history_size=10)
     return weight.detach() / width**0.5, bias.detach()
 
 
 @dataclass(frozen=True)
 class _Vote:
-    question: int
+    group: int
     chains: int
     tally: list[list[float]]  # the chances of each answer's chains, the winner's first
     score: float
     plain_score: float  # expected, if ties are broken at random
 
 
-def _votes(chances: list[list[float]], ballots: list[list[int]], scores: list[list[float]]) -> Iterator[_Vote]:
-    """Each question's vote among its first 1, 2, 4, ... chains, if any of them has an answer."""
-    for question, (own_chances, own_ballots, own_scores) in enumerate(zip(chances, ballots, scores, strict=True)):
-        for count in round_ends(len(own_ballots)):
-            by_ballot = defaultdict(list)
-            for number in sorted(range(count), key=lambda number: -own_chances[number]):
-                if own_ballots[number] >= 0:
-                    by_ballot[own_ballots[number]].append(number)
-            if tally := sorted(by_ballot.values(), key=lambda same: -sum(own_chances[n] + _FLOOR for n in same)):
-                plain = fmean(own_scores[same[0]] for same in tally if len(same) == max(map(len, tally)))
-                yield _Vote(
-                    question, count, [[own_chances[n] for n in same] for same in tally], own_scores[tally[0][0]], plain
-                )
+def _votes(chances: list[list[float]], answers: list[list[int]], scores: list[list[float]]) -> Iterator[_Vote]:
+    """Each group's vote among its first 1, 2, 4, ... chains, if any of them has an answer."""
+    for group, own in enumerate(chances):
+        keys = [None if answer < 0 else answer for answer in answers[group]]
+        for count in round_ends(len(keys)):
+            if tally := count_votes(keys[:count], [chance + _FLOOR for chance in own]):
+                plain = fmean(scores[group][same[0]] for same in tally if len(same) == max(map(len, tally)))
+                yield _Vote(group, count, [[own[n] for n in same] for same in tally], scores[group][tally[0][0]], plain)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from softcot_hf.scoring import KINDS, Mark
-from softcot_hf.scoring.row_scorers import function_scorer
+from softcot_hf.scoring import KINDS, Mark, function_scorer
 
 ROW = {"id": "r7", "question": "Say it.", "answer": "", "columns": {"words": ["a", "b"], "question": "raw"}}
 
@@ -25,7 +24,7 @@ def test_a_function_gets_a_list_for_each_column_and_the_replies_without_their_th
         return [1, None]
 
     marks = function_scorer(record).mark(["<think>b</think>a \n", "<think>unfinished", "b"], ROW)
-    assert marks == [Mark("a", 1.0, True), Mark(None, 0.0, False), Mark(None, 0.0, False)]
+    assert marks == [Mark("a", 1.0, True), Mark(None, 0.0, False), Mark(None, None, False)]
     lists = {"prompts": ["Say it."] * 2, "question": ["raw"] * 2, "answer": [""] * 2, "words": [["a", "b"]] * 2}
     assert calls == [{"completions": ["a \n", "b"], **lists}]
 
@@ -47,7 +46,7 @@ def test_scores_of_any_numeric_type_become_floats(scores):
 
 
 @pytest.mark.parametrize(
-    "outcome", [[2], [-0.1], [float("nan")], ["1"], [], 1.0, KeyError("a"), OSError("a\nb"), SystemExit()]
+    "outcome", [[float("inf")], [[1, 2]], [float("nan")], ["1"], [], 1.0, KeyError("a"), OSError("a\nb"), SystemExit()]
 )
 def test_a_bad_score_or_an_exception_names_the_row_and_the_function_on_one_line(outcome):
     def faulty(completions):
