@@ -8,12 +8,11 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from math import isfinite
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
-
-from transformers import TrainerState
 
 from ..utils.thinking import after_thinking
 from .scorer import Mark, Row, Scorer, TokenIds, shown
@@ -157,8 +156,13 @@ class FunctionScorer(Scorer):
         self.name = " + ".join(reward.name for reward in self._rewards)
         source = "".join(reward.source for reward in self._rewards)
         self.fingerprint = hashlib.sha256(source.encode()).hexdigest()[:16] if source else None
-        # What trl passes besides lists. A trainer puts its own state and log here.
-        self.extras = {"trainer_state": TrainerState(max_steps=1), "log_metric": _ignore, "log_extra": _ignore}
+
+    @cached_property
+    def extras(self) -> dict[str, Any]:
+        """What trl passes besides lists. A trainer puts its own state and log here."""
+        from transformers import TrainerState  # which imports torch
+
+        return {"trainer_state": TrainerState(max_steps=1), "log_metric": _ignore, "log_extra": _ignore}
 
     def mark(self, replies: Sequence[str], row: Row, token_ids: TokenIds | None = None) -> list[Mark]:
         marks = [Mark(None, 0.0, False)] * len(replies)

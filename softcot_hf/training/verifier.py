@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 
 from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source
-from ..data.splits import sample_rows, training_hashes
+from ..data.splits import find_leaks, sample_rows, training_hashes
 from ..engine.voting import Verifier, agreement_terms, round_ends
 from ..evaluation.statistics import calibration_error
 from ..methods.interface import spread_of
@@ -101,11 +101,12 @@ def fit_verifier(
             some = range(len(rows))[first : first + _QUESTIONS_AT_A_TIME]
             groups += sample_groups(model, solver, scorers, rows, some, seed)
             bar.update(len(some))
-    held_out = [group for group in groups if group.question not in model.training_questions]
+    is_known = find_leaks(rows, model.training_questions)
+    held_out = [group for group in groups if not is_known[group.row]]
     if 2 * len(held_out) > len(groups):  # most are new to the model, so cross-validation calibrates it rightly
         finding = _fit_to_groups(groups, len(groups))
     else:
-        trained_on = [group for group in groups if group.question in model.training_questions]
+        trained_on = [group for group in groups if is_known[group.row]]
         finding = _fit_to_groups(trained_on, len(trained_on), held_out)
     if not finding.verifier:
         warnings.warn(finding.text, stacklevel=2)

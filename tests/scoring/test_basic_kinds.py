@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from softcot_hf import scoring
-from softcot_hf.prompting import texts as prompts
 from softcot_hf.scoring import KINDS, Mark, infer_kind, is_correct, make_scorer
 from softcot_hf.utils.thinking import THINKING_MARKERS, after_thinking
 
@@ -222,7 +221,7 @@ def test_a_text_that_cannot_pass_as_its_own_reply_is_refused():
 def test_after_a_rationale_the_first_four_kinds_train_on_the_stated_answer(kind, gold):
     scorer = make_scorer(kind)
     scorer.check({"answer": gold})
-    assert scorer.reply(gold, "Why.") == prompts.format_reply(gold, "Why.") == f"Why.\nThe answer is {gold}."
+    assert scorer.reply(gold, "Why.") == f"Why.\nThe answer is {gold}."
     assert scorer.instruction() == "" and scorer.figures([(gold, gold)]) == {}
 
 
