@@ -1,4 +1,4 @@
-"""The next-token loss through a frozen backbone, with or without activation checkpointing.
+"""The next-token loss of a backbone, with or without activation checkpointing.
 
 A layer of transformers checkpoints only in training mode, which also turns dropout on. A frozen model has to stay in
 eval mode, so the checkpointing is done by a copy of its layers.
@@ -73,33 +73,33 @@ def packed_loss(
         The loss.
     """
     (packed, in_chunks), real = _loss_setup(backbone), on_host(mask).bool()
-    ids, targets = unpadded(input_ids, real), [row[1:] for row in unpadded(labels, real)]
-    rows = take_rows(embeds.flatten(0, 1), real.flatten().nonzero()[:, 0].tolist()).split(list(map(len, ids)))
-    labelled = [[i for i, target in enumerate(row) if target != IGNORED] for row in targets]
+    rows = take_rows(embeds.flatten(0, 1), real.flatten().nonzero()[:, 0].tolist()).split(real.sum(1).tolist())
+    # For each row, the places that predict a label, and those labels.
+    targets = [{i: label for i, label in enumerate(row[1:]) if label != IGNORED} for row in unpadded(labels, real)]
 
     if slot_id is None or any(weight.requires_grad for weight in backbone.parameters()):
         starts = [Segment(rows[0][:shared])] * len(rows)
         if cached:
             cached.clear()
     else:
-        prompts = [tuple(row[: min([row.index(slot_id), *own[:1]])]) for row, own in zip(ids, labelled, strict=True)]
+        pairs = zip(unpadded(input_ids, real), targets, strict=True)
+        prompts = [tuple(ids[: min([ids.index(slot_id), *places])]) for ids, places in pairs]
         starts = _frozen_prompts(packed, rows, prompts, cached or {})
-
-    parts = zip(starts, rows, labelled, strict=True)
+    parts = zip(starts, rows, targets, strict=True)
     packing = Packing([start.continued(row[: max([start.end, *places]) + 1]) for start, row, places in parts])
-    logits_at, expected = [], []
-    for segment, places, target in zip(packing.segments, labelled, targets, strict=True):
+
+    logits_at = []
+    for segment, places in zip(packing.segments, targets, strict=True):
         indices = packing.indices(segment)
         logits_at += [indices[i - segment.end] for i in places]
-        expected += [target[i] for i in places]
+    wanted = torch.tensor([label for row in targets for label in row.values()], dtype=torch.long)
     weights = torch.ones(len(rows)) if row_weights is None else on_host(row_weights).float()
-    weights = weights.repeat_interleave(torch.tensor(list(map(len, labelled))))
-    wanted = torch.tensor(expected, dtype=torch.long)
+    weights = weights.repeat_interleave(torch.tensor(list(map(len, targets))))
     if in_chunks:
         total = _loss_in_chunks(packed, packing.hidden_states(packed, logits_at), wanted, weights)
     else:
         total = _summed_loss(packing.run(packed, logits_at), wanted, weights)
-    return _mean(total, len(expected), num_items_in_batch)
+    return _mean(total, len(wanted), num_items_in_batch)
 
 
 def _frozen_prompts(
