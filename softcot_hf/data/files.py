@@ -76,8 +76,9 @@ def _read_bytes(path: Path) -> bytes:
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
     with _reading(path, "gzip", gzip.BadGzipFile, EOFError, zlib.error), gzip.open(path) as file:
-        if file.seek(MAX_UNPACKED_BYTES + 1) > MAX_UNPACKED_BYTES:  # seeking unpacks without keeping anything
-            raise ValueError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes, which is the limit.")
+        while file.read(2**18):  # measure it first, keeping nothing
+            if file.tell() > MAX_UNPACKED_BYTES:
+                raise ValueError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes, which is the limit.")
         file.seek(0)
         return file.read()
 
