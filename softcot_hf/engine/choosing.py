@@ -1,10 +1,12 @@
 """The choice of each chain's next token, on the device, with one transfer back for the whole batch."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import (
@@ -26,12 +28,17 @@ _LOWEST_ALLOWED_SCORE = -1e30  # an allowed token stays possible, whatever other
 
 
 def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
-    """Choose each chain's token from its row of `logits`, by the rules of `generate`. This may overwrite `logits`."""
+    """Choose each chain's token from its row of `logits`, by the rules of `generate`. This may overwrite `logits`.
+
+    A chain for which none can be chosen gets a stand-in, and fails when that is written. The others are not affected.
+    """
     tokens, scored = [0] * len(chains), [row for row, own in enumerate(chains) if own.request.top_scores is not None]
     unchanged = take_rows(logits, scored) if scored else logits
     order, chosen = choose(logits, chains)
     for row, token, log_prob in zip(order, *chosen.tolist(), strict=True):
         tokens[row], chain = int(token), chains[row]
+        if math.isnan(log_prob) and not chain.progress.error:
+            chain.progress.error = ValueError("No token can be chosen: the logits overflowed, or none is allowed.")
         if chain.request.wants_log_probs and chain.request.settings.do_sample:
             chain.log_probs[len(chain.tokens)] = log_prob
     if scored:
@@ -49,14 +56,21 @@ def _keep_scores(logits: Tensor, chains: Sequence[RunningChain], tokens: list[in
 
 
 def choose(logits: Tensor, chains: Sequence[RunningChain]) -> tuple[list[int], Tensor]:
-    """The rows in some order, and for them `[2, rows]`: the tokens, and their log-probabilities if they are sampled."""
+    """The rows in some order, and for them `[2, rows]`: the tokens, and their log-probabilities (NaN for none)."""
     alike: dict[Settings, list[int]] = defaultdict(list)
     for row, chain in enumerate(chains):
         alike[chain.request.settings].append(row)
     logits, chosen = logits.float(), []
     for settings, rows in alike.items():
         scores, own = (logits, chains) if len(alike) == 1 else (take_rows(logits, rows), [chains[row] for row in rows])
-        chosen.append(_sample(apply_rules(scores, own), own, settings))
+        try:
+            chosen.append(_sample(apply_rules(scores, own), own, settings))
+        except Exception as error:
+            if should_reduce_batch_size(error):
+                raise
+            for chain in own:
+                chain.progress.error = error
+            chosen.append(scores.new_zeros(2, len(rows)))
     return [row for rows in alike.values() for row in rows], torch.cat(chosen, 1)
 
 
@@ -71,11 +85,11 @@ def apply_rules(scores: Tensor, chains: Sequence[RunningChain]) -> Tensor:
         rows, tokens = _seen(chains, False, scores.device)
         scores[rows, tokens] -= settings.presence_penalty  # once, however often a token is named
         scores.index_put_((rows, tokens), scores.new_full((), -settings.frequency_penalty), accumulate=True)
-    held: dict[Constraint, list[int]] = defaultdict(list)
+    constrained: dict[Constraint, list[int]] = defaultdict(list)
     for row, chain in enumerate(chains):
         if chain.request.constraint and not chain.stopped:
-            held[chain.request.constraint].append(row)
-    for constraint, numbers in held.items():
+            constrained[chain.request.constraint].append(row)
+    for constraint, numbers in constrained.items():
         replies, progress = [chains[n].tokens for n in numbers], [chains[n].progress for n in numbers]
         _forbid(scores, numbers, constraint.allowed(replies, progress, settings.end_ids))
     scores[:, settings.slot_id : settings.slot_id + 1] = -torch.inf  # an empty slice if it is past the vocabulary
@@ -103,7 +117,8 @@ def _seen(chains: Sequence[RunningChain], with_prompt: bool, device: torch.devic
 
 def _sample(logits: Tensor, chains: Sequence[RunningChain], settings: Settings) -> Tensor:
     if not settings.do_sample:
-        return logits.argmax(-1).float().expand(2, -1)
+        best, tokens = logits.max(-1)
+        return torch.stack([tokens.float(), best * 0])  # which is NaN unless the best is finite
 
     config, candidates = settings.config, None
     if config.top_h is not None:
@@ -125,6 +140,6 @@ def _sample(logits: Tensor, chains: Sequence[RunningChain], settings: Settings) 
     probabilities = logits.softmax(-1)
     cumulative = probabilities.cumsum(-1)
     draws = to_device(torch.tensor([chain.draw() for chain in chains]), logits.device)[:, None]
-    chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:])
+    chosen = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).clamp_max_(logits.shape[1] - 1)  # for NaN
     tokens = chosen if candidates is None else candidates.gather(1, chosen)
     return torch.cat([tokens.float(), probabilities.gather(1, chosen).log()], 1).T  # fp32 holds any id exactly

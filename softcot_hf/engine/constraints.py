@@ -1,8 +1,7 @@
-"""Holding a reply to labels or to JSON. A constraint gives the tokens that may come next, as one bit for each token."""
+"""Constraining a reply to labels or to JSON. A constraint gives the tokens that may come next, as one bit for each."""
 
 import json
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,14 +10,18 @@ from weakref import WeakKeyDictionary
 
 import llguidance.hf
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from transformers import PreTrainedTokenizerBase
 
-_SPACES = r" |\n[ \t]{0,24}"  # between two parts of the JSON. Given more, a model may write little else
-_FORMATS = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}'
+from .json_schema import MAX_VALUES, ReplyValidator, SchemaError
 
-_vocabularies: WeakKeyDictionary[PreTrainedTokenizerBase, dict[frozenset[int], LLTokenizer]] = WeakKeyDictionary()
+_SPACES = r" |\n[ \t]{0,24}"  # between two parts of the JSON. Given more, a model may write little else
+_LIMITS = LLParserLimits(max_items_in_row=4 * MAX_VALUES, verbose_errors=False)  # an optional key takes four items
+
+_threads = cache(LLExecutor)  # started at their first use
+_Trie = dict[int | None, "_Trie"]  # each token that may come next, with None where a choice is complete
+_vocabularies: WeakKeyDictionary[Any, dict[frozenset[int], LLTokenizer | None]] = WeakKeyDictionary()
 
 
 class UnconstrainedReplyError(ConnectionError):
@@ -27,15 +30,11 @@ class UnconstrainedReplyError(ConnectionError):
 
 @dataclass(slots=True)
 class Progress:
-    """How far a grammar has followed one reply."""
+    """How far the choice of tokens has followed one reply."""
 
     matcher: LLMatcher | None = None
     read: int = 0  # tokens
-
-    @property
-    def failed(self) -> bool:
-        """Whether the grammar met a limit of its own, and so ended the reply early."""
-        return self.matcher is not None and self.matcher.is_error()
+    error: Exception | None = None  # why the reply cannot go on
 
 
 class Constraint(ABC):
@@ -78,7 +77,7 @@ class Choices(Constraint):
         object.__setattr__(self, "most_tokens", max(len(text.encode()) for text in self.texts) + 2)
 
     def allowed(self, replies: Sequence[list[int]], progress: Sequence[Progress], end_ids: set[int]) -> np.ndarray:
-        following = [self._trie.get(tuple(reply), {None}) for reply in replies]
+        following = [self._following(reply) or [None] for reply in replies]
         pairs = [(row, i) for row, own in enumerate(following) for n in own for i in (end_ids if n is None else [n])]
         rows, tokens = np.array(pairs).T
         bits = np.zeros((len(replies), tokens.max() // 8 + 1), np.uint8)
@@ -86,7 +85,7 @@ class Choices(Constraint):
         return bits
 
     def include(self, reply: list[int], whole: bool) -> bool:
-        following = self._trie.get(tuple(reply), set())
+        following = self._following(reply)
         if None in following or (following and not whole):
             return True
         if self.decode is None:
@@ -103,14 +102,20 @@ class Choices(Constraint):
             if not reserved.isdisjoint(ids):
                 raise ValueError(f"The choice {text!r} contains an end token or a slot, so it cannot be written.")
 
+    def _following(self, reply: list[int]) -> _Trie:
+        node = self._trie
+        for token in reply:
+            node = node.get(token, {})
+        return node
+
     @cached_property
-    def _trie(self) -> dict[tuple[int, ...], set[int | None]]:
-        """Map each start of a reply to its possible next tokens, with None where a choice is complete."""
-        trie: dict[tuple[int, ...], set[int | None]] = defaultdict(set)
+    def _trie(self) -> _Trie:
+        root: _Trie = {}
         for ids in self.token_ids:
-            for length, token in enumerate([*ids, None]):
-                trie[tuple(ids[:length])].add(token)
-        return trie
+            node = root
+            for token in [*ids, None]:
+                node = node.setdefault(token, {})
+        return root
 
 
 class JsonGrammar(Constraint):
@@ -119,13 +124,16 @@ class JsonGrammar(Constraint):
     def __init__(self, schema: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, end_ids: set[int]) -> None:
         if (tokens := vocabulary(tokenizer, end_ids)) is None:
             raise ValueError("response_format needs a tokenizer whose tokens are bytes, or that falls back to bytes.")
-        written = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _SPACES}})
+        written = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _SPACES}}, ensure_ascii=False)
+        # llguidance spells text that the schema fixes as the tokenizer would, which may be with a special token.
+        unescaped = written.replace("\\", "")
+        options = json.dumps({"no_forcing": any(token in unescaped for token in tokenizer.get_added_vocab())})
         # Some tokenizers begin every reply with a space.
-        grammar = LLMatcher.grammar_from_lark(f"start: / ?/ value\nvalue: %json {written}")
-        self.schema, self._vocabulary, self._start = schema, tokens, LLMatcher(tokens, grammar, log_level=0)
+        grammar = LLMatcher.grammar_from_lark(f"%llguidance {options}\nstart: / ?/ value\nvalue: %json {written}")
+        self._start = LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
         if self._start.is_error():
-            cause = self._start.get_error().partition("\n")[0].rpartition("compile JSON schema: ")[2]
-            raise ValueError(f"response_format has a schema that cannot be enforced: {cause:.200}.")
+            raise SchemaError(_cause(self._start))
+        self.schema, self.validator, self._vocabulary = schema, ReplyValidator(schema), tokens
 
     def allowed(self, replies: Sequence[list[int]], progress: Sequence[Progress], end_ids: set[int]) -> np.ndarray:
         bits, matchers = allocate_token_bitmask(len(replies), self._vocabulary.vocab_size), []
@@ -135,6 +143,9 @@ class JsonGrammar(Constraint):
             own.read = len(reply)
             matchers.append((own.matcher, row))
         fill_next_token_bitmask_par(_threads(), matchers, bits)
+        for matcher, row in matchers:
+            if matcher.is_error():
+                progress[row].error = SchemaError(f"it is too wide or too complex to write ({_cause(matcher)})")
         return bits.view(np.uint8)
 
     def include(self, reply: list[int], whole: bool) -> bool:
@@ -150,17 +161,8 @@ class JsonGrammar(Constraint):
         return {"json": self.schema}
 
 
-def schema_of(response_format: Any) -> Mapping[str, Any] | None:
-    """The JSON schema that one of OpenAI's response formats asks for, or None for text."""
-    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
-    if response_format is None or kind == "text":
-        return None
-    if kind == "json_object":
-        return {"type": "object"}
-    named = response_format.get("json_schema") if kind == "json_schema" else None
-    if not isinstance(named, Mapping) or not isinstance(named.get("schema"), Mapping):
-        raise ValueError(f"response_format must be {_FORMATS}.")
-    return named["schema"]
+def _cause(matcher: LLMatcher) -> str:
+    return matcher.get_error().partition("\n")[0].rpartition("compile JSON schema: ")[2].partition("; consider")[0]
 
 
 def vocabulary(tokenizer: PreTrainedTokenizerBase, end_ids: set[int]) -> LLTokenizer | None:
@@ -170,10 +172,5 @@ def vocabulary(tokenizer: PreTrainedTokenizerBase, end_ids: set[int]) -> LLToken
         try:
             known[key] = llguidance.hf.from_tokenizer(tokenizer, eos_token=sorted(end_ids) or None)
         except ValueError:
-            return None
+            known[key] = None
     return known[key]
-
-
-@cache
-def _threads() -> LLExecutor:
-    return LLExecutor()

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
     GenerationConfig,
-    LogitsProcessor,
     LogitsProcessorList,
     MaxTimeCriteria,
     PreTrainedModel,
@@ -121,7 +120,8 @@ def generate_from_embeds(
                 options[name] = length + added
     if options.get("streamer") is not None:
         options["streamer"] = _PromptStreamer(options["streamer"], prompt)
-    options["logits_processor"] = LogitsProcessorList([*(options.get("logits_processor") or ()), _NoSlot(slot_id)])
+    processors = [*(options.get("logits_processor") or ()), partial(_forbid_slot, slot_id)]
+    options["logits_processor"] = LogitsProcessorList(processors)
 
     # Logits processors index the vocabulary by these ids, and the slot may be past its end. A token that is in the
     # prompt anyway stands in for slots and padding, so that the repetition penalty falls on no other.
@@ -141,15 +141,10 @@ def generate_from_embeds(
     return output
 
 
-class _NoSlot(LogitsProcessor):
-    """Forbids the slot's id, which may be one of the spare rows that many backbones have in their output layer."""
-
-    def __init__(self, slot_id: int) -> None:
-        self.slot_id = slot_id
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        scores[:, self.slot_id : self.slot_id + 1] = -torch.inf
-        return scores
+def _forbid_slot(slot_id: int, input_ids: Tensor, scores: Tensor) -> Tensor:
+    """The slot's id may be one of the spare rows that many backbones have in their output layer."""
+    scores[:, slot_id : slot_id + 1] = -torch.inf
+    return scores
 
 
 class _PromptStreamer(BaseStreamer):
@@ -173,7 +168,7 @@ class StockDecoder(LocalDecoder):
 
     largest_default = 256  # all the prompts are read in one padded pass
     steps: Generator[list[Event], None, None] | None = None
-    prompts: dict[tuple[int, int], tuple[RunningChain, Tensor]]  # the running chains and their embeddings
+    embeds: list[Tensor]  # of the running chains' prompts
 
     def check(self, settings: Settings) -> None:
         refuse_unsupported(settings.config, settings.extras)
@@ -185,23 +180,21 @@ class StockDecoder(LocalDecoder):
     def drop_batch(self) -> None:
         if self.steps:
             self.steps.close()
-        self.steps, self.prompts = None, {}
+        self.steps, self.embeds = None, []
 
     def advance(self) -> None:
         if not self.steps:
-            if not (embeds := self._fill_batch()):
+            self.embeds = self._fill_batch()
+            if not self.running:
                 return
             whole = _needs_own_search(self.running[0].request.settings)
-            write = partial(_write_whole if whole else _write_by_token, self.model, list(self.running), embeds)
-            self.prompts = {
-                (chain.request_id, chain.number): (chain, own) for chain, own in zip(self.running, embeds, strict=True)
-            }
-            if not any(chain.stream for chain in self.running):
+            write = partial(_write_whole if whole else _write_by_token, self.model, list(self.running), self.embeds)
+            if any(chain.stream for chain in self.running):
+                self.steps = _in_steps(write)
+            else:
                 write(self._report)
-                self.running = []
-                return
-            self.steps = _in_steps(write)
-        self._report(next(self.steps, []))
+        if self.steps:
+            self._report(next(self.steps, []))
         if all(chain.stopped for chain in self.running):
             self.drop_batch()
             self.running = []
@@ -209,9 +202,9 @@ class StockDecoder(LocalDecoder):
     def _report(self, events: list[Event]) -> None:
         """`generate` keeps no states, so a chain that wants them is read again as it finishes."""
         self.events += events
-        for event in events:
-            chain, prompt = self.prompts[event.request_id, event.chain]
-            if event.finished and chain.request.wants_states:
+        finished = {(event.request_id, event.chain): event for event in events if event.finished and not event.error}
+        for chain, prompt in zip(self.running, self.embeds, strict=True):
+            if chain.request.wants_states and (event := finished.get((chain.request_id, chain.number))):
                 event.states = read_chain(self.model, prompt, chain.tokens)
 
     def _fill_batch(self) -> list[Tensor]:
@@ -265,7 +258,7 @@ def _write_whole(model: PreTrainedModel, chains: list[RunningChain], embeds: lis
     """Let `generate` choose the tokens, and report once, when the replies are complete."""
     settings = chains[0].request.settings
     config, extras = copy.deepcopy(settings.config), dict(settings.extras)
-    extras["logits_processor"] = [_Rules(chains), *(extras.get("logits_processor") or ())]
+    extras["logits_processor"] = [partial(_apply_rules_to_beams, chains), *(extras.get("logits_processor") or ())]
     with torch.random.fork_rng(range(torch.accelerator.device_count()), enabled=settings.do_sample):
         if settings.do_sample:
             torch.manual_seed(chains[0].request.seeds[chains[0].number])
@@ -348,19 +341,14 @@ class _TokenChooser(StoppingCriteria):
         return torch.tensor([chain.stopped for chain in self.chains], device=input_ids.device)
 
 
-class _Rules(LogitsProcessor):
-    """Applies the penalties and the constraint to each beam of each chain."""
-
-    def __init__(self, chains: Sequence[RunningChain]) -> None:
-        self.chains, self.width = chains, max(len(chain.request.ids) for chain in chains)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        beams, scores = len(scores) // len(self.chains), scores.clone()
-        replies = input_ids[:, self.width :].tolist()
-        for number, chain in enumerate(self.chains):
-            rows = slice(number * beams, (number + 1) * beams)
-            apply_rules(scores[rows], [RunningChain(0, 0, chain.request, False, reply) for reply in replies[rows]])
-        return scores
+def _apply_rules_to_beams(chains: Sequence[RunningChain], input_ids: Tensor, scores: Tensor) -> Tensor:
+    """A logits processor that applies the penalties and the constraint to each beam of each chain."""
+    beams, scores = len(scores) // len(chains), scores.clone()
+    replies = input_ids[:, max(len(chain.request.ids) for chain in chains) :].tolist()
+    for number, chain in enumerate(chains):
+        rows = slice(number * beams, (number + 1) * beams)
+        apply_rules(scores[rows], [RunningChain(0, 0, chain.request, False, reply) for reply in replies[rows]])
+    return scores
 
 
 def _in_steps(write: Callable[[Report], None]) -> Generator[list[Event], None, None]:

@@ -109,7 +109,7 @@ class Request:
         seeds: One seed for each chain.
         max_new_tokens: The most tokens that a chain may have, its end token included.
         settings: How tokens are chosen.
-        constraint: What a reply is held to. Default: nothing.
+        constraint: The labels or the JSON schema that a reply must fit. Default: none.
         wants_states: Whether each finished chain comes with the backbone's states, for the verifier.
         wants_log_probs: Whether it comes with its tokens' log-probabilities, where the engine knows them.
         top_scores: If given, each token comes with a `TokenScore`, which names so many of the likeliest tokens.
@@ -133,7 +133,7 @@ class Request:
             raise ValueError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
         if self.constraint:
             if not self.settings.end_ids:
-                raise ValueError("Holding a reply to labels or to JSON needs an end token. Set eos_token_id.")
+                raise ValueError("Constraining a reply to labels or to JSON needs an end token. Set eos_token_id.")
             self.constraint.check({*self.settings.end_ids, self.settings.slot_id})
 
     def checked_embeds(self, model: PreTrainedModel) -> Tensor:

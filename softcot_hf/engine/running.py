@@ -43,16 +43,18 @@ class RunningChain:
     def write(self, tokens: list[int], ended: bool = False, cut_short: bool = False) -> Event | None:
         """Add tokens. The chain finishes at an end token, at its limit, or if something else has stopped it.
 
-        One that is not streamed gives no event until then, which saves Python's time in a large batch.
+        One that is not streamed gives no event until then, which saves Python's time in a large batch. If the
+        choice of the tokens failed, the event is that error.
         """
+        if self.progress.error:
+            return self.fail(self.progress.error)
         self.tokens += tokens
         ended = ended or (bool(tokens) and tokens[-1] in self.request.settings.end_ids)
         self.stopped = ended or cut_short or len(self.tokens) >= self.request.max_new_tokens
         if not (self.stopped or self.stream):
             return None
         new, length = tokens if self.stream else self.tokens, len(self.tokens)
-        truncated = self.stopped and (not ended or self.progress.failed)
-        event = Event(self.request_id, self.number, new, self.stopped, truncated)
+        event = Event(self.request_id, self.number, new, self.stopped, self.stopped and not ended)
         if self.scores:
             event.scores = [self.scores.pop(position) for position in range(length - len(new), length)]
         if self.stopped and self.log_probs:

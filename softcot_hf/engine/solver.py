@@ -1,11 +1,11 @@
 """The solver, which has an engine write chains for each prompt, extracts their answers, and takes a vote."""
 
 import hashlib
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from operator import call
 from typing import Any, Protocol
 
@@ -21,11 +21,13 @@ from ..upstream import embed_tokens
 from ..utils.flags import require_positive
 from ..utils.thinking import after_thinking
 from . import DEFAULT_MAX_NEW_TOKENS, Engine, Request, Settings, Written, open_engine
-from .constraints import JsonGrammar, schema_of
+from .constraints import JsonGrammar
+from .json_schema import schema_of
 from .prompts import Confidence, Opening, Prompt
 from .request import portable_defaults
 from .voting import Chain, Solution, Verifier, decide, round_ends
 
+MAX_CHAINS = 10_000  # for one question, and as many beams
 _OPENINGS_KEPT = 32
 
 
@@ -66,6 +68,16 @@ class Model(Protocol):
     def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel: ...
 
 
+def decoding_model(model: Model, language_model: PreTrainedModel, engine: str) -> PreTrainedModel:
+    """Return the language model as the named engine takes it, or raise if that engine cannot run it."""
+    if engine == "transformers":
+        model.require_whole_backbone()
+        return model.for_decoding(language_model)
+    if engine == "vllm" and language_model is not model.backbone:
+        raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
+    return language_model
+
+
 class Solver:
     """Decoding settings and an engine, which stay the same over many prompts.
 
@@ -93,60 +105,37 @@ class Solver:
         for_training: bool = False,
         **generation: Any,
     ) -> None:
-        self.min_confidence, self.for_training = min_confidence, for_training
-        if min_confidence is not None and not 0 <= min_confidence <= 1:
-            raise ValueError(f"min_confidence must be from 0 to 1, not {min_confidence}.")
         self.model, self.num_chains, self.batch_size, self.labels = model, num_chains, batch_size, labels
+        self.min_confidence, self.for_training = min_confidence, for_training
         self.max_new_tokens = generation.pop("max_new_tokens", None)
         self.max_length = generation.pop("max_length", None)
         if self.max_new_tokens is None and self.max_length is None:
             stored = getattr(generation.get("generation_config"), "max_new_tokens", None)
             self.max_new_tokens = stored or model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        require_positive(self, "num_chains", "batch_size", "max_new_tokens")
-        if generation.get("num_return_sequences", 1) != 1:
-            raise ValueError("Use num_chains in place of `num_return_sequences`.")
-        if labels is not None and not labels:
-            raise ValueError("Holding replies to the labels needs answers of the kind label, and there are none.")
-        if generation.get("do_sample") is None:
-            generation["do_sample"] = getattr(generation.get("generation_config"), "do_sample", None) or num_chains > 1
-        self.language_model = model.backbone if bare else model.language_model
-        given_temperature = getattr(generation.get("generation_config"), "temperature", None)
-        if generation["do_sample"] and model.config.sampling_temperature and given_temperature is None:
-            generation.setdefault("temperature", model.config.sampling_temperature)
-        defaults = portable_defaults(model.generation_config) if for_training else model.generation_config
-        settings = Settings(defaults, model.slot_id, **generation)
-        if settings.config.stop_strings:
-            settings.extras.setdefault("tokenizer", model.tokenizer)
+        self.settings, schema = self._settings(generation), schema_of(response_format)
+        self._check_options(schema)
 
-        if engine == "transformers":
-            model.require_whole_backbone()
-            self.language_model = model.for_decoding(self.language_model)
-        elif engine == "vllm" and self.language_model is not model.backbone:
-            raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
+        self.language_model = model.backbone if bare else model.language_model
         if not isinstance(engine, Engine):
+            self.language_model = decoding_model(model, self.language_model, engine)
             engine = open_engine(self.language_model, batch_size, engine, base_url, model.config.backbone_name_or_path)
-        engine.check(settings)
-        self.engine, self.settings = engine, settings
-        self.verifier = self._take_verifier(model.verifier if use_verifier and not (bare or for_training) else None)
-        if min_confidence is not None and not self.verifier and (bare or not model.judges_replies):
-            raise ValueError(
-                "min_confidence needs a verifier or probes, and none is in use. `softcot train` fits a verifier with "
-                "the recipe grpo, and `fit_verifier` fits one for any model."
-            )
-        self.wants_states = bool(self.verifier)
-        if for_training:
-            with suppress(ValueError):
-                engine.check_states()
-                self.wants_states = True
+        engine.check(self.settings)
+        self.engine = engine
+        self._choose_verifier(bare, use_verifier)
+
+        self.grammar = None if schema is None else JsonGrammar(schema, model.tokenizer, self.settings.end_ids)
+        self.kind = "json" if self.grammar and model.config.kind != "labels" else model.config.kind  # of its answers
+        self.thinks = thinks and not (labels or self.grammar)
         self._decode_reply = ReplyDecoder(model.tokenizer)
         # A question's requests come one after another, so keeping the last thoughts lets the assistant run once.
         self._compute_thoughts = lru_cache(1)(call)
         self._openings: dict[str, Opening] = {}
-        if (schema := schema_of(response_format)) is not None and labels:
-            raise ValueError("A reply can be held to the labels or to response_format, and not to both.")
-        self.grammar = None if schema is None else JsonGrammar(schema, model.tokenizer, settings.end_ids)
-        self.kind = "json" if self.grammar and model.config.kind != "labels" else model.config.kind  # of its answers
-        self.thinks = thinks and not (labels or self.grammar)
+
+    def check_stops(self, stops: str | Sequence[str]) -> None:
+        """Refuse a stop string that would leave only a part of a label."""
+        for stop, label in product([stops] if isinstance(stops, str) else stops, self.labels or ()):
+            if stop in label:
+                raise ValueError(f"The stop string {stop!r} would cut the label {label!r:.80} short.")
 
     def job(self, prompt: Prompt, seed: object) -> Job:
         """Build the requests for a prompt, or raise if it is too long. `seed` decides what the chains sample."""
@@ -171,36 +160,44 @@ class Solver:
 
     def run(self, jobs: Sequence[Job], scorers: Sequence[Scorer]) -> Iterator[tuple[int, Solution]]:
         """Yield each job's index and solution as it finishes. The job's scorer extracts the answers and votes."""
-        polls = [Vote(self, job, scorer) for job, scorer in zip(jobs, scorers, strict=True)]
-        for index in self.write_chains(polls):
-            yield index, polls[index].solution()
-            polls[index].chains.clear()  # the texts of a long run can take gigabytes
+        votes = [Vote(self, job, scorer) for job, scorer in zip(jobs, scorers, strict=True)]
+        error = None
+        for index in self.write_chains(votes):
+            solution = votes[index].solution()
+            if not error and (error := next((chain.error for chain in solution.chains if chain.error), None)):
+                warnings.warn(f"{error} It is discarded, and so is any other that does not fit.", stacklevel=2)
+            yield index, solution
+            votes[index].chains.clear()  # the texts of a long run can take gigabytes
 
-    def write_chains(self, polls: Sequence["Vote"]) -> Iterator[int]:
-        """Write the polls' chains, and yield each poll's index as it closes."""
+    def write_chains(self, votes: Sequence["Vote"]) -> Iterator[int]:
+        """Write the votes' chains, and yield each vote's index once its last chain is written."""
         self._compute_thoughts.cache_clear()
         requests: list[Request] = []
-        places: list[tuple[int, Sequence[int]]] = []  # each request's poll, and its chains' numbers
+        places: list[tuple[int, Sequence[int]]] = []  # each request's vote, and its chains' numbers
 
         def ask(index: int) -> None:
-            for request, numbers in polls[index].next_round():
+            for request, numbers in votes[index].next_round():
                 requests.append(request)
                 places.append((index, numbers))
 
-        for index in range(len(polls)):
+        for index in range(len(votes)):
             ask(index)
         for place, written in self.engine.decode(requests):
             index, numbers = places[place]
-            polls[index].add(dict(zip(numbers, written, strict=True)))
+            votes[index].add(dict(zip(numbers, written, strict=True)))
             ask(index)
-            if not polls[index].waits:
+            if not votes[index].waits:
                 yield index
 
     def chain(self, written: Written, job: Job, scorer: Scorer) -> Chain:
         """A finished chain with its answer and, if the model has a means to tell, its confidence."""
         ids = written.token_ids
         text = job.opened_thinking + self._decode_reply(ids[:-1] if ids and ids[-1] in self.settings.end_ids else ids)
-        answer, confidence, weight = scorer.extract(text), None, 1.0
+        error = self.grammar.validator.error_in(text) if self.grammar else None
+        if error and not written.truncated:
+            # The text is dropped, so that nothing which scores it later finds an answer in it.
+            return Chain("", ids, None, True, 0.0 if self.verifier or job.confidence else None, error=error)
+        answer, confidence, weight = None if error else scorer.extract(text), None, 1.0
         if self.verifier and written.states is not None:
             confidence, weight = self.verifier.judge(written.states)
         elif job.confidence:
@@ -215,17 +212,52 @@ class Solver:
         thoughts = self._compute_thoughts(prompt.thoughts)[index]
         return self.model.embed(torch.tensor([prompt.ids]), thoughts, framed=prompt.framed)[0]
 
-    def _take_verifier(self, verifier: Verifier | None) -> Verifier | None:
-        """The verifier, if this engine can run it. If not, only what needs no verifier is allowed."""
+    def _settings(self, generation: dict[str, Any]) -> Settings:
+        """Several chains are sampled unless told otherwise, at the temperature that training chose."""
+        model, given = self.model, generation.get("generation_config")
+        if generation.get("do_sample") is None:
+            generation["do_sample"] = getattr(given, "do_sample", None) or self.num_chains > 1
+        temperature = model.config.sampling_temperature
+        if generation["do_sample"] and temperature and getattr(given, "temperature", None) is None:
+            generation.setdefault("temperature", temperature)
+        if generation.get("num_return_sequences", 1) != 1:
+            raise ValueError("Use num_chains in place of `num_return_sequences`.")
+        defaults = portable_defaults(model.generation_config) if self.for_training else model.generation_config
+        settings = Settings(defaults, model.slot_id, **generation)
+        if settings.config.stop_strings:
+            settings.extras.setdefault("tokenizer", model.tokenizer)
+        return settings
+
+    def _check_options(self, schema: Mapping[str, Any] | None) -> None:
+        require_positive(self, "num_chains", "batch_size", "max_new_tokens")
+        for name, count in (("num_chains", self.num_chains), ("num_beams", self.settings.config.num_beams or 1)):
+            if count > MAX_CHAINS:
+                raise ValueError(f"{name} must be at most {MAX_CHAINS:,}, not {count:,}.")
+        if not 0 <= (self.min_confidence or 0) <= 1:
+            raise ValueError(f"min_confidence must be from 0 to 1, not {self.min_confidence}.")
+        if self.labels is not None and not self.labels:
+            raise ValueError("constrain_labels needs answers of the kind label, and there are none.")
+        if self.labels and schema is not None:
+            raise ValueError("A reply can be constrained to the labels or to response_format, and not to both.")
+        self.check_stops(self.settings.config.stop_strings or ())
+
+    def _choose_verifier(self, bare: bool, use_verifier: bool) -> None:
+        """Take the model's verifier if the engine gives the states for it. If not, allow only what needs none."""
+        self.verifier = self.model.verifier if use_verifier and not (bare or self.for_training) else None
+        self.wants_states = bool(self.verifier) or self.for_training
         try:
-            if verifier:
+            if self.wants_states:
                 self.engine.check_states()
         except ValueError as error:
-            if self.num_chains == 1 and self.min_confidence is None:
-                return None
-            remedy = "For a plain vote, set use_verifier to false (--no-use-verifier), and give no min_confidence."
-            raise ValueError(f"{error} {remedy}") from None
-        return verifier
+            if self.verifier and (self.num_chains > 1 or self.min_confidence is not None):
+                remedy = "For a plain vote, set use_verifier to false (--no-use-verifier), and give no min_confidence."
+                raise ValueError(f"{error} {remedy}") from None
+            self.verifier, self.wants_states = None, False
+        if self.min_confidence is not None and not self.verifier and (bare or not self.model.judges_replies):
+            raise ValueError(
+                "min_confidence needs a verifier, or a method that gives a confidence, and none is in use. `softcot "
+                "train` fits a verifier with the recipe grpo, and `fit_verifier` fits one for any model."
+            )
 
     def _opening(self, prompt: Prompt) -> Opening:
         if (opening := self._openings.get(key := repr((prompt.system_turns, prompt.variables)))) is None:
@@ -242,8 +274,8 @@ class Vote:
         self.solver, self.job, self.scorer = solver, job, scorer
         self.written: dict[int, Written] = {}  # by number. Only training keeps the states in them
         self.chains: dict[int, Chain] = {}
-        self._asked, total = 0, sum(len(request.seeds) for request in job.requests)
-        self._ends = [total] if solver.min_confidence is None else round_ends(total)
+        self._asked, self.total = 0, sum(len(request.seeds) for request in job.requests)
+        self._ends = [self.total] if solver.min_confidence is None else round_ends(self.total)
 
     @property
     def waits(self) -> bool:

@@ -98,8 +98,10 @@ class VllmDecoder(Decoder):
             if (item := self.inbox.get()) is None:
                 break
             chain, choice = item
-            if not chain.stopped:
-                events.append(self._event(chain, choice))
+            try:
+                events += [] if chain.stopped else [self._event(chain, choice)]
+            except Exception as error:
+                events.append(chain.fail(error))
         return events
 
     def _max_tokens(self, request: Request) -> int:
@@ -174,23 +176,21 @@ class VllmDecoder(Decoder):
 
     def _event(self, chain: RunningChain, choice: dict[str, Any] | Exception) -> Event:
         if isinstance(choice, Exception):
-            return chain.fail(choice)
+            raise choice
         reason, tokens = choice.get("finish_reason"), choice.get("token_ids")
         if reason and reason not in _TRUNCATED:
-            return chain.fail(self._failure(f"It gave up on a request (finish_reason: {reason})."))
+            raise self._failure(f"It gave up on a request (finish_reason: {reason}).")
         if tokens is None and choice.get("text"):
-            return chain.fail(self._failure("Its reply has no token_ids, so it may be too old."))
+            raise self._failure("Its reply has no token_ids, so it may be too old.")
         request, truncated = chain.request, _TRUNCATED.get(reason or "", False)
         chain.tokens += (tokens := tokens or [])
         if reason == "length" and len(chain.tokens) < (max_tokens := self._max_tokens(request)):
-            return chain.fail(
-                ConnectionError(
-                    f"The vLLM server at {self.base_url} cut a reply at {len(chain.tokens)} of {max_tokens} tokens, "
-                    "as it does when its generation config has max_new_tokens. Start it without that limit."
-                )
+            raise ConnectionError(
+                f"The vLLM server at {self.base_url} cut a reply at {len(chain.tokens)} of {max_tokens} tokens, "
+                "as it does when its generation config has max_new_tokens. Start it without that limit."
             )
         if request.constraint and not request.constraint.include(tokens if truncated else tokens[:-1], not truncated):
-            return chain.fail(UnconstrainedReplyError(_UNCONSTRAINED))
+            raise UnconstrainedReplyError(_UNCONSTRAINED)
         chain.stopped = bool(reason)
         kept = [place for place, token in enumerate(tokens) if token != request.settings.slot_id]
         event = Event(chain.request_id, chain.number, [tokens[place] for place in kept], chain.stopped, truncated)

@@ -31,7 +31,7 @@ from .worker import Order, Piece, Worker
 
 BODY_SECONDS = 60
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that a proxy holds nothing back
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that a proxy does not buffer
 _LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 
 
@@ -196,14 +196,14 @@ class Routes:
         request.state.model = model.name
         self._reserve(*((asked.num_chains, "num_chains") if asked.votes else (asked.n, "n")), after)
         threads = self._long_prompts if asked.is_long() else None
-        poll = await asyncio.get_running_loop().run_in_executor(threads, model.poll, asked)
+        vote = await asyncio.get_running_loop().run_in_executor(threads, model.prepare, asked)
 
         completion = Completion(asked, self.metrics, arrival)
-        order = Order(model, poll, asked.votes, asked.n, asked.stop, asked.continues, completion.deliver)
+        order = Order(model, asked, vote, completion.deliver)
         self.worker.submit(order)
         after.callback(self.worker.cancel, order)
         after.callback(asyncio.create_task(_watch_client(request, completion)).cancel)
-        await completion.start(len(poll.job.ids))
+        await completion.start(len(vote.job.ids))
         response = (
             StreamingResponse(completion.events(), media_type="text/event-stream", headers=_STREAM_HEADERS)
             if asked.stream
@@ -258,7 +258,7 @@ class Routes:
         return body
 
     def _reserve(self, chains: int, name: str, after: ExitStack) -> None:
-        """Hold places for a request's chains until its response is over, or refuse it."""
+        """Reserve places for a request's chains until its response is over, or refuse it."""
         batch_size, max_queue = self.options.batch_size, self.options.max_queue
         assert batch_size
         if chains > batch_size:

@@ -6,13 +6,14 @@ import os
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from ..engine import Engine, open_engine, portable_defaults
 from ..engine.constraints import vocabulary
+from ..engine.json_schema import SchemaError
 from ..engine.prompts import Prompt
-from ..engine.solver import Solver, Vote
+from ..engine.solver import Solver, Vote, decoding_model
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import ReplyDecoder, Turns, prompt_text, split_chat
 from ..prompting.reader import PromptTooLongError
@@ -72,36 +73,35 @@ class BareBackbone:
         )
 
 
+Servable = SoftCoTForCausalLM | BareBackbone
+
+
 class ServedModel:
     """A model under its id, with the engine that writes for it."""
 
-    def __init__(
-        self, name: str, model: SoftCoTForCausalLM | BareBackbone, engine: Engine, options: ServingOptions
-    ) -> None:
+    def __init__(self, name: str, model: Servable, engine: Engine, options: ServingOptions) -> None:
         self.name, self.model, self.engine, self.options = name, model, engine, options
         self.decode, self._specials = ReplyDecoder(model.tokenizer), special_tokens(model.tokenizer)
         # Requests with the same options share their settings, so that the engine samples for them together.
         self._solver = lru_cache(_SOLVERS_KEPT)(self._new_solver)
-        try:
-            self.end_ids = self._new_solver(1, False, None).settings.end_ids
-        except ValueError as error:
-            raise ValueError(f"{name} cannot be served. {error}") from error
+        self._scorer = cache(partial(make_scorer, labels=model.config.labels))
+        self.end_ids = self._new_solver().settings.end_ids
 
-    def poll(self, request: ChatRequest) -> Vote:
+    def prepare(self, request: ChatRequest) -> Vote:
         """Tokenize and check a request. This touches no engine's state, so any thread may call it."""
         limit = self.options.max_prompt_tokens
         try:
-            length = request.max_completion_tokens or request.max_tokens
             options = request.generation()
             if request.n > 1 and self.options.engine == "vllm":  # these chains take no vote
                 options["use_verifier"] = False
-            solver = self._solver(max(request.n, request.num_chains), request.constrain_labels, length, **options)
+            solver = self._solver(request.constrain_labels, **options)
+            solver.check_stops(request.stop)
             prompt = self._prompt(request)
             if len(prompt.ids) > limit:
                 raise PromptTooLongError(f"The prompt has {len(prompt.ids)} tokens, and the limit is {limit}.")
             seed = secrets.randbits(62) if request.seed is None else request.seed
             job = solver.job(prompt, (seed, 0))  # as for the first question of `solve`
-        except PromptTooLongError as error:
+        except (PromptTooLongError, SchemaError) as error:
             raise as_api_error(error) from error
         except ValueError as error:
             raise ApiError(400, str(error)) from error
@@ -110,18 +110,14 @@ class ServedModel:
             part.top_scores = request.top_logprobs if request.logprobs else None
         if request.logprobs:
             self.spelling(0)  # whose first call is slow, and would hold up the engine's thread
-        return Vote(solver, job, make_scorer(solver.kind, self.model.config.labels))
+        return Vote(solver, job, self._scorer(solver.kind))
 
     def spelling(self, token: int) -> dict[str, Any]:
         """A token as `logprobs` shows it. It may be part of a character, so any known bytes come too."""
-        if self._bytes is None:
+        if (tokens := vocabulary(self.model.tokenizer, self.end_ids)) is None:
             return {"token": decode(self.model.tokenizer, [token]), "bytes": None}
-        written = self._bytes.decode_bytes([token])
+        written = tokens.decode_bytes([token])
         return {"token": written.decode(errors="replace"), "bytes": list(written)}
-
-    @cached_property
-    def _bytes(self) -> Any:
-        return vocabulary(self.model.tokenizer, self.end_ids)
 
     def _prompt(self, request: ChatRequest) -> Prompt:
         chat, tokenizer, limit = request.chat(), self.model.tokenizer, self.options.max_prompt_tokens
@@ -142,21 +138,14 @@ class ServedModel:
         thinking = next((marker for marker in THINKING_BLOCKS if start.startswith(marker)), "")
         return replace(prompt.begun(ids, thinking if after_thinking(start) is None else ""), confidence=None)
 
-    def _new_solver(
-        self,
-        num_chains: int,
-        constrain_labels: bool,
-        length: int | None,
-        written_format: str = "null",
-        **generation: Any,
-    ) -> Solver:
+    def _new_solver(self, constrain_labels: bool = False, written_format: str = "null", **generation: Any) -> Solver:
         labels = self.model.config.labels if constrain_labels else None
         if constrain_labels and not labels:
             raise ApiError(400, f"constrain_labels needs labels, and {self.name} has none.", "constrain_labels")
         if self.options.repetition_penalty is not None:
             generation.setdefault("repetition_penalty", self.options.repetition_penalty)
         generation["response_format"] = json.loads(written_format)  # as text, it can be a key of the cache
-        return Solver(self.model, num_chains, engine=self.engine, labels=labels, max_new_tokens=length, **generation)
+        return Solver(self.model, engine=self.engine, labels=labels, **generation)
 
 
 def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOptions) -> dict[str, ServedModel]:
@@ -166,20 +155,16 @@ def served_models(models: Mapping[str, SoftCoTForCausalLM], options: ServingOpti
     first = next(iter(models.values()))
     backbone_name = first.config.backbone_name_or_path
     check_ids([*models, bare_id := model_id(backbone_name or "backbone")])
-    for name, model in models.items():
+    offered: dict[str, Servable] = {**models, bare_id: BareBackbone(first)}
+    arguments = options.batch_size, options.engine, options.base_url, backbone_name
+    engine_for = cache(lambda language_model: open_engine(language_model, *arguments))
+    served = {}
+    for name, model in offered.items():
         if model.backbone is not first.backbone:
             raise ValueError(f"The models must share one loaded backbone. Load {name} with backbone=other.backbone.")
-        if options.engine != "vllm":
-            model.require_whole_backbone()
-        elif model.language_model is not model.backbone:
-            raise ValueError(f"{name} changes the backbone's weights, so it cannot use the vllm engine.")
-    offered: dict[str, SoftCoTForCausalLM | BareBackbone] = {**models, bare_id: BareBackbone(first)}
-    language_models = {
-        name: model.language_model if options.engine == "vllm" else model.for_decoding(model.language_model)
-        for name, model in offered.items()
-    }
-    engines = {
-        language_model: open_engine(language_model, options.batch_size, options.engine, options.base_url, backbone_name)
-        for language_model in dict.fromkeys(language_models.values())
-    }
-    return {name: ServedModel(name, model, engines[language_models[name]], options) for name, model in offered.items()}
+        try:
+            engine = engine_for(decoding_model(model, model.language_model, options.engine))
+            served[name] = ServedModel(name, model, engine, options)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be served. {error}") from error
+    return served

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from transformers import PreTrainedTokenizerBase
 
 from ..engine import UnconstrainedReplyError
+from ..engine.json_schema import SchemaError
 from ..prompting.reader import PromptTooLongError
 from ..prompting.template import check_variable, encode, escape
 from ..utils.limits import check_text
@@ -19,19 +20,15 @@ LONG_CHARACTERS = 2**14
 # Cutting a text changes only the tokens next to the cut. The longest token splits into far fewer than this many.
 _SPARE_TOKENS = 1024
 # These options are refused unless they have one of these values, which ask for nothing.
-_NEUTRAL: dict[str, list[Any]] = {
-    "logit_bias": [{}],
-    "modalities": [["text"]],
-    "store": [False],
-}
+_NEUTRAL: dict[str, list[Any]] = {"logit_bias": [{}], "modalities": [["text"]], "store": [False]}
 _CALL_CHOICES = ("tool_choice", "function_call")  # the reply is text, which these allow unless they require a call
 _NO_EFFECT = {
-    *("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"),
+    *("user", "metadata", "safety_identifier", "service_tier", "verbosity"),
     *("tools", "functions", "parallel_tool_calls", *_CALL_CHOICES),
 }
 # Whoever could set these would write the prompt, or run a template of their own.
 _NOT_VARIABLES = tuple(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)
-_LOWEST_TEMPERATURE = 1e-5  # dividing by less could overflow, which would fail the whole batch
+_LOWEST_TEMPERATURE = 1e-5  # dividing by less could overflow
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 502: "server_error"}
 
 
@@ -51,6 +48,8 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, PromptTooLongError):
         return ApiError(400, str(error), "messages", "context_length_exceeded")
+    if isinstance(error, SchemaError):
+        return ApiError(400, str(error), "response_format")
     if isinstance(error, UnconstrainedReplyError):
         return ApiError(502, str(error))
     if isinstance(error, ConnectionError):
@@ -130,7 +129,7 @@ class ChatRequest(_Strict):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     response_format: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     # These are not OpenAI's.
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
@@ -161,7 +160,7 @@ class ChatRequest(_Strict):
             raise ApiError(400, message, field) from None
         extra = request.model_extra or {}
         for name, value in extra.items():
-            if name not in _NO_EFFECT and value not in _NEUTRAL.get(name, ()):
+            if not (name in _NO_EFFECT or name.startswith("prompt_cache_") or value in _NEUTRAL.get(name, ())):
                 message = f"This server does not support {name:.80}. Leave it out."
                 raise ApiError(400, message, name[:80], "unsupported_parameter")
         for name in _CALL_CHOICES:
@@ -177,8 +176,9 @@ class ChatRequest(_Strict):
         return self.messages[-1].role == "assistant"
 
     def _check_together(self) -> None:
-        held = "constrain_labels" if self.constrain_labels else "response_format"
-        is_held = self.constrain_labels or (self.response_format or {}).get("type", "text") != "text"
+        constraint = "constrain_labels" if self.constrain_labels else "response_format"
+        is_json = (self.response_format or {}).get("type", "text") != "text"
+        is_constrained = self.constrain_labels or is_json
         in_vote, last_turn = "A vote gives one whole chain", f"The last turn is the {self.messages[-1].role}'s"
         clashes = [
             ("n", self.votes and self.n > 1, in_vote),
@@ -186,11 +186,11 @@ class ChatRequest(_Strict):
             ("logprobs", self.votes and self.logprobs, in_vote),
             ("top_logprobs", self.top_logprobs and not self.logprobs, "logprobs is not true"),
             ("num_chains", self.continues and self.votes, last_turn),
-            (held, self.continues and is_held, last_turn),
+            (constraint, self.continues and is_constrained, last_turn),
             ("add_generation_prompt", self.add_generation_prompt is self.continues, last_turn),
             ("continue_final_message", self.continue_final_message is (not self.continues), last_turn),
-            ("ignore_eos", is_held and self.ignore_eos, f"{held} ends the reply"),
-            ("stop", is_held and not self.constrain_labels and self.stop, "A stop string could cut the JSON short"),
+            ("ignore_eos", is_constrained and self.ignore_eos, f"{constraint} ends the reply"),
+            ("stop", is_json and self.stop, "A stop string could cut the JSON short"),
         ]
         for name, clashes_here, reason in clashes:
             if clashes_here:
@@ -221,14 +221,10 @@ class ChatRequest(_Strict):
         return [{"role": m.role.replace("developer", "system"), "content": m.content} for m in self.messages]
 
     def generation(self) -> dict[str, Any]:
-        """Return the sampling options for `solve`. With no temperature, it is greedy unless asked to sample."""
+        """Return the options for `Solver`. With no temperature, it is greedy unless asked to sample."""
+        num_chains = max(self.n, self.num_chains)
         if self.temperature is None:
-            sample = (
-                max(self.n, self.num_chains) > 1
-                or (self.top_k or 0) > 0
-                or bool(self.min_p)
-                or self.top_p not in (None, 1)
-            )
+            sample = num_chains > 1 or (self.top_k or 0) > 0 or bool(self.min_p) or self.top_p not in (None, 1)
         else:
             sample = self.temperature >= _LOWEST_TEMPERATURE
         options: dict[str, Any] = {"do_sample": sample and self.top_p != 0}
@@ -237,6 +233,7 @@ class ChatRequest(_Strict):
         options |= {name: value for name in names if (value := getattr(self, name)) is not None}
         options |= {"top_k": 0} if options.get("top_k") == -1 else {}  # as vLLM's clients turn it off
         options |= {"eos_token_id": None} if self.ignore_eos else {}
+        options |= {"num_chains": num_chains, "max_new_tokens": self.max_completion_tokens or self.max_tokens}
         options |= {"min_confidence": self.min_confidence, "use_verifier": self.use_verifier}
         thinks = self.reasoning_effort != "none" or self.continues  # a start of a reply ends the thinking by itself
         return options | {"thinks": thinks, "written_format": json.dumps(self.response_format)}

@@ -27,7 +27,7 @@ class TextStream:
         # A token's text can depend on the token before it, so new tokens are decoded after the last ones read.
         self._read = list(before)
         self._unread: list[int] = []
-        self._held = ""
+        self._pending = ""
 
     def add(self, token_id: int) -> str:
         """Take a token, and give the text that has become certain."""
@@ -35,14 +35,14 @@ class TextStream:
         if not (text := self._unread_text()) or text.endswith(_INCOMPLETE):
             return ""
         self._read, self._unread = self._unread, []
-        text = self._until_stop(self._held + text)
+        text = self._until_stop(self._pending + text)
         certain = len(text) if self.stopped else _safe_end(text, self.stops)
-        self._held = text[certain:]
+        self._pending = text[certain:]
         return text[:certain]
 
     def finish(self) -> str:
-        """Give what was held back, once there are no more tokens."""
-        return self._until_stop(self._held + self._unread_text())
+        """Give the rest, once there are no more tokens."""
+        return self._until_stop(self._pending + self._unread_text())
 
     def _unread_text(self) -> str:
         return self.decode(self._read + self._unread)[len(self.decode(self._read)) :]
@@ -56,29 +56,28 @@ class TextStream:
 class ThinkingSplitter:
     """Parts a reply's text into its thinking and its content, and drops the markup between them.
 
-    Only a marker that opens the reply counts, so that the same characters inside an answer stay text.
+    Only a marker that opens the reply counts, so that the same characters inside an answer stay text. `opened` is
+    the end of a prompt that leaves a thinking block open.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, opened: str = "") -> None:
         self._part, self._ends = "opening", tuple[str, ...]()  # what is being read, and the markers that would end it
-        self._held, self._is_fresh = "", False  # the second is true until the part has more than white space
+        self._pending, self._is_fresh = opened, False  # fresh until the part has more than white space
 
     def add(self, text: str, last: bool = False) -> tuple[str, str]:
         """Take more text. Give the thinking and the content that are now certain, or with `last`, all that is left."""
-        self._held += text
+        self._pending += text
         found = {"thinking": "", "content": "", "header": ""}
         while self._part != "opening" or self._open(last):
-            self._held = self._held.lstrip() if self._is_fresh else self._held
-            end = re.search("|".join(map(re.escape, self._ends)), self._held) if self._ends else None
+            self._pending = self._pending.lstrip() if self._is_fresh else self._pending
+            end = re.search("|".join(map(re.escape, self._ends)), self._pending) if self._ends else None
             if self._part == "header" and not end:
                 break
-            certain = self._held[
-                : end.start() if end else len(self._held) if last else _safe_end(self._held, self._ends)
-            ]
+            certain = self._pending[: end.start() if end else None if last else _safe_end(self._pending, self._ends)]
             certain = certain.rstrip() if self._part == "thinking" else certain
             found[self._part] += certain
             self._is_fresh &= not certain
-            self._held = self._held[end.end() if end else len(certain) :]
+            self._pending = self._pending[end.end() if end else len(certain) :]
             if not end:
                 break
             if end[0] == _MESSAGE:
@@ -89,11 +88,11 @@ class ThinkingSplitter:
 
     def _open(self, last: bool) -> bool:
         """Tell from the reply's start whether it thinks. Gives False if that cannot be told yet."""
-        start, markers = self._held.lstrip(), (*_BLOCKS, *_HEADERS)
+        start, markers = self._pending.lstrip(), (*_BLOCKS, *_HEADERS)
         if not last and any(marker.startswith(start) and marker != start for marker in markers):
             return False
         if marker := next((marker for marker in markers if start.startswith(marker)), None):
-            self._held = start.removeprefix(marker)
+            self._pending = start.removeprefix(marker)
             self._begin(*(("thinking", _BLOCKS[marker]) if marker in _BLOCKS else ("header", _MESSAGE)))
         else:
             self._part = "content"
@@ -105,5 +104,6 @@ class ThinkingSplitter:
 
 def _safe_end(text: str, markers: Sequence[str]) -> int:
     """The length of `text` without any end that may be the start of a marker."""
-    starts = (at for at in range(len(text)) if any(marker.startswith(text[at:]) for marker in markers))
+    first = max(len(text) - max(map(len, markers), default=0), 0)
+    starts = (at for at in range(first, len(text)) if any(marker.startswith(text[at:]) for marker in markers))
     return next(starts, len(text))

@@ -1,7 +1,7 @@
 """The one thread that owns the engines. Other threads hand it orders, and it hands back pieces of text."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
@@ -10,8 +10,9 @@ from typing import Any
 from ..engine import Engine, Event, Request, Written
 from ..engine.request import TokenScore
 from ..engine.solver import Vote
-from ..prompting.reader import PromptTooLongError
+from ..engine.voting import Chain
 from .models import ServedModel
+from .protocol import ApiError, ChatRequest, as_api_error
 from .reply_text import TextStream, ThinkingSplitter
 
 logger = logging.getLogger(__name__)
@@ -37,36 +38,29 @@ class Order:
     """One chat request. `deliver` is called in the worker's thread, and after an exception it is not called again."""
 
     model: ServedModel
-    poll: Vote
-    votes: bool  # if so, the one choice is the winning chain, and comes whole
-    num_choices: int
-    stops: Sequence[str]
-    continues: bool  # whether the prompt holds the start of the reply
+    request: ChatRequest
+    vote: Vote  # its chains, even where they are separate choices
     deliver: Callable[[Piece | Exception], None]
     request_ids: list[int] = field(default_factory=list)  # in its model's engine
 
 
-@dataclass
 class _ChainReader:
     """Turns one chain's events into pieces."""
 
-    order: Order
-    number: int
-    choices: range  # greedy choices would all be the same, so one chain serves them all
-    stream: TextStream
-    opening: str  # a thinking block that the prompt left open
-    splitter: ThinkingSplitter = field(default_factory=ThinkingSplitter)
-    finished: bool = False
-    written: Written = field(default_factory=lambda: Written([], False))
+    def __init__(self, order: Order, number: int) -> None:
+        self.order, self.number, self.finished = order, number, False
+        job, request = order.vote.job, order.request
+        self.stream = TextStream(order.model.decode, request.stop, job.ids[-1:] if request.continues else [])
+        self.splitter, self.written = ThinkingSplitter(job.opened_thinking), Written([], False)
 
     def read(self, event: Event) -> list[Piece]:
         self.written.add(event)
-        poll, end_ids = self.order.poll, self.order.poll.solver.settings.end_ids
-        if self.order.votes:
+        request, vote, end_ids = self.order.request, self.order.vote, self.order.vote.solver.settings.end_ids
+        if request.votes:  # the one choice is the winning chain, and comes whole
             self.finished = event.finished
-            poll.add({self.number: self.written} if self.finished else {})
+            vote.add({self.number: self.written} if self.finished else {})
             return []
-        text, tokens, self.opening = self.opening, 0, ""
+        text, tokens, confidence = "", 0, None
         for token in event.token_ids:
             if not self.stream.stopped:
                 text += "" if token in end_ids else self.stream.add(token)
@@ -75,14 +69,15 @@ class _ChainReader:
             text += self.stream.finish()
         self.finished = event.finished or self.stream.stopped
         reason = "length" if event.truncated and not self.stream.stopped else "stop"
-        is_whole = event.finished and not self.stream.stopped and not self.order.continues
-        is_judged = is_whole and (poll.solver.verifier or poll.job.confidence)
-        confidence = poll.solver.chain(self.written, poll.job, poll.scorer).confidence if is_judged else None
+        is_whole = event.finished and not self.stream.stopped and not request.continues
+        if is_whole and (vote.solver.grammar or vote.solver.verifier or vote.job.confidence):
+            confidence = _valid(vote.solver.chain(self.written, vote.job, vote.scorer)).confidence
         thinking, text = self.splitter.add(text, self.finished)
         scored = zip(event.token_ids[:tokens], event.scores, strict=False)
         logprobs = [self._logprobs(token, score) for token, score in scored if token not in end_ids]
         parts = text, tokens, reason if self.finished else None, confidence, thinking, logprobs
-        return [Piece(index, *parts) for index in self.choices]
+        # Greedy choices would all be the same, so one chain serves them all.
+        return [Piece(index, *parts) for index in range(self.number, request.n, vote.total)]
 
     def _logprobs(self, token: int, score: TokenScore) -> dict[str, Any]:
         def entry(token: int, log_prob: float) -> dict[str, Any]:
@@ -103,7 +98,7 @@ class Worker:
 
     def cancel(self, order: Order) -> None:
         """Abort the order's chains, if any are unfinished."""
-        self._send(partial(self._drop, order))
+        self._send(partial(self._drop, order, order.request_ids))
 
     def stop(self) -> None:
         self._send(None)
@@ -131,8 +126,8 @@ class Worker:
             for request, chains in _requests(order):
                 order.request_ids.append(engine.add(request, first=is_later_round))
                 self._open[engine][order.request_ids[-1]] = order, chains
-            if order.votes and not order.poll.waits:
-                order.deliver(_winner(order.poll))
+            if not order.vote.waits:
+                order.deliver(_winner(order.vote))
         except Exception as error:
             self._fail(order, error)
 
@@ -146,58 +141,54 @@ class Worker:
             if event.request_id in requests:
                 order, chains = requests[event.request_id]
                 try:
-                    if event.error:
-                        raise event.error
-                    if not chains[event.chain].finished:
-                        for piece in chains[event.chain].read(event):
-                            order.deliver(piece)
+                    self._read(event, order, chains)
                 except Exception as error:
                     self._fail(order, error)
-                else:
-                    if all(chain.finished for chain in chains):
-                        engine.abort(event.request_id)  # it is still running if a stop string ended it
-                        del requests[event.request_id]
-                        if order.votes:
-                            self._start(order)
+
+    def _read(self, event: Event, order: Order, chains: list[_ChainReader]) -> None:
+        if event.error:
+            raise event.error
+        if not chains[event.chain].finished:
+            for piece in chains[event.chain].read(event):
+                order.deliver(piece)
+        if all(chain.finished for chain in chains):
+            self._drop(order, [event.request_id])  # it is still running if a stop string ended it
+            if order.request.votes:
+                self._start(order)
 
     def _fail(self, order: Order, error: Exception) -> None:
-        if not isinstance(error, PromptTooLongError):
+        # Nothing is logged of the client's own errors, or of an invalid reply, whose error quotes it.
+        if not isinstance(error, ApiError) and as_api_error(error).status >= 500:
             logger.error("A request to %s failed.", order.model.name, exc_info=error)
-        self._drop(order)
+        self._drop(order, order.request_ids)
         order.deliver(error)
 
-    def _drop(self, order: Order) -> None:
-        for request_id in order.request_ids:
+    def _drop(self, order: Order, request_ids: list[int]) -> None:
+        for request_id in request_ids:
             order.model.engine.abort(request_id)
             self._open[order.model.engine].pop(request_id, None)
 
 
-def _winner(poll: Vote) -> Piece:
-    solution = poll.solution()
-    chain, tokens = solution.chains[solution.winner], sum(len(own.token_ids) for own in solution.chains)
+def _valid(chain: Chain) -> Chain:
+    if chain.error:
+        raise ApiError(500, chain.error, "response_format", "invalid_reply")
+    return chain
+
+
+def _winner(vote: Vote) -> Piece:
+    solution = vote.solution()
+    chain, tokens = _valid(solution.chains[solution.winner]), sum(len(own.token_ids) for own in solution.chains)
     thinking, text = ThinkingSplitter().add(chain.text, last=True)
     return Piece(0, text, tokens, "length" if chain.truncated else "stop", solution.confidence, thinking)
 
 
 def _requests(order: Order) -> Iterator[tuple[Request, list[_ChainReader]]]:
-    """Yield the order's requests for the engine, each with a reader for each of its chains."""
-    job = order.poll.job
-    count = sum(len(request.seeds) for request in job.requests)
-
-    def reader(number: int) -> _ChainReader:
-        stream = TextStream(order.model.decode, order.stops, job.ids[-1:] if order.continues else [])
-        return _ChainReader(order, number, range(number, order.num_choices, count), stream, job.opened_thinking)
-
-    if order.votes:
-        yield from ((request, list(map(reader, numbers))) for request, numbers in order.poll.next_round())
-        return
-    for part, request in enumerate(job.requests):
-        chains = list(map(reader, range(part, count, len(job.requests))))
-        if order.stops:  # an engine aborts whole requests, and each chain must be able to stop alone
-            seeds = request.seeds
+    """Yield the order's next requests for the engine, each with a reader for each of its chains."""
+    for request, numbers in order.vote.next_round():
+        seeds, chains = request.seeds, [_ChainReader(order, number) for number in numbers]
+        if order.request.stop:  # an engine aborts whole requests, and each chain must be able to stop alone
             if order.model.options.engine == "vllm":  # vLLM counts on from the first seed of a request
                 seeds = range(seeds[0], seeds[0] + len(seeds))
-            for seed, chain in zip(seeds, chains, strict=True):
-                yield replace(request, seeds=[seed]), [chain]
+            yield from ((replace(request, seeds=[seed]), [chain]) for seed, chain in zip(seeds, chains, strict=True))
         else:
             yield request, chains

@@ -1,4 +1,4 @@
-"""How thinking models mark the start and the end of their thinking."""
+"""The markers at the start and the end of a thinking model's thinking."""
 
 import re
 
@@ -11,27 +11,28 @@ THINKING_BLOCKS = {
 }
 # Decoded text must keep these, even where the tokenizer counts them as special tokens. The last four are gpt-oss's.
 THINKING_MARKERS = (*THINKING_BLOCKS, *THINKING_BLOCKS.values(), "<|start|>", "<|channel|>", "<|message|>", "<|end|>")
+_OPENING = re.compile("|".join(map(re.escape, THINKING_BLOCKS)))
+_CLOSING = re.compile("|".join(map(re.escape, THINKING_BLOCKS.values())))
 _FINAL_CHANNEL = re.compile(r"<\|channel\|>\s{0,3}final\b.{0,60}?<\|message\|>")
 _END_OF_MESSAGE = re.compile(r"<\|(?:end|return)\|>")
+# Quotes where JSON could have a string: after a line's start, a marker or its punctuation, and before the like.
+_JSON_STRING = re.compile(r'(?<![^\n>\]\[{:,])[ \t]*+"(?:[^"\\\n]|\\.)*+"(?=[ \t]*+(?:[\r\n\]}:,]|$))')
 
 
 def after_thinking(reply: str) -> str | None:
     """Remove a reply's thinking: a block, which the prompt may have opened, or gpt-oss's other channels.
 
     Args:
-        reply: The reply, with its `THINKING_MARKERS`.
+        reply: The reply, with its `THINKING_MARKERS`. One that a JSON string quotes is only text.
 
     Returns:
         What follows the thinking, or None if the thinking never ends. A reply with no thinking is returned whole.
     """
-    if "<|channel|>" in reply:
-        _, *finals = _FINAL_CHANNEL.split(reply)
-        if not finals:
-            return None
-        reply = finals[-1].lstrip()
-    for closing in THINKING_BLOCKS.values():
-        if closing in reply:
-            reply = reply.rpartition(closing)[2].lstrip()
-    if any(opening in reply for opening in THINKING_BLOCKS):
+    unquoted = _JSON_STRING.sub(lambda string: "_" * len(string[0]), reply)
+    finals = list(_FINAL_CHANNEL.finditer(unquoted))
+    start = max((found.end() for found in (*finals, *_CLOSING.finditer(unquoted))), default=0)
+    if _OPENING.search(unquoted, start) or ("<|channel|>" in unquoted and not finals):
         return None
-    return _END_OF_MESSAGE.split(reply, maxsplit=1)[0]
+    end = _END_OF_MESSAGE.search(unquoted, start)
+    answer = reply[start : end.start() if end else None]
+    return answer.lstrip() if start else answer

@@ -1,19 +1,27 @@
-"""Replies that are held to JSON, checked by the package jsonschema, and the form that baselines are told."""
+"""Replies that are constrained to JSON, checked by the package jsonschema, and the form that baselines are told."""
 
 import json
+import tracemalloc
 from random import Random
 
 import jsonschema
 import pytest
+import torch
+from llguidance import LLParserLimits
 from plain import QUESTIONS
 from prompting.test_chats import FORMS, templated  # noqa: F401 (it is a fixture)
+from tiny import stock_model
 
+from engine.test_engine import PROMPTS, drain, request, settings, tokens_of
+from engine.test_json_schema import as_format
 from engine.test_vllm_decoder import StandIn
 from softcot_hf import SoftCoTForCausalLM, evaluate_model
-from softcot_hf.engine import Engine, UnconstrainedReplyError
+from softcot_hf.engine import Choices, Engine, UnconstrainedReplyError, choosing, constraints, open_engine
 from softcot_hf.engine.constraints import JsonGrammar, Progress
+from softcot_hf.engine.json_schema import SchemaError
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.scoring.schema import infer_schema, outline
+from softcot_hf.utils.thinking import THINKING_MARKERS, after_thinking
 
 FIELDS = {"queue": {"enum": ["billing", "répair"]}, "count": {"type": "integer", "minimum": 1, "maximum": 40}}
 FIELDS["tags"] = {"type": "array", "items": {"type": "string", "maxLength": 3}, "maxItems": 2}
@@ -46,17 +54,107 @@ def test_a_constraint_changes_only_its_own_chains_and_a_cut_reply_is_truncated(m
     )
 
 
-def test_a_reply_that_the_grammar_gives_up_on_is_not_called_finished(model, monkeypatch):
-    allowed = JsonGrammar.allowed
-    monkeypatch.setattr(
-        JsonGrammar, "allowed", lambda own, replies, *rest: allowed(own, [[0, 0]] * len(replies), *rest)
-    )
-    (chain,) = model.solve(QUESTIONS[:1], response_format=FORMAT)[0].chains
-    assert chain.truncated and len(chain.token_ids) == 1
+def test_a_wide_schema_is_written_and_one_that_is_too_wide_is_reported_as_that(model, monkeypatch):
+    schema = {"type": "object", "properties": {f"k{n}": {"type": "boolean"} for n in range(600)}}
+    options = {"response_format": as_format(schema | {"additionalProperties": False}), "max_new_tokens": 6}
+    (chain,) = model.solve(["Why?"], **options)[0].chains
+    assert len(chain.token_ids) == 6 or json.loads(chain.text) == {}
+    monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(max_items_in_row=100))
+    with pytest.raises(SchemaError, match="too wide"):
+        model.solve(["Why?"], **options)
+
+
+@pytest.mark.parametrize("backbone", ["llama", "qwen2"])
+def test_a_schema_may_spell_a_special_token(pair, backbone):
+    model = pair(backbone)
+    for token in (model.tokenizer.eos_token, model.tokenizer.convert_ids_to_tokens(model.slot_id)):
+        (solution,) = model.solve(["Why?"], num_chains=3, top_k=0, response_format=as_format({"const": [token]}))
+        assert [json.loads(chain.text) for chain in solution.chains] == [[token]] * 3
+
+
+@pytest.mark.parametrize("marker", THINKING_MARKERS)
+def test_json_that_quotes_a_thinking_marker_keeps_it(marker):
+    for value in ({"bug": f'it prints "{marker}", twice'}, [1, marker], {marker: "a, "}, marker):
+        for text in (json.dumps(value), json.dumps(value, indent=1), f"```json\n{json.dumps(value)}\n```"):
+            thinking = '<think>She said: "no.</think>', '<|channel|>analysis<|message|>"<|channel|>final<|message|>'
+            assert [after_thinking(start + text) for start in ("", *thinking)] == [text] * 3
+            assert after_thinking(f"<think>It may be:\n{text}") is None
+
+
+def test_solve_gives_the_answer_of_json_that_quotes_a_thinking_marker(model):
+    value = {"bug": "</think> comes before <think>"}
+    (solution,) = model.solve(["Why?"], response_format=as_format({"const": value}))
+    assert json.loads(solution.answer) == value and not solution.chains[0].truncated
+
+
+def test_a_cut_reply_that_breaks_the_schema_gives_no_answer(model):
+    (solution,) = model.solve(["Why?"], response_format=as_format({"const": 1234567890}), max_new_tokens=3)
+    assert solution.chains[0].text.strip().isdigit() and solution.chains[0].truncated and solution.answer is None
+
+
+def test_a_reply_that_breaks_the_schema_is_discarded_and_the_other_rows_go_on(model, monkeypatch, tmp_path):
+    def ignoring_the_schema(own, schema, *arguments):
+        build(own, {"enum": [1, 2]}, *arguments)
+        own.validator = constraints.ReplyValidator(schema)
+
+    build, options = JsonGrammar.__init__, {"response_format": as_format({"const": 2}), "temperature": 50.0}
+    monkeypatch.setattr(JsonGrammar, "__init__", ignoring_the_schema)
+    with pytest.warns(UserWarning, match="2 was expected"):
+        solutions = model.solve(QUESTIONS, num_chains=8, seed=0, **options)
+    found = {(chain.answer, chain.truncated, bool(chain.error)) for own in solutions for chain in own.chains}
+    assert found == {("2", False, False), (None, True, True)} and {own.answer for own in solutions} == {"2"}
+
+    rows = [{"question": question, "answer": 1} for question in QUESTIONS]
+    with pytest.warns(UserWarning, match="2 was expected"):
+        evaluate_model(model, rows, tmp_path, methods=["softcot"], num_chains=8, progress=False, **options)
+    assert [sample["answer"] for sample in ResultFolder(tmp_path).samples()] == ["2"] * len(rows)
+
+
+class Broken(Choices):
+    def allowed(self, *_):
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}, {"do_sample": True, "top_k": 0}], ids=str)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_a_row_for_which_no_token_can_be_chosen_fails_alone(model_type, options, monkeypatch):
+    def overflowing(scores, chains):
+        scores[[row for row, chain in enumerate(chains) if chain.request is bad[0] and chain.tokens]] = torch.nan
+        return apply_rules(scores, chains)
+
+    model, shared, apply_rules = stock_model(model_type), settings(**options), choosing.apply_rules
+    good, engine = request(model, PROMPTS[0], shared), open_engine(model)
+    engine.add(good)
+    alone = tokens_of(drain(engine), 0)
+    bad = [
+        request(model, PROMPTS[0], shared, [0]),
+        request(model, PROMPTS[1], shared, constraint=Choices(["past the vocabulary"], [[9000]])),
+        request(model, PROMPTS[2], settings(**options), constraint=Broken(["x"], [[5]])),
+    ]
+    monkeypatch.setattr(choosing, "apply_rules", overflowing)
+    ids, events = [engine.add(one) for one in (*bad, good)], drain(engine)
+    errors = {event.request_id: type(event.error) for event in events if event.error}
+    assert errors == dict(zip(ids[:3], (ValueError, ValueError, ZeroDivisionError), strict=True))
+    assert tokens_of(events, ids[3]) == alone and len(alone) > 1
+
+
+def test_a_long_label_takes_memory_in_proportion_to_its_length():
+    choices = Choices(["long", "short"], [[5] * 5000, [5, 6]])
+    tracemalloc.start()
+    bits = choices.allowed([[5], [5] * 5000], [Progress()] * 2, {1})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert bits.tolist() == [[1 << 5 | 1 << 6], [1 << 1]] and peak < 1000 * 5000
+
+
+@pytest.mark.parametrize("name", ["num_chains", "num_beams"])
+def test_a_huge_count_is_refused_at_once(model, name):
+    with pytest.raises(ValueError, match=f"{name} must be at most 10,000"):
+        model.solve(["Why?"], **{name: 10**9})
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_thinking_model_is_held_from_where_its_answer_starts(templated, monkeypatch, form):  # noqa: F811
+def test_a_thinking_model_is_constrained_from_where_its_answer_starts(templated, monkeypatch, form):  # noqa: F811
     template, specials, trained = FORMS[form]
     model = SoftCoTForCausalLM.from_models(
         templated(template, specials), method="prompt-tuning", labels=["spam", "ham"]
@@ -95,6 +193,8 @@ def test_vllm_gets_the_schema_and_a_reply_that_ignores_it_is_an_error(serve, mod
 
     assert saying('{"queue":"billing","count":2}') == '{"count": 2, "queue": "billing"}'
     assert server.bodies[0]["structured_outputs"] == {"json": SCHEMA}
+    with pytest.warns(UserWarning, match=r"at \$.count: 41 is greater"):
+        assert saying('{"queue":"billing","count":41}') is None
     with pytest.raises(UnconstrainedReplyError, match="no JSON"):
         saying("It is billing.")
 
@@ -126,13 +226,13 @@ def test_baselines_are_told_the_keys_and_every_method_gets_the_constraint(pair, 
     model, asked, decode = pair(kind="json"), [], Engine.decode
     monkeypatch.setattr(Engine, "decode", lambda own, requests: asked.extend(requests) or decode(own, requests))
     options = {"methods": ["zero-shot", "softcot"], "max_new_tokens": 60, "progress": False}
-    evaluate_model(model, rows, tmp_path / "held", constrain_json=True, **options)
+    evaluate_model(model, rows, tmp_path / "constrained", constrain_json=True, **options)
     told = ['{"to": "a" | "b", "n"?: number}' in model.tokenizer.decode(request.ids) for request in asked]
     assert told == [True] * 6 + [False] * 6 and all(
         request.constraint.schema == infer_schema(answers) for request in asked
     )
     with pytest.raises(ValueError, match="constraint was"):
-        evaluate_model(model, rows, tmp_path / "held", **options)
+        evaluate_model(model, rows, tmp_path / "constrained", **options)
 
     # A folder whose zero-shot was begun without the keys goes on without them.
     evaluate_model(model, rows, folder := tmp_path / "earlier", **options)

@@ -93,6 +93,13 @@ def test_a_broken_stream_or_bad_embeddings_fail_only_their_request(server, model
     assert errors == {0: ConnectionError, 1: ZeroDivisionError, 2: type(None)}
 
 
+def test_a_malformed_reply_fails_only_its_request(server, model):
+    server.says = lambda body: [(0, [5] if body["seed"] else 5, "stop")]
+    for seed in (0, 1):
+        server.engine.add(request(model, PROMPTS[0], seeds=[seed]))
+    assert {event.request_id: bool(event.error) for event in drain(server.engine)} == {0: True, 1: False}
+
+
 def test_choices_go_as_structured_output(server, model):
     list(server.engine.decode([request(model, PROMPTS[0], constraint=Choices(["yes", "no"], [[5], [6]]))]))
     assert server.bodies[0]["structured_outputs"] == {"choice": ["yes", "no"]}

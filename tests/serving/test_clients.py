@@ -5,16 +5,19 @@ import os
 from random import Random
 from typing import Literal
 
+import openai
 import plain
 import pydantic
 import pytest
 import torch
+from engine.test_json_schema import as_format, linked
+from llguidance import LLParserLimits
 from plain import QUESTIONS, chat
 from prompting.test_chats import FORMS, THINKING, templated  # noqa: F401 (it is a fixture)
 
 from serving.test_serving import KEY, TOKENS, ask, running, solved, texts
 from softcot_hf import SoftCoTForCausalLM
-from softcot_hf.engine import continuous
+from softcot_hf.engine import constraints, continuous
 from softcot_hf.serving.reply_text import ThinkingSplitter
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or importing it fetches a list of prices
@@ -79,6 +82,43 @@ def writes(monkeypatch):
         return prompts
 
     return arrange
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"num_chains": 2}], ids=str)
+def test_a_reply_that_breaks_its_schema_is_an_error_and_is_not_logged(server, served, writes, caplog, options):
+    def reply():
+        found = ask(server, response_format=positive, stream="stream" in options, extra_body=options)
+        return (
+            "".join(chunk.choices[0].delta.content or "" for chunk in found) if "stream" in options else texts(found)[0]
+        )
+
+    positive, tokenizer = as_format({"type": "array", "items": {"exclusiveMinimum": 0}}), served.tokenizer
+    writes([*tokenizer.encode("[0]", add_special_tokens=False), tokenizer.eos_token_id])
+    with pytest.raises(openai.APIError, match=r"breaks the schema at \$\[0\]") as failure:
+        reply()
+    assert failure.value.code == "invalid_reply" and "breaks the schema" not in caplog.text
+    writes([*tokenizer.encode("[1]", add_special_tokens=False), tokenizer.eos_token_id])
+    assert reply() == "[1]"
+
+
+def test_no_schema_harms_another_clients_stream(server, served, monkeypatch):
+    monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(max_items_in_row=100))
+    other = ask(server, stream=True, max_tokens=100, extra_body={"ignore_eos": True})
+    slot = [served.tokenizer.convert_ids_to_tokens(served.slot_id), "</think>"]
+    sampled = {"temperature": 1, "max_tokens": 99, "extra_body": {"top_k": 0}}
+    assert json.loads(texts(ask(server, response_format=as_format({"const": slot}), **sampled))[0]) == slot
+    wide = {"type": "object", "properties": {str(n): {"type": "null"} for n in range(100)}}
+    for schema, cause in ((wide, "too wide"), (linked(4000), "refs add up")):
+        with pytest.raises(openai.BadRequestError, match=cause):
+            ask(server, response_format=as_format(schema))
+    assert list(other)[-1].choices[0].finish_reason == "length"
+
+
+def test_openais_newer_fields_are_accepted(server):
+    fields = {"reasoning_effort": "max", "verbosity": "low", "prompt_cache_key": "a", "prompt_cache_retention": "24h"}
+    parts = [{"type": "text", "text": QUESTIONS[0], "prompt_cache_breakpoint": {"mode": "explicit"}}]
+    fields["prompt_cache_options"] = {"mode": "explicit"}
+    assert texts(ask(server, chat(parts), extra_body=fields)) == texts(ask(server))
 
 
 def test_ignore_eos_writes_to_the_limit(server, served, writes):

@@ -267,8 +267,10 @@ def test_a_stop_string_ends_its_own_chain_and_frees_its_row(server, models, step
         ({"repetition_penalty": 1e-44}, "repetition_penalty"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 17}, "n must be at most 16"),
+        ({"num_chains": 10**30}, "num_chains must be at most 16"),
         ({"stop": ""}, "stop"),
         ({"constrain_labels": True}, "constrain_labels"),
+        ({"constrain_labels": True, "model": "prompt-tuning", "stop": "ee"}, "would cut the label .+green"),
         ({"messages": []}, "messages"),
         ({"messages": chat(" ")}, "not empty"),
         ({"messages": chat([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image_url"),
@@ -296,7 +298,7 @@ def test_every_error_has_openais_shape(server, monkeypatch):
         405: [raw(server, "GET", PATH)],
         413: [raw(server, "POST", PATH, body) for body in (b" " * 20_001, iter([b" " * 7000] * 3))],
     }
-    monkeypatch.setattr(server.models["plain"], "poll", lambda request: 1 / 0)
+    monkeypatch.setattr(server.models["plain"], "prepare", lambda request: 1 / 0)
     replies[500] = [raw(server, "POST", PATH, json.dumps({"model": "plain", "messages": chat("?")}))]
     monkeypatch.setattr(app, "BODY_SECONDS", 0.01)
     replies[408] = [raw(server, "POST", PATH, b"{", **{"Content-Length": "9"})]
@@ -387,12 +389,14 @@ def test_nothing_of_a_finished_request_is_kept(server):
     until(lambda: len(kept()) <= len(before) + 4)  # a thread may still hold its last one
     options = {
         "do_sample": False,
+        "num_chains": 1,
+        "max_new_tokens": 1,
         "min_confidence": None,
         "use_verifier": True,
         "thinks": True,
         "written_format": "null",
     }
-    assert 0 < len(server.models["prompt-tuning"]._solver(1, True, 1, **options)._openings) <= 32
+    assert 0 < len(server.models["prompt-tuning"]._solver(True, **options)._openings) <= 32
 
 
 def test_stopping_finishes_the_requests_in_flight(models, monkeypatch):
@@ -487,7 +491,7 @@ def test_a_front_for_vllm_reports_what_cannot_work_there(front, models):
         ask(front, extra_body={"repetition_penalty": 2})
     with pytest.raises(openai.BadRequestError, match="limit is 100"):
         ask(front, "~" * 120)
-    with pytest.raises(ValueError, match="lora changes the backbone's weights"):
+    with pytest.raises(ValueError, match=r"lora cannot be served\W+lora changes the backbone's weights"):
         Server(models, ServingOptions(port=0, engine="vllm", base_url=front.vllm.url))
 
 
