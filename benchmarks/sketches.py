@@ -9,7 +9,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,9 +21,10 @@ from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_
 from softcot_hf.checkpoints.frozen import fast_dtype
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.experiments.comparison import LEARNING_RATES
-from softcot_hf.prompting.texts import BEFORE_SKETCH
+from softcot_hf.methods.probes.fields import BEFORE_SKETCH
+from softcot_hf.methods.probes.fitting import COPYING_STEPS
+from softcot_hf.methods.probes.method import Probes
 from softcot_hf.scoring.json import json_fields
-from softcot_hf.training.arguments import SKETCH_STEPS
 from softcot_hf.utils.storage import read_json, write_json
 
 METHODS = (
@@ -78,7 +79,7 @@ class Bench:
             return costs | self._evaluate(model, method, self.test, self.train, folder)
         model = self._probes()
         start = time.perf_counter()
-        sketches = model.projector.sketches([row["question"] for row in self.test])
+        sketches = cast(Probes, model.method).sketches([row["question"] for row in self.test])
         seconds = (time.perf_counter() - start) / len(self.test)
         costs = {"bytes": sum(weight.nbytes for weight in model.projector.sketcher.buffers())}
         if name == "probes":
@@ -121,7 +122,7 @@ class Bench:
             model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant, method=method, **settings)
             rate = self._rate(name) or LEARNING_RATES.get(method, model.method.learning_rate)
             epochs: Any = 100 if options else None
-            steps = -1 if options else SKETCH_STEPS
+            steps = -1 if options else COPYING_STEPS
             args = ProjectorTrainingArguments(
                 str(folder), eval_strategy="no", learning_rate=rate, num_train_epochs=epochs, max_steps=steps
             )

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from .data.tokenizing import tokenize_example
     from .engine.voting import Chain, Solution
     from .evaluation.evaluate import evaluate_model
+    from .methods import register_projector
+    from .methods.probes.fitting import fit_probes
     from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
     from .scoring import extract_answer, is_correct
     from .scoring.metric import AnswerAccuracy
     from .training import (
         ProjectorTrainer,
         ProjectorTrainingArguments,
-        fit_probes,
         fit_verifier,
         recipe_settings,
         train_equations,
@@ -52,6 +53,7 @@ __all__ = [
     "is_correct",
     "load_task",
     "recipe_settings",
+    "register_projector",
     "tokenize_example",
     "train_equations",
     "train_gold",
@@ -68,12 +70,13 @@ _MODULES = {
     ".scoring.metric": ["AnswerAccuracy"],
     ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
     ".data.tokenizing": ["tokenize_example"],
+    ".methods": ["register_projector"],
+    ".methods.probes.fitting": ["fit_probes"],
     ".scoring": ["extract_answer", "is_correct"],
     ".engine.voting": ["Chain", "Solution"],
     ".data": ["load_task"],
     ".data.source": ["DataSource"],
     ".training": [
-        "fit_probes",
         "fit_verifier",
         "recipe_settings",
         *(name for name in __all__ if name.startswith(("train_", "Projector"))),

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 FORMAT_VERSION = 3
+MAX_THOUGHTS = 4096
 # Some chat templates put today's date in the prompt. They get this one, so that a result does not depend on the day.
 DEFAULT_PROMPT_DATE = "2026-01-01"
 
@@ -16,6 +17,11 @@ _MODULE_SOURCE = '''"""Lets `trust_remote_code=True` find SoftCoT. The code is i
 
 from softcot_hf import SoftCoTConfig, SoftCoTForCausalLM  # noqa: F401
 '''
+
+
+def check_num_thoughts(count: Any) -> None:
+    if type(count) is not int or not 0 <= count <= MAX_THOUGHTS:
+        raise ValueError(f"num_thoughts must be a whole number from 0 to {MAX_THOUGHTS}, not {count!r}.")
 
 
 class SoftCoTConfig(PreTrainedConfig):
@@ -70,8 +76,8 @@ class SoftCoTConfig(PreTrainedConfig):
     labels: list[str] | None = None
     projector_init: str = "scaled"
     projector_slots: int | None = None  # that a fitted projector has a centre and a bias for
-    sketch_fields: list[dict[str, Any]] | None = None  # what the `probes` projector finds: `probes.fields.Field`
-    sketch_confidence: dict[str, Any] | None = None  # how its certainty is calibrated: `probes.doubt.Doubt`
+    sketch_fields: list[dict[str, Any]] | None = None  # these two are described in methods/probes
+    sketch_confidence: dict[str, Any] | None = None
     thought_position: str = "question"  # the thoughts end the question, or open the "reply"
     tune_frame: bool = False  # whether the fixed tokens before the question have learned offsets
     thought_words: str | None = None  # what the thoughts started as
@@ -80,7 +86,7 @@ class SoftCoTConfig(PreTrainedConfig):
     contrastive_weight: float | int | None = None  # softcot++
     lora_rank: int | None = None  # lora and coconut; 0 tunes every weight
     thoughts_per_step: int | None = None  # coconut: c
-    layout: dict[str, str] | None = None  # the fields of `Layout`, for a projector trained on other prompts
+    layout: dict[str, str] | None = None  # the fields of `Separators`, for a projector trained on other prompts
     training: dict[str, Any] | None = None
 
     slot_id: int | None = None
@@ -113,7 +119,12 @@ class SoftCoTConfig(PreTrainedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         # The frozen models' dtype is chosen where they are loaded, and the projector is always fp32.
-        return super().to_dict() | {"dtype": None}
+        return {name: value for name, value in super().to_dict().items() if name != "backbone_config"} | {"dtype": None}
+
+    def get_text_config(self, decoder: bool | None = None, encoder: bool | None = None) -> PreTrainedConfig:
+        """A cache takes its layers from the decoder's config, which in a model that is built is the backbone's."""
+        backbone = vars(self).get("backbone_config")
+        return backbone.get_text_config(decoder=True) if decoder and backbone else self
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], push_to_hub: bool = False, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, push_to_hub=push_to_hub, **kwargs)

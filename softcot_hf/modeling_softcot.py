@@ -1,11 +1,11 @@
 """SoftCoT (Xu et al., 2025) as a causal language model. The paper's four steps:
 
-1. The assistant reads [instruction, question, N placeholders].     `assistant_states`, in projectors.py
-2. The projector turns its last N hidden states into thoughts.      `PlainProjector.forward`, in projectors.py
+1. The assistant reads [instruction, question, N placeholders].     `assistant_states`, in methods/softcot.py
+2. The projector turns its last N hidden states into thoughts.      `AffineProjector.forward`, in methods/projectors.py
 3. The thoughts fill the N slots of the backbone's prompt.          `embed`
 4. The backbone reads that, and writes a rationale and an answer.   `forward`, `generate` and `solve`
 
-With `tune_frame`, step 3 also adds learned offsets to the prompt's fixed tokens before the question (frame.py).
+With `tune_frame`, step 3 also adds learned offsets to the prompt's fixed tokens before the question (methods/frame.py).
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,32 +19,46 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from wrapt import register_post_import_hook
 
-from .checkpoints.other_trainers import refuse_unfitted_probes
-from .checkpoints.pretrained import MODEL_CLASSES
+from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
+from .checkpoints.saving import refuse_unsaved_weights
+from .checkpoints.trainer_patches import patch_trainer
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
-from .data.tokenizing import example_text
 from .engine import generate_from_embeds, refuse_unsupported
-from .engine.architectures import can_pack
 from .engine.int8 import int8_copy
-from .engine.loss import checkpointing_in_eval_mode, packed_loss, weighted_loss
-from .engine.prefill import DEFAULT_BUDGET_BYTES, cache_prompts
+from .engine.kept_cache import cache_among, cut_to_prompt, note_inputs
+from .engine.loss import checkpointing_copy, weighted_loss
+from .engine.prefill import DEFAULT_BUDGET_BYTES
+from .engine.prompts import Prompt
 from .engine.solver import Solver
 from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
-from .methods.interface import Question
-from .prompting.examples import HOST_COPIES, IGNORED, Example, ExampleText, Turns, split_chat, tokenize_texts
+from .methods.interface import Inputs
+from .methods.slots import build_prompts, checked_thoughts, fill_slots, read_questions, refuse_too_few_slots
+from .methods.thought_queue import ThoughtQueue
+from .prompting.examples import (
+    HOST_COPIES,
+    IGNORED,
+    Example,
+    Turns,
+    padded,
+    split_chat,
+    tokenize_texts,
+    unpadded,
+    without_replies,
+)
 from .prompting.reader import check_length
 from .scoring import make_scorer
-from .slots import SlottedModel
-from .upstream import cached_length, declare_causal_lm, embed_tokens, input_device, on_host, to_device
+from .upstream import declare_causal_lm, embed_tokens, on_host, to_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
+_NO_SLOTS_FOR_THOUGHTS = "`thoughts` need slots to fill. Here the prompt has none, or the thoughts are disabled."
 
 
-class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
+class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
     """A frozen backbone and a trained method, behind the interface of a causal language model.
 
     Build one with `from_models`, or load one with `from_pretrained` or the Auto classes.
@@ -54,8 +68,58 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
 
     def __init__(self, config: SoftCoTConfig) -> None:
         super().__init__(config)
-        self._cached_prompts: dict[tuple[torch.dtype, torch.device], Any] = {}
+        self._thought_queue = ThoughtQueue()
 
+    @without_cudnn_attention()
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        skip_logits: bool | None = None,
+        row_weights: Tensor | None = None,
+        thoughts: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> CausalLMOutputWithPast:
+        """Run the backbone with the thoughts in their slots.
+
+        Args:
+            input_ids: `[batch, length]`, from the model's tokenizer.
+            attention_mask: `[batch, length]`. It also covers any cached tokens.
+            labels: `[batch, length]`, with -100 where there is no loss.
+            skip_logits: Allow a faster way to the same loss and gradients, which gives no logits. Default: only in a
+                training step of the `Trainer`.
+            row_weights: `[batch]`, which multiplies each row's share of the loss.
+            thoughts: `[batch, slots, hidden]`, to use in place of the assistant's.
+            num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
+            **kwargs: Passed to the backbone.
+
+        Returns:
+            The backbone's output.
+        """
+        if skip_logits is None:
+            skip_logits = self.training and num_items_in_batch is not None
+        inputs = self._read_inputs(input_ids, attention_mask, labels, kwargs, row_weights, num_items_in_batch)
+
+        # Steps 1 and 2: the assistant reads the questions, and the projector turns its states into thoughts.
+        thoughts, penalty = self._thoughts(inputs, thoughts, scores_reply=labels is not None)
+
+        # Step 3: the thoughts fill the slots.
+        embeds = self.embed(inputs.input_ids, thoughts, inputs.mask)
+
+        # Step 4: the backbone reads them. If only the loss is wanted, the engine has a faster way to it.
+        loss_only = skip_logits and self.thoughts_enabled and not kwargs
+        if loss_only and (loss := self.method.fast_loss(inputs, embeds)) is not None:
+            output = CausalLMOutputWithPast(loss=loss)
+        else:
+            output = self._run_backbone(inputs, embeds, kwargs)
+
+        if penalty is not None:
+            output[0].add_(penalty.to(output[0].device))  # the loss comes first
+        return output
+
+    @torch.compiler.disable
     def embed(
         self, input_ids: Tensor, thoughts: Tensor | None, attention_mask: Tensor | None = None, framed: bool = True
     ) -> Tensor:
@@ -69,145 +133,78 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
         if thoughts is None:
             return embeds
         if self.method.frame and framed:
-            embeds = self.method.frame(embeds, input_ids, attention_mask, self.slot_id)
+            embeds = self.method.frame(embeds, input_ids, attention_mask)
         if attention_mask is not None:
             slots = slots & attention_mask.bool()
         places = to_device(slots.flatten().nonzero()[:, 0], embeds.device)
         return embeds.flatten(0, 1).index_copy(0, places, thoughts.to(embeds).flatten(0, -2)).view_as(embeds)
 
-    @without_cudnn_attention()
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        labels: Tensor | None = None,
-        skip_logits: bool | None = None,
-        row_weights: Tensor | None = None,
-        **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
-        """Run the backbone with the thoughts in their slots.
-
-        Args:
-            input_ids: `[batch, length]`, from the model's tokenizer.
-            attention_mask: `[batch, length]`. It also covers any cached tokens.
-            labels: `[batch, length]`, with -100 where there is no loss.
-            skip_logits: Allow a faster way to the same loss and gradients, which gives no logits. Default: only in a
-                training step of the `Trainer`.
-            row_weights: `[batch]`, which multiplies each row's share of the loss.
-            **kwargs: Passed to the backbone.
-
-        Returns:
-            The backbone's output.
-        """
-        if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
-            raise ValueError("The thoughts come from `input_ids`. For `inputs_embeds`, call model.backbone.")
-        cached, num_items = cached_length(kwargs), kwargs.get("num_items_in_batch")
-        kwargs.pop(HOST_COPIES, None)
-        self.require_whole_backbone()
-        if skip_logits is None:
-            skip_logits = self.training and "num_items_in_batch" in kwargs
-        loss_only = skip_logits and self.thoughts_enabled and set(kwargs) <= {"num_items_in_batch"}
-        if packs := loss_only and labels is not None and can_pack(self.language_model):
-            input_ids, labels = on_host(input_ids), on_host(labels)  # where the rows are taken apart
-            attention_mask = None if attention_mask is None else on_host(attention_mask)
-        mask, labels = self._mask_and_labels(input_ids, attention_mask, labels, cached)
-        new = mask[:, cached:]
-
-        # Steps 1 and 2: from the questions to their thoughts.
-        thoughts = extra_loss = None
-        if self._takes_thoughts(input_ids, cached):
-            questions, count = self._read_to_learn(input_ids, new, labels)
-            if loss_only and labels is not None and row_weights is None:
-                loss = self.method.fast_loss(input_ids, mask, labels, count, num_items)
-                if loss is not None:
-                    return CausalLMOutputWithPast(loss=loss)
-            thoughts, extra_loss = self._thoughts(questions, count, labels, num_items, scores_reply=labels is not None)
-
-        # Step 3: the thoughts fill the slots.
-        embeds = self.embed(input_ids, thoughts, new)
-
-        # Step 4: the backbone reads them. The engine has a faster way to the same loss and gradients.
-        if packs and labels is not None:
-            output = self._packed_loss(embeds, input_ids, mask, labels, num_items, row_weights)
-        else:
-            if labels is not None:
-                kwargs = {"use_cache": bool(cached), **kwargs, "labels": labels if row_weights is None else None}
-            with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as backbone:
-                output = backbone(**_backbone_inputs(embeds, mask, kwargs))
-            if labels is not None and row_weights is not None:
-                output = replace(output, loss=weighted_loss(output.logits, labels, row_weights, num_items))
-        if extra_loss is not None:
-            output[0].add_(extra_loss.to(output[0].device))  # the loss comes first
-        return output
-
-    def hidden_states(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
-        """`forward` without the head. `model.base_model` calls this, for trainers that run the two apart, as trl's do.
-
-        Args:
-            input_ids: As for `forward`.
-            attention_mask: As for `forward`.
-            **kwargs: Passed to the backbone's body.
-
-        Returns:
-            The body's output, whose `last_hidden_state` is what `get_output_embeddings()` reads.
-        """
-        self.require_whole_backbone()
-        cached, thoughts = cached_length(kwargs), None
-        mask, _ = self._mask_and_labels(input_ids, attention_mask, None, cached)
-        if self._takes_thoughts(input_ids, cached):
-            thoughts, _ = self._thoughts(*self._read_to_learn(input_ids, mask[:, cached:], None), scores_reply=True)
-        embeds = self.embed(input_ids, thoughts, mask[:, cached:])
-        with checkpointing_in_eval_mode(self.language_model, self.training and not cached) as backbone:
-            return backbone.base_model(**_backbone_inputs(embeds, mask, kwargs))
-
     @torch.no_grad()
     def generate(  # type: ignore[override]
-        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, **kwargs: Any
+        self,
+        inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        *,
+        thoughts: Tensor | None = None,
+        **kwargs: Any,
     ) -> Any:
         """Generate as any causal language model does.
 
         Args:
             inputs: `[batch, length]`, from the model's chat template. It may be given as `input_ids`.
             generation_config: To use in place of the model's.
+            thoughts: `[batch, slots, hidden]`, to use in place of the assistant's.
             **kwargs: As in transformers. An option that would miss the thoughts is refused by name.
 
         Returns:
-            The prompt's ids, then the new ones.
+            The prompt's ids, then the new ones. If training examples come with their `labels`, as from a
+            `Seq2SeqTrainer`, their gold replies are not read, and only the new ids are returned.
         """
         self.require_whole_backbone()
-        kwargs["generation_config"] = generation_config
+        labels, kwargs["generation_config"] = kwargs.pop("labels", None), generation_config
         refuse_unsupported(self.generation_config, kwargs)
         prompt = kwargs.pop("input_ids", None) if inputs is None else inputs
         if prompt is None or prompt.ndim != 2 or not prompt.numel():
             raise ValueError("generate needs `input_ids` of shape [batch, length], which hold the question.")
-        mask = kwargs.pop("attention_mask", None)
-        if mask is None:
-            mask = self.reader.guess_mask(prompt)
-        ids, thoughts, cached = prompt, None, cached_length(kwargs)
-        if not self.thoughts_enabled:
-            mask = mask * (ids != self.slot_id)
-        check_length(int(mask.sum(1).max()) + 1, self.backbone.config, "backbone")
+        mask, pad_id = kwargs.pop("attention_mask", None), self.tokenizer.pad_token_id
+        if mask is None:  # as in transformers, a pad token that is also the end token counts as text
+            mask = torch.ones_like(prompt) if pad_id == self.tokenizer.eos_token_id else prompt != pad_id
+        rows, cache = unpadded(prompt, mask), cache_among(kwargs)
+        if labels is not None:
+            if labels.shape != prompt.shape:
+                raise ValueError("`labels` must have the shape of `input_ids`, as in a batch of training examples.")
+            rows = without_replies(rows, unpadded(labels, mask))
+            prompt = padded(rows, pad_id)[0].to(prompt)
+        check_length(max(map(len, rows)) + 1, self.backbone.config, "backbone")
 
-        if self.thoughts_enabled and (ids == self.slot_id).any():
-            if cached:
-                thoughts = self.soft_thoughts(ids, mask)
-            else:
-                ids, mask, thoughts = self._thoughts_with_room(ids, mask, *self._read(ids, mask))
-        elif self.thoughts_enabled and self.config.num_thoughts:
-            if cached:
+        has_slots = self.slot_id in rows[0]
+        if self.thoughts_enabled and (self.config.num_thoughts or any(self.slot_id in row for row in rows)):
+            if cache is not None and cache.get_seq_length() and not has_slots:
                 raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
-            questions = self._read_plain_prompts(ids, mask)
-            slots = ids.new_full((len(ids), self.config.num_thoughts + self.method.num_markers), self.slot_id)
-            ids, mask = torch.cat([ids, slots], 1), torch.cat([mask, torch.ones_like(slots)], 1)
-            ids, mask, thoughts = self._thoughts_with_room(ids, mask, questions, slots.shape[1])
-        if not cached:  # move the padding to the left, where decoding needs it
-            order = mask.long().argsort(dim=1, stable=True)
-            ids, mask = ids.gather(1, order), mask.gather(1, order)
+            count = self._slots_meant(rows[0].count(self.slot_id)) if thoughts is None else None
+            rows, thoughts = fill_slots(self.method, rows, count, thoughts)
+            check_length(max(map(len, rows)) + 1, self.backbone.config, "backbone")
+        elif thoughts is not None:
+            raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
+        else:
+            rows = [[token for token in row if token != self.slot_id] for row in rows]
 
-        given = {"prompt": prompt, "ids": ids, "embeds": self.embed(ids, thoughts, mask), "mask": mask}
-        return generate_from_embeds(
-            self.for_decoding(self.language_model), self.generation_config, self.slot_id, **given, **kwargs
-        )
+        # Decoding needs the padding on the left. But a cache may hold a start that the padding comes after.
+        if cache is not None and cache.get_seq_length() and labels is None and rows == unpadded(prompt, mask):
+            ids, mask = prompt, mask.long()
+        else:
+            ids, mask = (part.to(prompt.device) for part in padded(rows, pad_id, prompt.shape[1]))
+        model, embeds = self.for_decoding(self.language_model), self.embed(ids, thoughts, mask)
+        if cache is not None:
+            is_tuned = self.thoughts_enabled and (self.method.frame or self.method.tunes_backbone)
+            plain_length = 0 if is_tuned else int((ids != self.slot_id).all(0).cumprod(0).sum())
+            cut_to_prompt(cache, self.language_model, embeds, mask, plain_length)
+            note_inputs(cache, self.language_model, embeds, mask)
+        given = {"prompt": prompt, "ids": ids, "embeds": embeds, "mask": mask}
+        output = generate_from_embeds(model, self.generation_config, self.slot_id, **given, **kwargs)
+        if cache is None and not isinstance(output, Tensor):
+            note_inputs(cache_among(dict(output)), self.language_model, embeds, mask)
+        return output if labels is None else output[:, prompt.shape[1] :]
 
     def solve(
         self,
@@ -260,7 +257,9 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
         scorer = make_scorer(kind or solver.kind, self.config.labels)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0
-        prompts = self._prompts_for(list(map(split_chat, questions)), 0 if bare else count)
+        prompts = build_prompts(
+            self.method, self._thought_queue, list(map(split_chat, questions)), 0 if bare else count
+        )
         jobs = [solver.job(prompt, (seed, index)) for index, prompt in enumerate(prompts)]
         finished = tqdm(
             solver.run(jobs, [scorer] * len(jobs)), "Solving", len(jobs), unit="question", disable=not progress
@@ -286,8 +285,9 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
         Returns:
             `[batch, slots, hidden]`.
         """
-        questions, count = self._read(input_ids, attention_mask)
-        return self.method.thoughts(self._refuse_too_few_slots(questions, count), count)[:, 0]
+        questions, count = read_questions(self.method, input_ids, self._mask_surplus_slots(input_ids, attention_mask))
+        refuse_too_few_slots(self.method, questions, count)
+        return self.method.thoughts(questions, count)[:, 0]
 
     def prompt_embeds(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Compute all that the backbone reads, which is what an inference engine takes.
@@ -299,11 +299,45 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
         Returns:
             `[batch, length, hidden]`.
         """
-        if self._takes_thoughts(input_ids):
-            return self.embed(input_ids, self.soft_thoughts(input_ids, attention_mask), attention_mask)
-        if (input_ids == self.slot_id).any():
-            raise ValueError("With thoughts disabled, embeddings cannot mask out slots. Prompt with num_thoughts=0.")
-        return self.embed(input_ids, None)
+        has_slots = bool((input_ids == self.slot_id).any())
+        if not (has_slots or (self.thoughts_enabled and self.method.needs_slots)):
+            return self.embed(input_ids, None)
+        if not self.thoughts_enabled or self._mask_surplus_slots(input_ids, attention_mask) is not attention_mask:
+            count = self.config.num_thoughts * self.thoughts_enabled
+            raise ValueError(f"Embeddings cannot mask out slots that are not used. Prompt with num_thoughts={count}.")
+        return self.embed(input_ids, self.soft_thoughts(input_ids, attention_mask), attention_mask)
+
+    @without_cudnn_attention()
+    def hidden_states(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
+        """`forward` without the head. `model.base_model` calls this, for trainers that run the two apart, as trl's do.
+
+        Args:
+            input_ids: As for `forward`.
+            attention_mask: As for `forward`.
+            **kwargs: Passed to the backbone's body.
+
+        Returns:
+            The body's output, whose `last_hidden_state` is what `get_output_embeddings()` reads.
+        """
+        inputs = self._read_inputs(input_ids, attention_mask, None, kwargs)
+        thoughts, _ = self._thoughts(inputs, kwargs.pop("thoughts", None), scores_reply=True)
+        return self._run_backbone(inputs, self.embed(inputs.input_ids, thoughts, inputs.mask), kwargs, with_head=False)
+
+    def prompt_for(
+        self,
+        question: str,
+        earlier_turns: Turns = (),
+        num_thoughts: int | None = None,
+        *,
+        fixed_slots: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Prompt:
+        """A question's prompt, whose thoughts are computed only when needed. A prompt that cannot work raises now.
+
+        Thoughts that need more slots get them, unless `fixed_slots` is set. `variables` go to the chat template.
+        """
+        chats = [(question, earlier_turns)]
+        return build_prompts(self.method, self._thought_queue, chats, num_thoughts, fixed_slots, variables)[0]
 
     def training_examples(
         self, question: str, answer: str | None, rationale: str | None = None, *, earlier_turns: Turns = ()
@@ -319,16 +353,7 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
         Returns:
             What `tokenize_example` gives, for each stage.
         """
-        return tokenize_texts(self.tokenizer, self.training_texts(question, answer, rationale, earlier_turns))
-
-    def training_texts(
-        self, question: str, answer: str | None, rationale: str | None, earlier_turns: Turns, end: int | None = None
-    ) -> list[ExampleText]:
-        """What `training_examples` tokenizes."""
-        if taught := self.method.reply_to_teach(question, earlier_turns or (), str(answer or rationale or "")):
-            answer, rationale = (taught, rationale) if answer and rationale else (None, taught)
-        stages, shared = self.method.curriculum(answer, rationale), (earlier_turns, self.config.kind, end)
-        return [example_text(self.tokenizer, question, answer, text, count, *shared) for count, text in stages]
+        return tokenize_texts(self.tokenizer, self.method.training_texts(question, answer, rationale, earlier_turns))
 
     @torch.no_grad()
     def cache_prompts(self, examples: Iterable[Mapping[str, Any]], budget_bytes: int = DEFAULT_BUDGET_BYTES) -> None:
@@ -341,18 +366,8 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
             examples: The training examples. They replace those of an earlier call, so none frees the memory.
             budget_bytes: The most memory for keys and values, past which they are not kept. Default: 2 GiB.
         """
-        self._cached_prompts = {}
-        rows = [
-            ids
-            for example in examples
-            if self.slot_id in (ids := torch.as_tensor(example.get("input_ids", ())).tolist())
-        ]
-        if rows and self.language_model is self.backbone:
-            questions = [self.reader.questions([ids])[0][0] for ids in rows]
-            self.method.read_ahead(questions, rows[0].count(self.slot_id))
-            if input_device(self.backbone).type == "cpu" and can_pack(self.backbone) and not self.method.frame:
-                prompts = cache_prompts(self.backbone, [ids[: ids.index(self.slot_id)] for ids in rows], budget_bytes)
-                self._cached_prompts = {(self.dtype, input_device(self.backbone)): prompts}
+        rows = (torch.as_tensor(example.get("input_ids", ())).tolist() for example in examples)
+        self.method.cache_prompts([ids for ids in rows if self.slot_id in ids], budget_bytes)
 
     def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel:
         """The backbone or its tuned copy, as it writes replies: in int8, if the model was loaded so."""
@@ -378,67 +393,108 @@ class SoftCoTForCausalLM(SlottedModel, GenerationMixin):
         """The language model that reads the prompt and writes the reply: the backbone, or a tuned copy of it."""
         return self.method.language_model if self.thoughts_enabled else self.backbone
 
-    def _mask_and_labels(
-        self, input_ids: Tensor, mask: Tensor | None, labels: Tensor | None, cached: int
-    ) -> tuple[Tensor, Tensor | None]:
-        """Check a batch. Its mask leaves out disabled slots, and its labels leave out slots and padding."""
-        shape, slots = (len(input_ids), cached + input_ids.shape[1]), input_ids == self.slot_id
-        mask = input_ids.new_ones(shape) if mask is None else mask
-        if mask.shape != shape:
-            raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
-        if not self.thoughts_enabled:
-            mask = torch.cat([mask[:, :cached], mask[:, cached:] * ~slots], 1)
-        check_length(int(mask.sum(1).max()), self.backbone.config, "backbone")
-        if labels is not None:
-            padding = mask[:, cached:] == 0  # it neither predicts nor is predicted
-            labels = labels.masked_fill(slots | padding | padding.roll(1, 1), IGNORED)
-        return mask, labels
+    @property
+    def slot_id(self) -> int:
+        return self.layout.slot_id
 
-    def _packed_loss(
-        self, embeds: Tensor, ids: Tensor, mask: Tensor, labels: Tensor, num_items: Any, row_weights: Tensor | None
-    ) -> CausalLMOutputWithPast:
-        model, known = self.language_model, self._cached_prompts.get((self.dtype, embeds.device))
-        # In a frozen backbone with no tuned frame, nothing before the first slot needs gradients.
-        first_trained = self.slot_id if model is self.backbone and not self.method.frame else None
-        loss = packed_loss(model, embeds, ids, mask, labels, first_trained, num_items, row_weights, known)
-        return CausalLMOutputWithPast(loss=loss)
+    @property
+    def judges_replies(self) -> bool:
+        """Whether the method itself gives each reply a confidence."""
+        return self.method.judges_replies(self.config)
 
-    def _takes_thoughts(self, input_ids: Tensor, cached: int = 0) -> bool:
-        """Whether this input gets thoughts. If the method needs them it must, unless it continues a cache."""
-        required = self.method.needs_slots and not cached
-        return self.thoughts_enabled and (required or bool((input_ids == self.slot_id).any()))
-
-    def _read_to_learn(self, ids: Tensor, mask: Tensor, labels: Tensor | None) -> tuple[Sequence[Question], int]:
-        questions, count = self._read(ids, mask)
-        if self.training and torch.is_grad_enabled():
-            refuse_unfitted_probes(self, labels)
-            self.training_questions.update(fingerprint(question.text) for question in questions)
-        return questions, count
-
-    def _thoughts(
+    @torch.compiler.disable
+    def _read_inputs(
         self,
-        questions: Sequence[Question],
-        count: int,
-        labels: Tensor | None = None,
-        num_items: Any = None,
-        *,
-        scores_reply: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        """`[batch, count, hidden]`, and any term that the method adds to the loss."""
-        if self.training:
-            thoughts, extra_loss = self.method.training_thoughts(questions, count, labels, num_items)
-        else:  # a reply is scored as in training, where the backbone writes what does not fit in the slots
-            questions = questions if scores_reply else self._refuse_too_few_slots(questions, count)
-            thoughts, extra_loss = self.method.thoughts(questions, count)[:, 0], None
-        if self.is_untrained and thoughts.requires_grad:  # a forward pass alone teaches nothing
-            thoughts.register_hook(lambda _: setattr(self, "is_untrained", False))
-        return thoughts, extra_loss
+        input_ids: Tensor | None,
+        mask: Tensor | None,
+        labels: Tensor | None,
+        kwargs: dict[str, Any],
+        row_weights: Tensor | None = None,
+        num_items: Tensor | int | None = None,
+    ) -> Inputs:
+        """Check a batch, and find its questions. That is done on the host, so that no device is waited for later."""
+        if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
+            raise ValueError("The thoughts come from `input_ids`. For `inputs_embeds`, call model.backbone.")
+        self.require_whole_backbone()
+        self.layout.refresh()
+        kwargs.pop(HOST_COPIES, None)
+        cached = 0 if (cache := cache_among(kwargs)) is None else int(cache.get_seq_length())
+        ids, shape = on_host(input_ids), (len(input_ids), cached + input_ids.shape[1])
+        whole = ids.new_ones(shape) if mask is None else on_host(mask)
+        if whole.shape != shape:
+            raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
+        slots, mask = ids == self.slot_id, whole[:, cached:]
+        mask = self._mask_surplus_slots(ids, mask) if self.thoughts_enabled else mask * ~slots
+        inputs = Inputs(ids, mask, whole[:, :cached], None, row_weights, num_items)
+        check_length(int((inputs.cached_mask.sum(1) + mask.sum(1)).max()), self.backbone.config, "backbone")
+        if labels is not None:
+            padding = mask == 0  # it neither predicts nor is predicted
+            inputs.labels = on_host(labels).masked_fill(slots | padding | padding.roll(1, 1), IGNORED)
 
+        # A method that needs slots must have them, unless the input continues a cache.
+        if self.thoughts_enabled and ((self.method.needs_slots and not cached) or slots.any()):
+            inputs.questions, inputs.count = read_questions(self.method, ids, mask)
+        if torch.is_grad_enabled() and (self.training or labels is not None):
+            refuse_unsaved_weights(self)
+        if torch.is_grad_enabled() and self.training:
+            self.training_questions.update(fingerprint(question.text) for question in inputs.questions)
+        return inputs
 
-def _backbone_inputs(embeds: Tensor, mask: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
-    if kwargs.get("position_ids") is None:
-        kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, -embeds.shape[1] :].to(embeds.device)
-    return {"inputs_embeds": embeds, "attention_mask": mask.to(embeds.device), **kwargs}
+    @torch.compiler.disable
+    def _thoughts(
+        self, inputs: Inputs, given: Tensor | None, scores_reply: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """`[batch, slots, hidden]` if the rows have slots, and any term that the method adds to the loss."""
+        if given is not None:
+            if not inputs.count:
+                raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
+            return checked_thoughts(given, len(inputs.input_ids), inputs.count, self.method.width), None
+        if not inputs.count:
+            return None, None
+        # A reply is scored as in training, where the backbone writes what does not fit in the slots.
+        if not (self.training or scores_reply):
+            refuse_too_few_slots(self.method, inputs.questions, inputs.count)
+        return self.method.thoughts_and_penalty(inputs)
+
+    def _run_backbone(self, inputs: Inputs, embeds: Tensor, kwargs: dict[str, Any], with_head: bool = True) -> Any:
+        """Step 4, by the backbone's own `forward`."""
+        model = checkpointing_copy(self.language_model) if self.training else self.language_model
+        mask = to_device(torch.cat([inputs.cached_mask, inputs.mask], 1), embeds.device)
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)[:, -embeds.shape[1] :]
+        if (labels := inputs.labels) is not None:
+            kwargs.setdefault("use_cache", bool(inputs.cached_mask.numel()))
+            if inputs.row_weights is None:
+                kwargs |= {"labels": to_device(labels, embeds.device), "num_items_in_batch": inputs.num_items}
+        output = (model if with_head else model.base_model)(inputs_embeds=embeds, attention_mask=mask, **kwargs)
+        cache = cache_among(kwargs | (dict(output) if isinstance(output, Mapping) else {}))
+        note_inputs(cache, self.language_model, embeds, inputs.mask, inputs.cached_mask.shape[1])
+        if labels is not None and inputs.row_weights is not None:
+            return replace(output, loss=weighted_loss(output.logits, labels, inputs.row_weights, inputs.num_items))
+        return output
+
+    def _slots_meant(self, count: int) -> int | None:
+        """The slots that a prompt with so many should have, if that is another number.
+
+        A tokenizer that is loaded from the model's folder writes the stored number, which the user may have changed.
+        """
+        stored, wanted, markers = self.stored_num_thoughts, self.config.num_thoughts, self.method.num_markers
+        return wanted + markers if stored and stored != wanted and count == stored + markers else None
+
+    def _mask_surplus_slots(self, ids: Tensor, mask: Tensor | None) -> Any:
+        """The mask, without the first slots of a prompt that has more than the model was told to use."""
+        if self.stored_num_thoughts in (None, self.config.num_thoughts):
+            return mask
+        real = torch.ones_like(ids) if mask is None else mask
+        slots = (ids == self.slot_id) & real.bool()
+        if (meant := self._slots_meant(count := int(slots[0].sum()))) is None:
+            return mask
+        if meant > count:
+            raise ValueError(
+                f"The model is set to {self.config.num_thoughts} thoughts, and these input_ids have the "
+                f"{self.stored_num_thoughts} of its folder's tokenizer. Build them with `model.tokenizer`."
+            )
+        return real * ~(slots & (slots.cumsum(1) <= count - meant))
 
 
 class PromptTuningForCausalLM(SoftCoTForCausalLM):
@@ -464,3 +520,5 @@ AutoModel.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
 AutoModelForCausalLM.register(SoftCoTConfig, SoftCoTForCausalLM, exist_ok=True)
 for _method, _class in MODEL_CLASSES.items():
     declare_causal_lm(SoftCoTConfig.model_type if _class is SoftCoTForCausalLM else f"softcot-{_method}", _class)
+# Importing the Trainer takes seconds, so that is left to the program that needs one.
+register_post_import_hook(patch_trainer, "transformers.trainer")

@@ -11,8 +11,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from ..configuration_softcot import SoftCoTConfig
-from ..methods import method_class
-from ..methods.probes.fields import stored_value_fields
+from ..methods import method_of
 from ..utils.storage import write_atomically
 
 CARD_NAME = "README.md"
@@ -21,11 +20,6 @@ TAGS = ("softcot", "chain-of-thought", "reasoning")
 _LIMITS = (
     "Only the trained weights are stored here. The frozen models load from their own repos, under their own licences. "
     "Training does not always help: `softcot eval` compares the result with the bare backbone."
-)
-_PROBES = (
-    "# SoftCoT projector\n\nA frozen assistant reads the question, probes on its hidden states sketch the reply, "
-    "and a frozen backbone writes it from soft thoughts that hold the sketch. The projector is not the one of "
-    "[Xu et al., 2025](https://arxiv.org/abs/2502.12134)."
 )
 # Made up, because a row of the training data may be private.
 _EXAMPLE_QUESTIONS = {
@@ -128,7 +122,7 @@ def hub_models(config: SoftCoTConfig) -> list[str]:
 
 
 def _about(config: SoftCoTConfig, name: str) -> str:
-    method = method_class(config.method)
+    method = method_of(config)
     settings: dict[str, Any] = {}
     for role in method.roles:
         source, revision = getattr(config, f"{role}_name_or_path"), getattr(config, f"{role}_revision")
@@ -138,13 +132,13 @@ def _about(config: SoftCoTConfig, name: str) -> str:
     settings |= {key: value for key in optional if (value := getattr(config, key)) is not None}
     if config.labels:
         settings["labels"] = f"{len(config.labels)}, listed in config.json"
-    if fields := stored_value_fields(config):
+    if fields := method.stored_values(config):
         settings["values from the training rows"] = f"of {', '.join(fields)}, listed in config.json"
     training = dict(config.training or {})
     verdict = "\n".join(f"- {markdown_text(line)}" for line in training.pop("validation", ()))
     return "\n\n".join(
         [
-            f"{_PROBES if config.projector_init == 'probes' else method.description} {_LIMITS}",
+            f"{method.description} {_LIMITS}",
             _table(settings),
             *(["## Against zero-shot", verdict] if verdict else []),
             "## Use",
@@ -157,7 +151,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
 
 
 def _snippet(config: SoftCoTConfig, name: str) -> str:
-    method, question = method_class(config.method), _EXAMPLE_QUESTIONS.get(config.kind, "YOUR QUESTION")
+    method, question = method_of(config), _EXAMPLE_QUESTIONS.get(config.kind, "YOUR QUESTION")
     unnamed = [role for role in method.roles if not getattr(config, f"{role}_name_or_path")]
     copies = "".join(f'{role}="YOUR COPY OF THE {role.upper()}", ' for role in unnamed)
     loader, imports = method.auto_class, f"from transformers import {method.auto_class}, AutoTokenizer"

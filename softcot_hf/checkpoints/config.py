@@ -3,14 +3,15 @@
 import copy
 import os
 from math import isclose
-from typing import Any
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import chosen_attention
 from .causes import explained
-from .frozen import Frozen, Source, embedding_sample, portable_fingerprint
+from .frozen import Frozen, Source, adapters_fingerprint, embedding_sample, portable_fingerprint
 
 # What `from_pretrained` may change.
 _CHANGEABLE = (
@@ -24,10 +25,14 @@ def read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[
     """The stored config with the caller's changes. Loading options that AutoModel put in it go back to `kwargs`."""
     config = copy.deepcopy(kwargs.pop("config", None))
     if config is None:
-        with explained("model", os.fspath(repo), bool(hub.get("local_files_only"))):
-            stored, _ = SoftCoTConfig.get_config_dict(repo, **hub)
-        if stored.get("model_type") != SoftCoTConfig.model_type:
-            raise ValueError(f"{repo} is not a SoftCoT model: it has no config.json of that type. Train one first.")
+        try:
+            with explained("model", os.fspath(repo), bool(hub.get("local_files_only"))):
+                stored, _ = SoftCoTConfig.get_config_dict(repo, **hub)
+            if stored.get("model_type") != SoftCoTConfig.model_type:
+                raise ValueError(f"{repo} is not a SoftCoT model: it has no config.json of that type. Train one first.")
+            check_types(stored)
+        except (TypeError, AttributeError) as error:
+            raise ValueError(f"The config.json in {repo} is damaged ({error}). Copy or download it again.") from error
         config = SoftCoTConfig(**stored)
     config.update({name: kwargs.pop(name) for name in _CHANGEABLE if name in kwargs})
     options = {
@@ -38,6 +43,14 @@ def read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[
     return SoftCoTConfig(**config.to_diff_dict())  # checks the changes, and drops the loading options
 
 
+def check_types(stored: dict[str, Any]) -> None:
+    """Raise a TypeError if a stored field holds another type of value than the config declares."""
+    for name, declared in SoftCoTConfig.__annotations__.items():
+        options = get_args(declared) if isinstance(declared, UnionType) else [declared]
+        if name in stored and not isinstance(stored[name], tuple(get_origin(own) or own for own in options)):
+            raise TypeError(f"{name} cannot be {stored[name]!r:.40}")
+
+
 def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> tuple[Source, dict[str, Any]]:
     """Where a frozen model loads from, and the options that pin it there."""
     name = getattr(config, f"{role}_name_or_path")
@@ -45,8 +58,8 @@ def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> 
         return override, {}
     if name is None:
         raise ValueError(
-            f"This model does not name its {role}, which was a local folder or was built in memory. Pass your copy of "
-            f"it as `{role}=...` (--{role})."
+            f"This model does not name its {role}, which was a local folder, had adapters or was built in memory. "
+            f"Pass your copy of it as `{role}=...` (--{role})."
         )
     location = getattr(config, f"{role}_location") or {}
     pinned = {key: location[key] for key in Frozen.LOCATION if key in location}
@@ -88,9 +101,16 @@ def check_frozen(
 
 def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None:
     weights = portable_fingerprint(model, with_head=part.role == "backbone")
-    facts = {"name_or_path": part.name, "revision": part.revision, "location": part.location or None}
+    # Its name would load it without its adapters.
+    facts: dict[str, Any] = {
+        "name_or_path": None if adapters_fingerprint(model) else part.name,
+        "revision": part.revision,
+        "location": part.location or None,
+    }
     facts["fingerprint"] = None if part.in_memory and weights else part.files_fingerprint
     facts["weights"] = {"fingerprint": weights, "embeddings": embedding_sample(model), "in_memory": part.in_memory}
+    if adapters := adapters_fingerprint(model):
+        facts["weights"]["adapters"] = adapters
     config.update({f"{part.role}_{key}": value for key, value in facts.items()})
 
 
@@ -98,6 +118,8 @@ def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedMode
     """Compare by the best evidence that there is. A model in memory may differ from the files that it came from."""
     revision, files = getattr(config, f"{part.role}_revision"), getattr(config, f"{part.role}_fingerprint")
     stored = getattr(config, f"{part.role}_weights") or {}
+    if stored.get("adapters") not in (None, adapters_fingerprint(model)):
+        return False
     if not part.in_memory and not stored.get("in_memory"):
         location = getattr(config, f"{part.role}_location") or {}
         if (revision and (part.revision, part.location) == (revision, location)) or (

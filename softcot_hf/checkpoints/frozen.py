@@ -62,6 +62,10 @@ class Frozen:
 
     def __post_init__(self) -> None:
         """Read the config alone, so that a mistake in either model shows before any weights are fetched."""
+        if hasattr(self.source, "get_base_model"):  # a `PeftModel`
+            self.source = _with_adapters_inside(self.source, self.role)
+        elif not isinstance(self.source, str | os.PathLike | PreTrainedModel):
+            raise TypeError(f"The {self.role} must be a Hub id, a folder or a model, not {type(self.source).__name__}.")
         self.given_tokenizer = self.options.pop("tokenizer", None)
         self.revision = self.options.pop("revision", None)
         # Trust in a projector's repo does not extend to the repos that it names.
@@ -129,8 +133,8 @@ class Frozen:
         can_stand_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not would_see_replies
         if self.is_encoder and not takes_encoder and not can_stand_in:
             raise ValueError(
-                f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot "
-                "with the projector `probes`. Choose a causal language model."
+                f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot, "
+                "with the projector that it chooses for one. Choose a causal language model."
             )
 
     def tokenizer(self) -> Any:
@@ -231,6 +235,12 @@ def fast_dtype(stored: Any, device_map: Any = None) -> torch.dtype | str:
     return "auto"
 
 
+def _with_adapters_inside(wrapper: Any, role: str) -> PreTrainedModel:
+    if wrapper.active_peft_config.is_prompt_learning:
+        raise ValueError(f"The {role} is a PeftModel that adds a prompt, which it cannot do beside the thoughts.")
+    return wrapper.get_base_model()
+
+
 def _commit(config_file: object) -> str | None:
     """The cache keeps each revision in a folder named for its commit."""
     parts = Path(config_file).parts if isinstance(config_file, str) else ()
@@ -285,6 +295,15 @@ def portable_fingerprint(model: PreTrainedModel, with_head: bool) -> str | None:
     if not is_exact or getattr(model, "is_quantized", False) or (with_head and not model.can_generate()):
         return None
     return _digest(sorted(set(map(_sample, weights))))
+
+
+def adapters_fingerprint(model: PreTrainedModel) -> str | None:
+    """Hash a sample of each weight that peft has added, which quantizing leaves alone. It is None without any."""
+    adapters = set(getattr(model, "peft_config", ()))
+    weights = (
+        [weight for name, weight in model.named_parameters() if adapters & set(name.split("."))] if adapters else []
+    )
+    return _digest(map(_sample, filter(_is_plain, weights))) if weights else None
 
 
 def embedding_sample(model: PreTrainedModel) -> list[float]:

@@ -14,18 +14,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, SAFE_WEIGHTS_NAME
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.voting import Verifier
-from ..upstream import optional_file
+from ..prompting.layout import is_laid_out
+from ..upstream import cause_of, optional_file
 from ..utils.storage import writing_to
 
 QUESTIONS_NAME, VERIFIER_NAME = "training_questions.txt", "verifier.safetensors"
 ASSISTANT_TOKENIZER_FOLDER = "assistant_tokenizer"
 STAGING_PREFIX = "_saving-"
+_MAIN_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
+    *(*_MAIN_TOKENIZER_FILES, "tokenizer.model"),
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
 # The files that one model has and the next may not.
@@ -54,12 +57,6 @@ def holds_our_model(folder: Path) -> bool:
     return stored_model_type(folder) == SoftCoTConfig.model_type
 
 
-def stored_questions(folder: str | Path) -> set[str]:
-    """The hashes of the questions that the folder's model was trained on."""
-    path = Path(folder, QUESTIONS_NAME)
-    return set(path.read_text(encoding="utf-8").split()) if path.exists() else set()
-
-
 def files_in(folder: Path) -> list[str]:
     """The relative paths of all the files below a folder."""
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
@@ -75,7 +72,7 @@ def refuse_foreign_files(folder: Path) -> None:
 
 
 @contextmanager
-def saving_to(folder: Path) -> Iterator[Path]:
+def saving_to(folder: Path, variant: str | None = None) -> Iterator[Path]:
     """Give an empty folder to write in. Its files move to `folder` only once all of them are whole.
 
     Moving `config.json` decides the save. A kill before that leaves the old model, and after it, `finish_saving`
@@ -91,7 +88,10 @@ def saving_to(folder: Path) -> Iterator[Path]:
         staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
         try:
             yield staging
-            stale = [name for name in _OPTIONAL_FILES if model_type and not (staging / name).exists()]
+            for path in staging.rglob("*.safetensors"):  # which only their owner could read
+                shutil.copymode(staging / CONFIG_NAME, path)
+            # A variant stands beside the folder's other weights, and leaves them their files.
+            stale = [name for name in _OPTIONAL_FILES if model_type and not variant and not (staging / name).exists()]
             (staging / _STALE_LIST).write_text(json.dumps(stale), encoding="utf-8")
             (staging / CONFIG_NAME).replace(folder / CONFIG_NAME)
         finally:
@@ -116,19 +116,61 @@ def finish_saving(folder: Path) -> None:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def read_weights(repo: str | os.PathLike[str], hub_options: dict[str, Any]) -> dict[str, Tensor]:
-    path = optional_file(repo, SAFE_WEIGHTS_NAME, **hub_options)
-    if path is None:
-        raise OSError(f"{repo} has no {SAFE_WEIGHTS_NAME}, the file that holds the projector. {_REMEDY}")
+def with_variant(name: str, variant: str | None) -> str:
+    """A weights file's name, as transformers writes it for a `variant`."""
+    return name.replace(".safetensors", f".{variant}.safetensors") if variant else name
+
+
+def stored_questions(folder: str | os.PathLike[str], hub_options: dict[str, Any] | None = None) -> set[str]:
+    """The hashes of the questions that the folder's model was trained on."""
+    path = optional_file(folder, QUESTIONS_NAME, **hub_options) if hub_options else Path(folder, QUESTIONS_NAME)
+    return set(Path(path).read_text("utf-8", "replace").split()) if path and os.path.exists(path) else set()
+
+
+def read_tokenizer(repo: str, hub_options: dict[str, Any], places_slots: bool) -> PreTrainedTokenizerBase | None:
+    """The folder's tokenizer, or None if it has no file of one. One that lacks a part would write other prompts."""
+    found = {name: path for name in _MAIN_TOKENIZER_FILES if (path := optional_file(repo, name, **hub_options))}
+    if not found:
+        return None
     try:
-        return load_file(path)
+        tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **hub_options)
+    except Exception as error:  # `tokenizers` raises the base class
+        damaged = [path for name, path in found.items() if name.endswith(".json") and not _is_json_object(path)]
+        what = damaged[0] if damaged else f"The tokenizer in {repo} (tokenizer.json or tokenizer_config.json)"
+        raise OSError(f"{what} is missing or damaged ({cause_of(error)}). {_REMEDY}") from error
+    if "tokenizer_config.json" not in found:
+        raise OSError(f"{repo} has no tokenizer_config.json, which names the tokenizer's special tokens. {_REMEDY}")
+    if places_slots and not is_laid_out(tokenizer):
+        raise OSError(f"The chat_template.jinja in {repo} is missing or damaged, and the prompts need it. {_REMEDY}")
+    return tokenizer
+
+
+def read_generation_config(repo: str, hub_options: dict[str, Any]) -> GenerationConfig:
+    try:
+        return GenerationConfig.from_pretrained(repo, GENERATION_CONFIG_NAME, **hub_options)
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        cause = cause_of(error)
+        raise OSError(f"The {GENERATION_CONFIG_NAME} in {repo} is missing or damaged ({cause}). {_REMEDY}") from error
+
+
+def read_weights(
+    repo: str | os.PathLike[str], hub_options: dict[str, Any], variant: str | None = None
+) -> dict[str, Tensor]:
+    path = optional_file(repo, name := with_variant(SAFE_WEIGHTS_NAME, variant), **hub_options)
+    if path is None:
+        raise OSError(f"{repo} has no {name}, the file that holds the projector. {_REMEDY}")
+    try:
+        weights = load_file(path)
     except SafetensorError as error:
         raise OSError(f"The projector's file {path} is truncated or damaged ({error}). {_REMEDY}") from error
+    if not weights or not all_finite(weights.values()):
+        raise OSError(f"The projector's file {path} is damaged: it is empty, or holds NaN or infinity. {_REMEDY}")
+    return weights
 
 
-def read_verifier(repo: str | os.PathLike[str], hub_options: dict[str, Any]) -> tuple[Verifier, str] | None:
+def read_verifier(repo: str, hub_options: dict[str, Any], variant: str | None) -> tuple[Verifier, str] | None:
     """The folder's verifier, if it has one, and the fingerprint of the weights whose chains it was fitted to."""
-    if (path := optional_file(repo, VERIFIER_NAME, **hub_options)) is None:
+    if (path := optional_file(repo, with_variant(VERIFIER_NAME, variant), **hub_options)) is None:
         return None
     try:
         with safe_open(path, "pt") as file:
@@ -163,3 +205,28 @@ def load_trained_weights(method: nn.Module, weights: Mapping[str, Tensor], stric
     if strict and result.unexpected_keys:
         raise ValueError(f"The weights hold {result.unexpected_keys[0]!r}, so they belong to another sort of model.")
     return result._replace(missing_keys=[])
+
+
+def load_when_nested(model: nn.Module) -> None:
+    """Let a module that holds `model` load the state dict that it gave. torch would look for each part's own keys."""
+    model.register_load_state_dict_pre_hook(_load_own_keys)
+    model.register_load_state_dict_post_hook(_excuse_parts)
+
+
+def _load_own_keys(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any, _: bool, *reports: Any) -> None:
+    own = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+    missing, unexpected, _errors = reports
+    if own:
+        result = model.load_state_dict(own, strict=False, assign=metadata.get("assign_to_params_buffers", False))
+        unexpected += [prefix + name for name in result.unexpected_keys]
+    model.missing_when_nested = [*missing, *([] if own else model.state_dict(prefix=prefix))]
+
+
+def _excuse_parts(model: Any, result: Any) -> None:
+    result.missing_keys[:] = vars(model).pop("missing_when_nested")
+
+
+def _is_json_object(path: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(Path(path).read_bytes()), dict)
+    return False

@@ -1,67 +1,45 @@
-"""How a model is put together, loaded, saved and pushed. What it computes is in `modeling_softcot`."""
+"""The model's base class: what transformers expects of it, and the ways to build, load, save and push it."""
 
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import GENERATION_CONFIG_NAME
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
-from ..engine import check_embeddings, portable_defaults
-from ..engine.int8 import check_int8
-from ..engine.loss import after_head
 from ..engine.voting import Verifier
-from ..methods import METHODS, method_class
+from ..methods import method_of, settings_of
 from ..methods.interface import FrozenModels, Method, set_training_mode
-from ..methods.probes.projector import PROBES_SETTINGS
-from ..prompting.examples import end_of_turn_id
-from ..prompting.reader import QuestionReader, context_length
-from ..prompting.template import configure_tokenizer, decode
-from ..prompting.texts import SLOT_TOKEN
-from ..scoring import check_kind
-from ..upstream import AUTO_CLASS_ARGUMENTS, ModelHooks, input_device, keep_4bit_trainable, optional_file
-from .card import CARD_NAME, updated_card, write_card
-from .config import check_frozen, read_config, record_frozen, stored_source
-from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
-from .hub import TRAINER_METHODS, prepare_repo, push_model
-from .migrations import upgrade_model
-from .model_folder import (
-    ASSISTANT_TOKENIZER_FOLDER,
-    QUESTIONS_NAME,
-    VERIFIER_NAME,
-    all_finite,
-    finish_saving,
-    load_trained_weights,
-    read_verifier,
-    read_weights,
-    saving_to,
-    weights_fingerprint,
-)
-from .other_trainers import SKETCHED_KINDS, Body, give_reference, ignore_slots
+from ..prompting.layout import PromptLayout
+from ..prompting.reader import QuestionReader
+from ..upstream import input_device
+from .building import new_model, stored_model
+from .card import write_card
+from .frozen import Frozen, Source
+from .hub import prepare_repo, push_model
+from .model_folder import load_trained_weights, load_when_nested, weights_fingerprint
+from .other_trainers import Body, ignore_slots
+from .saving import built_weights, save_model
 
 MODEL_CLASSES: dict[str, Any] = {}  # by method, for those that have a class name of their own
 
 
-class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
+class SoftCoTPreTrainedModel(PreTrainedModel):
     """Frozen models, a tokenizer that places the slots and a trained `method`, whose weights alone are stored."""
 
     default_method: ClassVar[str] = "softcot"
-    supports_gradient_checkpointing = True
-    trainer_methods: ClassVar = TRAINER_METHODS
-    before_trainer_runs = staticmethod(give_reference)
-
+    supports_gradient_checkpointing = accepts_loss_kwargs = True
+    _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
     config: SoftCoTConfig
     backbone: PreTrainedModel
     assistant: PreTrainedModel  # None, for a method that needs none
-    tokenizer: PreTrainedTokenizerBase
+    reader: QuestionReader  # None likewise
+    frozen: dict[str, Frozen]  # where those two came from
+    layout: PromptLayout
     method: Method
-    reader: QuestionReader
     quantization: str | None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -70,18 +48,20 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             MODEL_CLASSES.setdefault(cls.default_method, cls)
 
     def __init__(self, config: SoftCoTConfig) -> None:
-        """Frozen models that passed through here would have their buffers reset, so `_attach` adds them."""
+        """Frozen models that passed through here would have their buffers reset, so `building.py` adds them later."""
         if config.hidden_size is None:
             raise ValueError("Build a model with SoftCoTForCausalLM.from_models(...) or .from_pretrained(...).")
         super().__init__(config)
-        self.is_untrained = False  # true from `from_models` until something is fitted, learned or loaded
-        self.given_settings: set[str] = set()  # those of its method's settings, and `instruction`, that the user chose
+        self.given_settings: set[str] = set()  # those that the user chose
         self.training_questions: set[str] = set()  # hashes, so that evaluation can warn of a leak
-        self._recorded_weights: str | None = None  # the fingerprint of the weights that `config.training` describes
-        self._verifier: tuple[Verifier, str] | None = None  # with the fingerprint of the weights that it was fitted to
-        self.needs_no_probes = False  # whether it is known that an encoder's replies have nothing to sketch
+        self.stored_num_thoughts: int | None = None  # that the tokenizer in the model's folder writes
+        # Each of these three holds for the weights of one fingerprint, and lapses when they change.
+        self._first_weights: str | None = None
+        self._recorded_weights: str | None = None  # that `config.training` describes
+        self.fitted_verifier: tuple[Verifier, str] | None = None
         self.post_init()
         self.register_forward_pre_hook(ignore_slots, with_kwargs=True)
+        load_when_nested(self)
 
     @classmethod
     def from_models(
@@ -104,11 +84,11 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         """Build an untrained model.
 
         Args:
-            backbone: The model that writes the reply: a Hub id, a folder or a loaded causal language model.
+            backbone: The model that writes the reply: a Hub id, a folder or a loaded causal language model or
+                `PeftModel`.
             assistant: The model that reads the question, given in the same way. For `softcot` it may be an encoder.
                 Methods without one ignore it.
-            num_thoughts: The number of thoughts in a prompt. Default: 4, and 6 for Coconut. The `probes` projector
-                sets it from the training rows.
+            num_thoughts: The number of thoughts in a prompt. Default: 4, and 6 for Coconut.
             method: `softcot` (the default), `softcot++`, `prompt-tuning`, `lora` or `coconut`.
             instruction: What the backbone reads before the question. Default: nothing, until the recipe `grpo` chooses
                 one.
@@ -126,42 +106,20 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
 
         Returns:
             The model, in eval mode. It works as it is, with defaults for the settings that were not given.
-            `train_projector` and `fit_probes` choose those from the data, which starts its weights afresh.
+            Until its weights have changed, `train_projector` may choose those from the data.
         """
-        _check_quantization(quantization)
-        chosen = method_class(method or cls.default_method)
-        if assistant is None and "assistant" in chosen.roles:
-            raise ValueError(f"{chosen.name} needs an assistant.")
-        kwargs["num_thoughts"] = num_thoughts
-        names = dict.fromkeys(name for other in METHODS.values() for name in other.settings)
-        given = {name: value for name in names if (value := kwargs.pop(name, None)) is not None}
-        if unused := [name for name in given if name not in chosen.settings]:
-            warnings.warn(f"{chosen.name} has no use for {', '.join(unused)}.", stacklevel=2)
-        if "thought_words" in given and "projector_init" in chosen.settings:
-            given.setdefault("projector_init", "fitted")  # whose slots can each start as a word of their own
-        settings = {"num_thoughts": 0} | {name: given.get(name, own.default) for name, own in chosen.settings.items()}
-        shared = {"system_prompt": system_prompt, "chat_template_kwargs": chat_template_kwargs, "labels": labels}
-        shared |= {"prompt_date": prompt_date, "kind": kind or ("label" if labels else None)}
-        settings |= {name: value for name, value in shared.items() if value is not None}
-        config = SoftCoTConfig(method=chosen.name, instruction=instruction or "", **settings)
-        chosen.check_config(config)
-        check_kind(config.kind)
-
-        sources = zip(chosen.roles, (backbone, assistant), strict=False)
-        frozen = find_frozen({role: (source, {}) for role, source in sources}, kwargs)
-        if frozen[1:] and frozen[1].is_encoder and "sketch_fields" in chosen.settings:
-            config.update(given := PROBES_SETTINGS | given)
-            config.update(frozen[1].sentence_settings())
-        tokenizer, models = frozen[0].tokenizer(), _load(frozen, config, embeddings_only)
-        record_frozen(config, frozen, models)
-        config.name_or_path = config.backbone_name_or_path or ""
-        model = cls._class_for(chosen.name)(config)
-        model._attach(frozen, models, tokenizer, quantization)
-        model._adopt_generation_config()
-        model.method.calibrate()
-        model.is_untrained, model.given_settings = True, {*given, *([] if instruction is None else ["instruction"])}
-        model.needs_no_probes = kind not in (None, *SKETCHED_KINDS)
-        return model
+        shared: dict[str, Any] = {
+            "instruction": instruction,
+            "system_prompt": system_prompt,
+            "prompt_date": prompt_date,
+        }
+        shared |= {
+            "chat_template_kwargs": chat_template_kwargs,
+            "labels": labels,
+            "kind": kind or ("label" if labels else None),
+        }
+        kwargs |= {"num_thoughts": num_thoughts, "quantization": quantization, "embeddings_only": embeddings_only}
+        return new_model(cls._for_method, method or cls.default_method, (backbone, assistant), shared, kwargs)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -191,53 +149,19 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             generation_config: To use in place of the stored one.
             allow_other_weights: Take a backbone or an assistant whose weights are not those that were trained with,
                 such as a fine-tuned copy. Measure the result before you rely on it.
-            **kwargs: Loading options as for `from_models`, and changes to how the model is prompted, such as
-                `instruction`, `system_prompt`, `chat_template_kwargs` or `num_thoughts`.
+            **kwargs: `variant`, loading options as for `from_models`, and changes to how the model is prompted, such
+                as `instruction`, `system_prompt`, `chat_template_kwargs` or `num_thoughts`.
 
         Returns:
             The model, in eval mode.
         """
-        _check_quantization(quantization)
-        repo = os.path.expanduser(pretrained_model_name_or_path)
-        for name in AUTO_CLASS_ARGUMENTS:
-            kwargs.pop(name, None)
-        hub = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}
-        hub |= {"revision": revision, "subfolder": subfolder or ""}
-        finish_saving(Path(repo, subfolder or ""))
-        given, has_kind = kwargs.keys() & {"num_thoughts"}, "kind" in kwargs
-        config = read_config(repo, hub, kwargs)
-        chosen = method_class(config.method)
-        chosen.check_config(config)
-        weights = read_weights(repo, hub)
-        upgrade_model(config, weights)
-
-        overrides = zip(chosen.roles, (backbone, assistant), strict=False)
-        frozen = find_frozen({role: stored_source(config, role, override) for role, override in overrides}, kwargs)
-        models = _load(frozen, config, embeddings_only)
-        check_frozen(config, frozen, models, allow_other_weights)
-        if config.stores_assistant_tokenizer and frozen[1].given_tokenizer is None:
-            place = hub | {"subfolder": Path(subfolder or "", ASSISTANT_TOKENIZER_FOLDER).as_posix()}
-            frozen[1].given_tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **place)
-        if optional_file(repo, "tokenizer_config.json", **hub):
-            tokenizer = AutoTokenizer.from_pretrained(repo, trust_remote_code=False, **hub)
-        else:  # it was pushed without one
-            tokenizer = frozen[0].tokenizer()
-        model = cls._class_for(config.method)(config)
-        model._attach(frozen, models, tokenizer, quantization)
-        model.load_state_dict(weights)
-        model.generation_config = generation_config or GenerationConfig.from_pretrained(
-            repo, GENERATION_CONFIG_NAME, **hub
+        kwargs |= {"quantization": quantization, "embeddings_only": embeddings_only}
+        kwargs |= {"generation_config": generation_config, "allow_other_weights": allow_other_weights}
+        repo, place = (
+            os.path.expanduser(pretrained_model_name_or_path),
+            {"revision": revision, "subfolder": subfolder or ""},
         )
-        model.name_or_path = config.name_or_path = repo
-        model.given_settings = given
-        model.needs_no_probes = bool(config.training) or (
-            config.kind not in SKETCHED_KINDS and (has_kind or config.kind != "number")
-        )
-        model.record_training(config.training)
-        model._verifier = read_verifier(repo, hub)
-        if path := optional_file(repo, QUESTIONS_NAME, **hub):
-            model.training_questions = set(Path(path).read_text(encoding="utf-8").split())
-        return model
+        return stored_model(cls._for_method, repo, place, (backbone, assistant), kwargs)
 
     def save_pretrained(  # type: ignore[override]
         self,
@@ -260,7 +184,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         repo_id = kwargs.pop("repo_id", folder.name)
         kwargs.pop("max_shard_size", None)  # the format has one weights file
         if is_main_process:
-            self._save(folder, **kwargs)
+            save_model(self, folder, **kwargs)
             if push_to_hub:
                 self.push_to_hub(repo_id, **hub)
 
@@ -296,7 +220,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             The commit's `CommitInfo`.
         """
         return push_model(
-            lambda folder: self._save(folder, tags or ()),
+            lambda folder: save_model(self, folder, tags or ()),
             self.weights_fingerprint(),
             prepare_repo(self.config, repo_id, private, token, create_pr),
             token=token,
@@ -315,7 +239,7 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
             repo_id: The name that the card's example loads. Default: the folder.
             keep_text: Whether to keep the text outside our marked parts.
         """
-        self._drop_outdated_record()
+        self.drop_outdated_record()
         write_card(Path(folder), self.config, self.weights_fingerprint(), repo_id, keep_text)
 
     def weights_fingerprint(self) -> str:
@@ -326,49 +250,77 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         """Describe the present weights in `config.training`. A save drops the record once they have changed."""
         self.config.training, self._recorded_weights = facts, self.weights_fingerprint()
 
+    def drop_outdated_record(self) -> None:
+        if self._recorded_weights not in (None, self.weights_fingerprint()):
+            self.record_training(None)
+
     @property
     def verifier(self) -> Verifier | None:
         """What weights the votes, if `fit_verifier` or training made one. It lapses once the weights have changed."""
-        return self._verifier[0] if self._verifier and self._verifier[1] == self.weights_fingerprint() else None
+        return fitted[0] if (fitted := self.fitted_verifier) and fitted[1] == self.weights_fingerprint() else None
 
     @verifier.setter
     def verifier(self, verifier: Verifier | None) -> None:
-        self._verifier = (verifier, self.weights_fingerprint()) if verifier else None
+        self.fitted_verifier = (verifier, self.weights_fingerprint()) if verifier else None
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the weights are still those that a new model starts with."""
+        return self._first_weights is not None and self._first_weights == self.weights_fingerprint()
 
     @property
     def open_settings(self) -> set[str]:
-        """The settings that training may still choose: those of its method, and the instruction."""
-        return {*self.method.settings, "instruction"} - self.given_settings if self.is_untrained else set()
+        """The settings that training may still choose: those of an untrained model that the user did not give."""
+        return {*settings_of(self.config.method), "instruction"} - self.given_settings if self.is_untrained else set()
 
     def fill_in(self, **settings: Any) -> None:
-        """Take those of `settings` that are open. If any differs from its default, the method starts afresh."""
+        """Take those of `settings` that are open. If that changes any, the method starts afresh."""
         changes = {name: settings[name] for name in self.open_settings & settings.keys()}
         if any(getattr(self.config, name) != value for name, value in changes.items()):
             self.config.update(changes | {"projector_slots": None})
-            self._build_method(self.reader.assistant_tokenizer)
-            self.method.calibrate()
+            self.start_afresh()
 
-    def add_thoughts(self, count: int) -> None:
-        """Have at least `count` thoughts from now on, unless their number was given."""
-        if "num_thoughts" not in self.given_settings:
-            self.config.num_thoughts = max(self.config.num_thoughts, count)
-            configure_tokenizer(self.tokenizer, self.config, self.method.num_markers)
+    def start_afresh(self) -> None:
+        self.build_method()
+        self.method.calibrate()
+        self._first_weights = self.weights_fingerprint()
+
+    def build_method(self) -> None:
+        """Make the method that the config describes. Its weights have yet to be calibrated or loaded."""
+        self.layout.refresh()
+        frozen = FrozenModels(self.backbone, self.assistant, self.layout, self.reader, self.quantization)
+        self.method = method_of(self.config)(self.config, frozen)
+        for part in self.method.children():
+            if not isinstance(part, PreTrainedModel):  # a tuned copy lies where the backbone does
+                part.to(input_device(self.backbone))
+        self.built_weights = built_weights(self)
+        self.eval()
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        self.layout.refresh()
+        return self.layout.tokenizer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "projector":
+            self.method.projector = value
+        elif (
+            name in ("backbone", "assistant", "tokenizer")
+            and hasattr(self, "method")
+            and value is not getattr(self, name)
+        ):
+            raise AttributeError(f"A model's {name} cannot be replaced. Give it to `from_models` or `from_pretrained`.")
+        else:
+            super().__setattr__(name, value)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The method's weights. The frozen models are never stored."""
         return self.method.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor], strict: bool = True, assign: bool = False) -> Any:
-        frame, ids = self.method.frame, state_dict.get("frame.ids")
-        if frame and ids is not None and ids.tolist() != frame.ids.tolist():
-            raise ValueError(
-                f"These weights tune the text {decode(self.tokenizer, ids.tolist())!r:.400} before the question, and "
-                "this model's prompt has another. Leave its instruction, system prompt, template variables and date "
-                "as they were in training. A chat may still bring a system prompt of its own."
-            )
-        result = load_trained_weights(self.method, state_dict, strict, assign)
-        self.is_untrained = False
-        return result
+        if self.method.frame and "frame.ids" in state_dict:
+            self.method.frame.check_tokens(state_dict["frame.ids"].tolist())
+        return load_trained_weights(self.method, state_dict, strict, assign)
 
     def train(self, mode: bool = True) -> Self:
         """Set training mode. The frozen models stay in eval mode, so their dropout stays off."""
@@ -409,101 +361,24 @@ class SoftCoTPreTrainedModel(ModelHooks, PreTrainedModel):
         """Do nothing: a registered class has its whole source copied into every folder that it saves."""
 
     @classmethod
-    def _class_for(cls, method: str) -> Any:
-        wanted = MODEL_CLASSES.get(method, MODEL_CLASSES["softcot"])
-        return cls if cls.default_method == wanted.default_method else wanted
+    def _for_method(cls, config: SoftCoTConfig) -> Any:
+        wanted = MODEL_CLASSES.get(config.method, MODEL_CLASSES["softcot"])
+        return (cls if cls.default_method == wanted.default_method else wanted)(config)
 
-    def _attach(
-        self,
-        frozen: list[Frozen],
-        models: list[PreTrainedModel],
-        tokenizer: PreTrainedTokenizerBase,
-        quantization: str | None,
-    ) -> None:
-        """Add the frozen models and build the method. In each list, the backbone comes first."""
-        self.quantization = quantization
-        for model in models if quantization else ():
-            check_int8(model)
-        self.frozen, self.tokenizer, self.assistant = {part.role: part for part in frozen}, tokenizer, None
-        device_map = {"method": _device_name(input_device(models[0]))}
-        for role, model in zip(self.frozen, models, strict=True):
-            setattr(self, role, model.requires_grad_(False))
-            own = getattr(model, "hf_device_map", None) or {"": _device_name(model.device)}
-            device_map |= {f"{role}.{name}".rstrip("."): device for name, device in own.items()}
-        if len(set(device_map.values())) > 1:  # or the Trainer and pipelines would move everything to one device
-            self.hf_device_map = device_map
-        for name in ("is_loaded_in_4bit", "is_loaded_in_8bit"):  # the Trainer and accelerate look for these
-            setattr(self, name, any(getattr(model, name, False) for model in models))
-        keep_4bit_trainable(self)
-        self.eval()
-        if self.backbone.can_generate():
-            check_embeddings(self.backbone)
-        self.config.max_position_embeddings = context_length(self.backbone.config)
-        self.config.update(after_head(self.backbone))
-        self._build_method(frozen[1].tokenizer() if frozen[1:] else None)
-        self.config.stores_assistant_tokenizer = any(part.given_tokenizer is not None for part in frozen[1:])
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to(dtype)`, `.half()` and their kin all come here. They move the trained weights, but never round them."""
+        trained = self.state_dict(keep_vars=True).values() if hasattr(self, "method") else ()
+        kept = {id(tensor) for weight in trained for tensor in (weight, weight.grad)}
 
-    def _build_method(self, assistant_tokenizer: PreTrainedTokenizerBase | None) -> None:
-        """Make the method and the chat template that the config describes."""
-        config, chosen = self.config, method_class(self.config.method)
-        escaped = configure_tokenizer(self.tokenizer, config, chosen.num_markers)
-        config.slot_id = self.tokenizer.convert_tokens_to_ids(SLOT_TOKEN)
-        assistant_config = getattr(self.assistant, "config", None)
-        self.reader = QuestionReader(config, self.tokenizer, assistant_tokenizer, assistant_config, escaped)
-        self.method = chosen(config, FrozenModels(self.backbone, self.assistant, self.reader, self.quantization))
-        for part in self.method.children():
-            if not isinstance(part, PreTrainedModel):  # a tuned copy lies where the backbone does
-                part.to(input_device(self.backbone))
-        self.eval()
+        def apply(tensor: Tensor) -> Tensor:
+            new = fn(tensor)
+            return tensor.to(new.device) if id(tensor) in kept and new.itemsize < tensor.itemsize else new
 
-    def _drop_outdated_record(self) -> None:
-        if self._recorded_weights not in (None, self.weights_fingerprint()):
-            self.record_training(None)
+        return super()._apply(apply, recurse)
 
-    def _adopt_generation_config(self) -> None:
-        """The backbone's, as far as every engine applies it, with the chat template's end of turn as an end token."""
-        own = getattr(self.backbone, "generation_config", None) or self.frozen["backbone"].generation_config()
-        generation = portable_defaults(own)
-        ends = generation.eos_token_id
-        ends = list(dict.fromkeys([*([ends] if isinstance(ends, int) else ends or ()), end_of_turn_id(self.tokenizer)]))
-        self.config.eos_token_id = generation.eos_token_id = ends if len(ends) > 1 else ends[0]
-        self.config.pad_token_id = generation.pad_token_id = self.tokenizer.pad_token_id
-        self.config.bos_token_id = generation.bos_token_id
-        self.generation_config = generation
-
-    def _save(self, folder: Path, tags: Any = (), **kwargs: Any) -> None:
-        if not all_finite(self.state_dict().values()):
-            raise ValueError(
-                "The trained weights hold NaN or infinity, so they were not saved. Training has diverged: go back to "
-                "an earlier checkpoint, and lower the learning rate."
-            )
-        self._drop_outdated_record()
-        with saving_to(folder) as staging:
-            card = updated_card(folder, self.config, self.weights_fingerprint(), str(folder), tags=tags)
-            (staging / CARD_NAME).write_text(card, encoding="utf-8")
-            super().save_pretrained(staging, **kwargs)
-            configure_tokenizer(self.tokenizer, self.config, self.method.num_markers)
-            self.tokenizer.save_pretrained(staging)
-            if self.config.stores_assistant_tokenizer:
-                self.reader.assistant_tokenizer.save_pretrained(staging / ASSISTANT_TOKENIZER_FOLDER)
-            if self.training_questions:
-                (staging / QUESTIONS_NAME).write_text("\n".join(sorted(self.training_questions)), encoding="utf-8")
-            if verifier := self.verifier:
-                save_file(vars(verifier), staging / VERIFIER_NAME, {"weights": self.weights_fingerprint()})
-            self.method.save_extra_files(staging)
-
-
-def _load(frozen: list[Frozen], config: SoftCoTConfig, embeddings_only: bool) -> list[PreTrainedModel]:
-    needs_layers = method_class(config.method).tunes_backbone
-    return load_models(frozen, embeddings_only and not needs_layers, takes_encoder=config.projector_init == "probes")
-
-
-def _check_quantization(quantization: str | None) -> None:
-    if quantization not in (None, "int8"):
+    def _replicate_for_data_parallel(self) -> NoReturn:
+        """`DataParallel` has no public hook, and its replicas would fail later with an error that explains nothing."""
         raise ValueError(
-            f"quantization must be 'int8' or None, not {quantization!r}. For bitsandbytes, pass `quantization_config`."
+            "This model cannot run under DataParallel, which would copy both frozen models at every step. To use "
+            "several GPUs, launch with torchrun."
         )
-
-
-def _device_name(device: torch.device) -> str | int:
-    return device.index if device.type == "cuda" else str(device)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_PROMPT_NAMES = ("classification", "Classification", "query")  # the first that it has suits probes best
+_PROMPT_NAMES = ("classification", "Classification", "query")  # the first that it has suits labelling best
 
 
 def sentence_settings(find_file: Callable[[str], str | None], tokenizer_length: int) -> dict[str, Any]:

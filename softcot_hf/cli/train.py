@@ -15,13 +15,14 @@ from ..data.rows import Row
 from ..data.source import DataSource
 from ..methods import METHODS
 from ..methods.interface import Setting
+from ..methods.tokenized_rows import commonest_kind
 from ..scoring.row_scorers import function_scorer
 from ..training import ProjectorTrainer, ProjectorTrainingArguments, train_projector
 from ..training.arguments import TrainingOptions, refuse_sharding
 from ..training.recipes import RECIPES
 from ..training.run_folder import refuse_foreign_work
 from ..training.trainer import held_out_losses
-from ..training.training_rows import commonest_kind, read_validation_rows
+from ..training.training_rows import read_validation_rows
 from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
 from .parser import Parser, build
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..checkpoints.frozen import Source
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.template import chat_text, dated_template
-from ..prompting.texts import SEPARATOR, Layout
+from ..prompting.texts import SEPARATOR, Separators
 
 QUESTION, THOUGHTS = "{question}", "{thoughts}"
 
@@ -54,7 +54,7 @@ def convert_projection(
         raise ValueError(f"assistant_instruction takes no {THOUGHTS}: the placeholders come last.")
     own_lead, own_between, own_rest = _split(assistant_instruction, "assistant_instruction", SEPARATOR)
 
-    layout = asdict(Layout(between, before, after, own_between, own_rest))
+    layout = asdict(Separators(between, before, after, own_between, own_rest))
     kwargs |= {"instruction": lead, "assistant_instruction": own_lead, "placeholder": placeholder, "layout": layout}
     model = SoftCoTForCausalLM.from_models(backbone, assistant, num_thoughts, projector_init="plain", **kwargs)
     if assistant_reply is not None:

@@ -13,6 +13,7 @@ from ..configuration_softcot import SoftCoTConfig
 from ..data.source import Data, DataSource, as_source
 from ..evaluation.baselines import Mean
 from ..evaluation.settings import EvalOptions
+from ..methods import method_of
 from ..methods.prompt_tuning import PromptTuning
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..scoring.row_scorers import RowScorers
@@ -77,10 +78,10 @@ def check_export(config: SoftCoTConfig, folder: Path) -> None:
     """Raise if this model has no mean thoughts, or if storing them in `folder` would destroy anything."""
     if not config.assistant_hidden_size:
         raise ValueError(f"This model was trained as {config.method}, which has no assistant to do without.")
-    if config.sketch_fields:
+    if method_of(config).predicts_replies(config):
         raise ValueError(
-            "This model's thoughts hold a sketch of each reply, which their mean would lose, so it cannot do without "
-            "its assistant. Serve it as it is, or take `model.method.sketches(questions)` from the probes alone."
+            "This model's thoughts hold a prediction of each reply, which their mean would lose, so it cannot do "
+            "without its assistant. Serve it as it is."
         )
     refuse_foreign_files(folder)
     if holds_our_model(folder) and _EXPORTED_FROM not in (read_config(folder, {}, {}).training or {}):

@@ -1,6 +1,5 @@
 """Trained methods, baselines and controls, behind one interface. Each decides the prompt, and nothing else."""
 
-import copy
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +10,6 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from ..data.rows import Row
 from ..data.splits import row_key
@@ -19,9 +17,9 @@ from ..engine import Request, Settings, open_engine
 from ..engine.prompts import Prompt, Thoughts
 from ..methods import METHODS as TRAINED_METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.examples import Turns
+from ..prompting.examples import Turns, other_wording, worked_example
 from ..prompting.reader import PromptTooLongError, check_length
-from ..prompting.template import chat_text, configure_tokenizer, dated_template, decode, encode
+from ..prompting.template import chat_text, dated_template, decode, encode
 from ..prompting.texts import HINT_INSTRUCTION, with_hint, with_instruction
 from ..scoring.row_scorers import RowScorers
 from ..upstream import embed_tokens
@@ -58,14 +56,21 @@ class EvaluatedMethod:
 
     def prompt(self, row: Row, seed: int) -> Prompt:
         """The question with the scorer's instruction, so that a trained method cannot win on format alone."""
-        return self._untrained_prompt(row, row["question"], self.earlier_turns(row, seed))
+        return self._untrained_prompt(row, row["question"], examples=self.examples(row, seed))
 
-    def earlier_turns(self, row: Row, seed: int) -> Turns:
-        return _turns(row)
+    def examples(self, row: Row, seed: int) -> list[Turns]:
+        return []
 
-    def _untrained_prompt(self, row: Row, question: str, turns: Turns, num_thoughts: int = 0) -> Prompt:
+    def _untrained_prompt(
+        self,
+        row: Row,
+        question: str,
+        num_thoughts: int = 0,
+        instruction: str | None = None,
+        examples: Sequence[Turns] = (),
+    ) -> Prompt:
         told = with_instruction(self.scorers.instruction(row), question)
-        return Prompt.build(self.model.tokenizer, told, turns, num_thoughts)
+        return Prompt.build(self.model.tokenizer, told, _turns(row), num_thoughts, other_wording(instruction, examples))
 
 
 class ZeroShot(EvaluatedMethod):
@@ -76,10 +81,12 @@ class ZeroShot(EvaluatedMethod):
         config, system = self.model.config, [turn for turn in _turns(self.rows[0]) if turn["role"] == "system"]
         if config.system_prompt and not system:
             system = [{"role": "system", "content": config.system_prompt}]
-        row = self.rows[0] | {"question": ANY_QUESTION, "earlier_turns": system}
+        row, chat = self.rows[0] | {"question": ANY_QUESTION, "earlier_turns": system}, list[Mapping[str, str]](system)
         asked = with_instruction(self.scorers.instruction(row), ANY_QUESTION)
-        last = {"role": "user", "content": with_instruction(config.instruction or "", asked)}
-        return [*self.earlier_turns(row, seed), last]
+        for *dialogue, question, reply in [*self.examples(row, seed), worked_example(asked, "")]:
+            told = with_instruction(config.instruction or "", question["content"])
+            chat += [*dialogue, question | {"content": told}, reply]
+        return chat[:-1]
 
 
 class FewShot(ZeroShot):
@@ -104,30 +111,19 @@ class FewShot(ZeroShot):
                 "hold too few. Give --train-data, or a lower --num-examples."
             )
 
-    def earlier_turns(self, row: Row, seed: int) -> Turns:
+    def examples(self, row: Row, seed: int) -> list[Turns]:
         drawn = Random(seed).sample(self._pool, min(len(self._pool), self.num_examples + 1))
-        turns = [turn for turn in _turns(row) if turn["role"] == "system"]
-        for example in [example for key, example in drawn if key != row_key(row)][: self.num_examples]:
-            asked = with_instruction(self.model.config.instruction or "", example["question"])
-            reply = example.get("completion") or self.scorers.reply(example)
-            turns += [*_dialogue(example), {"role": "user", "content": asked}, {"role": "assistant", "content": reply}]
-        return [*turns, *_dialogue(row)]
+        return [
+            worked_example(own["question"], own.get("completion") or self.scorers.reply(own), _turns(own))
+            for own in [own for key, own in drawn if key != row_key(row)][: self.num_examples]
+        ]
 
 
 class NoInstruction(EvaluatedMethod):
     """Zero-shot without the model's instruction, which shows what that adds."""
 
-    @cached_property
-    def _tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer, config = copy.deepcopy(self.model.tokenizer), copy.copy(self.model.config)
-        config.instruction = ""
-        configure_tokenizer(tokenizer, config, 0)
-        return tokenizer
-
     def prompt(self, row: Row, seed: int) -> Prompt:
-        return Prompt.build(
-            self._tokenizer, with_instruction(self.scorers.instruction(row), row["question"]), _turns(row), 0
-        )
+        return self._untrained_prompt(row, row["question"], instruction="")
 
 
 class CoTUnk(EvaluatedMethod):
@@ -143,7 +139,7 @@ class CoTUnk(EvaluatedMethod):
         return next(i for i in choices if i is not None and i < self.model.config.vocab_size)
 
     def prompt(self, row: Row, seed: int) -> Prompt:
-        prompt = self._untrained_prompt(row, row["question"], _turns(row), self.num_thoughts)
+        prompt = self._untrained_prompt(row, row["question"], self.num_thoughts)
         return replace(prompt, ids=[self._token if i == self.model.slot_id else i for i in prompt.ids])
 
 
@@ -184,7 +180,7 @@ class AssistCoT(EvaluatedMethod):
 
     def prompt(self, row: Row, seed: int) -> Prompt:
         self._request(row["question"])
-        return self._untrained_prompt(row, with_hint(row["question"], self._hints[row["question"]]), _turns(row))
+        return self._untrained_prompt(row, with_hint(row["question"], self._hints[row["question"]]))
 
 
 class Trained(EvaluatedMethod):
@@ -192,7 +188,7 @@ class Trained(EvaluatedMethod):
 
     needs_projector = True
 
-    fixed_slots: ClassVar[bool] = False  # otherwise a long sketch gets more slots
+    fixed_slots: ClassVar[bool] = False  # otherwise a question gets more slots if its thoughts need them
 
     def check(self) -> None:
         with suppress(PromptTooLongError):
@@ -268,10 +264,6 @@ class Mean(Control):
 
 def _turns(row: Row) -> Turns:
     return row.get("earlier_turns") or ()
-
-
-def _dialogue(row: Row) -> Turns:
-    return [turn for turn in _turns(row) if turn["role"] != "system"]
 
 
 def _compute_once(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], compute: Thoughts) -> Tensor:

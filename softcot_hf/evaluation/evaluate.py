@@ -125,7 +125,7 @@ def evaluate_model(
             chats = {name: own.chat(options.seeds[0]) for name, own in evaluated.items() if isinstance(own, ZeroShot)}
             folder.claim(settings, {"model": model.name_or_path or None, "leaked": leaked, "chats": chats})
             _renew_marks(folder, scorers, rows)
-            folder.update_about(holds_sketch=bool(model.config.sketch_fields))
+            folder.update_about(holds_sketch=model.method.predicts_replies(model.config))
             if progress and settings["method"]:
                 show_first_row(model, rows[0], num_thoughts)
             elif progress:  # as zero-shot reads it

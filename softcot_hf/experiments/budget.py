@@ -15,10 +15,10 @@ from ..data.splits import sample_rows
 from ..evaluation.evaluate import evaluate_model
 from ..evaluation.verdict import BASELINE, FEW_SHOT
 from ..methods import METHODS
+from ..methods.tokenized_rows import tokenize_rows
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import REASONING_INSTRUCTIONS
 from ..training.instructions import TRIAL_ROWS, TRIAL_SHARE
-from ..training.training_rows import tokenize_rows
 from .grid import has_assistant
 
 FEWEST = 32  # questions to test on, and rows to train on, however short the time

@@ -21,6 +21,7 @@ from ..checkpoints.card import markdown_text
 from ..checkpoints.config import read_config
 from ..checkpoints.migrations import upgrade_comparison_plan
 from ..checkpoints.model_folder import VERIFIER_NAME, holds_our_model
+from ..configuration_softcot import SoftCoTConfig
 from ..data.source import DataSource, rows_fingerprint
 from ..data.splits import row_key, sample_rows
 from ..engine import DEFAULT_MAX_NEW_TOKENS
@@ -28,17 +29,17 @@ from ..evaluation.baselines import ANY_QUESTION
 from ..evaluation.results import ResultFolder
 from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE, FEW_SHOT, WARNING, listed
-from ..methods import METHODS
+from ..methods import METHODS, method_of, special_projector_for
+from ..methods.tokenized_rows import commonest_kind
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..scoring.row_scorers import RowScorers, function_scorer
 from ..training.arguments import TrainingOptions
 from ..training.divergence import DivergedError
 from ..training.instructions import best_instruction
-from ..training.plan import pick_recipe, suits_probes
+from ..training.plan import pick_recipe
 from ..training.recipes import GRPO, RECIPES, recipe_class, recipe_settings
 from ..training.run_folder import refuse_foreign_work
 from ..training.sampling import Sampler
-from ..training.training_rows import commonest_kind
 from ..utils.flags import option, require_positive
 from ..utils.processes import process_state
 from ..utils.storage import read_json, refuse_other_settings, sole_run
@@ -223,7 +224,8 @@ class ComparisonRun:
             for cell in untrained:  # a whole run shows the pace better than the trial did
                 pace.answering |= budget.seconds_per_answer(summarise(ResultFolder(cell.results)))
             sizes = self.stored["questions"], len(self.rows), recipe_class(self.recipe).shared_chains(self.rows)
-            allowance = budget.share_training(seconds, pace, self.methods, *sizes, suits_probes(self.rows, self.recipe))
+            fits_first = any(special_projector_for(name, self.rows, self.recipe) for name in self.methods)
+            allowance = budget.share_training(seconds, pace, self.methods, *sizes, fits_first)
             if allowance.overrun >= 1:
                 late = recommendation.duration_text(allowance.overrun)
                 warnings.warn(
@@ -281,7 +283,7 @@ class ComparisonRun:
     def _testing(self, cell: Cell) -> Arguments:
         """The cell's arguments, with `min_confidence` if its model can tell how sure it is."""
         model = cell.train and cell.train["output_dir"]
-        can_tell = model and (Path(model, VERIFIER_NAME).exists() or read_config(model, {}, {}).sketch_confidence)
+        can_tell = model and (Path(model, VERIFIER_NAME).exists() or _judges_replies(read_config(model, {}, {})))
         return cell.eval | _given({"min_confidence": self.options.min_confidence if can_tell else None})
 
     def _report(self, serve_flags: Sequence[str]) -> str:
@@ -364,3 +366,7 @@ def _methods_to_train(asked: list[str] | None, loading: Arguments) -> list[str]:
 
 def _given(arguments: Arguments) -> Arguments:
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _judges_replies(config: SoftCoTConfig) -> bool:
+    return method_of(config).judges_replies(config)

@@ -10,20 +10,20 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
-from ..engine.loss import checkpointed_layers
+from ..engine.loss import checkpointed_layers, weighted_loss
 from ..engine.spans import without_cudnn_attention
 from ..prompting.examples import IGNORED, unpadded
 from ..upstream import embed_tokens, with_cache
-from .interface import NUM_THOUGHTS, FrozenModels, Question, Setting, Vectors
+from .interface import NUM_THOUGHTS, FrozenModels, Inputs, Question, Setting
 from .lora import TunedMethod
+from .vectors import Vectors
 
 _LARGEST_TUNED_WHOLE = 130_000_000  # parameters; GPT-2 has 124 million
-_MARKER_PACE = 0.002  # about that of an ordinary embedding
+_MARKER_MULTIPLIER = 0.002  # about that of an ordinary embedding
 
 
 class _Reading:
@@ -60,8 +60,7 @@ class Coconut(TunedMethod):
         super().__init__(config, frozen)
         if config.lora_rank is None:
             config.lora_rank = 16 if frozen.backbone.num_parameters() > _LARGEST_TUNED_WHOLE else 0
-        assert config.hidden_size
-        self.markers = Vectors(self.num_markers, config.hidden_size, _MARKER_PACE)
+        self.markers = Vectors(self.num_markers, self.width, _MARKER_MULTIPLIER)
         self.copy_backbone()
 
     def calibrate(self) -> None:
@@ -95,28 +94,25 @@ class Coconut(TunedMethod):
             thoughts.append(reading.read(body, thoughts[-1]).last_hidden_state.to(start))
         return torch.cat([start, *thoughts, end], 1), reading
 
-    def fast_loss(
-        self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: int, num_items_in_batch: Tensor | int | None
-    ) -> Tensor | None:
+    def thoughts_and_penalty(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        thoughts, reading = self._unroll([question.ids for question in inputs.questions], inputs.count)
+        inputs.questions[0].notes["reading"] = reading
+        return thoughts, None
+
+    def fast_loss(self, inputs: Inputs, embeds: Tensor) -> Tensor | None:
         """Go on from the cache that made the thoughts, so that the question is read once."""
-        if checkpointed_layers(self.tuned):
-            return None
-        assert self.config.slot_id is not None
-        rows, targets = unpadded(input_ids, mask), unpadded(labels, mask)
-        firsts = [row.index(self.config.slot_id) for row in rows]
-        if any(set(target[:first]) - {IGNORED} for target, first in zip(targets, firsts, strict=True)):
-            return None  # the prompt has labels too
-        thoughts, reading = self._unroll([row[:first] for row, first in zip(rows, firsts, strict=True)], count)
-        (ids, mask), (labels, _) = (
-            _padded([row[first + count - 2 :] for row, first in zip(table, firsts, strict=True)], "right", fill)
-            for table, fill in ((rows, 0), (targets, IGNORED))
-        )
-        embeds = torch.cat([thoughts[:, -2:], embed_tokens(self.tuned, ids[:, 2:])], 1)
-        logits = reading.read(self.tuned, embeds, mask).logits[:, :-1]
-        labels = labels[:, 1:].to(logits.device)
-        total = cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-        items = (labels != IGNORED).sum() if num_items_in_batch is None else num_items_in_batch
-        return total / torch.as_tensor(items).to(total.device)
+        reading = inputs.questions[0].notes.pop("reading", None) if inputs.questions else None
+        if not reading or inputs.labels is None or inputs.row_weights is not None or checkpointed_layers(self.tuned):
+            return super().fast_loss(inputs, embeds)
+        targets = unpadded(inputs.labels, inputs.mask)
+        starts = [len(question.ids) + inputs.count - 2 for question in inputs.questions]  # of what it has not read
+        if any(set(target[:start]) - {IGNORED} for target, start in zip(targets, starts, strict=True)):
+            return super().fast_loss(inputs, embeds)  # the prompt has labels too
+
+        labels, mask = _padded([row[start:] for row, start in zip(targets, starts, strict=True)], "right", IGNORED)
+        rests = [row[real.bool()][start:] for row, real, start in zip(embeds, inputs.mask, starts, strict=True)]
+        logits = reading.read(self.tuned, pad_sequence(rests, batch_first=True), mask).logits
+        return weighted_loss(logits, labels, torch.ones(len(rests)), inputs.num_items)
 
 
 def _padded(rows: list[list[int]], side: str, fill: int = 0) -> tuple[Tensor, Tensor]:

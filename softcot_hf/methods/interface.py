@@ -1,6 +1,6 @@
-"""What the model asks of a trained method, and what a method asks of its projector."""
+"""What the model asks of a trained method."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..configuration_softcot import SoftCoTConfig
-from ..prompting.examples import Turns
+from ..configuration_softcot import SoftCoTConfig, check_num_thoughts
+from ..data.rows import Row
+from ..data.tokenizing import example_text
+from ..engine.architectures import can_pack
+from ..engine.loss import packed_loss
+from ..engine.prefill import Prompts, cache_prompts
+from ..prompting.examples import ExampleText, Turns, unpadded
+from ..prompting.layout import PromptLayout, common_start
 from ..prompting.reader import QuestionReader
-from ..prompting.template import encode, frame_ids
-from ..prompting.texts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, NEUTRAL_TEXT, PLACEHOLDER
-from ..upstream import embed_tokens
+from ..prompting.template import encode
+from ..prompting.texts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
+from ..upstream import embed_tokens, input_device
 from .frame import Frame
-
-# Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
-# quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
-GAIN = 5000.0
-# The frame changes how every question is read, and takes far smaller steps: 0.003 of a typical entry. So does all that
-# learns from its own samples, where steps ten times as large make the replies collapse.
-GENTLE_MULTIPLIER = 0.012
+from .vectors import GAIN, GENTLE_MULTIPLIER
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -35,11 +35,12 @@ class Setting:
     type: type = str
     help: str = ""
     minimum: float | None = None
-    choices: tuple[str, ...] | None = None
+    choices: Collection[str] | None = None
+    advice: str = ""  # for a value that is none of the choices
 
     def check(self, name: str, value: Any) -> None:
         if self.choices and value not in self.choices:
-            raise ValueError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}.")
+            raise ValueError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}.{self.advice}")
         if self.type is bool and type(value) is not bool:
             raise ValueError(f"{name} must be True or False, not {value!r}.")
         if self.minimum is None or (value is None and self.default is None):
@@ -65,8 +66,7 @@ class Question:
     ids: Sequence[int] = ()  # the backbone's prompt, up to the first slot
     earlier: str = ""  # the turns before it, for a method that reads them
     slots: int = 0  # the number that its thoughts need, if `Method.count_slots` found that it has too few
-    summary: tuple[Tensor, str] | None = None  # what was read to find that out, so that it is not read again
-    notes: dict[str, Any] = field(default_factory=dict, compare=False)  # left by reading it, for `Method.confidence`
+    notes: dict[str, Any] = field(default_factory=dict, compare=False)  # what a method keeps of reading it
 
 
 @dataclass
@@ -75,12 +75,13 @@ class FrozenModels:
 
     backbone: PreTrainedModel
     assistant: PreTrainedModel  # None, for a method that needs none
-    reader: QuestionReader
+    layout: PromptLayout
+    reader: QuestionReader | None  # None, as for the assistant
     quantization: str | None = None  # applies wherever no gradient passes through them
 
     def embed_text(self, text: str) -> Tensor:
         """The backbone's embeddings of a text, `[tokens, hidden]`."""
-        return embed_tokens(self.backbone, torch.tensor(encode(self.reader.tokenizer, text)))
+        return embed_tokens(self.backbone, torch.tensor(encode(self.layout.tokenizer, text)))
 
     def pause(self) -> Tensor:
         """A thought that says nothing, `[hidden]`."""
@@ -96,6 +97,45 @@ class FrozenModels:
         return self.embed_text(" ".join(CALIBRATION_QUESTIONS)).float().square().mean().sqrt()
 
 
+@dataclass
+class Inputs:
+    """The arguments of one call of `forward`, after they were checked. The tensors are on the host."""
+
+    input_ids: Tensor
+    mask: Tensor  # of the `input_ids`
+    cached_mask: Tensor  # of the tokens before them, which are in a cache
+    labels: Tensor | None  # which leave out the slots and the padding
+    row_weights: Tensor | None = None
+    num_items: Tensor | int | None = None  # what the summed loss is divided by, if not by the number of labels
+    questions: Sequence[Question] = ()  # none, if the rows have no slots
+    count: int = 0  # the slots in each row
+
+
+@dataclass
+class MethodPlan:
+    """What a method makes of the training rows, before any step."""
+
+    kind: str
+    labels: list[str] | None
+    settings: dict[str, Any]  # the model takes those that are open
+    reason: str | None = None  # for the choice of the projector, if the method has one
+
+    def prepare(self, model: PreTrainedModel, rows: Sequence[Row], recipe: str, saved: Mapping[str, Any]) -> None:
+        """Look at the rows, without changing the model. `saved` has the settings of a run that is being resumed."""
+
+    def apply(self, model: PreTrainedModel) -> None:
+        model.config.kind, model.config.labels = self.kind, self.labels
+        model.fill_in(**self.settings)
+
+    def fit(self, model: PreTrainedModel, rows: Sequence[Row], progress: bool) -> str | None:
+        """Fit whatever takes no gradient steps, and say in a sentence how that went. A resumed run does so again."""
+        return None
+
+    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row], saved: Mapping[str, Any]) -> int | None:
+        """The most steps that a run of the default length should take, if the method needs only a few."""
+        return None
+
+
 class Method(nn.Module):
     """The trained weights, and how they change what the backbone writes. Its `state_dict()` is what is saved."""
 
@@ -104,46 +144,61 @@ class Method(nn.Module):
     settings: ClassVar[dict[str, Setting]]
     roles: ClassVar[tuple[str, ...]] = ("backbone",)  # the frozen models that it needs
     learning_rate: ClassVar[float] = 5e-5
-    grpo_rate_multiplier: ClassVar[float] = (
-        GENTLE_MULTIPLIER  # the share of that rate at which `grpo` moves all weights but the frame
-    )
+    grpo_rate_multiplier: ClassVar[float] = GENTLE_MULTIPLIER  # of that rate in `grpo`, for all weights but the frame
     needs_slots: ClassVar[bool] = True  # whether a prompt without any is a mistake
     num_markers: ClassVar[int] = 0  # slots that hold no thought
     tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
     has_curriculum: ClassVar[bool] = False
     reads_in_batches: ClassVar[bool] = False  # whether `thoughts` is much faster for many questions at once
+    takes_encoder: ClassVar[bool] = False  # as its assistant
     auto_class: ClassVar[str] = "AutoModel"  # for the model card's example
+    plan_class: ClassVar[type[MethodPlan]] = MethodPlan
+    reads_earlier_turns = False
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__()
-        self.config, self.frozen = config, frozen
+        assert config.hidden_size
+        self.config, self.frozen, self.layout, self.width = config, frozen, frozen.layout, config.hidden_size
+        self.cached_prompts: dict[tuple[torch.dtype, torch.device], Prompts] = {}
+        self.assigned_shapes: dict[str, torch.Size] = {}  # of the stored weights in a part that the user has assigned
         self.frame: Frame | None = None
         if config.tune_frame:
-            assert config.hidden_size
-            self.frame = Frame(*frame_ids(frozen.reader.tokenizer), config.hidden_size)
-            self.frame.gain.copy_(GENTLE_MULTIPLIER * GAIN * frozen.embedding_size().detach())
+            self.frame = Frame(self.layout, self.width, GENTLE_MULTIPLIER * GAIN * frozen.embedding_size())
+
+    # What can be told from a config, before any model is loaded.
 
     @classmethod
     def check_config(cls, config: SoftCoTConfig) -> None:
         for name, setting in cls.settings.items():
             setting.check(name, getattr(config, name))
+        check_num_thoughts(config.num_thoughts)
+
+    @classmethod
+    def predicts_replies(cls, config: SoftCoTConfig) -> bool:
+        """Whether the thoughts hold a prediction of the reply, so that the model cannot do without its assistant."""
+        return False
+
+    @classmethod
+    def judges_replies(cls, config: SoftCoTConfig) -> bool:
+        """Whether it has a `confidence` of its own."""
+        return False
+
+    @classmethod
+    def stored_values(cls, config: SoftCoTConfig) -> list[str]:
+        """The fields of which it stores values from the training rows. They are not published unless that is asked."""
+        return []
+
+    # Answering.
 
     @property
     def language_model(self) -> PreTrainedModel:
         """The model that reads the prompt and writes the reply."""
         return self.frozen.backbone
 
-    @property
-    def reads_earlier_turns(self) -> bool:
-        return False
-
-    @property
-    def judges_replies(self) -> bool:
-        return bool(self.config.sketch_confidence)
-
-    def confidence(self, question: Question, reply: str) -> float | None:
-        """The chance that a reply is right, for a method that `judges_replies`."""
-        return None
+    def question(self, text: str, earlier_turns: Turns = ()) -> Question:
+        """A question as this method would read it from a prompt."""
+        earlier = self.layout.earlier_as_in_prompt(earlier_turns) if self.reads_earlier_turns else ""
+        return Question(self.layout.as_in_prompt(text), earlier=earlier)
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         """`[len(questions), sets, count, hidden]`. Chain i of a question reads its set i mod `config.num_sets`."""
@@ -156,6 +211,24 @@ class Method(nn.Module):
         """Give the questions back, each with the `slots` that it needs if `count` are too few."""
         return questions
 
+    def confidence(self, question: Question, reply: str) -> float | None:
+        """The chance that a reply is right, for a method that `judges_replies`."""
+        return None
+
+    def shared_length(self, rows: Sequence[list[int]]) -> int:
+        """Count the leading tokens whose embeddings are the same in all these unpadded rows."""
+        start = common_start(rows)
+        length = start.index(self.layout.slot_id) if self.layout.slot_id in start else len(start)
+        first, *others = map(self.layout.frame_places, rows) if self.frame else [{}]
+        return min([length, *(place for other in others for place, _ in first.items() ^ other.items())])
+
+    # Training.
+
+    @classmethod
+    def reason_to_choose(cls, rows: Sequence[Row], kind: str, recipe: str, is_open: Collection[str]) -> str | None:
+        """For one of `SPECIAL_PROJECTORS`, why it should be the default for these rows, or None if it should not."""
+        return None
+
     def calibrate(self) -> None:
         """Set the first weights, in units that suit the frozen models."""
 
@@ -165,31 +238,56 @@ class Method(nn.Module):
     def read_ahead(self, questions: Sequence[str], count: int, progress: bool = False) -> None:
         """Compute now, for questions that will be trained on, whatever stays the same in every epoch."""
 
+    def check_examples(self, examples: Iterable[Mapping[str, Any]], given_settings: Collection[str]) -> None:
+        """Raise, as a `Trainer` starts, if the method is not ready to learn these."""
+
     def curriculum(self, answer: str | None, rationale: str | None) -> list[tuple[int | None, str | None]]:
         """For each stage of training, the number of thoughts (None for the model's own) and the rationale."""
         return [(None, rationale)]
 
-    def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
-        """What to train on in place of a gold answer, or None to leave it as it is."""
-        return None
+    def training_texts(
+        self, question: str, answer: str | None, rationale: str | None, earlier_turns: Turns, end: int | None = None
+    ) -> list[ExampleText]:
+        """A row's example for each stage, as text. `end` is as for `example_text`."""
+        stages, shared = self.curriculum(answer, rationale), (earlier_turns, self.config.kind, end)
+        return [example_text(self.layout.tokenizer, question, answer, text, count, *shared) for count, text in stages]
 
-    def training_thoughts(
-        self, questions: Sequence[Question], count: int, labels: Tensor | None, num_items_in_batch: Tensor | int | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """`[len(questions), count, hidden]`, and any term that the method adds to the loss."""
-        return self.thoughts(questions, count)[:, 0], None
+    def thoughts_and_penalty(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """The thoughts for a call of `forward`, `[batch, count, hidden]`, and any term that is added to the loss."""
+        return self.thoughts(inputs.questions, inputs.count)[:, 0], None
 
-    def fast_loss(
-        self, input_ids: Tensor, mask: Tensor, labels: Tensor, count: int, num_items_in_batch: Tensor | int | None
-    ) -> Tensor | None:
-        """The next-token loss, if the method has a faster way to it than the model's."""
-        return None
+    @torch.compiler.disable
+    def fast_loss(self, inputs: Inputs, embeds: Tensor) -> Tensor | None:
+        """The backbone's next-token loss by the engine's faster way, or None if the backbone cannot take that."""
+        if inputs.labels is None or not can_pack(model := self.language_model):
+            return None
+        # With no tuned frame, the embeddings before the first slot are the tokens' own, and need no gradient.
+        first_trained = self.layout.slot_id if inputs.count and not self.frame else None
+        cached = self.cached_prompts.get((model.dtype, embeds.device))
+        batch = embeds, inputs.input_ids, inputs.mask, inputs.labels
+        shared = self.shared_length(unpadded(inputs.input_ids, inputs.mask))
+        return packed_loss(model, *batch, first_trained, inputs.num_items, inputs.row_weights, cached, shared)
+
+    def cache_prompts(self, rows: list[list[int]], budget_bytes: int) -> None:
+        """Keep what no step changes of these rows, which have slots, in place of what was kept before."""
+        self.cached_prompts, model, slot_id = {}, self.language_model, self.layout.slot_id
+        if rows and not self.tunes_backbone:
+            self.read_ahead([self.layout.questions([ids])[0][0] for ids in rows], rows[0].count(slot_id))
+            if input_device(model).type == "cpu" and can_pack(model) and not self.frame:
+                prompts = cache_prompts(model, [ids[: ids.index(slot_id)] for ids in rows], budget_bytes)
+                self.cached_prompts[model.dtype, input_device(model)] = prompts
+
+    # Saving.
 
     def save_extra_files(self, folder: Path) -> None:
         """Write what other libraries need to load the model."""
 
     def train(self, mode: bool = True) -> Self:
         return set_training_mode(self, mode)
+
+
+# A projector that reads the assistant in a way of its own has a class of its own, which stands in for its method's.
+SPECIAL_PROJECTORS: dict[str, type[Method]] = {}
 
 
 def set_training_mode(module: Module, mode: bool) -> Module:
@@ -201,126 +299,3 @@ def set_training_mode(module: Module, mode: bool) -> Module:
         elif part.training:
             part.eval()
     return module
-
-
-class Projector(nn.Module):
-    """Has the assistant read questions (`read`), and turns what it read into thoughts (`forward`).
-
-    The other functions are those of `Method`, which hands them on.
-    """
-
-    weight: Tensor
-    reads_earlier_turns = False
-    fits_start = False  # whether `fit_start` does anything, which makes it worth reading the training questions
-
-    def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
-        super().__init__()
-        assert config.assistant_hidden_size and config.hidden_size
-        self.config, self.frozen = config, frozen
-        self.in_features, self.out_features = config.assistant_hidden_size, config.hidden_size
-
-    def read(self, questions: Sequence[Question], count: int) -> Any:
-        raise NotImplementedError
-
-    def calibrate(self, states: Any) -> None:
-        """`states` is what `read` gave for a dozen built-in questions."""
-
-    def fit_start(self, states: Any, thoughts: Tensor | None) -> None:
-        """`states` is what `read` gave for the training questions."""
-
-    def check(self, question: Question, count: int) -> None: ...
-
-    def read_ahead(self, questions: Sequence[str], count: int, progress: bool) -> None: ...
-
-    def count_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
-        return questions
-
-    def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
-        return None
-
-    def confidence(self, question: Question, reply: str) -> float | None:
-        return None
-
-    def sketches(self, questions: Sequence[Any]) -> list[str]:
-        raise ValueError(f"Only the projector `probes` sketches replies, and this is `{self.config.projector_init}`.")
-
-
-class ProjectorMethod(Method):
-    """A method whose thoughts come from an assistant, through a projector."""
-
-    roles = ("backbone", "assistant")
-    settings: ClassVar = {
-        "num_thoughts": NUM_THOUGHTS,
-        "assistant_instruction": Setting(ASSISTANT_INSTRUCTION, str, "What the assistant reads before the question."),
-        "placeholder": Setting(PLACEHOLDER, str, "The text whose tokens the assistant reads, one for each thought."),
-        "projector_init": Setting(
-            "scaled",
-            str,
-            "The projector. plain is the paper's, and probes sketch the reply.",
-            choices=("scaled", "fitted", "plain"),
-        ),
-        "thought_position": THOUGHT_POSITION,
-        "tune_frame": TUNE_FRAME,
-        "thought_words": THOUGHT_WORDS,
-        "layout": Setting(None, dict),
-    }
-    projector: Projector
-
-    @property
-    def reads_earlier_turns(self) -> bool:
-        return self.projector.reads_earlier_turns
-
-    def read(self, questions: Sequence[Question], count: int) -> Any:
-        return self.projector.read(questions, count)
-
-    def check(self, question: Question, count: int) -> None:
-        self.projector.check(question, count)
-
-    def count_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
-        return self.projector.count_slots(questions, count)
-
-    def reply_to_teach(self, question: str, earlier_turns: Turns, reply: str) -> str | None:
-        return self.projector.reply_to_teach(question, earlier_turns, reply)
-
-    def confidence(self, question: Question, reply: str) -> float | None:
-        return self.projector.confidence(question, reply)
-
-    @torch.no_grad()
-    def calibrate(self) -> None:
-        self.projector.calibrate(self._read_texts(CALIBRATION_QUESTIONS))
-
-    @torch.no_grad()
-    def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
-        if self.projector.fits_start and len(questions) >= len(CALIBRATION_QUESTIONS):
-            self.projector.fit_start(self._read_texts(questions), thoughts)
-
-    def _read_texts(self, questions: Sequence[str]) -> Any:
-        as_in_prompts = [Question(self.frozen.reader.as_in_prompt(text)) for text in questions]
-        return self.read(as_in_prompts, self.config.num_thoughts)
-
-
-class Vectors(nn.Module):
-    """Learned embeddings, `gain * weight`. At a `pace` of 1 they learn as fast as a scaled projector's bias."""
-
-    gain: Tensor
-
-    def __init__(self, count: int, width: int, pace: float = 1) -> None:
-        super().__init__()
-        self.pace = pace
-        self.weight = nn.Parameter(torch.zeros(count, width, dtype=torch.float32))
-        self.register_buffer("gain", torch.ones((), dtype=torch.float32))
-
-    @torch.no_grad()
-    def calibrate(self, start: Tensor, embedding_size: Tensor) -> None:
-        """Fit the units to the typical entry of a token's embedding, and begin at `start`."""
-        self.gain.copy_(self.pace * GAIN * embedding_size)
-        self.weight.copy_(start.to(self.weight) / self.gain)
-
-    def forward(self) -> Tensor:
-        return self.gain * self.weight
-
-
-def spread_of(states: Tensor) -> Tensor:
-    """The spread of `[samples, ..., width]`. Half the variance is pooled, so no still dimension is blown up."""
-    variance = states.float().var(0, correction=0)
-    return ((variance + variance.mean(-1, keepdim=True)) / 2).sqrt().clamp_min(1e-6)

@@ -7,16 +7,8 @@ import torch
 from torch import Tensor
 
 from ..configuration_softcot import SoftCoTConfig
-from .interface import (
-    NUM_THOUGHTS,
-    THOUGHT_POSITION,
-    THOUGHT_WORDS,
-    TUNE_FRAME,
-    FrozenModels,
-    Method,
-    Question,
-    Vectors,
-)
+from .interface import NUM_THOUGHTS, THOUGHT_POSITION, THOUGHT_WORDS, TUNE_FRAME, FrozenModels, Method, Question
+from .vectors import Vectors
 
 
 class PromptTuning(Method):
@@ -33,8 +25,7 @@ class PromptTuning(Method):
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__(config, frozen)
-        assert config.hidden_size
-        self.prompt = Vectors(config.num_thoughts, config.hidden_size)
+        self.prompt = Vectors(config.num_thoughts, self.width)
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         self.check(questions[0], count)

@@ -17,10 +17,12 @@ from ..engine.spans import without_cudnn_attention
 from ..prompting.examples import IGNORED
 from ..prompting.texts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
 from ..upstream import embed_tokens, input_device, with_cache
-from .interface import FrozenModels, ProjectorMethod, Question, Setting, Vectors
-from .softcot import PROJECTORS, ScaledProjector
+from .interface import FrozenModels, Inputs, Question, Setting
+from .projectors import ScaledProjector
+from .softcot import ProjectorMethod
+from .vectors import Vectors
 
-_PLACEHOLDER_PACE = 0.1  # slower than the projector, which has to keep up with the states that they give
+_PLACEHOLDER_MULTIPLIER = 0.1  # slower than the projector, which has to keep up with the states that they give
 _TEMPERATURE = 0.1
 
 
@@ -39,17 +41,10 @@ class SoftCoTPlusPlus(ProjectorMethod):
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__(config, frozen)
         check_embeddings(frozen.assistant)  # which reads its placeholders as embeddings
-        self.projector = PROJECTORS[config.projector_init](config, frozen)
-        self.placeholders = Vectors(config.num_sets, self.projector.in_features, _PLACEHOLDER_PACE)
+        self.placeholders = Vectors(config.num_sets, self.assistant_width, _PLACEHOLDER_MULTIPLIER)
 
-    def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
-        states = self.read(questions, count)
-        with torch.autocast(states.device.type, enabled=False):
-            return self.projector(states)
-
-    def read(self, questions: Sequence[Question], count: int) -> Tensor:
-        """The assistant's states, `[len(questions), sets, count, assistant hidden]`."""
-        return torch.stack([self._sets(question.text, count) for question in questions]).to(self.projector.weight)
+    def states(self, questions: Sequence[Question], count: int) -> Tensor:
+        return torch.stack([self._sets(question.text, count) for question in questions])
 
     @without_cudnn_attention()
     def _sets(self, question: str, count: int) -> Tensor:
@@ -58,7 +53,7 @@ class SoftCoTPlusPlus(ProjectorMethod):
         The question is read once, with no gradients, and the K sets go on from it in one batch.
         """
         assistant, learned = self.frozen.assistant, self.placeholders()
-        ids = torch.tensor([self.frozen.reader.assistant_ids(question, count)], device=input_device(assistant))
+        ids = torch.tensor([self.reader.assistant_ids(question, count)], device=input_device(assistant))
         body, cache = assistant.base_model, DynamicCache(config=assistant.config)
         with torch.autocast(ids.device.type, enabled=False):
             with torch.no_grad():
@@ -70,12 +65,12 @@ class SoftCoTPlusPlus(ProjectorMethod):
     @torch.no_grad()
     def calibrate(self) -> None:
         """The learned vectors start at random, as large as the assistant's own embeddings."""
-        ids = torch.tensor(self.frozen.reader.assistant_ids(NEUTRAL_TEXT, 0))
+        ids = torch.tensor(self.reader.assistant_ids(NEUTRAL_TEXT, 0))
         size = embed_tokens(self.frozen.assistant, ids).float().square().mean().sqrt().cpu()
         self.placeholders.calibrate(torch.randn(self.placeholders.weight.shape) * size, size)
+        super().calibrate()
         if isinstance(self.projector, ScaledProjector):
-            states = self._read_texts(CALIBRATION_QUESTIONS)
-            self.projector.calibrate(states)
+            states = self._states_of(CALIBRATION_QUESTIONS)
             self.projector.regress(states, self._parted(None, len(states)))
 
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
@@ -84,25 +79,25 @@ class SoftCoTPlusPlus(ProjectorMethod):
     def _parted(self, thoughts: Tensor | None, questions: int) -> Tensor:
         """Each set starts in a random direction from `thoughts`. Between equal sets, the loss would have no slope."""
         seeded = torch.Generator().manual_seed(0)
-        directions = torch.randn(self.config.num_sets, 1, self.projector.out_features, generator=seeded)
+        directions = torch.randn(self.config.num_sets, 1, self.width, generator=seeded)
         first = self.frozen.first_thoughts(self.config.thought_words, self.config.num_thoughts)
         shared = (first.expand(questions, -1, -1) if thoughts is None else thoughts).cpu()
         return shared[:, None] + self.frozen.embedding_size().cpu() * directions
 
-    def training_thoughts(
-        self, questions: Sequence[Question], count: int, labels: Tensor | None, num_items_in_batch: Tensor | int | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """One random set for each row.
+    def thoughts_and_penalty(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
+        """In training, each row gets a random set.
 
         In the contrastive loss a row counts once for each label, as in the next-token loss, so that accumulated
         batches add up alike.
         """
-        sets = self.thoughts(questions, count)
+        if not self.training:
+            return super().thoughts_and_penalty(inputs)
+        sets, labels = self.thoughts(inputs.questions, inputs.count), inputs.labels
         thoughts = sets[torch.arange(len(sets)), torch.randint(sets.shape[1], (len(sets),))]
         if labels is None or not self.config.contrastive_weight:
             return thoughts, None
         weights = (labels[:, 1:] != IGNORED).sum(1).to(sets.device)
-        total = torch.as_tensor(weights.sum() if num_items_in_batch is None else num_items_in_batch).to(sets.device)
+        total = torch.as_tensor(weights.sum() if inputs.num_items is None else inputs.num_items).to(sets.device)
         return thoughts, self.config.contrastive_weight * ((contrastive_loss(sets) * weights).sum() / total)
 
 

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from ..configuration_softcot import check_num_thoughts
 from ..upstream import on_host
 from ..utils.limits import check_text
 from ..utils.thinking import THINKING_BLOCKS, THINKING_MARKERS, after_thinking
@@ -50,8 +52,8 @@ def prompt_text(
     """Check a question, and write its prompt with the chat template, which gets any `variables`."""
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"A question must be text that is not empty, not {question!r:.80}.")
-    if num_thoughts is not None and (type(num_thoughts) is not int or num_thoughts < 0):
-        raise ValueError(f"num_thoughts must be a whole number, at least 0, not {num_thoughts!r}.")
+    if num_thoughts is not None:
+        check_num_thoughts(num_thoughts)
     check_text(question, "the question")
     for turn in earlier_turns:
         check_text(str(turn["content"]), "an earlier turn")
@@ -59,16 +61,39 @@ def prompt_text(
     return chat_text(tokenizer, chat, num_thoughts=num_thoughts, **variables or {})
 
 
-def prompt_ids(
-    tokenizer: PreTrainedTokenizerBase, question: str, num_thoughts: int | None = None, earlier_turns: Turns = ()
-) -> list[int]:
-    return encode(tokenizer, prompt_text(tokenizer, question, num_thoughts, earlier_turns))
+def other_wording(instruction: str | None = None, examples: Sequence[Turns] | None = None) -> dict[str, Any]:
+    """The `variables` for a prompt that has another instruction than the model's own, or other worked examples."""
+    given = {"softcot_instruction": instruction, "softcot_examples": examples}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def worked_example(question: str, reply: str, earlier_turns: Turns = ()) -> Turns:
+    """A question and its reply as turns of a chat. The layout puts the instruction before the question."""
+    dialogue = [turn for turn in earlier_turns if turn["role"] != "system"]
+    return [*dialogue, {"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
 def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     if mask is None:
         return ids.tolist()
     return [row[keep].tolist() for row, keep in zip(on_host(ids), on_host(mask).bool(), strict=True)]
+
+
+def padded(rows: Sequence[Sequence[int]], pad_id: int, least_length: int = 0) -> tuple[Tensor, Tensor]:
+    """The rows as one tensor that is padded on the left, and its mask."""
+    length = max(least_length, *map(len, rows))
+    ids = torch.tensor([[pad_id] * (length - len(row)) + list(row) for row in rows])
+    return ids, (torch.arange(length, 0, -1) <= torch.tensor(list(map(len, rows)))[:, None]).long()
+
+
+def without_replies(rows: list[list[int]], labels: list[list[int]]) -> list[list[int]]:
+    """The prompts of unpadded training examples, each of which ends where its labels start."""
+    starts = [next((place for place, label in enumerate(own) if label != IGNORED), len(own)) for own in labels]
+    if not all(starts):
+        raise ValueError(
+            "These `labels` cover the prompt, so the gold reply cannot be cut off. Use `tokenize_example`."
+        )
+    return [row[:start] for row, start in zip(rows, starts, strict=True)]
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:

@@ -45,8 +45,6 @@ PLAIN_CHAT_TEMPLATE = (
     "{%- if add_generation_prompt -%}{{ 'Assistant:\\n' }}{%- endif -%}"
 )
 
-# Before training, the thoughts around a sketch of the reply are the embeddings of these texts.
-BEFORE_SKETCH, AFTER_SKETCH = "\n\nReply with only this text:\n", "\n\n"
 
 # An untrained thought is the mean embedding of this text: a pause, which says nothing.
 NEUTRAL_TEXT = " ..."
@@ -68,8 +66,8 @@ CALIBRATION_QUESTIONS = (
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The text between the parts of the two prompts."""
+class Separators:
+    """The text between the parts of the two prompts, which a config stores as `layout`."""
 
     before_question: str = SEPARATOR  # after the instruction, if there is one
     before_thoughts: str = ""

@@ -1,7 +1,6 @@
 """Training a projector, or another method, from questions and answers."""
 
 from .arguments import ProjectorTrainingArguments
-from .plan import fit_probes
 from .recipes import recipe_settings
 from .run import train_equations, train_gold, train_grpo, train_projector, train_self_distill
 from .trainer import ProjectorTrainer
@@ -10,7 +9,6 @@ from .verifier import fit_verifier
 __all__ = [
     "ProjectorTrainer",
     "ProjectorTrainingArguments",
-    "fit_probes",
     "fit_verifier",
     "recipe_settings",
     "train_equations",

@@ -15,7 +15,7 @@ from ..upstream import stay_on_cpu, use_one_gpu
 from ..utils.flags import option, require_positive
 from ..utils.processes import LONG_WAIT
 
-SKETCH_STEPS, GRPO_ROUNDS = 24, 100
+GRPO_ROUNDS = 100
 GROUP_SIZE = 8
 _EPOCHS = 3
 
@@ -25,8 +25,8 @@ class ProjectorTrainingArguments(TrainingArguments):
     """`TrainingArguments` whose defaults validate, log and save as the run goes, with one GPU for each process.
 
     Args:
-        num_train_epochs: Default: 3. Where the `probes` projector sketches the whole reply, `train_projector` stops
-            after 24 steps. The recipe `grpo` takes 100 steps, each of which is a round.
+        num_train_epochs: Default: 3, unless the method needs only a few steps. The recipe `grpo` takes 100 steps,
+            each of which is a round.
         eval_strategy: Default: `steps`.
         eval_steps: Default: after each quarter of the run.
         logging_steps: Default: after each twentieth.
@@ -37,8 +37,8 @@ class ProjectorTrainingArguments(TrainingArguments):
 
     num_train_epochs: float = option(
         None,
-        f"Passes over the rows. Default: {_EPOCHS}, or {GRPO_ROUNDS} rounds of grpo, or {SKETCH_STEPS} steps if probes "
-        "sketch the whole reply.",
+        f"Passes over the rows. Default: {_EPOCHS}, or {GRPO_ROUNDS} rounds of grpo, or fewer steps if the method "
+        "needs few.",
     )
     eval_strategy: str = option("steps", "When to validate: steps, epoch or no.")
     eval_steps: float = option(0.25, "Steps between validations. Below 1, a share of the run.")

@@ -5,7 +5,6 @@ from pathlib import Path
 from statistics import fmean
 
 from ..data.rows import Row
-from ..prompting.template import configure_tokenizer
 from ..prompting.texts import REASONING_INSTRUCTIONS
 from .sampling import Sampler
 
@@ -16,17 +15,15 @@ TRIAL_SHARE = 0.15  # of a run's chains or of its time, which is the most that t
 def best_instruction(sampler: Sampler, rows: Sequence[Row], folder: Path, announce: bool) -> str:
     """The built-in instruction after which greedy answers score best. The answers are stored in `folder`."""
     model, scores = sampler.model, {}
-    given, markers = model.config.instruction, model.method.num_markers
+    given = model.config.instruction
     try:
         for number, instruction in enumerate(REASONING_INSTRUCTIONS, 1):
             model.config.instruction = instruction
-            configure_tokenizer(model.tokenizer, model.config, markers)
             description = f"Trying instruction {number} of {len(REASONING_INSTRUCTIONS)}"
             answers = sampler.answer(rows, folder / f"{len(rows)}-rows-{number}", description, bare=True)
             scores[instruction] = fmean(sample["score"] for sample in answers.samples())
     finally:
         model.config.instruction = given
-        configure_tokenizer(model.tokenizer, model.config, markers)
     best = max(scores, key=scores.__getitem__)
     if announce:
         listed = "".join(f"\n  {score:6.1%}  {text or '(none)'}" for text, score in scores.items())

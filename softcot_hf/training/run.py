@@ -20,21 +20,22 @@ from ..data.splits import row_key, sample_rows
 from ..engine.solver import Solver
 from ..evaluation.preview import show_first_row
 from ..evaluation.settings import prompt_settings
+from ..methods.tokenized_rows import Rows, commonest_kind, tokenize_rows
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED
 from ..prompting.template import decode
 from ..scoring.row_scorers import RowScorers, UserScorer
 from ..upstream import use_one_gpu
-from .arguments import SKETCH_STEPS, TrainingOptions, arguments_for, count_steps, refuse_sharding, rows_per_step
+from .arguments import TrainingOptions, arguments_for, count_steps, refuse_sharding, rows_per_step
 from .divergence import DivergedError
-from .plan import Plan, make_plan, sketches_whole_reply
+from .plan import Plan, make_plan
 from .recipes import Recipe, recipe_class
 from .recipes.equations import OWN_CHAINS
 from .run_folder import RunFolder, keep_as_checkpoint, last_checkpoint, train_from
 from .sampling import Sampler
 from .time_limit import TimeLimit, estimate_seconds, training_seconds
 from .trainer import CachePrompts, ProjectorTrainer, held_out_losses
-from .training_rows import Rows, commonest_kind, read_validation_rows, split_rows, tokenize_rows
+from .training_rows import read_validation_rows, split_rows
 from .validation import Validation
 
 # A run is the same run if these agree. The others, such as logging, may change when it is resumed.
@@ -101,7 +102,7 @@ def train_projector(
 
     # Decide what is trained, and fill in what the model was not given.
     plan = make_plan(model, rows, scorers.labels, recipe, folder.saved_choices)
-    plan.apply(model)
+    plan.method.apply(model)
     if chosen.own_chains is None:
         chosen = replace(chosen, own_chains=folder.saved_choices.get("own_chains", OWN_CHAINS))
 
@@ -111,10 +112,9 @@ def train_projector(
     held = tokenize_rows(model, given, sampler.progress) if given else None
     chosen_recipe = recipe_class(plan.recipe)
     trained, held = split_rows(fitting, held, validation_rows, args, chosen_recipe.rows_in_step(args, chosen))
-    if getattr(args, "has_default_length", False) and not chosen.train_minutes and model.config.sketch_fields:
-        few_steps = min(count_steps(args, len(trained.rows)), SKETCH_STEPS)
-        if folder.saved_choices.get("max_steps") == few_steps or sketches_whole_reply(model, trained.rows):
-            args.max_steps = few_steps
+    has_default_length = getattr(args, "has_default_length", False) and not chosen.train_minutes
+    if has_default_length and (enough := plan.method.enough_steps(model, trained.rows, folder.saved_choices)):
+        args.max_steps = min(count_steps(args, len(trained.rows)), enough)
 
     run = Run(plan, chosen_recipe(sampler, trained, args), held, folder)
     hashes = {"data": rows_fingerprint(fitting.rows), "validation_data": rows_fingerprint(given) if given else None}
@@ -226,7 +226,7 @@ class Run:
             show_first_row(self.model, self.recipe.rows[0], None, shown)
 
     def _prepare_weights(self, resuming: bool) -> None:
-        """Have the assistant read the questions, fit any probes, and choose the first weights."""
+        """Have the assistant read the questions, fit what takes no steps, and choose the first weights."""
         model, args, questions = self.model, self.args, self.recipe.questions()
         starts_afresh = model.is_untrained and not resuming
         # A short run would read more questions than it trains on.
@@ -235,10 +235,9 @@ class Run:
         ahead = [row["question"] for row in self.held_out.rows] if self.validation else []
         ahead += questions if self.recipe.reads_ahead and (is_long or model.config.projector_init == "fitted") else []
         count = model.config.num_thoughts
-        model.method.read_ahead(list(map(model.reader.as_in_prompt, ahead)), count, self.sampler.progress)
-        right = self.plan.fit_probes(model, self.recipe.rows, self.sampler.progress)
-        if right is not None and args.should_log:
-            print(f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly.")
+        model.method.read_ahead(ahead, count, self.sampler.progress)
+        if (found := self.plan.method.fit(model, self.recipe.rows, self.sampler.progress)) and args.should_log:
+            print(found)
         if starts_afresh:
             self.recipe.start()
         model.training_questions |= set(map(row_key, self.recipe.rows))
@@ -306,7 +305,7 @@ class Run:
             if (
                 self.recipe.checks_assistant
                 and self.model.assistant is not None
-                and not self.model.config.sketch_fields
+                and not self.model.method.predicts_replies(self.model.config)
             ):
                 line, trainer.facts["needs_assistant"] = self.validation.against_mean()
                 lines.append(line)

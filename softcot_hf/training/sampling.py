@@ -17,6 +17,7 @@ from ..evaluation.samples import Prompter, rescore, store_samples
 from ..evaluation.settings import prompt_settings
 from ..evaluation.verdict import BASELINE
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..prompting.examples import other_wording, worked_example
 from ..prompting.texts import with_instruction
 from ..scoring.row_scorers import RowScorers
 from ..utils.processes import process_state, wait_for_everyone
@@ -41,13 +42,10 @@ class _Prompts:
         turns = row.get("earlier_turns") or ()
         if not self.bare:
             return self.model.prompt_for(row["question"], turns)
-        shown = []
-        for example in Random(seed).sample(self.worked_examples, len(self.worked_examples)):
-            asked = with_instruction(self.model.config.instruction or "", example["question"])
-            shown += [{"role": "user", "content": asked}, {"role": "assistant", "content": self.scorers.reply(example)}]
-        start = sum(turn["role"] == "system" for turn in turns[:1])
+        drawn = Random(seed).sample(self.worked_examples, len(self.worked_examples))
+        examples = [worked_example(own["question"], self.scorers.reply(own)) for own in drawn]
         question = with_instruction(self.scorers.instruction(row), row["question"])
-        return Prompt.build(self.model.tokenizer, question, [*turns[:start], *shown, *turns[start:]], 0)
+        return Prompt.build(self.model.tokenizer, question, turns, 0, other_wording(examples=examples))
 
 
 @dataclass

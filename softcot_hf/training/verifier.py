@@ -24,7 +24,7 @@ from ..data.source import Data, DataSource, as_source
 from ..data.splits import find_leaks, sample_rows, training_hashes
 from ..engine.voting import Verifier, agreement_terms, round_ends
 from ..evaluation.statistics import calibration_error
-from ..methods.interface import spread_of
+from ..methods.vectors import spread_of
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..scoring import UserScorer, score_range
 from ..scoring.row_scorers import RowScorers, as_labels

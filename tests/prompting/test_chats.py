@@ -173,7 +173,7 @@ def test_solve_reads_no_question_back_from_ids_and_agrees_with_generate(model, m
     expected = [
         model.generate(**prompts(model, [question]), max_new_tokens=5)[0, -5:].tolist() for question in questions
     ]
-    monkeypatch.delattr(type(model.reader), "questions")
+    monkeypatch.delattr(type(model.layout), "questions")
     assert [solution.chains[0].token_ids for solution in model.solve(questions, max_new_tokens=5)] == expected
     evaluate_model(model, [{"question": question, "answer": 1} for question in questions], tmp_path, max_new_tokens=1)
     assert len(list(ResultFolder(tmp_path).samples())) == 8
@@ -226,4 +226,4 @@ def test_smollm3s_own_template_gives_the_training_example(tiny, thinking):
         model.tokenizer.decode(tokenize_example(model.tokenizer, "Why?", "7", None, 0)["input_ids"])
         == expected.rstrip()
     )
-    assert model.reader.questions([prompt(model, "Why?")]) == (["Why?"], 4)
+    assert model.layout.questions([prompt(model, "Why?")]) == (["Why?"], 4)

@@ -14,7 +14,7 @@ HISTORY = [*chat("What is 1 + 1?"), {"role": "assistant", "content": "2"}]
 
 def read(model, messages):
     ids = model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    (question,), count = model.reader.questions([ids])
+    (question,), count = model.layout.questions([ids])
     return question, count
 
 

@@ -86,7 +86,8 @@ def test_an_update_follows_the_plain_policy_gradient_with_truncated_ratios(new, 
 
     monkeypatch.setattr(policy_trainer, "sample_groups", sample)
     model, before = new(), new()
-    model.is_untrained = False  # so that it keeps the units that `before` has
+    for own in (model, before):  # it then counts as trained, and so keeps the units that `before` has
+        own.method.frame.weight.data += 1e-7
     options = {"num_samples": 3, "length_penalty": 0.3, "updates_per_round": 1, "max_kl": 100}
     train(model, tmp_path, 1, SGD | {"per_device_train_batch_size": 2}, **options)
     objective = 0

@@ -103,11 +103,11 @@ def test_a_short_trial_is_not_taken_for_the_run_of_the_default_length(softcot, r
 
 def test_a_run_that_began_with_a_sketchs_few_steps_keeps_them(softcot, tickets, kill_after, monkeypatch):
     command = [word for word in tickets if word != "--max-steps=2"]
-    monkeypatch.setattr("softcot_hf.training.run.SKETCH_STEPS", 3)
+    monkeypatch.setattr("softcot_hf.methods.probes.fitting.COPYING_STEPS", 3)
     kill_after(2)
     with pytest.raises(SystemExit):
         softcot(*command)
-    monkeypatch.setattr("softcot_hf.training.run.sketches_whole_reply", lambda *_: False)
+    monkeypatch.setattr("softcot_hf.methods.probes.fitting.AnswersToSketch.are_whole_replies", lambda *_: False)
     assert "Trained for 3 steps" in softcot(*command)
 
 
@@ -209,7 +209,9 @@ def test_a_sketch_is_not_averaged_away(refused, tiny, encoder, tmp_path):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
     fit_probes(model, write_tickets(data := tmp_path / "rows.jsonl", {"card": 9, "fee": 9}))
     model.save_pretrained(tmp_path / "model")
-    assert "hold a sketch" in refused("export", tmp_path / "model", "--data", data, "--output-dir", tmp_path / "out")
+    assert "hold a prediction of each reply" in refused(
+        "export", tmp_path / "model", "--data", data, "--output-dir", tmp_path / "out"
+    )
     assert not (tmp_path / "out").exists()
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import plain
 import pytest
 import torch
 from plain import QUESTIONS
@@ -11,7 +12,6 @@ from transformers import AutoModel, Trainer, TrainingArguments
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, tokenize_example, train_gold
 from softcot_hf.methods.interface import Question
-from softcot_hf.methods.softcot import assistant_states
 from softcot_hf.training import time_limit
 from softcot_hf.training.arguments import TrainingOptions
 
@@ -28,32 +28,20 @@ def untrained(tiny):
 
 
 def test_the_engines_states_are_those_of_the_papers_first_step(model):
-    rows = [model.reader.assistant_ids(question, 4) for question in QUESTIONS]
-    fast = model.projector.read([Question(question) for question in QUESTIONS], 4)[:, 0]
-    assert_close(fast, assistant_states(model.assistant, rows, 4), atol=1e-4, rtol=1e-4)
+    fast = model.method.states([Question(question) for question in QUESTIONS], 4)[:, 0]
+    assert_close(fast, torch.stack([plain.states(model, question, 4) for question in QUESTIONS]), atol=1e-4, rtol=1e-4)
 
 
-def test_a_forward_pass_leaves_the_settings_open_and_a_gradient_closes_them(untrained, tiny):
-    method_class = type(untrained.train().method)
-    untrained(**batch(untrained))
+def test_a_forward_pass_leaves_the_settings_open_and_a_step_closes_them(untrained, tiny):
+    untrained.train()(**batch(untrained))
     fit_probes(untrained, LABELLED)
-    assert type(untrained.method) is method_class
     assert untrained.method.sketches([row["text"] for row in LABELLED]) == [row["label"] for row in LABELLED]
 
     taught = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
     taught(**batch(taught)).loss.backward()
+    torch.optim.SGD(taught.method.parameters(), 1e-3).step()
     with pytest.raises(ValueError, match="or an untrained one"):
         fit_probes(taught, LABELLED)
-    with pytest.raises(ValueError, match="Only the projector `probes` sketches"):
-        taught.method.sketches(QUESTIONS)
-
-
-def test_the_method_is_a_module_and_what_it_owns_is_saved(model, tmp_path):
-    model.method.extra = torch.nn.Linear(2, 2)
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"hold 'extra\.\w+', so they belong to another sort"):
-        AutoModel.from_pretrained(tmp_path)
-    assert not {id(weight) for weight in model.method.parameters()} & set(map(id, model.backbone.parameters()))
 
 
 def test_a_record_survives_forward_passes_and_is_dropped_once_the_weights_change(model, data, tmp_path):

@@ -57,8 +57,8 @@ def test_the_most_accurate_weights_are_kept_and_the_card_says_which(fresh, answe
     # The rationales teach 2, which lowers the loss. The answers are 1, so the accuracy falls.
     answers.write_text("".join(json.dumps({"question": q, "answer": 1}) + "\n" for q in QUESTIONS))
     model = fresh()
-    texts = model.training_texts
-    model.training_texts = lambda question, *_: texts(question, None, "2", ())
+    texts = model.method.training_texts
+    model.method.training_texts = lambda question, *_: texts(question, None, "2", ())
     steps = {"max_steps": 10, "eval_steps": 1, "save_steps": 1, "save_total_limit": None, "learning_rate": 1e-5}
     options = {"validation_rows": 8, "max_new_tokens": 6}
     train_gold(model, answers, ProjectorTrainingArguments(str(tmp_path / "out"), **steps), **options)

@@ -18,11 +18,11 @@ _DIRECTIONS, _ROWS_FOR_A_DIRECTION = 32, 8  # so that no direction is one questi
 _FAMILIAR_SHARE = 0.98  # of questions like the training rows lose nothing
 _LEAST_GAP = 1.05  # unless unrelated questions are this many times as far, the task is about everything
 _MOST_ROWS = 4096
-_LEAST_DOUBT = 1e-6
+_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
-class Doubt:
+class SketchCalibration:
     """What `config.sketch_confidence` holds. The directions themselves are among the weights."""
 
     scale: float  # of the log odds of the probes' certainty
@@ -39,7 +39,7 @@ class Doubt:
 
         `means` are the mean states of training questions in a random order, and `others` those of unrelated ones.
         """
-        odds = torch.tensor(certainties, dtype=torch.float64).logit(_LEAST_DOUBT)
+        odds = torch.tensor(certainties, dtype=torch.float64).logit(_EPSILON)
         scale, shift = fit_chances(torch.stack([odds, torch.ones_like(odds)], 1), torch.tensor(right), odds).tolist()
         units = normalize(means[:_MOST_ROWS], dim=1)
         count = min(_DIRECTIONS, max(len(units) // _ROWS_FOR_A_DIRECTION, 1), units.shape[1] // 2)
@@ -48,7 +48,7 @@ class Doubt:
         return cls(1 + scale, shift, count, float(familiar), float(_distances(others, directions).median())), directions
 
     def confidence(self, certainty: float, mean: Tensor, directions: Tensor) -> float:
-        odds = torch.tensor(certainty, dtype=torch.float64).logit(_LEAST_DOUBT)
+        odds = torch.tensor(certainty, dtype=torch.float64).logit(_EPSILON)
         chance = float((self.scale * odds + self.shift).sigmoid())
         if self.unrelated <= _LEAST_GAP * self.familiar:
             return chance

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .fields import CONSTANTS, OPEN, OPEN_VALUE, Field, Path, as_json, copied, gap, is_plain, last_key, list_of, locate
 from .personal import are_names, is_contact, personal_if_quoted
-from .sketch import Gold, Part
+from .sketch import AnswerSplitter, AnswerValue
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -32,15 +32,15 @@ def find_fields(questions: Sequence[str], answers: Sequence[Any], labels: bool =
     if labels and not ((span := _span_field((), uses)) and span.is_personal):
         return [Field((), "one", tuple(value for value, _ in Counter(map(as_json, answers)).most_common()))]
     outline = _Outline().fields((), uses)
-    gold = Gold(outline)
-    rows: dict[Path, list[tuple[str, list[Part]]]] = defaultdict(list)  # by path, each row's question and parts
+    splitter = AnswerSplitter(outline)
+    rows: dict[Path, list[tuple[str, list[AnswerValue]]]] = defaultdict(list)  # by path, each row's question and parts
     for question, answer in zip(questions, answers, strict=True):
         by_path = defaultdict(list)
-        for part in gold.parts(question, answer):
+        for part in splitter.parts(question, answer):
             by_path[part.path].append(part)
         for path, parts in by_path.items():
             rows[path].append((question, parts))
-    fields = [own for field in outline for own in _filled_in(field, rows[field.path], gold)]
+    fields = [own for field in outline for own in _filled_in(field, rows[field.path], splitter)]
     return [] if all(field.values == (OPEN_VALUE,) for field in fields) else fields
 
 
@@ -136,7 +136,7 @@ def _span_field(path: Path, uses: list[_Use]) -> Field | None:
     return Field(path, "span", is_number=is_number, is_personal=is_personal)
 
 
-def _filled_in(field: Field, rows: list[tuple[str, list[Part]]], gold: Gold) -> list[Field]:
+def _filled_in(field: Field, rows: list[tuple[str, list[AnswerValue]]], splitter: AnswerSplitter) -> list[Field]:
     """The fields for one path: any that copies, and one that chooses among the values that are not copied."""
     to_choose = [[part.to_choose for part in parts if part.to_choose] for _, parts in rows]
     varying = [value for own in to_choose for value in own if value not in CONSTANTS]
@@ -146,7 +146,7 @@ def _filled_in(field: Field, rows: list[tuple[str, list[Part]]], gold: Gold) -> 
         to_choose = [[value if value in kept else OPEN_VALUE for value in own] for own in to_choose]
     chooser = Field(field.path, "one", tuple(_in_order(to_choose)), has_data_key=field.has_data_key)
     if items := list_of(field.path):
-        chooser = replace(chooser, probe="item" if items in gold.anchored and field.path != items else "some")
+        chooser = replace(chooser, probe="item" if items in splitter.anchored and field.path != items else "some")
     choosers = [chooser] if chooser.values else []
     if field.probe != "span":
         return choosers

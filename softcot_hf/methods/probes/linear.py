@@ -19,7 +19,7 @@ Loss = Callable[[Tensor], Tensor]  # the summed loss, from the scores of a block
 
 MEMORY_BYTES = 2**30  # for all the inputs. The rest go to disk
 ITERATIONS, MAX_PASSES = 60, 75
-_PACE = 3  # puts the weights' curvature nearer to the bias's, and L-BFGS then needs fewer steps
+_WEIGHT_SCALE = 3  # puts the weights' curvature nearer to the bias's, and L-BFGS then needs fewer steps
 Findings = list[list[Found]]  # for one question, the values of each of the task's fields
 # The penalties and these three were chosen on validation rows of Banking77 and NLU++, and are flat near these values.
 _SOME_THRESHOLD = -0.75  # as a logit. F1 is best below a probability of a half
@@ -67,7 +67,7 @@ def regress(
     if not count:
         return weight, bias
     centre, variance = (sums / count).float(), (squares / count - (sums / count) ** 2).clamp_min(0).float()
-    scale = _PACE / ((variance + variance.mean()) / 2 * len(centre)).sqrt().clamp_min(1e-4)
+    scale = _WEIGHT_SCALE / ((variance + variance.mean()) / 2 * len(centre)).sqrt().clamp_min(1e-4)
     move, shift = torch.zeros_like(weight), torch.zeros_like(bias)
 
     def moved() -> tuple[Tensor, Tensor]:
@@ -77,7 +77,7 @@ def regress(
     def one_pass() -> Tensor:
         now_weight, now_bias = moved()
         weight_slope, bias_slope = torch.zeros_like(weight), torch.zeros_like(bias)
-        total = penalty / 2 * _PACE**2 * move.square().sum().double()
+        total = penalty / 2 * _WEIGHT_SCALE**2 * move.square().sum().double()
         for block in blocks:
             inputs = block.inputs()
             loss = block.loss(scores := torch.addmm(now_bias, inputs, now_weight.T).requires_grad_())
@@ -85,7 +85,9 @@ def regress(
             weight_slope.addmm_(slope.T, inputs)
             bias_slope += slope.sum(0)
             total += loss.detach()
-        move.grad = weight_slope.addr_(bias_slope, centre, alpha=-1).mul_(scale).add_(move, alpha=penalty * _PACE**2)
+        move.grad = (
+            weight_slope.addr_(bias_slope, centre, alpha=-1).mul_(scale).add_(move, alpha=penalty * _WEIGHT_SCALE**2)
+        )
         shift.grad = bias_slope
         one_pass_done()
         return total

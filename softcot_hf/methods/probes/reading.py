@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ...engine.spans import without_cudnn_attention
 from ...prompting.reader import check_length, context_length
 from ...upstream import input_device
+from ..interface import Question
 from .fields import Span
 
 DEPTHS = 4  # evenly spaced, from the embeddings to the last layer
@@ -58,6 +59,11 @@ class Reading:
 
 def chat_as_text(earlier: str, question: str) -> str:
     return f"{earlier}\n{question}" if earlier else question
+
+
+def text_of(question: Question) -> str:
+    """The whole text that the probes read: any earlier turns, then the question."""
+    return chat_as_text(question.earlier, question.text)
 
 
 def tokenize(

@@ -31,7 +31,7 @@ _Position = tuple[int, int]  # in a list: 0 or else the number of the field that
 
 
 @dataclass
-class Part:
+class AnswerValue:
     """One value of an answer. An object or a list whose content has fields of its own is written empty."""
 
     path: Path
@@ -42,7 +42,7 @@ class Part:
     to_choose: str | None = None  # as JSON, if no span gives it
 
 
-class Gold:
+class AnswerSplitter:
     """Takes answers apart as these fields do."""
 
     def __init__(self, fields: Sequence[Field]) -> None:
@@ -89,7 +89,7 @@ class Gold:
         )
         return dict(entries) if isinstance(answer, dict) else [value for _, value in entries]
 
-    def parts(self, question: str, answer: Any) -> list[Part]:
+    def parts(self, question: str, answer: Any) -> list[AnswerValue]:
         """The answer's values in order. No two have spans that overlap, because a token has one tag."""
         parts = list(self._walk(self.without_guesses(question, answer), (), 0))
         to_copy = [(part, self.fields[self.copying[part.path]]) for part in parts if part.path in self.copying]
@@ -117,20 +117,20 @@ class Gold:
     def _inner(self, path: Path, key: str | int) -> Path:
         return (*path, None) if isinstance(key, int) and (*path, None) in self.paths else (*path, key)
 
-    def _walk(self, value: Any, path: Path, item: int) -> Iterator[Part]:
+    def _walk(self, value: Any, path: Path, item: int) -> Iterator[AnswerValue]:
         if isinstance(value, dict) and path in self.objects:
-            yield Part(path, {}, item)
+            yield AnswerValue(path, {}, item)
             for key in value:
                 if (*path, key) in self.paths:
                     yield from self._walk(value[key], (*path, key), item)
             if any((*path, key) not in self.paths for key in value):
-                yield Part((*path, OPEN), OPEN, item)
+                yield AnswerValue((*path, OPEN), OPEN, item)
         elif isinstance(value, list) and self._inner(path, 0) in self.paths:
-            yield Part(path, [], item)
+            yield AnswerValue(path, [], item)
             for position, inner in enumerate(value):
                 yield from self._walk(inner, self._inner(path, position), item if None in path else position)
         else:
-            yield Part(path, value, item)
+            yield AnswerValue(path, value, item)
 
 
 def _free_span(value: Any, question: str, taken: set[int], anchor: Span | None) -> Span | None:

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from .fields import Field
 from .linear import MAX_PASSES, PROBES, Block, Findings, Probe, Store, regress
 from .reading import Reading, Tokens
-from .sketch import Gold, sketch
+from .sketch import AnswerSplitter, sketch
 
 FOLDS = 5
 _BLOCK_SIZE = 2**22  # numbers in a block's inputs and scores, which bounds the memory of a step of the fit
@@ -39,7 +39,7 @@ class _Rows:
 class Sketcher(nn.ModuleDict):
     """A probe of each sort that the fields need."""
 
-    directions: Tensor | None  # in which the training questions' mean states lie, for `Doubt`
+    directions: Tensor | None  # in which the training questions' mean states lie, for `SketchCalibration`
 
     def __init__(self, fields: Sequence[Field], width: int, directions: int = 0) -> None:
         needed = {field.probe for field in fields}
@@ -100,13 +100,13 @@ class Sketcher(nn.ModuleDict):
         return unseen
 
     def _in_blocks(self, readings: Iterable[Reading], answers: Sequence[Any], store: Store) -> Iterator[_Rows]:
-        gold = Gold(self.fields)
+        splitter = AnswerSplitter(self.fields)
         folds: dict[str, int] = {}  # a repeated question is in one fold
         waiting: list[list[_Row]] = [[] for _ in range(FOLDS)]
         sizes = [0] * FOLDS
         for reading, answer in zip(readings, answers, strict=True):
             row, inputs = reading.tokens, self._inputs(reading)
-            found, fold = gold.found(row.text, answer), folds.setdefault(row.text, len(folds) % FOLDS)
+            found, fold = splitter.found(row.text, answer), folds.setdefault(row.text, len(folds) % FOLDS)
             inputs = {name: probe.select(inputs[probe.source], row, found) for name, probe in self.probes.items()}
             waiting[fold].append((row, found, inputs))
             sizes[fold] += sum(len(inputs[name]) * sum(probe.weight.shape) for name, probe in self.probes.items())

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ...data.rows import Row
 from ...data.tokenizing import tokenize_example
+from ...methods.tokenized_rows import Rows
 from ...prompting.examples import Example
 from ...prompting.template import encode
 from ...prompting.texts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
 from ..time_limit import Workload
-from ..training_rows import Rows
 from .equation_search import MAX_NUMBERS, find_equations, operations
 from .general_questions import general_examples, general_questions
 from .recipe import Recipe

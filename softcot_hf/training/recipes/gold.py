@@ -35,7 +35,7 @@ class Gold(Recipe):
                 "the rationales' column has another name, give --rationale-column."
             )
         bare = sum(row["kind"] in _REASONED and not (row["rationale"] or row.get("completion")) for row in self.rows)
-        if bare and not self.model.config.sketch_fields:
+        if bare and not self.model.method.predicts_replies(self.model.config):
             some = "No row has a" if bare == len(self.rows) else f"{bare} of {len(self.rows)} rows have no"
             warnings.warn(
                 f"{some} rationale, so the backbone learns to answer without reasoning, which often lowers accuracy. "

@@ -13,6 +13,7 @@ from ...checkpoints.config import read_config
 from ...data.rows import Row
 from ...data.splits import row_key, sample_rows
 from ...methods.interface import Method
+from ...methods.tokenized_rows import Rows, tokenize_rows
 from ...prompting.examples import Example
 from ...prompting.texts import REASONING_INSTRUCTIONS, THOUGHT_WORDS
 from ..arguments import GRPO_ROUNDS, TrainingOptions
@@ -20,7 +21,6 @@ from ..instructions import TRIAL_ROWS, TRIAL_SHARE, best_instruction
 from ..policy_trainer import PolicyTrainer, round_file
 from ..time_limit import Workload, answers_in_time
 from ..trainer import ProjectorTrainer
-from ..training_rows import Rows, tokenize_rows
 from ..verifier import MOST_CHAINS, Marked, find_verifier
 from .recipe import Recipe
 
@@ -105,7 +105,6 @@ class GRPO(Recipe):
         return [self.examples[0][0]] * (ceil(len(self.rows) / self.in_round) * self.args.world_size)
 
     def trainer(self, args: TrainingArguments, **parts: Any) -> ProjectorTrainer:
-        self.model.is_untrained = False
         return PolicyTrainer(self.sampler, self.rows, args, **parts)
 
     def finish(self, kept_step: int) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from transformers import TrainingArguments
 from ...data.rows import Row
 from ...data.tokenizing import tokenize_example
 from ...methods.interface import Method
+from ...methods.tokenized_rows import Rows
 from ...prompting.examples import Example
 from ...prompting.reader import context_length
 from ..arguments import TrainingOptions
 from ..sampling import Sampler
 from ..time_limit import Workload
 from ..trainer import ProjectorTrainer
-from ..training_rows import Rows
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
 _FIT_STATES = 16384  # which bounds the memory of the fit

@@ -13,7 +13,7 @@ from softcot_hf.methods.probes import linear, sketcher
 from softcot_hf.methods.probes.fields import Field, Found, locate, read_fields, stored_value_fields
 from softcot_hf.methods.probes.finding import find_fields
 from softcot_hf.methods.probes.reading import DEPTHS, Reading, Tokens
-from softcot_hf.methods.probes.sketch import Gold, sketch
+from softcot_hf.methods.probes.sketch import AnswerSplitter, sketch
 
 WORDS = "red blue green big small ann bob cy di ed flo gus hal the a to of 7 12 305 48".split()
 WIDTH = len(WORDS)
@@ -54,7 +54,7 @@ def config_of(fields):
 
 def rebuilt(questions, answers):
     """Each answer as faultless probes would sketch it."""
-    gold = Gold(fields := find_fields(questions, answers))
+    gold = AnswerSplitter(fields := find_fields(questions, answers))
     return [json.loads(sketch(fields, gold.found(q, a), q)) for q, a in zip(questions, answers, strict=True)]
 
 

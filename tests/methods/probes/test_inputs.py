@@ -8,11 +8,11 @@ from conftest import ROOT
 from released.write import ORDERS, frozen_models_by_name
 from transformers import DataCollatorForSeq2Seq
 
+from methods.probes.test_projector import sketches_whole_reply
 from softcot_hf import SoftCoTForCausalLM, fit_probes
 from softcot_hf.data.source import DataSource, as_source
 from softcot_hf.methods.probes.fields import stored_value_fields
 from softcot_hf.methods.probes.reading import read, tokenize
-from softcot_hf.training.plan import sketches_whole_reply
 
 TOPICS = {"card": "my card is late", "refund": "send the money back", "login": "i cannot log in"}
 
@@ -57,10 +57,10 @@ def test_an_affine_projector_reads_the_end_of_a_question_that_is_too_long_for_it
     "settings", [{}, {"instruction": "Sort.", "system_prompt": "Be kind.", "thought_position": "reply"}]
 )
 def test_the_earlier_turns_are_found_in_a_prompt_without_the_system_prompt(tiny, encoder, family, settings):
-    reader = SoftCoTForCausalLM.from_models(tiny(family), encoder(), **settings).reader
+    layout = SoftCoTForCausalLM.from_models(tiny(family), encoder(), **settings).layout
     for opening in ([], [{"role": "system", "content": "You sort."}]):
-        assert reader.earlier_as_in_prompt(opening) == ""
-        assert reader.earlier_as_in_prompt(opening + chat("One a", "Two", "Three", "Four")) == "One a\nTwo\nThree\nFour"
+        assert layout.earlier_as_in_prompt(opening) == ""
+        assert layout.earlier_as_in_prompt(opening + chat("One a", "Two", "Three", "Four")) == "One a\nTwo\nThree\nFour"
 
 
 def test_the_earlier_turns_reach_the_probes_by_every_route(tiny, encoder):
@@ -68,8 +68,11 @@ def test_the_earlier_turns_reach_the_probes_by_every_route(tiny, encoder):
     model = fitted(tiny, encoder, [{"messages": own} for own in chats])
     asked = [chat(f"{TOPICS[key]} 5 5", "Open a ticket?", "yes") for key in TOPICS]
     assert model.method.sketches(asked) == list(TOPICS)
-    sketched = []
-    model.projector.register_forward_pre_hook(lambda _, inputs: sketched.extend(text for _, text in inputs[0].each))
+    sketched, table = [], model.backbone.get_input_embeddings()
+    labels = {key: table(torch.tensor(model.method.sketch_ids(key))) for key in TOPICS}
+    model.projector.register_forward_pre_hook(
+        lambda _, inputs: sketched.extend(key for key, embeds in labels.items() if embeds.equal(inputs[1]))
+    )
     batch = model.tokenizer.apply_chat_template(asked, add_generation_prompt=True, padding=True, return_tensors="pt")
     examples = [model.training_examples("yes", "card", earlier_turns=own[:2])[0] for own in chats[:3]]
     model.solve(asked, max_new_tokens=1)

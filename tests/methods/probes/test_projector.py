@@ -19,8 +19,8 @@ from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_
 from softcot_hf.data.generated import demo_rows, ticket_rows
 from softcot_hf.data.source import as_source
 from softcot_hf.methods.interface import Question
-from softcot_hf.prompting.texts import BEFORE_SKETCH
-from softcot_hf.training.plan import sketches_whole_reply
+from softcot_hf.methods.probes.fields import BEFORE_SKETCH
+from softcot_hf.methods.probes.fitting import AnswersToSketch
 
 TICKETS = ticket_rows("train")[:60]
 LABELS = [row | {"answer": json.loads(row["answer"])["queue"]} for row in TICKETS]
@@ -83,14 +83,14 @@ def test_a_sketch_that_needs_more_slots_gets_them(probed):
     batch = prompts(probed, asked, num_thoughts=few)
     assert probed.generate(**batch, max_new_tokens=5)[:, -5:].tolist() == expected
     for call in (probed, probed.soft_thoughts, probed.prompt_embeds):
-        with pytest.raises(ValueError, match=f"does not fit in {few} slots.*num_thoughts={max(counts)}"):
+        with pytest.raises(ValueError, match=f"do not fit in {few} slots.*num_thoughts={max(counts)}"):
             call(**batch)
 
 
 def test_the_controls_keep_one_number_of_slots_where_sketches_need_more(probed, tmp_path):
     rows = [*ticket_rows("test")[:4], TICKETS[0] | {"question": "Where is my desk?"}]
     sketches = probed.method.sketches([row["question"] for row in rows])
-    few = min(len(probed.projector.sketch_ids(sketch)) for sketch in sketches) + 2
+    few = min(len(probed.method.sketch_ids(sketch)) for sketch in sketches) + 2
     summary = evaluate_model(probed, rows, tmp_path, num_thoughts=few, max_new_tokens=2, progress=False)
     tokens = {name: figures["prompt_tokens"] for name, figures in summary["methods"].items()}
     assert tokens["softcot"] > tokens["shuffled"] == tokens["mean"] and summary["complete"]
@@ -99,12 +99,12 @@ def test_the_controls_keep_one_number_of_slots_where_sketches_need_more(probed, 
 def test_in_training_a_sketch_that_does_not_fit_ends_in_dots(probed):
     encode = partial(probed.tokenizer.encode, add_special_tokens=False)
     ids = encode(probed.method.sketches(ASKED[:1])[0])[: 10 - len(encode("..."))] + encode("...")
-    thoughts, _ = probed.method.training_thoughts([Question(ASKED[0])], 12, None, None)
+    thoughts = probed.method.thoughts([Question(ASKED[0])], 12)[:, 0]
     assert thoughts[0, :10].equal(probed.backbone.get_input_embeddings().weight[ids])
 
 
 def test_training_reads_the_sketches_of_probes_that_did_not_see_the_row(probed):
-    unseen = {question: sketch for question, (_, sketch) in probed.projector.for_training.items()}
+    unseen = {question: sketch for question, (_, sketch) in probed.method.for_training.items()}
     row = next(row for row in TICKETS if unseen[row["question"]] != row["answer"])
     assert probed.method.sketches([row["question"]]) == [row["answer"]]
     example = probed.training_examples(row["question"], row["answer"])[0]
@@ -160,8 +160,8 @@ def test_any_encoder_or_decoder_is_read_alike_in_a_batch_and_past_its_limit(tiny
 
 def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
     specials = set(probed.tokenizer.added_tokens_decoder)
-    assert not specials & set(probed.projector.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
-    assert probed.projector._tokens(Question("a [SEP] b")).windows[0].ids.count(3) == 1
+    assert not specials & set(probed.method.sketch_ids('{"order": "<|eot|><|softcot_thought|>"}'))
+    assert probed.method._tokens(Question("a [SEP] b")).windows[0].ids.count(3) == 1
 
 
 @pytest.mark.parametrize(
@@ -266,3 +266,7 @@ def test_a_question_about_something_else_has_little_confidence(tiny):
     pairs = zip(asked, model.method.sketches(asked), strict=True)
     unrelated, *related = (model.prompt_for(question).confidence(sketch) for question, sketch in pairs)
     assert unrelated < 0.2 and fmean(related) > 0.6
+
+
+def sketches_whole_reply(model, rows):
+    return AnswersToSketch(rows, model.config.kind, model.config.labels).are_whole_replies(model.method)

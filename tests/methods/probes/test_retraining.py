@@ -83,6 +83,6 @@ def test_the_stock_trainer_resumes_on_more_rows_with_their_probes(tiny, encoder,
 
     first = run(rows_of(TOPICS, (9, 6, 3)), 1, None)
     second = run(rows_of(topics, (9, 12, 15, 6)), 2, True)
-    assert first.projector.fields[0].values != second.projector.fields[0].values and gives_each_label(second, topics)
+    assert first.method.fields[0].values != second.method.fields[0].values and gives_each_label(second, topics)
     second.load_state_dict(first.state_dict())
     assert gives_each_label(second, topics) and second.projector.vectors.weight.equal(first.projector.vectors.weight)

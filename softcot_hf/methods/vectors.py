@@ -1,0 +1,38 @@
+"""Learned embeddings, in units that let one learning rate suit any backbone."""
+
+import torch
+from torch import Tensor, nn
+
+# Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
+# quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
+GAIN = 5000.0
+# The frame changes how every question is read, and takes far smaller steps: 0.003 of a typical entry. So does all that
+# learns from its own samples, where steps ten times as large make the replies collapse.
+GENTLE_MULTIPLIER = 0.012
+
+
+class Vectors(nn.Module):
+    """Learned embeddings, `gain * weight`. The `multiplier` scales their learning rate."""
+
+    gain: Tensor
+
+    def __init__(self, count: int, width: int, multiplier: float = 1) -> None:
+        super().__init__()
+        self.multiplier = multiplier
+        self.weight = nn.Parameter(torch.zeros(count, width, dtype=torch.float32))
+        self.register_buffer("gain", torch.ones((), dtype=torch.float32))
+
+    @torch.no_grad()
+    def calibrate(self, start: Tensor, embedding_size: Tensor) -> None:
+        """Fit the units to the typical entry of a token's embedding, and begin at `start`."""
+        self.gain.copy_(self.multiplier * GAIN * embedding_size)
+        self.weight.copy_(start.to(self.weight) / self.gain)
+
+    def forward(self) -> Tensor:
+        return self.gain * self.weight
+
+
+def spread_of(states: Tensor) -> Tensor:
+    """The spread of `[samples, ..., width]`. Half the variance is pooled, so no still dimension is blown up."""
+    variance = states.float().var(0, correction=0)
+    return ((variance + variance.mean(-1, keepdim=True)) / 2).sqrt().clamp_min(1e-6)
