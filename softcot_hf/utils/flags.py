@@ -2,13 +2,21 @@
 
 import json
 from argparse import ArgumentTypeError
-from dataclasses import field
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def option(default: Any, help: str, **argparse_options: Any) -> Any:
     """A dataclass field that is also a flag."""
     return field(default=default, metadata={"help": help, **argparse_options})
+
+
+def build(dataclass: type[T], values: Mapping[str, Any]) -> T:
+    """Make a dataclass from those of a command's arguments that are its fields."""
+    return dataclass(**{own.name: values[own.name] for own in fields(dataclass) if own.init and own.name in values})  # type: ignore[arg-type]
 
 
 def require_positive(options: Any, *names: str) -> None:
