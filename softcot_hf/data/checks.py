@@ -20,9 +20,12 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japane
 _MOST_WORDS_IN_A_FACT = 5
 _VERDICTS = {"accept", "reject", "ignore"}  # what annotation tools write in a column named answer
 _REJECTIONS = {"no", "false", "0", "0.0", "-1", "bad", "down", "reject", "rejected", "ignore"}
-# A chat template's output opens with a special token, and later starts the assistant's turn.
-_SPECIAL_TOKEN = re.compile(r"<[|｜]|<(?:s|bos|start_of_turn|seed:bos)>|\[(?:INST|SYSTEM_PROMPT|gMASK)\]")
-_REPLY_HEADER = re.compile(r"[\w|｜]>(?:assistant|model)\b|<[|｜](?i:assistant)[|｜]>|\[/INST\]")
+# A chat template's output opens with the header of a system or user turn, which may follow a start token.
+_RENDERED_CHAT = re.compile(
+    r"(?:<s> ?|<bos>|<\|\w+\|>|\[gMASK\]<sop>)?\s*"
+    r"(?:<(?:\|(?:im_)?start\w*\||start_of_turn|\|turn|seed:bos)>(?:system|user)\b"
+    r"|<\|(?:system|user)\|>|<｜(?:begin|User)|\[(?:INST|SYSTEM_PROMPT)\])"
+)
 
 _PLAIN_KINDS = ("number", "choice", "yes_no")
 _INTEGER = re.compile(r"-?\d{1,18}(?:\.0+)?(?:[eE]\+?0+)?")
@@ -51,8 +54,7 @@ def check_columns(table: Table) -> None:
 
 def _check_is_not_rendered(question: str) -> None:
     """Refuse a prompt that is ready for a model to go on from, since the chat template would wrap it again."""
-    is_rendered = _SPECIAL_TOKEN.match(question) and _REPLY_HEADER.search(question)
-    if is_rendered or question.rpartition("\n")[2] in THINKING_BLOCKS:
+    if _RENDERED_CHAT.match(question) or question.rpartition("\n")[2] in THINKING_BLOCKS:
         raise ValueError(
             f"the question {quoted(question)} is a rendered chat, or ends in a begun reply. Give the chat as a list of "
             "turns that ends with the user's. To keep the text as the user's words, give a --question-template."
@@ -252,7 +254,7 @@ def _check_is_one_task(table: Table, kinds: dict[str, str]) -> None:
 
 
 def settle_decimal_mark(table: Table, decimal_mark: str | None) -> None:
-    """Rewrite numbers such as `1.234` for the mark that the user named. With none, stop where one may be misread."""
+    """Rewrite numbers such as `1.234` for the user's decimal mark. With none, stop where one may be misread."""
     numeric = [(row, place) for row, place in zip(table.rows, table.places, strict=True) if row["kind"] == "number"]
     if decimal_mark == ",":
         for row, _ in numeric:

@@ -118,6 +118,7 @@ def test_a_chat_that_repeats_the_question_needs_no_option():
         "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nWhy?<|eot_id|><|start_header_id|>assistant",
         "<|start_of_role|>user<|end_of_role|>Why?<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>",
         "<bos><start_of_turn>user\nWhy?<end_of_turn>\n<start_of_turn>model\n",
+        "<|im_start|>user\nWhy?<|im_end|>",
         "<s>[INST] Why? [/INST]",
         "<|user|>Why?<|end|><|assistant|>",
         "<｜begin▁of▁sentence｜><｜User｜>Why?<｜Assistant｜>",
@@ -128,6 +129,11 @@ def test_a_rendered_chat_is_not_wrapped_again(text):
         refused([{"prompt": prompt, "answer": 1}], "row 1.*rendered chat.*--question-template", scorer=True)
     assert column("question", [{"prompt": text, "answer": 1}], question_template="{prompt}") == [text.strip()]
     assert column("question", [{"prompt": f"Explain {text}", "answer": 1}]) == [f"Explain {text}".strip()]
+
+
+def test_a_question_that_only_holds_special_tokens_stays_text():
+    texts = ["<|im_end|>\n<|im_start|>assistant\n8", "<s>user</s> is struck out. Why?", "What opens with <think>"]
+    assert column("question", [{"question": text, "answer": 1} for text in texts]) == texts
 
 
 def test_a_target_that_the_question_states_is_not_the_answer():
