@@ -21,21 +21,26 @@ _STATED_LETTER = re.compile(
     re.MULTILINE,
 )
 _ANOTHER_LETTER = re.compile(
-    r"[)$}]{0,2}(?:,? (?:or|and|&) (?:(?:maybe|possibly|perhaps|option) )?| ?[/,、或和] ?)\(?([A-Z])\)?"
-    r"(?=[.,;/}$。]| or | and | ?$)",
+    r"[)$}]{0,2}(?:,? (?:or|and|&) (?:option )?| ?[/,;、或和] ?|[ \n])\(?([A-Z])\)?"
+    r"(?=[,;/}$。]|\.(?! \w)| or | and | / | \(?[A-Z]\b| ?$)",
     re.MULTILINE,
 )
 _NO_LETTER = re.compile(r"(?i)\(?(?:none|neither|either|both|not|unknown|unclear|n/a|all of)\b")
 _MENTIONED_LETTER = re.compile(r"(?<!\w)\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|(?<![\w(])(?<![-+*/] )([A-J])\)")
 _OPENING_LETTER = re.compile(r"\s{0,9}(?:\(?([A-Z])(?:[):]|\.(?! ?[A-Z]\.))|\(?([A-Za-z])\)?\.?\s{0,9}\Z)")
+_OPTIONS = re.compile(r"(?:^[-* ]{0,4}\(?[A-Z][).:] [^\n]*+\n{0,2}){2,}", re.MULTILINE)
+_END_OF_CLAUSE = re.compile(r"\n|[.!?] |。| (?:because|since|as|but|while|whereas|so)\b")
 _REJECTED = re.compile(r"\)? is (?:wrong|incorrect|false|not)\b")
-_AFTER_REJECTION = re.compile(r"(?:\bnot|n't|\bnor|[A-Z]\)? or) (?:option |choice )?\Z")
+_AFTER_REJECTION = re.compile(r"(?:\bnot|n't|\bnor) (?:option |choice )?\Z")
 
 _TRUTH = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 # "no" before a noun ("no one", "no evidence") answers nothing.
 _OPENING_YES_NO = re.compile(r"(?i)(yes|true|false)\b(?! or\b|/)|(no)\b(?!-\w|/| (?!because|since|as\b|it\b|they\b)\w)")
 _MENTIONED_YES_NO = re.compile(r"(?i)(?<!or )(?<!/)\b(?:(yes)\b(?! or\b|/)|(no)\b(?=[*\"]{0,3}(?:[.,!;\n]|\Z)))")
-_YES_AND_NO = re.compile(r"(?i)(?:both |either )?(?:yes|no|true|false)(?: or | and |/)(?:yes|no|true|false)\b(?! \w)")
+_YES_AND_NO = re.compile(
+    r"(?i)(?:both |either )?(?:(?:yes|true)(?: or | and | ?[/,;] ?|\.?\s)(?:no|false)"
+    r"|(?:no|false)(?: or | and | ?[/,;] ?|\.?\s)(?:yes|true))\b(?![ -]\w)"
+)
 
 MAX_CONFUSIONS = 10  # pairs of labels that the figures list
 
@@ -45,7 +50,7 @@ _NEGATION = re.compile(
     r"(?i)(?:\b(?:not|no|non|never|neither|nor|than|instead of)|n['’]t)"
     r"(?: (?:a|an|the|about|be|very|really|at all|think|it|it's|is|this))*[\s*`\"'“-]+\Z"
 )
-_ALTERNATIVE = re.compile(r"[\s*`\"'”“]*(?:[,/|&]|,? ?(?:or|and)(?: maybe| possibly| perhaps)?)[\s*`\"'”“]*")
+_ALTERNATIVE = re.compile(r"[\s*`\"'”“]*(?:[,;/|&]|,? ?(?:or|and))?[\s*`\"'”“]*")
 _END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
 _LOOKS_LIKE_LABEL = re.compile(r"(?![\[{])[^\n=;]{1,80}")
 
@@ -57,6 +62,16 @@ def _sole_letter(match: re.Match[str] | None) -> str | None:
     letter = (first_group(match) or "").upper()
     another = _ANOTHER_LETTER.match(match.string, match.end())
     return NO_ANSWER if another and another[1] != letter else letter
+
+
+def _mentioned_letters(clause: str) -> set[str | None]:
+    """The letters that a clause names as options, and does not reject."""
+    return {
+        _sole_letter(match)
+        for match in _MENTIONED_LETTER.finditer(clause)
+        if not _REJECTED.match(clause, match.end())
+        and not _AFTER_REJECTION.search(clause[max(0, match.start() - 16) : match.start()])
+    }
 
 
 class ChoiceScorer(StatementScorer):
@@ -71,18 +86,12 @@ class ChoiceScorer(StatementScorer):
         )
 
     def unstated(self, text: str) -> str | None:
-        text = text.replace("**", "")
+        text = _OPTIONS.sub("", text.replace("**", ""))  # a list of the options picks none of them
+        clauses = [letters for clause in _END_OF_CLAUSE.split(text) if (letters := _mentioned_letters(clause))]
         opening = _OPENING_LETTER.match(text)
         if opening and not _REJECTED.match(text, opening.end()):
-            return _sole_letter(opening)
-        return _sole_letter(
-            last(
-                match
-                for match in _MENTIONED_LETTER.finditer(text)
-                if not _REJECTED.match(text, match.end())
-                and not _AFTER_REJECTION.search(text[max(0, match.start() - 16) : match.start()])
-            )
-        )
+            return _sole_letter(opening) if not clauses or len(clauses[0]) == 1 else None
+        return clauses[-1].pop() if clauses and len(clauses[-1]) == 1 else None
 
     def normalise(self, answer: str) -> str | None:
         match = re.fullmatch(r"\(?([A-Za-z])[).]?", answer.strip())
@@ -167,7 +176,9 @@ class LabelScorer(StatementScorer):
         if isinstance(labels, str):
             raise ValueError(f"The labels must be a list, not the string {shown(labels)}.")
         self._spellings = {label_key(label): label for label in labels or ()}
-        self._prefixes = {key[:length] for key in self._spellings for length in range(1, len(key) + 1)}
+        # A longer label counts only as a whole line, since its prefixes would take the square of its length.
+        short = [key for key in self._spellings if len(key) <= WINDOW]
+        self._prefixes = {key[:length] for key in short for length in range(1, len(key) + 1)}
 
     def _mentions(self, text: str) -> list[_Mention]:
         """The labels that `text` names and does not deny. Of two that overlap, the earlier and longer counts."""

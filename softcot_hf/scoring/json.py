@@ -4,10 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from .hedges import DENIAL, LISTS_VALUES, REJECTION
 from .scorer import Scorer
-from .statements import STATEMENT, last, reply_parts, statements
+from .statements import STATEMENT, WINDOW, last, reply_parts, statements
 from .text import FENCE, unfenced
 
 MAX_DEPTH = 100
@@ -15,20 +16,28 @@ MAX_DEPTH = 100
 _OPENING = re.compile(r'\{\s*+["}]|\[\s*+(?:[\[\]{"\d-]|true|false|null)')
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|[\[\]{}]')
 _CITATION = re.compile(r"\[\d{1,3}\]")
+_DENIED, _REJECTED = re.compile(rf"{DENIAL}[\s:]*+\Z"), re.compile(REJECTION)
+_WRAPPING = re.compile(r"```\w*|[`*$}]|\\boxed\{|\\[()]| answer is\b")
 
 
-def _spans(text: str) -> Iterator[tuple[str, int]]:
+class _Span(NamedTuple):
+    text: str
+    depth: int
+    before: str  # the text since the span before
+
+
+def _spans(text: str) -> Iterator[_Span]:
     """Each outermost object or array, with its depth. One that is cut off runs to the end, so no piece of it counts."""
     position = 0
     while opening := _OPENING.search(text, position):
-        depth, deepest, position = 0, 0, len(text)
+        before, depth, deepest, position = text[position : opening.start()], 0, 0, len(text)
         for token in _STRING_OR_BRACKET.finditer(text, opening.start()):
             depth += (token[0] in "[{") - (token[0] in "]}")
             deepest = max(deepest, depth)
             if depth == 0:
                 position = token.end()
                 break
-        yield text[opening.start() : position], deepest
+        yield _Span(text[opening.start() : position], deepest, before)
 
 
 def _number(written: str) -> int | float:
@@ -38,13 +47,27 @@ def _number(written: str) -> int | float:
 
 def _canonical(text: str) -> str | None:
     """The one spelling of a JSON value, or None if `text` is not one."""
-    if any(depth > MAX_DEPTH for _, depth in _spans(text)):
+    if any(span.depth > MAX_DEPTH for span in _spans(text)):
         return None
     try:
         written = json.dumps(json.loads(text, parse_float=_number), sort_keys=True, ensure_ascii=False, allow_nan=False)
     except (ValueError, RecursionError):
         return None
     return written.encode(errors="backslashreplace").decode()  # a lone surrogate stays an escape
+
+
+def _is_taken_back(answer: str, spans: list[_Span]) -> bool:
+    """Whether the answer is denied, or listed beside another value, where it last stands. The last span is empty."""
+    values = [_canonical(span.text) for span in spans]
+    if (index := last(index for index, value in enumerate(values) if value == answer)) is None:
+        return False
+    before, after = (_WRAPPING.sub("", span.before) for span in spans[index : index + 2])
+    neighbours = (values[index - 1], before), (values[index + 1], after)
+    listed = any(
+        v not in (None, answer) and not _CITATION.fullmatch(v or "") and LISTS_VALUES.fullmatch(gap)
+        for v, gap in neighbours
+    )
+    return bool(listed or _DENIED.search(before[-WINDOW:]) or _REJECTED.match(after))
 
 
 def json_fields(value: Any, path: tuple[str | None, ...] = ()) -> Iterator[tuple[tuple[str | None, ...], str]]:
@@ -66,24 +89,29 @@ class JsonScorer(Scorer):
     advice = f"Write valid JSON, with double quotes and at most {MAX_DEPTH} levels, or choose the kind text."
 
     def find(self, text: str) -> str | None:
-        return _canonical(text) or next(filter(None, map(self._in_prose, reply_parts(text))), None)
+        if whole := _canonical(text):
+            return whole
+        for part in reply_parts(text):
+            spans = list(_spans(part))
+            spans.append(_Span("", 0, part[sum(len(span.before + span.text) for span in spans) :]))
+            if answer := self._in_prose(part, spans):
+                return None if _is_taken_back(answer, spans) else answer
+        return None
 
-    def _in_prose(self, text: str) -> str | None:
+    def _in_prose(self, text: str, spans: list[_Span]) -> str | None:
         # A statement counts only outside the JSON, whose keys and strings may say "answer" too.
         position, stated_at = 0, None
-        for span, _ in [*_spans(text), ("", 0)]:
-            start = text.find(span, position) if span else len(text)
-            if statement := last(STATEMENT.finditer(text, position, start)):
-                stated_at = statement
-            position = start + len(span)
+        for own in spans:
+            stated_at = last(STATEMENT.finditer(text, position, position + len(own.before))) or stated_at
+            position += len(own.before + own.text)
         if stated_at:
             rest = text[stated_at.end() :].lstrip(" \n:*")
-            fence, span = FENCE.match(rest), next(_spans(rest), ("", 0))[0]
+            fence, span = FENCE.match(rest), next((own.text for own in _spans(rest)), "")
             scalar = statements(text[stated_at.start() :])[-1].text.strip().partition("\n")[0].strip(" .*`")
             if answer := _canonical(fence[1] if fence else span if span and rest.startswith(span) else scalar):
                 return answer
         fenced = last(filter(None, (_canonical(fence[1]) for fence in FENCE.finditer(text))))
-        found = [answer for span, _ in _spans(text) if (answer := _canonical(span))]
+        found = [answer for own in spans if (answer := _canonical(own.text))]
         return fenced or last(answer for answer in found if not _CITATION.fullmatch(answer)) or last(found)
 
     def normalise(self, answer: str) -> str | None:

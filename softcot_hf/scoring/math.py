@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -10,12 +11,12 @@ from .number import SCALES, NumberScorer, without_float_noise
 from .statements import WINDOW, Statement, StatementScorer, last, statements
 
 MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
+_MOST_CANDIDATES = 4  # of the earlier answers that share a key, a vote compares an answer with so many
 
 _DELIMITED = re.compile(
     r"\$\$([^$]{1,1000}+)\$\$|(?<!\\)\$(?! ?[\d.,]+ [a-z]{2})((?:[^$\n\\]|\\.){1,1000}+)\$"
     r"|\\\(((?:[^\\]|\\[^()]){1,1000}+)\\\)|\\\[((?:[^\\]|\\[^\[\]]){1,1000}+)\\\]"
 )
-_BOXES_IN_A_ROW = re.compile(r"\}\$?(?:,|,? and) \$?\\boxed\{")
 _COMMAND = re.compile(r"\\(?:text\w{0,2}|mbox|mathrm|begin|end)\{[^{}]{0,99}\}|\\[a-zA-Z]+")
 _WORD = re.compile(
     r"(?<![\w^\\])(?!(?:sqrt|sin|cos|tan|log|ln|exp|pi|and|or)\b)(?:[A-Za-z]{3,}|is|[Ss]o|[Ii]t|[Ww]e|as|of|if|to)\b"
@@ -148,9 +149,16 @@ def _same_value(gold: str, answer: str) -> bool | None:
     if {gold, answer} & _too_slow:
         return None
     verdict = math_process.verify(_as_latex(gold), _as_latex(answer))
-    if verdict is None:  # find which is to blame, so that a vote does not wait for it against every other answer
-        _too_slow.update(text for text in (gold, answer) if math_process.verify("1", _as_latex(text)) is None)
+    if verdict is None:  # find which is to blame, so that no other comparison waits for it
+        _too_slow.update(text for text in (gold, answer) if _value_keys(text) is None)
     return verdict
+
+
+@functools.lru_cache(maxsize=65_536)
+def _value_keys(expression: str) -> list[str] | None:
+    if _DECIMAL.fullmatch(spelling := _spelling(expression)):
+        return [math_process.number_key(float(without_float_noise(spelling)))]
+    return math_process.value_keys(_as_latex(expression)) if len(expression) <= MAX_LENGTH else []
 
 
 class MathScorer(StatementScorer):
@@ -159,8 +167,8 @@ class MathScorer(StatementScorer):
     name = "math"
     advice = "Write one expression in LaTeX, or a solution with its answer in \\boxed{}."
 
-    def find(self, text: str) -> str | None:
-        return super().find(_BOXES_IN_A_ROW.sub(", ", text))
+    def join(self, answers: Sequence[str]) -> str:
+        return ", ".join(answers)  # such as the roots of an equation
 
     def stated(self, statement: Statement) -> str | None:
         if statement.enclosed:
@@ -202,12 +210,20 @@ class MathScorer(StatementScorer):
         return found is not None and expected is not None and _equal(expected, found)
 
     def answer_keys(self, answers: Sequence[str]) -> list[str]:
-        leaders: dict[str, str] = {}  # for each answer, the first one that equals it
-        for answer in dict.fromkeys(answers):
+        """Each answer is compared only with a few that have its value, so the time is linear in their number."""
+        if len(set(map(_spelling, answers))) == 1:
+            return [answers[0]] * len(answers)
+        by_key, leaders = defaultdict(list), []  # an answer's leader is the first one that equals it
+        for answer in answers:
+            keys = [_spelling(answer).casefold(), *(_value_keys(_split_unit(self.normalise(answer) or "")[0]) or ())]
+            candidates = (other for key in keys for other in by_key[key][:_MOST_CANDIDATES])
             # math-verify takes "x = 5" for "5" only as an answer, not as the gold one.
-            equal = (a for a in dict.fromkeys(leaders.values()) if self.same(answer, a) or self.same(a, answer))
-            leaders[answer] = next(equal, answer)
-        return [leaders[answer] for answer in answers]
+            leaders.append(
+                next((own for own in candidates if self.same(answer, own) or self.same(own, answer)), answer)
+            )
+            for key in keys if leaders[-1] == answer else keys[:1]:
+                by_key[key].append(leaders[-1])
+        return leaders
 
     def fits(self, answers: Sequence[str]) -> bool:
         golds = [self.read_gold(answer) or "" for answer in set(answers)]

@@ -16,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from random import Random
 from typing import Any
 
 TIME_LIMIT = 5.0  # seconds for one comparison
@@ -26,12 +27,26 @@ _process: subprocess.Popen[str] | None = None
 
 def verify(gold: str, answer: str) -> bool | None:
     """Whether math-verify finds two LaTeX expressions equal, or None if it takes more than `TIME_LIMIT`."""
+    return _ask(gold, answer)
+
+
+def value_keys(expression: str) -> list[str] | None:
+    """Keys of which equal expressions share one, and different ones seldom do. None if that takes too long."""
+    return _ask(expression)
+
+
+def number_key(number: complex) -> str:
+    """Rounded as a comparison rounds a decimal: to six places, unless the number is tiny."""
+    return " ".join(f"{round(x, 6) + 0:.12g}" if abs(x) > 1e-3 else f"{x + 0:.3g}" for x in (number.real, number.imag))
+
+
+def _ask(*expressions: str) -> Any:
     with _lock:
         verdict = ""
         try:
             process = _running()
             assert process.stdin and process.stdout
-            print(json.dumps([gold, answer, TIME_LIMIT]), file=process.stdin, flush=True)
+            print(json.dumps([TIME_LIMIT, *expressions]), file=process.stdin, flush=True)
             verdict = process.stdout.readline()
         finally:
             if not verdict:  # also after an interrupt, or the next caller would read this verdict
@@ -99,6 +114,30 @@ def _same_number(roughly_equal: Callable[..., bool], first: Any, second: Any, *p
         return False
 
 
+def _keys(parsed: Any) -> list[str]:
+    """`value_keys` of what math-verify parsed."""
+    import sympy
+
+    def value(expression: Any, point: int = 0) -> complex:
+        values = {symbol: Random(f"{point}{symbol}".lower()).uniform(1, 2) for symbol in expression.free_symbols}
+        return complex(expression.xreplace(values).doit().evalf(chop=1e-200))
+
+    with contextlib.suppress(Exception):  # sympy raises errors of many types
+        if isinstance(parsed, sympy.Eq):  # the ratio is that of any multiple of the equation, and x = 5 is also 5
+            difference = parsed.lhs - parsed.rhs
+            return [number_key(value(difference) / value(difference, 1)), *_keys(parsed.rhs)]
+        if isinstance(parsed, sympy.And) and isinstance(parsed.args[0], sympy.Eq):
+            return [key for equation in parsed.args for key in _keys(equation)]
+        if isinstance(parsed, sympy.And | sympy.Rel):  # 1 < x < 2 is also an interval
+            return _keys(parsed.as_set())
+        if isinstance(parsed, sympy.Set | sympy.Tuple | sympy.MatrixBase):
+            items = parsed if isinstance(parsed, sympy.MatrixBase) else parsed.args
+            return [", ".join(sorted({_keys(item)[-1] for item in items} - {""}))]
+        number = value(parsed)
+        return [number_key(100 * number)] * parsed.has(sympy.UnevaluatedExpr) + [number_key(number)]  # 9% is also 9
+    return [""]
+
+
 def _serve() -> None:
     verdicts, sys.stdout = sys.stdout, sys.stderr  # what a library prints must not pass for a verdict
     logging.disable()
@@ -121,11 +160,12 @@ def _serve() -> None:
     parse("\\frac{1}{x}")  # builds the parser's tables, outside the time limit
     print("ready", file=verdicts, flush=True)
     for line in sys.stdin:
-        gold, answer, seconds = json.loads(line)
+        seconds, *expressions = json.loads(line)
         faulthandler.dump_traceback_later(seconds, exit=True)  # a watchdog that needs neither the GIL nor the parent
-        equal = math_verify.verify(parse(gold), parse(answer), timeout_seconds=None)
+        first, *second = map(parse, expressions)
+        found = math_verify.verify(first, *second, timeout_seconds=None) if second else _keys(next(iter(first), None))
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(bool(equal)), file=verdicts, flush=True)
+        print(json.dumps(found if isinstance(found, list) else bool(found)), file=verdicts, flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import deque
 from collections.abc import Sequence
 from decimal import Context, Decimal, Inexact
 from fractions import Fraction
@@ -58,7 +59,12 @@ _MINUS_WORD = re.compile(r"\b(?i:minus|negative) (?=\d)")
 _END_OF_CLAUSE = re.compile(r"\n|[.,] |\s\((?=[^()]{0,99}=)")
 _END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
 _ARITHMETIC = re.compile(r"(?:[\d\s.,$%(){}+\-*/x×÷·^=]|\\times|\\cdot|\\div){0,200}= {0,3}\$?")
-_ALTERNATIVE = re.compile(r",? (?:or|to) \$?(?=-?\d)(?!\d+ (?:decimal|significant|dozen))")
+# What stands between two numbers of a list or a range: the first one's unit, and a separator.
+_BETWEEN_GUESSES = re.compile(
+    r"[%}$*]{0,3}(?: (?!or\b|and\b|to\b)(?P<unit>[a-z]{2,20}))?"
+    r"(?:,? {1,3}(?P<word>or|to|and) {1,3}|[,;] {1,3}|;| / | {1,3}|(?P<line>\n)(?:[-*•] )?)[$*]{0,3}"
+)
+_AFTER_GUESS = re.compile(r"[%}$*)]{0,3}(?: (?!or\b|and\b)(?P<unit>[a-z]{1,20})|[,;. ]{0,3}(?:\n|\Z)|[,;.]? )")
 # What shows that a number is only a piece of something else: 7\sqrt{2}, 2\pi, 3:45, 2^x.
 _GOES_ON = re.compile(r" ?(?:\\?(?:sqrt|pi(?![a-z])|pm(?= ?\d))|\\[dt]?frac|\\(?:ln|log|sin|cos|tan)|[√∛π^±])|:\d\d")
 _COMES_AFTER = re.compile(r"(?:(?:sqrt(?:\[\d\])?|[√∛^]|\\frac|\\pi ?/|π ?/) ?[{(]?-?|\}\{)\Z")
@@ -66,6 +72,8 @@ _OPERATION = re.compile(r" ?(?:[-+*/×÷:]|\\times|\\cdot) ?(?:\$?\d|\\?(?:sqrt|
 # Number words that count nothing, or are only the start of the number: "one of them", "two thirds", "two and a half".
 _NOT_A_COUNT = re.compile(r"-|st\b|nd\b|rd\b|th\b| (?:of|half|halves|quarters?|and a|\d+(?:st|nd|rd|th)s?)\b")
 
+_RESULT = re.compile(r"\bto\b")  # "It rose from 10 to 12"
+_RESTATES = ("decimal", "significant", "dozen")
 _BARE_ENDING = " %.$€£₹¥"
 _UNIT = re.compile(r"[ %$€£₹¥°]*\(?(?!(?:[ap]\.?m|st|nd|rd|th)\b)(?:[a-zµ]|[CF]\b)(?:[a-z /.]){0,30}\)?")
 # Beside the number in a gold answer, these change its value or make it a bound.
@@ -156,6 +164,22 @@ def _whole_value(match: re.Match[str] | None) -> str | None:
     return None if ends_a_time or _COMES_AFTER.search(before) else _value(match)
 
 
+def _are_guesses(first: re.Match[str] | None, second: re.Match[str] | None) -> bool:
+    """Whether two numbers are items of a list, as in "12, 13". Those of "12, 3 more than Ann has" are not."""
+    if not first or not second or _value(first) == _value(second):
+        return False
+    between = _BETWEEN_GUESSES.fullmatch(first.string, first.end(), second.start())
+    after = _AFTER_GUESS.match(_rest(second))
+    if not between or not after or _OPERATION.match(_rest(second)) or _rest(second).startswith(" ="):
+        return False
+    if _rest(first).startswith("%") != _rest(second).startswith("%") or after["unit"] in _RESTATES:
+        return False
+    if between["line"] and re.match(r"\. ", _rest(second)):  # a numbered step
+        return False
+    units = {between["unit"], after["unit"]}
+    return len(units) == 1 or (None in units and between["word"] in ("or", "to"))
+
+
 def _in_digits(text: str, least: int = 0) -> str:
     """The text with its English number words as digits. A lone word for a number below `least` stays."""
     text = re.sub(r"\b(?i:a) (?=hundred|thousand|million)", "one ", text)
@@ -184,9 +208,9 @@ class NumberScorer(StatementScorer):
         if _OPERATION.match(rest) or _GOES_ON.match(rest):
             worked_out = re.match(r"[^\n=≈]{0,80}(?:=|≈|\\approx)([^\n]*)", _END_OF_SENTENCE.split(rest)[0])
             return (worked_out and _whole_value(_opening_number(worked_out[1].rpartition("=")[2]))) or NO_ANSWER
-        if (alternative := _ALTERNATIVE.match(rest)) and (other := NUMBER.match(rest[alternative.end() :])):
-            restated = _rest(other).startswith("%") or self.same(_value(other) or "", match[0])
-            return _value(match) if restated else NO_ANSWER
+        following = NUMBER.search(match.string, match.end())
+        if _are_guesses(match, following) and not self.same(_value(following) or "", match[0]):
+            return NO_ANSWER
         return _value(match)
 
     def _in_sentence(self, statement: Statement) -> str | None:
@@ -200,7 +224,9 @@ class NumberScorer(StatementScorer):
         return numbers[0] if len(numbers) == 1 else None
 
     def unstated(self, text: str) -> str | None:
-        match = last(NUMBER.finditer(plain_numbers(text)))
+        *_, earlier, match = None, None, *deque(NUMBER.finditer(plain_numbers(text)), maxlen=2)
+        if earlier and _are_guesses(earlier, match) and not _RESULT.search(_rest(earlier)):
+            return None
         ending = _END_OF_SENTENCE.split(text.rstrip()[-WINDOW:])[-1]
         if not re.search(r"\d", ending):
             # Small number words are mostly no answer: "no one knows", or "18 dollars. That pays for the two of them".

@@ -1,5 +1,6 @@
 """The interface that every scorer has, what a score means, and the counting of votes."""
 
+import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -10,6 +11,8 @@ from ..utils.thinking import after_thinking
 
 _SHORT_REPR = reprlib.Repr()
 _SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
+
+_SHORTEST_COPY = 4  # words of a question. A shorter one may be a part of a right reply by chance
 
 Row = dict[str, Any]
 TokenIds = Sequence[Sequence[int]]  # of each reply
@@ -22,6 +25,20 @@ def shown(value: object) -> str:
 
 def gold_answers(row: Row) -> list[str]:
     return [row["answer"], *(row.get("aliases") or ())]
+
+
+def folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def _without_question(reply: str, row: Row) -> str:
+    """The reply without its copies of the question, which answer nothing, unless a right answer quotes it too."""
+    question = row.get("question") or ""
+    if len(question.split()) < _SHORTEST_COPY or folded(question) not in folded(reply):
+        return reply
+    if any(folded(question).rstrip(".!?") in folded(gold) for gold in gold_answers(row)):
+        return reply
+    return re.sub(r"(?i)(?<!\w){}(?!\w)".format(r"\s+".join(map(re.escape, question.split()))), "", reply)
 
 
 @dataclass(frozen=True)
@@ -113,7 +130,7 @@ class Scorer:
         Returns:
             A `Mark` for each reply.
         """
-        return [self.score_reply(reply, row) for reply in replies]
+        return [self.score_reply(_without_question(reply, row), row) for reply in replies]
 
     def score_reply(self, reply: str, row: Row) -> Mark:
         if (answer := self.extract(reply)) is None:

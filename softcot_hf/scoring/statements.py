@@ -5,10 +5,11 @@ Every pattern is bounded, and a fixed number of statements is read through a fix
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
+from .hedges import LISTS_BOXES, denials, hedges
 from .scorer import Scorer
 
 T = TypeVar("T")
@@ -36,12 +37,17 @@ STATEMENT = re.compile(
     r"|(?:答案|答え|正解|정답)\*{0,2}(?:[是为為は은][:：]?|[:：])",
     re.MULTILINE,
 )
-_QUESTION_HEADING = re.compile(r"\n[*# ]{0,6}((?:Question|Problem|Q|User)(?: \d{1,3})?)\*{0,2}:")
+_QUESTION_HEADING = re.compile(r"\n[*# ]{0,6}((?:Question|Problem|Q)(?: \d{1,3})?)\*{0,2}:")
+_NEXT_TURN = re.compile(
+    r"(?<=\S)\s{0,9}(?:\n[*# ]{0,6}(?i:human|user)(?:(?: \d{1,3})?\*{0,2}:|\n)"
+    r"|<\|user\|>|<\|im_start\|>user|<\|start_header_id\|>user|<start_of_turn>user|\[INST\])"
+)
 _ANNOUNCES = re.compile(
     r"(?i)\b(?:I(?: will|['’]ll| am going| need)|we(?: will|['’]ll| need)|let(?: me| us|['’]s)|steps?|restat\w+"
     r"|here(?: is|['’]s))\b|:\W{0,3}\Z"
 )
 _CONCLUDES = re.compile(r"(?i)=|\b(?:so|therefore|thus|hence|makes|total|in all|altogether|left)\b")
+_BEFORE_STATEMENT = re.compile(r"\A(?:[ $*]|\\[(\[]){0,6}")
 _BRACE = re.compile(r"\\.|[{}]")
 _OPEN_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{[^{}]{0,40}\Z")
 _JSON_VALUE = re.compile(r'\s{0,9}(?:"((?:[^"\\]|\\.)*)"|([^,}\n]*))')
@@ -61,6 +67,7 @@ class Statement:
     text: str  # what follows the statement, or what it encloses
     enclosed: bool  # by a box, a pair of tags or JSON's syntax, so that all of `text` is the answer
     final: bool  # "final answer" or a heading, which is sure to announce the answer even if a sentence follows
+    listed: bool = False  # a box that one sentence lists with the box before it
 
     @property
     def opening(self) -> str:
@@ -98,13 +105,15 @@ def statements(reply: str, pattern: re.Pattern[str] = STATEMENT) -> list[Stateme
             continue
         text, closed, _ = reply[match.end() : match.end() + MAX_ANSWER].partition("</answer>")
         enclosed = bool(match["tag"] and closed)
+        listed = False
         if match["box"] and (end := closing_brace(text)) is not None:
+            listed = bool(end_of_box and LISTS_BOXES.fullmatch(reply, end_of_box + 1, match.start()))
             text, enclosed, end_of_box = text[:end], True, match.end() + end
         elif match["key"]:
             text, enclosed = first_group(_JSON_VALUE.match(text)) or "", True
         elif _OPEN_TEXT.search(reply[max(0, match.start() - 50) : match.start()]):
             text = text.replace("}", "", 1)
-        found.append(Statement(text, enclosed, bool(match["final"] or match["tag"])))
+        found.append(Statement(text, enclosed, bool(match["final"] or match["tag"]), listed))
     return found[::-1]
 
 
@@ -112,9 +121,9 @@ def reply_parts(reply: str, pattern: re.Pattern[str] = STATEMENT) -> Iterator[st
     """The reply, cut at each heading such as `Question:`, in the order in which to look for the answer.
 
     A model that does not stop makes up a question of its own, so the first part counts. But if that part only leads
-    up to a restatement of the question, it comes last.
+    up to a restatement of the question, it comes last. A user's turn that the model makes up is dropped.
     """
-    first, *rest = _QUESTION_HEADING.split(reply)
+    first, *rest = _QUESTION_HEADING.split(_NEXT_TURN.split(reply, maxsplit=1)[0])
     ending = first.rstrip()[-WINDOW:].rpartition("\n")[2]
     leads_up = rest and (rest[0] == "Problem" or _ANNOUNCES.search(ending)) and not _CONCLUDES.search(ending)
     if leads_up and not pattern.search(first) and pattern.search(rest[1]):
@@ -136,11 +145,42 @@ class StatementScorer(Scorer):
         """The answer in a reply that states none."""
         raise NotImplementedError
 
+    def join(self, answers: Sequence[str]) -> str:
+        """The answer of boxes that one sentence lists, and that differ."""
+        return NO_ANSWER
+
     def find(self, text: str) -> str | None:
         for part in reply_parts(text, self.statement):
-            for statement in statements(part, self.statement):
-                if (answer := self.stated(statement)) is not None:
-                    return answer or None
-            if answer := self.unstated(part):
-                return answer
+            if (answer := self._in_part(part)) is not None:
+                return answer if answer and self._stands(answer, part) else None
         return None
+
+    def _in_part(self, part: str) -> str | None:
+        answers: list[str] = []
+        for statement in statements(part, self.statement):
+            if (answer := self.stated(statement)) is not None:
+                answers.insert(0, answer)
+            if answers and not statement.listed:
+                return answers[-1] if all(self._agree(own, answers[-1]) for own in answers) else self.join(answers)
+        return self.unstated(part) or None
+
+    def _stands(self, answer: str, part: str) -> bool:
+        """An answer that the reply denies, or offers beside another, counts only if it is given again after that."""
+        ends = [
+            end
+            for before, after, end in denials(part)
+            if self._agree(self._in_part(before) if before else self._opening_answer(after), answer)
+        ]
+        for before, after, end in hedges(part):
+            if (second := self._opening_answer(after)) and (first := self._in_part(before)):
+                ends += [end] if self._agree(first, answer) != self._agree(second, answer) else []
+        return not ends or self._agree(self._in_part(part[max(ends) :]), answer)
+
+    def _opening_answer(self, text: str) -> str | None:
+        opening = _BEFORE_STATEMENT.sub("", text, count=1)
+        if self.statement.match(opening):
+            return self.stated(statements(opening, self.statement)[-1])
+        return self.stated(Statement(text, enclosed=False, final=False))
+
+    def _agree(self, found: str | None, answer: str) -> bool:
+        return bool(found and (found == answer or self.same(found, answer)))

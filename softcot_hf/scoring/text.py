@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import accumulate
 from math import nextafter
 
 from sacrebleu.metrics import CHRF
 
 from ..utils.thinking import after_thinking
-from .scorer import Mark, Row, Scorer, format_reply, gold_answers, shown
+from .scorer import Mark, Row, Scorer, folded, format_reply, gold_answers, shown
 from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last, reply_parts, statements
 
 SHORT_ANSWER = 3  # the most words of a name or a similar short answer
@@ -45,7 +46,7 @@ _LEADS_ON = re.compile(
     r"[*\"”'`]{0,3}(?:[.!]?\Z|,? (?:who|which|because)\b|, (?:an?|the) "
     rf"| (?:{_VERB}|has|had|did)\b)"
 )
-_DOUBT = re.compile(
+_UNSURE = re.compile(
     r"(?i)\b(?:not|no|never|neither|nor|cannot|or|either|whether|if|unlike|except|than|instead|wrong|incorrect"
     r"|unlikely|doubt|maybe|perhaps|possibly|could|might|but|also)\b|n['’]t\b|\?"
 )
@@ -77,7 +78,7 @@ def _lead_up(sentence: str, answer: re.Pattern[str]) -> str | None:
     for match in answer.finditer(sentence):
         before, after = sentence[: match.start()], sentence[match.end() :].removeprefix(".")
         if _LEADS_TO.search(before) and _LEADS_ON.match(after):
-            doubtful = _DOUBT.search(f"{before} {after}") or _LIST_BEFORE.search(before) or _LIST_AFTER.match(after)
+            doubtful = _UNSURE.search(f"{before} {after}") or _LIST_BEFORE.search(before) or _LIST_AFTER.match(after)
             return None if doubtful else before
     return None
 
@@ -99,7 +100,7 @@ def _asserts(text: str, answer: str) -> bool:
             # "It is Paris. It is Rome."
             others = (other[len(before) :] for other in said if before and other.startswith(before))
             return not any(re.match(r"[A-Z\d]", other) and not pattern.match(other) for other in others)
-        if not _REMARK.match(sentence) or _DOUBT.search(sentence):
+        if not _REMARK.match(sentence) or _UNSURE.search(sentence):
             break
     return False
 
@@ -147,8 +148,8 @@ class TextScorer(StatementScorer):
         return answer if is_introduced else next(reply_parts(text)).strip()
 
     def normalise(self, answer: str) -> str | None:
-        folded = unicodedata.normalize("NFC", unfenced(answer)).casefold().replace("’", "'")
-        bare = unwrap(" ".join(folded.split())).strip(" .!;*\"'“”")
+        lower = unicodedata.normalize("NFC", unfenced(answer)).casefold().replace("’", "'")
+        bare = unwrap(" ".join(lower.split())).strip(" .!;*\"'“”")
         return _SPACING.sub(r"\1", bare) or answer.strip() or None
 
     def same(self, answer: str, gold: str) -> bool:
@@ -195,6 +196,19 @@ class TextScorer(StatementScorer):
                 )
 
 
+def _is_sequence(row: Row) -> bool:
+    """Whether the answer is a row of numbers, letters or signs, or some of the question's words in another order.
+
+    A wrong one has nearly all the characters of the right one, so chrF would pay for it.
+    """
+    answer, question = (re.findall(r"\w+", (row.get(name) or "").casefold()) for name in ("answer", "question"))
+    if all(word.isdigit() or (len(word) == 1 and word.isascii()) for word in answer):
+        return True
+    sums, wanted = [0, *accumulate(map(hash, question))], sum(map(hash, answer))
+    has_its_words = any(after - before == wanted for before, after in zip(sums, sums[len(answer) :], strict=False))
+    return has_its_words and " ".join(answer) not in " ".join(question)
+
+
 def are_written(rows: Sequence[Row]) -> bool:
     """Whether all the answers are of the kind text, and most are too long to be judged by being right.
 
@@ -202,22 +216,32 @@ def are_written(rows: Sequence[Row]) -> bool:
     """
     answered = [row for row in rows if row["answer"]]
     long = sum(
-        count_words(row["answer"]) > (_MAX_ASSERTED_WORDS if row.get("rationale") else SHORT_ANSWER) for row in answered
+        count_words(row["answer"]) > (_MAX_ASSERTED_WORDS if row.get("rationale") else SHORT_ANSWER)
+        and not _is_sequence(row)
+        for row in answered
     )
     return 2 * long > len(answered) and all(row["kind"] == "text" for row in answered)
 
 
+def _evades(text: str, answer: str, row: Row) -> bool:
+    """Whether a wrong reply copies the question where the right one does not, or denies or hedges the right one."""
+    question, golds = folded(row.get("question") or ""), [folded(unwrap(gold)) for gold in gold_answers(row)]
+    if folded(unwrap(answer)) in question and not any(gold in question for gold in golds):
+        return True
+    return any(gold in folded(text) and _UNSURE.search(folded(text).replace(gold, " ")) for gold in golds)
+
+
 class ChrfScorer(TextScorer):
-    """A right reply scores 1. Any other scores its chrF, without regard to case."""
+    """A right reply scores 1. Any other scores its chrF, without regard to case, unless it makes no attempt."""
 
     metric = "chrF"
 
     def score_reply(self, reply: str, row: Row) -> Mark:
         exact = super().score_reply(reply, row)
         answer = self.extract(reply) or exact.answer
-        return Mark(
-            answer, exact.score or (self._similarity(answer, reply, row) if answer else 0.0), answer is not None
-        )
+        if exact.score or answer is None or _is_sequence(row) or _evades(after_thinking(reply) or "", answer, row):
+            return Mark(answer, exact.score, answer is not None)
+        return Mark(answer, self._similarity(answer, reply, row), True)
 
     def _similarity(self, answer: str, reply: str, row: Row) -> float:
         """The best chrF of the answer, the whole reply and the last statement, since a long answer's end is unsure."""

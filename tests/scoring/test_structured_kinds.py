@@ -177,19 +177,53 @@ def test_equal_expressions_vote_together():
     assert MATH.vote(["3", None, r"\frac{1}{2}", "3", "0.5", r"\dfrac{2}{4}"]) == 2
 
 
+EQUAL = [
+    ["5", "x = 5", r"\frac{10}{2}", r"5\text{ cm}", "5.0"],
+    [r"\frac13", "0.333333"],
+    [r"2\sqrt{2}", r"\sqrt{8}"],
+    ["(x+1)^2", "x^2+2x+1"],
+    [r"9\%", "0.09"],
+    ["y = 2x + 1", "2x - y + 1 = 0"],
+    [r"1 < x \le 2", "(1, 2]"],
+    ["-8, 3", r"\{3, -8\}"],
+    [r"(\frac12, 7)", "(0.5, 7)"],
+    [r"\begin{pmatrix} 0.5 \\ 4 \end{pmatrix}", r"\begin{pmatrix} 1/2 \\ 4 \end{pmatrix}"],
+    [r"16\times10^{-20}", "1.6e-19"],
+    ["1 + i", "i + 1"],
+    ["04:30", "4:30"],
+    [r"\text{East}", "east"],
+    [r"\sin^2 x + \cos^2 x", "1"],
+]
+
+
+def test_a_vote_joins_the_expressions_that_are_equal_and_no_others():
+    answers = [answer for same in EQUAL for answer in same]
+    Random(0).shuffle(answers)
+    tally = MATH.tally(answers, [1] * len(answers))
+    assert sorted(sorted(answers[index] for index in same) for same in tally) == sorted(map(sorted, EQUAL))
+
+
+@pytest.mark.parametrize("form", [r"\frac{N\sqrt{2}}{7}", "x^2 + N", "(1, N)", "x + Ny = 0", "N.5", r"\unknown{N}{"])
+def test_the_comparisons_of_a_vote_grow_in_proportion_to_its_size(form, monkeypatch):
+    compared = []
+    monkeypatch.setattr(type(MATH), "same", lambda _, *pair: compared.append(pair))
+    answers = [form.replace("N", str(number)) for number in range(30)]
+    assert len(MATH.tally(answers, [1] * 30)) == 30 and len(compared) <= 8 * 30
+
+
 def test_the_same_spelling_and_plain_numbers_need_no_other_process(monkeypatch):
-    monkeypatch.setattr(math_process, "verify", lambda *_: pytest.fail("math-verify was asked"))
+    monkeypatch.setattr(math_process, "_ask", lambda *_: pytest.fail("math-verify was asked"))
     assert is_correct(r"\boxed{\left( 7, \dfrac{1}{9} \right)}", r"(7,\frac{1}{9})", "math")
     assert MATH.vote(["71", "72.0", "72"]) == 1
 
 
 @pytest.mark.slow
-def test_an_endless_comparison_off_the_main_thread_is_wrong_and_its_process_ends(monkeypatch):
+def test_an_endless_comparison_off_the_main_thread_is_not_judged_and_its_process_ends(monkeypatch):
     assert math_process.verify("1", "2/2")
     process = math_process._process
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(math_process, "TIME_LIMIT", 0.3)
-        assert pool.submit(is_correct, r"\boxed{9^{9^{9^{9}}}}", "5", "math").result() is False
+        assert pool.submit(MATH.mark, [r"\boxed{9^{9^{9^{9}}}}"], {"answer": "5"}).result()[0].score is None
     assert process.poll() is not None
     with ThreadPoolExecutor(4) as pool:
         verdicts = pool.map(lambda n: is_correct(rf"\boxed{{\frac{{{n}}}{{2}}}}", "5", "math"), range(8, 12))

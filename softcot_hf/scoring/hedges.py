@@ -1,0 +1,71 @@
+"""Finding where a reply may take its answer back: it denies something, or offers one thing or another.
+
+Each finding is the text before the word that shows it, the text after it, and the position at which its clause ends.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+
+_MOST_FINDINGS = 10  # only the last so many of a reply are read
+_REACH = 1000  # characters on each side
+
+_MAYBE = r"(?:maybe|perhaps|possibly|probably)"
+_OR = rf"(?:\b[Oo]r(?:,? (?:else|{_MAYBE}|even|it is|it['’]s|(?:it )?(?:could|might|may) be|the))*|[,(] ?{_MAYBE})"
+DENIAL = (
+    r"(?:\b(?:[Nn]ot|NOT|never|cannot|[Nn]either|nor|anything but|(?:other|rather) than|instead of)|n['’]t|≠|\\neq?)"
+    r"\*{0,2}(?: (?:be|equals?|equal to|really|think|believe|say|that|it|it['’]s|is|the|final))*+"
+)
+REJECTION = (
+    r"(?: is not| isn['’]t| cannot be| can['’]t be) the (?:right |correct )?answer\b"
+    r"|,?(?: which| that)?(?: (?:is|was|would be) (?:wrong|incorrect)|(?: is not| isn['’]t) (?:right|correct))"
+    r"(?=[.!]|\s*+\Z)"
+)
+_DENIES = re.compile(rf"{DENIAL}[ :]|(?P<backwards>{REJECTION})")
+_OFFERS = re.compile(rf"{_OR}(?: ?\}}|,)?\s(?!approx|about|roughly|\\approx|equivalently|in )")
+_BREAK = r"\n|[.!?;:] |。| (?:because|since|as|but|so|when|if|while)\b"
+_CLAUSE_START, _CLAUSE_END = re.compile(_BREAK), re.compile(rf"{_BREAK}|, |\Z")
+_UNIT = r"(?P<unit>%| (?!or\b|and\b)[a-z]{2,})"
+_AMOUNT = re.compile(rf"\W{{0,3}}\d(?:(?P<sum>[-+*/x×\d\s.,%$()]{{2,60}}=)|[\d.,/]*+[}}$*]*+{_UNIT}?)")
+_ENDS_WITH_AMOUNT = re.compile(rf"[\d}}$)][}}$*]*+{_UNIT}?(?: \\text\{{)?\Z")
+
+# What may stand between two items of a list: delimiters, a comma, "and" or "or", and the variable of a root.
+_DELIMITERS = r"(?:[ $*`]|\\[()\[\],;! ]|\\q?quad|\\text\{|\})*+"
+_JOINS = rf"(?:[,;/]?\s*+{_DELIMITERS}\(?(?:and|{_OR})\b|[,;/]){_DELIMITERS}\s*+"
+LISTS_BOXES = re.compile(rf"{_DELIMITERS}(?:(?:[a-z]+ (?=or ))?{_JOINS}{_DELIMITERS}(?:\w(?:_\S{{1,3}})? ?= ?)?)?")
+LISTS_VALUES = re.compile(rf"[\s.]*+(?:{_JOINS})?")
+
+
+def _clause_before(text: str, position: int) -> str:
+    return _CLAUSE_START.split(text[max(0, position - _REACH) : position].rstrip(" \n.,;("))[-1]
+
+
+def _after(text: str, position: int) -> tuple[str, int]:
+    end = _CLAUSE_END.search(text, position)
+    return text[position : position + _REACH], end.end() if end else len(text)
+
+
+def denials(text: str) -> Iterator[tuple[str, str, int]]:
+    """Of "not 12", the text after. Of "12 is wrong", the text before. The other is empty."""
+    for match in deque(_DENIES.finditer(text), maxlen=_MOST_FINDINGS):
+        if match["backwards"]:
+            yield _clause_before(text, match.start()).rpartition(", ")[2], "", match.end()
+        else:
+            yield "", *_after(text, match.end())
+
+
+def hedges(text: str) -> Iterator[tuple[str, str, int]]:
+    """Each "or" that offers another answer."""
+    for match in deque(_OFFERS.finditer(text), maxlen=_MOST_FINDINGS):
+        before, (after, end) = _clause_before(text, match.start()), _after(text, match.end())
+        if not _restates(before, after):
+            yield before, after, end
+
+
+def _restates(before: str, after: str) -> bool:
+    """As in "120 minutes or 2 hours", "0.5 or 50%" and "twice as many, or 2 * 6 = 12"."""
+    if not (amount := _AMOUNT.match(after)):
+        return False
+    if amount["sum"] or not (earlier := _ENDS_WITH_AMOUNT.search(before[-40:])):
+        return True
+    return amount["unit"] not in (None, earlier["unit"]) and bool(earlier["unit"] or amount["unit"] in ("%", " dozen"))

@@ -1,0 +1,209 @@
+"""A wrong reply scores nothing, because training learns whatever the scorer pays for."""
+
+import json
+import tracemalloc
+from itertools import pairwise
+from random import Random
+
+import pytest
+
+from softcot_hf.scoring import KINDS, is_correct, make_scorer
+from softcot_hf.scoring.row_scorers import RowScorers
+
+WORDS = "amber birch cedar delta ember fjord grove heron inlet jetty kiosk lemur maple nylon otter".split()
+LABELS = [f"{first}_{second}" for first, second in pairwise(WORDS)]
+# For each kind, three different answers. The first is the gold one.
+ANSWERS = {
+    "number": lambda random: [str(number) for number in random.sample(range(10, 99), 3)],
+    "choice": lambda random: random.sample("ABCDE", 3),
+    "yes_no": lambda random: random.choice([["yes", "no", "no"], ["no", "yes", "yes"]]),
+    "text": lambda random: [word.title() for word in random.sample(WORDS, 3)],
+    "math": lambda random: [str(number) for number in random.sample(range(10, 99), 3)],
+    "label": lambda random: random.sample(LABELS, 3),
+    "json": lambda random: [json.dumps({"name": word, "sizes": [1, 2]}) for word in random.sample(WORDS, 3)],
+    "labels": lambda random: [json.dumps([word, "other"]) for word in random.sample(WORDS, 3)],
+}
+FRAMES = ["The answer is @.", "Answer: @", "Let me see.\n**Final answer:** @", "<answer>@</answer>", "@"]
+SEPARATORS = [", ", "; ", " or ", ", or ", " or maybe ", " or perhaps ", " and ", " / ", ", possibly "]
+DENIALS = [
+    "The answer is not @.",
+    "The answer isn't @.",
+    "It cannot be @.",
+    "Not @.",
+    "The answer is definitely not **@**.",
+    "I don't think the answer is @.",
+    "The answer is anything but @.",
+    "@ is not the answer.",
+    "@ is wrong.",
+    r"The answer is not $\boxed{@}$.",
+    "The answer is @. No, the answer is not @.",
+]
+
+
+def cases(kind, count=6):
+    random = Random(kind)
+    return [(random, *ANSWERS[kind](random)) for _ in range(count)]
+
+
+def paid(kind, gold, replies, question=""):
+    """The replies that score anything."""
+    marks = make_scorer(kind, LABELS).mark(replies, {"answer": gold, "question": question})
+    return [reply for reply, mark in zip(replies, marks, strict=True) if mark.score != 0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_list_of_guesses_scores_nothing_wherever_the_right_one_stands(kind):
+    for random, gold, *others in cases(kind):
+        right = [frame.replace("@", gold) for frame in FRAMES]
+        assert paid(kind, gold, right) == right
+        replies = []
+        for separator in SEPARATORS:
+            guesses = [gold, *dict.fromkeys(others[: random.randint(1, 2)])]
+            random.shuffle(guesses)
+            replies += [frame.replace("@", separator.join(guesses)) for frame in FRAMES]
+            replies += [separator.join(rf"$\boxed{{{guess}}}$" for guess in guesses)]
+        for first, second in ((gold, others[0]), (others[0], gold)):
+            replies += [f"The answer is {first} (or {second}).", f"The answer is {first}. Or maybe {second}."]
+            replies += [f"It is either {first} or {second}.", f"The answer is {first}, or the answer is {second}."]
+            replies += [rf"\boxed{{{first}, {second}}}", rf"\boxed{{{first}}} or {second}"]
+        assert paid(kind, gold, replies) == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_denial_scores_nothing_and_a_correction_counts(kind):
+    for _, gold, other, _ in cases(kind):
+        assert paid(kind, gold, [denial.replace("@", gold) for denial in DENIALS]) == []
+        corrected = [
+            f"{denial.replace('@', own)}\nThe answer is {gold}." for denial in DENIALS for own in (gold, other)
+        ]
+        corrected += [f"Is it {gold} or {other}?\nThe answer is {gold}.", f"The answer is {gold}. It is not {other}."]
+        assert paid(kind, gold, corrected) == corrected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_copy_of_the_question_scores_nothing_and_may_come_before_the_answer(kind):
+    for _, gold, other, _ in cases(kind):
+        for question in (
+            f"Ann picks {other}, and what Bo picks is {gold}",
+            f"Check this claim.\nThe answer is {gold}.",
+        ):
+            copies = [question, f"Question: {question}", f"{question}\n\n{question}", question.replace(" ", "  ")]
+            assert paid(kind, gold, copies, question) == []
+            assert paid(kind, gold, [reply := f"{question}\nThe answer is {gold}."], question) == [reply]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("turn", ["\n\nHuman:", "\nUSER:", "\n### User:", "\nuser\n", "<|im_start|>user\n", " [INST]"])
+def test_a_made_up_turn_is_ignored(kind, turn):
+    for _, gold, other, _ in cases(kind, 2):
+        replies = [
+            f"{opening}{turn} And now?\nAssistant: The answer is {later}."
+            for opening, later in ((f"The answer is {gold}.", other), (f"The answer is {other}.", gold), ("Hm.", gold))
+        ]
+        assert paid(kind, gold, replies) == replies[:1]
+
+
+def test_a_copy_of_the_options_picks_none():
+    for separator in ("\n", " ", ", "):
+        options = separator.join(f"({letter}) {word}" for letter, word in zip("ABCD", WORDS, strict=False))
+        assert not any(is_correct(options, letter, "choice") for letter in "ABCD")
+        assert is_correct(f"The options:\n{options}\nI pick (C).", "C", "choice")
+
+
+@pytest.mark.parametrize(
+    ("reply", "right"),
+    [
+        ("The answer is 12, since 3 times 4 is 12.", True),
+        ("The answer is 12, 3 more than Ann has.", True),
+        ("The answer is 12 minutes or 720 seconds.", True),
+        (r"\boxed{12} inches, or 1 foot", True),
+        ("The answer is 12 (or 1 dozen).", True),
+        ("The answer is 12, not 13.", True),
+        ("He has twice as many as the 6 of Ann, or 12 tins.", True),
+        ("He cuts down to 4 cups, or by 16 - 4 = 12 cups.", True),
+        ("60 divided by 5 equals 12", True),
+        ("It rose from 10 to 12.", True),
+        ("The number who do not swim is 12.", True),
+        ("The answer is not 13, it is 12.", True),
+        ("#### 12\n1. Check it.", True),
+        (r"\boxed{12} or \boxed{12.0}", True),
+        ("The answer is 12 tins or 13 tins.", False),
+        ("It is 11 or 12 tins.", False),
+        ("The answer is between 11 and 12.", False),
+        ("The answer is 12 to 14.", False),
+        ("<answer>\n12\n13\n</answer>", False),
+        ("- 11\n- 12", False),
+        ("10 11 12", False),
+        (r"\boxed{12 \text{ or } 13}", False),
+        (r"\boxed{13} \boxed{12}", False),
+        (r"\boxed{13} tins or \boxed{12} tins", False),
+        (r"x \neq 12", False),
+    ],
+)
+def test_a_second_number_is_a_guess_only_where_it_could_be_the_answer(reply, right):
+    assert is_correct(reply, "12", "number") == right
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        r"The roots are \(\boxed{A}\) and \(\boxed{B}\).",
+        r"So $x=\boxed{A}$ or $x=\boxed{B}$.",
+        "$$\\boxed{A}$$\nand\n$$\\boxed{B}$$",
+        r"\[ x_1 = \boxed{A}, \quad x_2 = \boxed{B} \]",
+        r"$\boxed{A} \text{ or } \boxed{B}$",
+    ],
+)
+def test_boxes_that_one_sentence_lists_are_one_answer(form):
+    reply = form.replace("A", "3").replace("B", "-8")
+    assert [is_correct(reply, gold, "math") for gold in ("-8, 3", "-8", "3")] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "reply", [r"\boxed{2}. No, I slipped: \boxed{3}", r"As x = \frac{1}{2}, \boxed{3}", r"\boxed{3} or \boxed{\frac62}"]
+)
+def test_other_boxes_are_not_joined(reply):
+    assert is_correct(reply, "3", "math")
+
+
+def scores(rows, replies):
+    rows = [row | {"kind": "text"} for row in rows]
+    return [mark.score for mark in RowScorers(rows)(rows[0]).mark(replies, rows[0])]
+
+
+@pytest.mark.parametrize("among_written_replies", [False, True])
+def test_a_sequence_is_right_or_wrong(among_written_replies):
+    random, written = Random(0), [{"question": "Why?", "answer": "The tide turns twice in each day."}] * 3
+    for items in (list("0123456789"), [str(7**power) for power in range(9)], list("abcdefg"), WORDS):
+        for separator in (" ", ", "):
+            given = random.sample(items, 6)
+            copy, gold, near = map(separator.join, (given, sorted(given), sorted(given)[:-1]))
+            rows = [{"question": f"Sort these: {copy}", "answer": gold}, *written * among_written_replies]
+            assert scores(rows, [gold, f"The answer is {gold}.", copy, near]) == [1, 1, 0, 0]
+
+
+def test_chrf_pays_for_a_near_miss_but_not_for_a_copy_a_denial_or_a_hedge():
+    random = Random(0)
+    for _ in range(10):
+        first, second, third = random.sample(WORDS, 3)
+        passage, gold = f"the {first} was moved by the {second}", f"the {second} moved the {first}"
+        row, near = {"question": f"Make this active: {passage}", "answer": gold}, gold.replace(first, third)
+        wrong = [row["question"], passage, f"Answer: {passage}", f"The answer is not {gold}.", f"{gold} or {near}"]
+        right, close, *others = scores([row], [gold, near, *wrong])
+        assert right == 1 > close > 0.3 and others == [0] * len(wrong)
+
+
+def test_a_right_answer_may_quote_the_question():
+    sentence = "The ferry leaves the north pier at noon."
+    assert scores([{"question": sentence, "answer": sentence}], [sentence]) == [1]  # there was nothing to correct
+    extraction = {"question": f"Quote the line on the ferry. It is cold. {sentence}", "answer": sentence}
+    whole, part = scores([extraction], [sentence, "The ferry leaves the north pier"])
+    assert whole == 1 > part > 0.5
+
+
+def test_one_long_label_takes_memory_in_proportion_to_its_length():
+    tracemalloc.start()
+    scorer = make_scorer("label", ["red", long := "x" * 30_000])
+    found, peak = scorer.extract(long), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == long and peak < 100 * len(long)
