@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from statistics import fmean
 
 import openai
 import plain
@@ -15,10 +16,13 @@ from transformers import AutoModel
 
 from softcot_hf import SoftCoTForCausalLM, evaluate_model, fit_verifier
 from softcot_hf.engine import Engine
-from softcot_hf.engine.voting import Verifier
+from softcot_hf.engine.voting import Chain, Verifier, decide
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.evaluation.statistics import calibration_error
-from softcot_hf.training.verifier import find_verifier
+from softcot_hf.scoring import Scorer
+from softcot_hf.scoring.row_scorers import RowScorers
+from softcot_hf.training.groups import Group
+from softcot_hf.training.verifier import StoredRounds, find_verifier
 
 ROWS = [{"question": question, "answer": "2"} for question in GUESSED]
 VOTE = {"num_chains": 8, "max_new_tokens": 6, "seed": 0}
@@ -128,10 +132,82 @@ def test_it_is_kept_only_if_it_helps_on_questions_that_it_has_not_seen(signal):
     scores = (torch.rand(150, 6) < 0.5).float()
     states = torch.randn(150, 6, 1200)
     states[..., :8] += signal * scores[..., None]
-    ballots = torch.where(scores > 0, 0, torch.randint(1, 4, scores.shape))
-    marked = {"rows": torch.arange(150), "scores": scores, "ballots": ballots, "states": states}
-    finding = find_verifier(marked, list(map(str, range(150))), 150)
+    answers = torch.where(scores > 0, 0, torch.randint(1, 4, scores.shape))
+    chains = {"rows": torch.arange(150), "scores": scores, "ballots": answers, "states": states}
+    finding = find_verifier(chains, list(map(str, range(150))), 150)
     assert bool(finding.verifier) == bool(signal) and ("not kept" in finding.text) != bool(signal)
+
+
+def test_repeats_of_a_question_do_not_pass_for_evidence():
+    """The states tell a question's answers apart, and say nothing of which is right."""
+    kept, rows = 0, torch.arange(20).repeat(10)
+    for seed in range(20):
+        torch.manual_seed(seed)
+        right = torch.rand(len(rows), 8) < 0.5
+        answers = torch.where(right, 0, torch.randint(1, 3, right.shape))
+        states = torch.randn(20, 3, 8)[rows[:, None], answers] + 0.3 * torch.randn(len(rows), 8, 8)
+        chains = {"rows": rows, "scores": right.float(), "ballots": answers, "states": states}
+        finding = find_verifier(chains, list(map(str, range(20))), len(rows))
+        kept += bool(finding.verifier)
+        assert finding.text.startswith("On 20 questions")
+    assert kept <= 3
+
+
+def rounds_of(folder, rewards, identity="run"):
+    """Stored rounds whose scorer gives each text its entry of `rewards`."""
+    rows = [{"id": str(number), "question": str(number), "answer": "", "kind": "text"} for number in range(400)]
+    scorers = RowScorers(rows, (), lambda completions: [rewards[text] for text in completions])
+    return StoredRounds(folder, identity, rows, scorers)
+
+
+def sampled(rows, truthful=1.0):
+    """Chains that say "a" or "b". Their first state shows which, in the share `truthful` of the questions."""
+    groups = []
+    for row in rows:
+        says_a, states = torch.rand(4) < 0.5, torch.randn(4, 6)
+        states[:, 0] += (4 * says_a - 2) * (1 if torch.rand(()) < truthful else -1)
+        groups.append(Group(row, str(row), ["ba"[own] for own in says_a.tolist()], [[1]] * 4, [False] * 4, states))
+    return groups
+
+
+@pytest.mark.parametrize(("a", "b"), [(1, 0), (0, 1), (2, 0), (-1, 1), (-1, -3)])
+def test_stored_rounds_are_fitted_by_todays_scorer_in_any_range(tmp_path, a, b):
+    torch.manual_seed(0)
+    rounds_of(tmp_path, {"a": b, "b": a}).save(0, sampled(range(120)))
+    finding = rounds_of(tmp_path, {"a": a, "b": b}).fit(1, 1, [])
+    for_a, for_b = (finding.verifier.judge(torch.tensor([own, 0, 0, 0, 0, 0]))[0] for own in (2, -2))
+    assert [for_a, for_b] == pytest.approx([float(a > b), float(b > a)], abs=0.05)
+    assert (f"a score of {max(a, b)} as right, {min(a, b)} as wrong" in finding.text) == ({a, b} != {0, 1})
+
+
+def test_only_a_runs_own_finished_rounds_are_read_and_a_damaged_one_is_named(tmp_path):
+    own, other = (rounds_of(tmp_path, {"a": 1, "b": 0}, identity) for identity in ("own", "other"))
+    for number, rounds in enumerate([own, other, own]):
+        rounds.save(number, sampled(range(100 * number, 100 * number + 80)))
+    assert own.fit(2, 2, []).text.startswith("On 40 questions") and own.fit(4, 2, []).text.startswith("On 80 questions")
+    (tmp_path / "0.safetensors").write_bytes(b"cut")
+    with pytest.raises(ValueError, match=r"0\.safetensors is damaged"):
+        own.fit(2, 2, [])
+
+
+def test_the_confidence_is_calibrated_on_held_out_questions(tmp_path):
+    torch.manual_seed(0)
+    rounds = rounds_of(tmp_path, {"a": 1, "b": 0})
+    rounds.save(0, sampled(range(200)))
+    held_out = [own.score(rounds.scorers.function, rounds.rows[own.row]) for own in sampled(range(200, 400), 0.75)]
+    findings = rounds.fit(1, 1, []), rounds.fit(1, 1, held_out)
+    errors, new = [], sampled(range(400), 0.75)
+    for finding in findings:
+        chains = [
+            [
+                Chain(text, [], text, False, *finding.verifier.judge(own))
+                for text, own in zip(g.texts, g.states, strict=True)
+            ]
+            for g in new
+        ]
+        votes = [decide(own, Scorer(), finding.verifier) for own in chains]
+        errors.append(abs(fmean(vote.confidence - (vote.answer == "a") for vote in votes)))
+    assert errors[0] > 0.12 and errors[1] < 0.06 and "calibrated on 200 held-out questions" in findings[1].text
 
 
 def test_where_no_two_answers_agree_it_picks_the_best_chain(model):
@@ -151,7 +227,7 @@ def test_training_fits_one_to_the_chains_of_its_rounds(softcot, guess_command, t
 
 def test_eval_and_ask_give_the_confidence(softcot, verified, tmp_path):
     model, options = AutoModel.from_pretrained(verified), {"num_chains": 8, "max_new_tokens": 6}
-    for _ in ("answered", "marked again"):
+    for _ in ("answered", "scored again"):
         summary = evaluate_model(model, ROWS, tmp_path, methods=["zero-shot", "softcot"], min_confidence=0.7, **options)
         assert summary["methods"]["softcot"]["accuracy"] > 0.7 > 0.4 > summary["methods"]["zero-shot"]["accuracy"]
         assert summary["methods"]["softcot"]["calibration_error"] < 0.15
