@@ -14,8 +14,11 @@ from typing import Any
 import numpy as np
 from scipy import optimize, special
 
+from ..scoring import score_range
+
 _BINS = 10
 ALPHA = 0.05
+UNDETECTED = "no detectable difference"
 CANNOT_TELL = "cannot tell"  # the verdict where no reply is right and all have one score, as in 0% against 0%
 
 # The variance between seeds counts as shared noise where it passes this quantile of what chance alone gives. A few
@@ -31,28 +34,32 @@ Scores = Mapping[str, float | Sequence[float]]
 
 
 def compare(
-    scores: Scores, baseline: Scores, *, comparisons: int = 1, shared_noise: bool = False
+    scores: Scores, baseline: Scores, *, comparisons: int = 1, shared_noise: bool = False, limits: Sequence[float] = ()
 ) -> dict[str, Any] | None:
     """Test whether two methods score differently on the questions that both answered.
 
     Args:
-        scores: For each question, a score from 0 to 1, or a list of them with one for each seed. Noise that a whole
-            seed shares can be seen only in the lists.
+        scores: For each question, a score, or a list of them with one for each seed. Noise that a whole seed
+            shares can be seen only in the lists.
         baseline: The same for the other method.
         comparisons: How many comparisons are made together. The interval, the p-value and the verdict are corrected
             for them (Bonferroni).
         shared_noise: Whether all of a seed's answers are expected to share its luck, as with few-shot's examples.
+        limits: The lowest and the highest score, which bound the interval. Default: `score_range` of these scores.
 
     Returns:
-        `difference`, `interval`, `p_value`, `uncorrected_p_value`, `verdict`, `comparisons`, the numbers of `questions`
-        paired, `won` and `lost`, and `hidden_by_seeds`: whether only the noise between seeds prevents a verdict. None
-        if the methods have no question in common.
+        `difference`, `interval`, `p_value`, `uncorrected_p_value`, `verdict`, `comparisons`, `score_range`, the numbers
+        of `questions` paired, `won` and `lost`, the two `means` on those, and `hidden_by_seeds`: whether only the noise
+        between seeds prevents a verdict. None if the methods have no question in common.
     """
     keys = sorted(scores.keys() & baseline.keys())
     if not keys:
         return None
     # [questions, seeds]
     ours, theirs = (np.array([own[key] for key in keys], float).reshape(len(keys), -1) for own in (scores, baseline))
+    means, seen = [float(ours.mean()), float(theirs.mean())], np.union1d(ours, theirs).tolist()
+    low, high = limits or score_range(seen)
+    ours, theirs = ours / (width := high - low), theirs / width  # so that differences lie between -1 and 1
     differences = (ours.mean(1) - theirs.mean(1)).round(12)
     mean = round(float(differences.mean()), 12) + 0.0
     noise = _seed_noise([ours - theirs] if ours.shape == theirs.shape else [ours, theirs], shared_noise)
@@ -62,11 +69,12 @@ def compare(
     one_sided = noise.add_to(by_questions, abs(mean))
     detected = one_sided < level
     near, far = _lower_end(sign * differences, noise, level, detected), _lower_end(-sign * differences, noise, level)
-    is_blind = min(ours.min(), theirs.min()) == max(ours.max(), theirs.max()) < 1
-    undetected = CANNOT_TELL if is_blind else "no detectable difference"
+    undetected = CANNOT_TELL if len(seen) == 1 and seen[0] < 1 else UNDETECTED
     return {
-        "difference": mean,
-        "interval": sorted([sign * near + 0.0, -sign * far + 0.0]),
+        "difference": width * mean,
+        "interval": sorted([width * sign * near + 0.0, width * -sign * far + 0.0]),
+        "means": means,
+        "score_range": [low, high],
         "p_value": min(1.0, 2 * one_sided * comparisons),
         "uncorrected_p_value": min(1.0, 2 * one_sided),
         "comparisons": comparisons,

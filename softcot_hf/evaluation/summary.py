@@ -1,4 +1,4 @@
-"""From a result folder's samples to its figures. Shares run from 0 to 1."""
+"""From a result folder's samples to its figures, which rest on the questions that have a score."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from ..data.splits import row_key
-from ..scoring import make_scorer
+from ..scoring import make_scorer, score_range
 from ..utils.storage import FORMAT_VERSION
 from .baselines import ALL_METHODS
 from .results import ResultFolder, Sample
@@ -15,16 +15,12 @@ from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, verdict
 
 # For each different question and each seed, the samples of its rows. A repeated question has several rows.
 Grid = dict[str, list[list[Sample]]]
-
-
-def is_seeded(method: str) -> bool:
-    """Whether the seed changes the method's prompts."""
-    return method in ALL_METHODS and ALL_METHODS[method].seeded
+_SEEDED = {name for name, method in ALL_METHODS.items() if method.seeded}
 
 
 def expects_shared_noise(*methods: str) -> bool:
     """Whether a seed can be lucky for all questions at once. A shuffle only deals out the same thoughts anew."""
-    return any(is_seeded(method) and method not in CONTROLS for method in methods)
+    return any(method in _SEEDED and method not in CONTROLS for method in methods)
 
 
 def summarise(folder: ResultFolder) -> dict[str, Any]:
@@ -39,74 +35,92 @@ def summarise(folder: ResultFolder) -> dict[str, Any]:
     return summarise_samples(folder.header(), folder.samples())
 
 
-def summarise_samples(header: dict[str, Any], samples: Iterable[Sample]) -> dict[str, Any]:
+def summarise_samples(
+    header: dict[str, Any], samples: Iterable[Sample], limits: Sequence[float] = ()
+) -> dict[str, Any]:
     """The figures and the verdict of samples from anywhere. A method is scored on the rows that all its seeds have.
 
     Args:
         header: `settings` and `about`, as `ResultFolder.header` gives them. The settings need `method`, `methods`,
             `seeds`, `questions`, `labels` and `scorer`.
         samples: As `ResultFolder.samples` gives them. Those of methods that the settings do not name are ignored.
+        limits: The lowest and the highest score, if other folders share them. Default: those of these samples.
 
     Returns:
         The content of `summary.json`.
     """
-    settings, by_method = header["settings"], defaultdict(list)
-    metrics = set()
-    for sample in samples:
-        if sample["method"] in settings["methods"]:
-            by_method[sample["method"]].append(_without_text(sample))
-            metrics.add(sample.get("metric"))
-    if len(metrics) > 1:
+    settings = header["settings"]
+    kept = [_without_text(sample) for sample in samples if sample["method"] in settings["methods"]]
+    if len(metrics := {sample["metric"] for sample in kept}) > 1:
         raise ValueError("Some samples are scored by a text metric and some are not. Run their command again.")
     measure = "score" if settings["scorer"] else next(iter(metrics), None) or "accuracy"
-    grids = {name: grid for name in settings["methods"] if (grid := _grid(by_method[name], settings["seeds"]))}
-    scores = {name: _scores(grid) for name, grid in grids.items()}
-    methods = {name: _figures(grid, scores[name], settings) for name, grid in grids.items()}
-    for name, figures in methods.items():
-        figures |= {"seeded": is_seeded(name), "against": {}}
+    low, high = limits = limits or score_range(sample["score"] for sample in kept)
+    scores, methods = {}, {}
+    for name in settings["methods"]:
+        own = [sample for sample in kept if sample["method"] == name]
+        if answered := _grid(own, settings["seeds"]):
+            scored = _scored_grid(own, settings["seeds"], low)
+            scores[name] = _scores(scored)
+            methods[name] = _counts(answered) | _figures(scored, settings, low, high)
+            methods[name] |= {"seeded": name in _SEEDED, "against": {}}
 
     pairs = _planned_pairs(settings)
     for name, other in pairs:
         both, shared_noise = (scores.get(name, {}), scores.get(other, {})), expects_shared_noise(name, other)
-        if found := compare(*both, comparisons=len(pairs), shared_noise=shared_noise):
+        if found := compare(*both, comparisons=len(pairs), shared_noise=shared_noise, limits=limits):
             methods[name]["against"][other] = found
     complete = all(methods.get(name, {}).get("questions") == settings["questions"] for name in settings["methods"])
-    summary = {"format_version": FORMAT_VERSION, **header, "measure": measure, "complete": complete, "methods": methods}
+    summary = {"format_version": FORMAT_VERSION, **header, "measure": measure, "score_range": [low, high]}
+    summary |= {"complete": complete, "methods": methods}
     return summary | {"conclusion": conclusion(summary), "verdict": verdict(summary)}
 
 
-def marked_by(summary: dict[str, Any]) -> str:
+def scored_by(summary: dict[str, Any]) -> str:
     """What gave the scores, in words. Two folders can be compared only if this is the same for both."""
     name, fingerprint = summary["settings"]["scorer"], summary["about"].get("scorer_fingerprint")
     return f"{name} ({fingerprint[:6]})" if name and fingerprint else name or summary["measure"]
 
 
-def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = ()) -> dict[str, list[float]]:
-    """One method's scores, as `compare` takes them.
+def counted_score(sample: Sample, lowest: float = 0) -> float | None:
+    """A sample's score in the figures. It is None if the prompt was too long to ask, or the reply was not judged.
+
+    A reply that never finished thinking has no answer and a score of 0, which must not beat a negative reward.
+    """
+    if sample.get("too_long"):
+        return None
+    return min(0, lowest) if sample["score"] == 0 and sample.get("answer") is None else sample["score"]
+
+
+def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = (), lowest: float = 0) -> dict[str, list[float]]:
+    """One method's scores, as `compare` takes them. A row that lacks a score in any seed is left out.
 
     Args:
         samples: The method's samples.
         seeds: The seeds that a row must have, besides those that occur in the samples.
+        lowest: The lowest score of the methods that are compared.
 
     Returns:
         For each different question, its score in each seed. That is a mean if the question is repeated.
     """
-    return _scores(_grid(map(_without_text, samples), seeds))
+    return _scores(_scored_grid(map(_without_text, samples), seeds, lowest))
 
 
 def _without_text(sample: Sample) -> Sample:
     """The part of a sample that the figures need. The texts of a long run can take gigabytes."""
-    chains = sample["chains"]
+    chains, kept = sample["chains"], ("method", "seed", "id", "gold", "kind", "answer", "score", "metric", "confidence")
     return {
-        **{
-            name: sample.get(name) for name in ("seed", "id", "gold", "kind", "answer", "score", "metric", "confidence")
-        },
+        **{name: sample.get(name) for name in kept},
         **{name: sample.get(name, 0) for name in ("too_long", "prompt_tokens", "seconds")},
         **{name: sum(chain.get(name, 0) for chain in chains) for name in ("truncated", "tokens")},
         "unparsed": sum(chain.get("answer") is None for chain in chains),
         "chains": len(chains),
         "key": row_key(sample),
     }
+
+
+def _scored_grid(samples: Iterable[Sample], seeds: Sequence[int], lowest: float) -> Grid:
+    counted = (sample | {"score": counted_score(sample, lowest)} for sample in samples)
+    return _grid((sample for sample in counted if sample["score"] is not None), seeds)
 
 
 def _grid(samples: Iterable[Sample], seeds: Sequence[int]) -> Grid:
@@ -126,42 +140,53 @@ def _scores(grid: Grid) -> dict[str, list[float]]:
 
 
 def _planned_pairs(settings: dict[str, Any]) -> list[tuple[str, str]]:
-    """Each method with zero-shot, and the model's own method with few-shot, its controls and its rivals."""
+    """Each method with zero-shot, and the model's own method with few-shot, its controls and any other model."""
     names, own = settings["methods"], settings["method"]
     others = FEW_SHOT, *CONTROLS, *settings.get("rivals", ())
     pairs = [(name, BASELINE) for name in names] + [(own, other) for other in others]
     return [(name, other) for name, other in pairs if name != other and name in names and other in names]
 
 
-def _figures(grid: Grid, scores: dict[str, list[float]], settings: dict[str, Any]) -> dict[str, Any]:
-    """One method's entry in the summary, apart from its comparisons."""
-    accuracies = [fmean(seed) for seed in zip(*scores.values(), strict=True)]
-    cells = [rows for seeds in grid.values() for rows in seeds]
-    samples = [sample for rows in cells for sample in rows]
+def _counts(grid: Grid) -> dict[str, Any]:
+    """The figures of one method that need no score."""
+    samples = [sample for seeds in grid.values() for rows in seeds for sample in rows]
     counts = ("chains", "truncated", "unparsed", "too_long", "tokens", "prompt_tokens", "seconds")
     total = {name: sum(sample[name] for sample in samples) for name in counts}
-    questions, written = len(samples) // len(accuracies), max(1, len(samples) - total["too_long"])
-    figures = {
+    questions, written = len({sample["id"] for sample in samples}), max(1, len(samples) - total["too_long"])
+    return {
         "questions": questions,
         "repeats": questions - len(grid),
-        "accuracy": fmean(accuracies),
-        "accuracy_sd": stdev(accuracies) if len(accuracies) > 1 else None,
-        "accuracy_by_seed": accuracies,
-        **{name: total[name] / max(1, total["chains"]) for name in ("truncated", "unparsed")},
-        **{
-            f"wrong_and_{name}": fmean([sum(1 - s["score"] for s in rows if s[name]) / len(rows) for rows in cells])
-            for name in ("truncated", "unparsed")
-        },
         "too_long": len({sample["id"] for sample in samples if sample["too_long"]}),
+        "unjudged": len({sample["id"] for sample in samples if sample["score"] is None and not sample["too_long"]}),
+        **{name: total[name] / max(1, total["chains"]) for name in ("truncated", "unparsed")},
         "tokens_per_answer": total["tokens"] / written,
         "prompt_tokens": total["prompt_tokens"] / written,
-        "seconds": round(total["seconds"] / len(accuracies), 4),
+        "seconds_per_answer": total["seconds"] / written,
+        "seconds": round(total["seconds"] * questions / len(samples), 4),
     }
-    if sure := [(sample["confidence"], sample["score"]) for sample in samples if sample["confidence"] is not None]:
+
+
+def _figures(grid: Grid, settings: dict[str, Any], low: float, high: float) -> dict[str, Any]:
+    """The figures of one method's scores. If it has none, its accuracy is None."""
+    accuracies = [fmean(seed) for seed in zip(*_scores(grid).values(), strict=True)]
+    cells = [rows for seeds in grid.values() for rows in seeds]
+
+    def lacking(sample: Sample) -> float:
+        return (high - sample["score"]) / (high - low)
+
+    figures: dict[str, Any] = {
+        "scored": len(grid),
+        "accuracy": fmean(accuracies) if accuracies else None,
+        "accuracy_sd": stdev(accuracies) if len(accuracies) > 1 else None,
+        "accuracy_by_seed": accuracies,
+    }
+    for name in ("truncated", "unparsed"):
+        figures[f"wrong_and_{name}"] = fmean([fmean(lacking(s) * bool(s[name]) for s in rows) for rows in cells] or [0])
+    if sure := [(s["confidence"], 1 - lacking(s)) for rows in cells for s in rows if s["confidence"] is not None]:
         figures["calibration_error"] = calibration_error(*zip(*sure, strict=True))
-    if samples[0]["metric"]:
-        figures["exact_match"] = fmean([fmean([sample["score"] == 1 for sample in rows]) for rows in cells])
-    if (kind := samples[0]["kind"]) and not settings["scorer"]:
+    if cells and cells[0][0]["metric"]:
+        figures["exact_match"] = fmean([fmean([sample["score"] >= 1 for sample in rows]) for rows in cells])
+    if cells and (kind := cells[0][0]["kind"]) and not settings["scorer"]:
         pairs = [(first["answer"], first["gold"]) for first, *_ in cells]
         figures |= make_scorer(kind, settings["labels"]).figures(pairs)
     return figures

@@ -1,10 +1,12 @@
 """The figures in plain words."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from .statistics import ALPHA, CANNOT_TELL
+from .scale import Scale
+from .statistics import ALPHA, CANNOT_TELL, UNDETECTED
 
 BASELINE, FEW_SHOT = "zero-shot", "few-shot"
 CONTROLS = ("shuffled", "mean")
@@ -15,7 +17,14 @@ _PROMPT_SETTINGS = {
     "system_prompt": "system prompts",
     "chat_template_kwargs": "template variables",
 }
-
+_RELATIONS = {
+    "better": "is better than",
+    "worse": "is worse than",
+    UNDETECTED: "shows no detectable difference from",
+    CANNOT_TELL: "cannot be told by this metric from",
+}
+# Why a question may have no score.
+_UNSCORED = {"too_long": "are too long for", "unjudged": "got no score, or timed out in scoring, for"}
 # What can make a right chain count as wrong, and the remedy.
 _ARTEFACTS = {
     "wrong_and_truncated": ("truncation", "ran out of tokens", "Raise --max-new-tokens."),
@@ -24,18 +33,23 @@ _ARTEFACTS = {
 
 
 def score_text(summary: dict[str, Any], method: str) -> str:
-    """Call a method's figure what it is.
-
-    Args:
-        summary: What `summarise` gives.
-        method: One of its methods.
-
-    Returns:
-        Such as `62.5% right`, `a mean chrF of 48.1`, or under the user's scorer `a mean score of 62.5%`.
-    """
+    """A method's figure, called what it is: `62.5% right`, `a mean chrF of 48.1` or `a mean score of 62.5%`."""
     measure, mean = summary["measure"], summary["methods"][method]["accuracy"]
-    in_words = {"accuracy": f"{mean:.1%} right", "score": f"a mean score of {mean:.1%}"}
-    return in_words.get(measure, f"a mean {measure} of {100 * mean:.1f}")
+    if mean is None:
+        return "no score"
+    return f"{mean:.1%} right" if measure == "accuracy" else f"a mean {measure} of {_figure(mean, summary)}"
+
+
+def _figure(mean: float | None, summary: dict[str, Any]) -> str:
+    scale = Scale.of(summary)
+    is_share = mean is not None and scale.in_percent and scale.measure in ("accuracy", "score")
+    return f"{mean:.1%}" if is_share else scale.number(mean)
+
+
+def _with_score(name: str, summary: dict[str, Any], mean: float | None = None) -> str:
+    """The method's name, with this mean score or else with its own."""
+    figure = _figure(summary["methods"][name]["accuracy"] if mean is None else mean, summary)
+    return f"{name} ({figure})" if figure.endswith(("%", "no score")) else f"{name} ({summary['measure']} {figure})"
 
 
 def conclusion(summary: dict[str, Any]) -> str:
@@ -43,13 +57,18 @@ def conclusion(summary: dict[str, Any]) -> str:
     methods, own = summary["methods"], summary["settings"]["method"]
     sentences = []
     for name in [own] if own in methods else [name for name in methods if name not in CONTROLS]:
-        against = {other: found for other, found in methods[name]["against"].items() if other not in CONTROLS}
-        clauses = [
-            f"{_relation(word)} {listed(others)}"
-            for word in dict.fromkeys(found["verdict"] for found in against.values())
-            if (others := [_with_score(other, summary) for other in against if against[other]["verdict"] == word])
-        ]
-        sentences += [f"{_with_score(name, summary)} {', and '.join(clauses)}."] if clauses else []
+        by_verdict, on_fewer = defaultdict(list), []
+        for other, found in _without_controls(methods[name]["against"]).items():
+            first, second = map(_with_score, (name, other), (summary, summary), found["means"])
+            if (paired := found["questions"]) == methods[name]["scored"] == methods[other]["scored"]:
+                by_verdict[_RELATIONS[found["verdict"]]].append(second)
+            else:
+                on_fewer.append(
+                    f"On the {paired} questions scored for both, {first} {_RELATIONS[found['verdict']]} {second}."
+                )
+        if clauses := ", and ".join(f"{relation} {listed(others)}" for relation, others in by_verdict.items()):
+            sentences.append(f"{_with_score(name, summary)} {clauses}.")
+        sentences += on_fewer
     if not sentences:
         scores = listed(_with_score(name, summary) for name in methods) or "nothing yet"
         sentences.append(f"There is no comparison. This run measured {scores}.")
@@ -59,7 +78,7 @@ def conclusion(summary: dict[str, Any]) -> str:
 
 
 def can_export(summary: dict[str, Any]) -> bool:
-    """Whether to advise `softcot export`. It refuses a model whose thoughts hold a sketch of the reply."""
+    """Whether to advise `softcot export`. It refuses a model whose thoughts predict each reply."""
     return _mean_does_no_worse(summary) and not summary["about"].get("holds_sketch")
 
 
@@ -70,13 +89,13 @@ def _mean_does_no_worse(summary: dict[str, Any]) -> bool:
 
 
 def verdict(summary: dict[str, Any]) -> list[str]:
-    """What a summary shows, as sentences. Those that cast doubt on the others come last, and start with "Warning"."""
+    """What a summary shows, as sentences. The warnings come last, and start with "Warning"."""
     methods, own = summary["methods"], summary["settings"]["method"]
     lines = [difference_text(name, BASELINE, found) for name, found in _against_baseline(methods).items()]
     if BASELINE not in summary["settings"]["methods"]:
         lines.append(f"There is no verdict without {BASELINE} among the methods.")
     against = methods.get(own, {}).get("against", {})
-    lines += [difference_text(own, other, against[other]) for other in against if other not in (BASELINE, *CONTROLS)]
+    lines += [difference_text(own, other, against[other]) for other in _without_controls(against) if other != BASELINE]
     lines += _controls(own, against, can_export(summary))
     return [*lines, *_notes(summary), *(WARNING + line for line in cautions(summary))]
 
@@ -100,24 +119,12 @@ def p_text(p_value: float) -> str:
     return f"{p_value:.{digits}f}"
 
 
-def points_text(share: float) -> str:
-    """A difference in percentage points. One decimal, or as many more as show that it is not 0."""
-    if not share:
-        return "0.0"
-    digits = next(digits for digits in count(1) if round(100 * share, digits))
-    return f"{100 * share:+.{digits}f}"
-
-
-def interval_text(comparison: dict[str, Any]) -> str:
-    """The interval of a paired comparison, in percentage points."""
-    return " to ".join(map(points_text, comparison["interval"]))
-
-
 def comparison_text(comparison: dict[str, Any]) -> str:
     """The difference, the interval and the p-value of a paired comparison."""
     p = p_text(comparison["p_value"])
     p = p.replace("<", "< ") if "<" in p else f"= {p}"
-    return f"{points_text(comparison['difference'])} points, 95% interval {interval_text(comparison)}, p {p}"
+    scale = Scale(*comparison["score_range"])
+    return f"{scale.gap(comparison['difference'])}{scale.unit}, 95% interval {scale.gap_interval(comparison)}, p {p}"
 
 
 def correction_text(comparisons: int) -> str:
@@ -135,6 +142,11 @@ def _notes(summary: dict[str, Any]) -> Iterator[str]:
         yield "Read the replies, then check --kind and --max-new-tokens, or give a --scorer that credits a near miss."
     if (error := methods.get(own := summary["settings"]["method"], {}).get("calibration_error")) is not None:
         yield f"The confidence of {own} has an expected calibration error of {error:.3f}."
+    if scorer := summary["settings"]["scorer"]:
+        yield (
+            f"The figures and tests are of the mean score that {scorer} gives. A reply counts as right if it scores "
+            "at least 1, and one that never finished thinking gets 0, or the lowest score if that is less."
+        )
     if summary["measure"] == "chrF":
         yield (
             "The replies are written text, so each is scored by chrF, from 0 to 100. It measures how closely the "
@@ -163,56 +175,51 @@ def difference_text(name: str, other: str, comparison: dict[str, Any]) -> str:
     """A paired comparison's verdict and figures, as a sentence."""
     if comparison["verdict"] == CANNOT_TELL:
         return f"This metric cannot tell {name} from {other}: no reply of either is right, and all have one score."
-    return f"{name} {_relation(comparison['verdict'])} {other} ({comparison_text(comparison)})."
+    return f"{name} {_RELATIONS[comparison['verdict']]} {other} ({comparison_text(comparison)})."
 
 
-def _relation(word: str) -> str:
-    if word == CANNOT_TELL:
-        return "cannot be told by this metric from"
-    return f"is {word} than" if word in ("better", "worse") else f"shows {word} from"
-
-
-def _with_score(name: str, summary: dict[str, Any]) -> str:
-    measure, mean = summary["measure"], summary["methods"][name]["accuracy"]
-    return f"{name} ({mean:.1%})" if measure in ("accuracy", "score") else f"{name} ({measure} {100 * mean:.1f})"
+def _without_controls(by_method: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in by_method.items() if name not in CONTROLS}
 
 
 def _against_baseline(methods: dict[str, Any]) -> dict[str, Any]:
-    paired = ((name, figures["against"].get(BASELINE)) for name, figures in methods.items() if name not in CONTROLS)
-    return {name: found for name, found in paired if found}
+    return {
+        name: own["against"][BASELINE] for name, own in _without_controls(methods).items() if BASELINE in own["against"]
+    }
 
 
 def cautions(summary: dict[str, Any]) -> Iterator[str]:
-    """What casts doubt on the figures: one line for each cause, however many methods it concerns."""
+    """Why the figures may mislead: one line for each cause, however many methods it concerns."""
     methods, settings = summary["methods"], summary["settings"]
-    yield from _artefacts(methods)
-    rivals = {name: prompt_differences(settings, rival) for name, rival in settings.get("rivals", {}).items()}
-    if unlike := [name for name in rivals if rivals[name]]:
-        what = listed(dict.fromkeys(words for name in unlike for words in rivals[name]))
+    yield from artefacts(methods, _against_baseline(methods), BASELINE)
+    differences = {name: prompt_differences(settings, other) for name, other in settings.get("rivals", {}).items()}
+    if unlike := [name for name in differences if differences[name]]:
+        what = listed(dict.fromkeys(words for name in unlike for words in differences[name]))
         own = f"{settings['method']} has" if settings["method"] else "the baselines have"
         yield (
             f"{listed(unlike)} {'were' if unlike[1:] else 'was'} trained with other {what} than "
             f"{own} here, so a gap between them may come from the prompt and not from the method."
         )
-    for too_long in dict.fromkeys(figures["too_long"] for figures in methods.values() if figures["too_long"]):
-        names = listed(name for name, figures in methods.items() if figures["too_long"] == too_long)
-        yield f"{too_long} of {settings['questions']} questions are too long for {names}, and count as wrong."
+    for key, cause in _UNSCORED.items():
+        for number in dict.fromkeys(figures[key] for figures in methods.values() if figures[key]):
+            names = listed(name for name, figures in methods.items() if figures[key] == number)
+            yield f"{number} of {settings['questions']} questions {cause} {names}, and count in no score or test."
     if leaked := summary["about"].get("leaked"):
         yield f"{leaked} of {settings['questions']} test questions occur in the training data."
     if not summary["complete"]:
         yield "this run is unfinished, and short answers finish first. Run its command again."
 
 
-def _artefacts(methods: dict[str, Any]) -> Iterator[str]:
-    """Warn where the method that is behind lost enough answers this way to cover half the gap."""
-    gaps = {name: found["difference"] for name, found in _against_baseline(methods).items() if found["difference"]}
-    behind = {name: BASELINE if gap > 0 else name for name, gap in gaps.items()}
+def artefacts(methods: dict[str, Any], comparisons: dict[str, Any], other: str) -> Iterator[str]:
+    """Warn where the one that is behind, in a comparison with `other`, lost enough in one way to cover half the gap."""
+    gaps = {name: own["difference"] / Scale(*own["score_range"]).width for name, own in comparisons.items()}
+    behind = {name: other if gap > 0 else name for name, gap in gaps.items()}
     for key, (cause, what, remedy) in _ARTEFACTS.items():
-        if names := [name for name, gap in gaps.items() if methods[behind[name]][key] >= abs(gap) / 2]:
+        if names := [name for name, gap in gaps.items() if methods[behind[name]][key] >= abs(gap) / 2 > 0]:
             losers = dict.fromkeys(behind[name] for name in names)
             shares = listed(f"{methods[name][key]:.1%} of {name}'s answers" for name in losers)
-            between = f"gaps between {BASELINE} and each of {listed(names)}"
-            between = between if names[1:] else f"gap between {names[0]} and {BASELINE}"
+            between = f"gaps between {other} and each of {listed(names)}"
+            between = between if names[1:] else f"gap between {names[0]} and {other}"
             yield f"{cause} could explain the {between}: {shares} were wrong and {what}. {remedy}"
 
 

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..checkpoints.card import markdown_text
-from ..evaluation.verdict import interval_text, points_text
+from ..evaluation.scale import Scale
 from ..utils.storage import write_atomically, write_json
 
 Table = list[list[str]]  # the header, and then the rows
@@ -37,7 +37,7 @@ def arrow(comparison: Mapping[str, Any] | None) -> str:
 
 def difference_cell(comparison: dict[str, Any]) -> str:
     """A paired difference in percentage points, with its interval and its arrow."""
-    return f"{points_text(comparison['difference'])} ({interval_text(comparison)}){arrow(comparison)}"
+    return f"{Scale().gap(comparison['difference'])} ({Scale().gap_interval(comparison)}){arrow(comparison)}"
 
 
 def score_cell(mean: float, interval: tuple[float, float]) -> str:

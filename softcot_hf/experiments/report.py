@@ -16,7 +16,8 @@ from ..checkpoints.model_folder import read_weights, weights_fingerprint
 from ..data.splits import row_key
 from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.results import Sample
-from ..evaluation.verdict import BASELINE, interval_text, p_text, points_text
+from ..evaluation.scale import Scale
+from ..evaluation.verdict import BASELINE, p_text
 from . import outputs
 from .outputs import Table, markdown_table, text_table, wrapped
 from .runs import Pair, Run, conclusions, details_of, pair_folders, warnings_of
@@ -155,7 +156,11 @@ def _figures_table(run: Run) -> Table:
     for name, figures in methods.items():
         paired = ["", "", ""]
         if comparison := figures["against"].get(BASELINE):
-            paired = [points_text(comparison["difference"]), interval_text(comparison), p_text(comparison["p_value"])]
+            paired = [
+                Scale().gap(comparison["difference"]),
+                Scale().gap_interval(comparison),
+                p_text(comparison["p_value"]),
+            ]
         shares = [f"{figures[key]:.1%}" for key in ("truncated", "unparsed")]
         costs = [f"{figures['tokens_per_answer']:.0f}", f"{figures['seconds']:.1f}"]
         table.append(
@@ -181,9 +186,11 @@ def _pairs_table(pairs: Sequence[Pair]) -> Table:
     table = [["method", "against", "difference", "95% interval", "p", "won", "lost", "questions"]]
     for pair in pairs:
         found = pair.comparison
-        difference = points_text(found["difference"]) + outputs.arrow(found)
+        difference = Scale().gap(found["difference"]) + outputs.arrow(found)
         counts = (str(found[name]) for name in ("won", "lost", "questions"))
-        table.append([pair.first, pair.second, difference, interval_text(found), p_text(found["p_value"]), *counts])
+        table.append(
+            [pair.first, pair.second, difference, Scale().gap_interval(found), p_text(found["p_value"]), *counts]
+        )
     return table
 
 

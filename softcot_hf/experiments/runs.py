@@ -11,7 +11,7 @@ from typing import Any
 
 from ..evaluation.results import SAMPLES_NAME, ResultFolder, Sample
 from ..evaluation.statistics import compare
-from ..evaluation.summary import expects_shared_noise, marked_by, question_scores, summarise
+from ..evaluation.summary import expects_shared_noise, question_scores, scored_by, summarise
 from ..evaluation.verdict import BASELINE, CONTROLS, WARNING, difference_text, listed, prompt_differences
 
 _MAX_PAIRS = 10  # beyond which only the pairs with the best method are tested
@@ -89,7 +89,7 @@ def load_runs(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
         cells = Counter(entry[:2] for entry in entries)
         keys = ("data", "backbone_name_or_path", "instruction", "max_new_tokens")
         # Runs share a column only if they can be compared, and fill different cells of it.
-        conditions = {(marked_by(run.summary), *map(run.settings.get, keys)) for run in same}
+        conditions = {(scored_by(run.summary), *map(run.settings.get, keys)) for run in same}
         if max(cells.values()) > 1 or len(conditions) > 1:
             for run, name in zip(same, _folder_names(same), strict=True):
                 run.column = f"{task} ({name})"
@@ -157,7 +157,7 @@ def _is_trained(run: Run, method: str) -> bool:
 
 def _is_comparable(entry: _Entry, run: Run, scores: dict[str, list[float]]) -> bool:
     shared, fewer = len(entry.scores.keys() & scores.keys()), min(len(entry.scores), len(scores))
-    return marked_by(entry.runs[0].summary) == marked_by(run.summary) and 2 * shared >= fewer
+    return scored_by(entry.runs[0].summary) == scored_by(run.summary) and 2 * shared >= fewer
 
 
 def _scores(run: Run) -> dict[str, dict[str, list[float]]]:

@@ -15,7 +15,7 @@ from ..checkpoints.migrations import with_chain_scores
 from ..data.files import read_records
 from ..evaluation.results import ResultFolder, Sample
 from ..evaluation.statistics import CANNOT_TELL, compare, wilson_interval
-from ..evaluation.summary import expects_shared_noise, is_seeded, marked_by, question_scores, summarise_samples
+from ..evaluation.summary import expects_shared_noise, question_scores, scored_by, summarise_samples
 from ..evaluation.verdict import BASELINE, correction_text
 from ..scoring import Scorer, make_scorer
 from ..scoring.row_scorers import function_scorer
@@ -120,13 +120,13 @@ def _measure(plan: Plan) -> list[Point]:
         if settings["num_chains"] < max(plan.num_chains):
             raise ValueError(f"{folder.path} has only {settings['num_chains']} chains for each question.")
         kind, summary = samples[0]["kind"], summarise_samples(folder.header(), samples)
-        scored_by = kind if summary["measure"] == "accuracy" else marked_by(summary)
+        scored = kind if summary["measure"] == "accuracy" else scored_by(summary)
         # A user's function is not needed here: its scores are stored, and a vote compares only the replies.
         scorer = function_scorer(lambda: []) if settings["scorer"] else make_scorer(kind, settings["labels"])
         samples = [with_chain_scores(sample, scorer.same) for sample in samples]
         for chains in plan.num_chains:
             voted = (sample | {"score": _vote(sample, chains, scorer)} for sample in samples)
-            votes = _Votes(question_scores(voted, settings["seeds"]), scored_by)
+            votes = _Votes(question_scores(voted, settings["seeds"]), scored)
             against, note = None, ""
             if cell.method == BASELINE:
                 baselines[cell.task, chains] = votes
@@ -170,7 +170,7 @@ def _pair(own: _Votes, baseline: _Votes | None, comparisons: int, method: str) -
     seeds = len(next(iter(own.scores.values())))
     notes = {
         f"paired on {found['questions']} questions": own.scores.keys() != baseline.scores.keys(),
-        "one seed, so the noise between seeds cannot be seen": is_seeded(method) and seeds == 1,
+        "one seed, so the noise between seeds cannot be seen": expects_shared_noise(method) and seeds == 1,
         "this metric cannot tell it from zero-shot": found["verdict"] == CANNOT_TELL,
         "the gap could be luck of the seeds": found["hidden_by_seeds"],
     }

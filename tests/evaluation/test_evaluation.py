@@ -89,10 +89,10 @@ def test_a_projector_that_is_right_where_the_backbone_is_not_is_called_better(mo
     assert "softcot is better than zero-shot" in verdict and "The thoughts depend on the question" in verdict
     assert "truncation could explain the gap" in verdict
     assert json.loads((tmp_path / "out/summary.json").read_text()) == summary
-    marked = AnswerAccuracy(cache_dir=str(tmp_path)).compute(
+    scored = AnswerAccuracy(cache_dir=str(tmp_path)).compute(
         predictions=texts(tmp_path / "out", "mean"), references=answers, kind="text"
     )
-    assert marked["accuracy"] == pytest.approx(summary["methods"]["mean"]["accuracy"])
+    assert scored["accuracy"] == pytest.approx(summary["methods"]["mean"]["accuracy"])
 
 
 @pytest.mark.parametrize("chains", [1, 3])
@@ -148,10 +148,10 @@ def test_test_questions_that_were_trained_on_are_reported(softcot, tiny, data, t
     assert "2 of 3 test questions occur in the training data" in softcot("eval", tmp_path / "m", *flags)
 
 
-def test_a_question_too_long_is_counted_and_wrong(model, tmp_path):
+def test_a_question_too_long_is_counted_and_not_scored(model, tmp_path):
     rows = [{"question": question, "answer": "4"} for question in [*QUESTIONS[:2], "Why? " * 400]]
     summary = evaluate_model(model, write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out", max_new_tokens=2)
-    assert {(figures["questions"], figures["too_long"]) for figures in summary["methods"].values()} == {(3, 1)}
+    assert {(own["questions"], own["too_long"], own["scored"]) for own in summary["methods"].values()} == {(3, 1, 2)}
     assert "1 of 3 questions are too long for zero-shot, softcot, shuffled and mean," in summary["verdict"][-1]
 
 

@@ -7,9 +7,10 @@ import pytest
 from scipy import stats
 
 from softcot_hf.evaluation import statistics as paired
+from softcot_hf.evaluation.scale import Scale
 from softcot_hf.evaluation.statistics import compare
 from softcot_hf.evaluation.summary import summarise_samples
-from softcot_hf.evaluation.verdict import comparison_text
+from softcot_hf.evaluation.verdict import comparison_text, score_text
 
 UNDETECTED = "no detectable difference"
 SIX_METHODS = ["zero-shot", "few-shot", "cot-unk", "assist-cot", "softcot", "shuffled", "mean"]
@@ -126,6 +127,66 @@ def test_a_repeated_question_counts_once():
     assert (accuracy(*"abcd"), accuracy(*"abbb"), accuracy(*"aabc")) == pytest.approx((1 / 4, 1 / 2, 1 / 6))
 
 
+def test_chats_that_differ_only_in_their_system_turn_are_different_questions():
+    samples = [
+        {"method": "mean", "seed": 0, "id": str(i), "question": "What is the total?", "score": float(i == 0)}
+        | {"chains": [], "earlier_turns": [{"role": "system", "content": f"Invoice {invoice}."}]}
+        for i, invoice in enumerate("1233")
+    ]
+    figures = summarise_samples(header(["mean"], 1, 4), samples)["methods"]["mean"]
+    assert (figures["repeats"], figures["accuracy"]) == (1, pytest.approx(1 / 3))
+
+
+TOO_LONG, UNJUDGED = {"too_long": True, "score": 0.0, "answer": None}, {"score": None}
+
+
+def outcomes(base, own, scorer=None):
+    """The summary of one seed. Each outcome is a score, or the fields of a sample."""
+    samples = [
+        {"method": name, "seed": 0, "id": str(i), "question": f"Is it {i}?", "answer": "a", "chains": []}
+        | (outcome if isinstance(outcome, dict) else {"score": float(outcome)})
+        for name, found in {"zero-shot": base, "softcot": own}.items()
+        for i, outcome in enumerate(found)
+    ]
+    known = header(["zero-shot", "softcot"], 1, len(own))
+    return summarise_samples(known | {"settings": known["settings"] | {"scorer": scorer}}, samples)
+
+
+@pytest.mark.parametrize(("missing", "said"), [(TOO_LONG, "are too long for"), (UNJUDGED, "timed out in scoring")])
+def test_a_question_with_no_score_is_neither_right_nor_wrong(missing, said):
+    never = outcomes([missing] * 30, [1] * 30)
+    assert never["complete"] and never["methods"]["zero-shot"]["accuracy"] is None
+    assert never["methods"]["softcot"]["against"] == {} and score_text(never, "zero-shot") == "no score"
+    assert never["conclusion"] == "There is no comparison. This run measured zero-shot (no score) and softcot (100.0%)."
+
+    partly = outcomes([missing] * 20 + [1] * 8 + [0] * 2, [1] * 27 + [0] * 3)
+    found = partly["methods"]["softcot"]["against"]["zero-shot"]
+    assert [own["accuracy"] for own in partly["methods"].values()] == [0.8, 0.9]
+    assert (found["questions"], found["difference"], found["verdict"]) == (10, -0.1, UNDETECTED)
+    assert partly["conclusion"].startswith("On the 10 questions scored for both, softcot (70.0%) shows no")
+    assert partly["verdict"][-1].startswith("Warning: 20 of 30 questions") and said in partly["verdict"][-1]
+
+
+@pytest.mark.parametrize(("stretch", "shift"), [(100, 0), (2, -1), (3, -10), (0.5, 50)])
+def test_rewards_of_any_range_give_the_test_of_their_shares(stretch, shift):
+    base, own = np.random.default_rng(0).random((2, 40)) < [[0.3], [0.7]]
+    shares, rewards = outcomes(base, own), outcomes(stretch * base + shift, stretch * own + shift, "paid")
+    plain, found = (own["methods"]["softcot"]["against"]["zero-shot"] for own in (shares, rewards))
+    assert (found["verdict"], found["p_value"]) == ("better", pytest.approx(plain["p_value"]))
+    assert found["interval"] == pytest.approx(stretch * np.array(plain["interval"]))
+    mean = stretch * own.mean() + shift
+    wilson = stats.binomtest(own.sum(), 40).proportion_ci(method="wilson")
+    assert Scale.of(rewards).interval(mean, 40) == pytest.approx(stretch * np.array(wilson) + shift)
+    assert score_text(rewards, "softcot") == f"a mean score of {mean:.4g}" and "%" not in rewards["conclusion"]
+    said = " ".join(rewards["verdict"])
+    assert f"{stretch * plain['difference']:+.3g} in mean score" in said and "right if it scores at least 1" in said
+
+
+def test_a_reply_that_never_finished_does_not_beat_a_negative_reward():
+    found = outcomes([-1] * 19 + [-3], [{"score": 0.0, "answer": None}] * 20, "paid")["methods"]["softcot"]
+    assert (found["accuracy"], found["against"]["zero-shot"]["verdict"]) == (-3, "worse")
+
+
 def test_identical_seeds_count_as_one_seed():
     own, base = np.random.default_rng(0).random((2, 50, 1)) < [[[0.7]], [[0.4]]]
     once = compared(own, base)
@@ -143,9 +204,9 @@ def test_the_verdict_says_what_the_seeds_leave_open_and_what_was_corrected():
 
 
 def test_rounding_never_seems_to_contradict_the_verdict():
-    barely = {"difference": 0.021, "interval": [0.00003, 0.04], "p_value": 0.04996}
+    barely = {"difference": 0.021, "interval": [0.00003, 0.04], "p_value": 0.04996, "score_range": [0, 1]}
     assert comparison_text(barely) == "+2.1 points, 95% interval +0.003 to +4.0, p = 0.04996"
-    nearly = {"difference": 0.0, "interval": [-0.0004, 0.04], "p_value": 0.0502}
+    nearly = {"difference": 0.0, "interval": [-0.0004, 0.04], "p_value": 0.0502, "score_range": [0, 1]}
     assert comparison_text(nearly) == "0.0 points, 95% interval -0.04 to +4.0, p = 0.0502"
 
 
