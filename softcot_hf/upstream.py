@@ -8,7 +8,8 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial, wraps
 from types import MethodType
 from typing import Any, ClassVar, NoReturn
@@ -31,13 +32,20 @@ AUTO_CLASS_ARGUMENTS = (
 _CALLS = ("forward", "_compiled_call_impl")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _FBGEMM_OUTPUTS = 6 * 2**20  # in one call. With more, as a head has for 128 rows, it is four times slower
+# Operators that only launch kernels, besides those that torch marks as views or as pointwise. Any other may read from
+# the device inside, where no guard can see it, as 8-bit products and those of experts do.
+_RECORDABLE = {
+    *("mm", "addmm", "bmm", "embedding", "index_put_", "index_select", "_flash_attention_forward"),
+    *("mean", "sum", "native_layer_norm", "_fused_rms_norm", "cat", "stack", "roll", "repeat", "_unsafe_view"),
+    *("_to_copy", "copy_", "fill_", "arange", "empty", "zeros", "new_zeros", "ones", "full", "scalar_tensor", "gelu"),
+    *("gemm_4bit", "gemv_4bit", "dequantize_4bit", "dequantize_blockwise"),  # of bitsandbytes
+}
 
 Change = Callable[[PreTrainedModel], None]
 Int8Product = Callable[[Tensor, float], Tensor]
 
-# For each model, its `structure` when it was last copied, and its copies by the changes that were made to them.
-_copies: WeakKeyDictionary[PreTrainedModel, tuple[list[Any], dict[tuple[Change, ...], PreTrainedModel]]]
-_copies = WeakKeyDictionary()
+# For each model, its `structure` when it was last looked at, and what has been derived from it since that changed.
+_derived: WeakKeyDictionary[PreTrainedModel, tuple[list[Any], dict[Any, Any]]] = WeakKeyDictionary()
 _originals: WeakKeyDictionary[PreTrainedModel, ref[PreTrainedModel]] = WeakKeyDictionary()
 
 
@@ -54,12 +62,12 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 def keep_on_host(tensor: Tensor, copy: Tensor) -> None:
     """Let `on_host` give `copy` for as long as the tensor is unchanged, which only its private version tells."""
-    vars(tensor)["softcot_host_copy"] = copy, tensor._version
+    tensor.softcot_host_copy = copy, tensor._version  # type: ignore[attr-defined]
 
 
 def on_host(tensor: Tensor) -> Tensor:
     """`tensor.cpu()`, without waiting for the device if a copy was kept."""
-    copy, version = vars(tensor).get("softcot_host_copy", (None, None))
+    copy, version = getattr(tensor, "softcot_host_copy", (None, None))
     return copy if copy is not None and version == tensor._version else tensor.cpu()
 
 
@@ -106,19 +114,24 @@ def module_copy(model: PreTrainedModel, *changes: Change) -> PreTrainedModel:
     Returns:
         The copy, in eval mode, with the changes made.
     """
-    if model in _originals and (original := _originals[model]()) is not None:
-        model = original
-    present = structure(model)
-    known, copies = _copies.get(model, ([], {}))
-    if known != present:
-        copies = {}
-        _copies[model] = present, copies
-    if changes not in copies:
+    if changes not in (known := derived_from(model := _original(model))):
         copied = copy_modules(model)
         for change in changes:
             change(copied)
-        _originals[copied], copies[changes] = ref(model), copied
-    return copies[changes]
+        _originals[copied], known[changes] = ref(model), copied
+    return known[changes]
+
+
+def derived_from(model: PreTrainedModel) -> dict[Any, Any]:
+    """Return a cache that is emptied whenever the model's modules, hooks or config change."""
+    present = structure(model := _original(model))
+    if model not in _derived or _derived[model][0] != present:
+        _derived[model] = present, {}
+    return _derived[model][1]
+
+
+def _original(model: PreTrainedModel) -> PreTrainedModel:
+    return (model in _originals and _originals[model]()) or model
 
 
 def copy_modules(model: PreTrainedModel) -> PreTrainedModel:
@@ -163,12 +176,23 @@ def structure(model: PreTrainedModel) -> list[Any]:
     """Return a value that changes whenever a copy made by `copy_modules` would no longer act like the model."""
     found: list[Any] = []
     for module in model.modules():
-        state = vars(module)
-        found += [id(module), *(id(value) for name, value in dict(state).items() if name != "training")]
-        found += [list(state[name]) for name in _FORWARD_HOOKS]
+        state = vars(module) | {"training": None}
+        found += id(module), *map(id, state.values()), *state["_forward_hooks"], *state["_forward_pre_hooks"]
         if isinstance(module, PreTrainedModel):
             found.append(dict(vars(module.config)))
     return found
+
+
+def weights_state(model: PreTrainedModel, with_values: bool = False) -> list[Any]:
+    """Return a value that changes when a weight is moved or replaced, or with autocast or an adapter's settings.
+
+    `with_values`, it also changes when a weight is changed in place. But a change through `.data` leaves no trace.
+    """
+    found: list[Any] = [model, torch.is_autocast_enabled(input_device(model).type)]
+    for tensor in (*model.parameters(), *model.buffers()):
+        found += tensor.data_ptr(), tensor.dtype, with_values and not tensor.is_inference() and tensor._version
+    adapters = (layer for layer in model.modules() if "merged_adapters" in vars(layer))  # peft changes these in place
+    return found + [repr((layer.merged_adapters, vars(layer).get("scaling"))) for layer in adapters]
 
 
 def set_attention(model: PreTrainedModel, name: str) -> None:
@@ -204,51 +228,56 @@ def flash_attention(
     most_queries: int,
     most_keys: int,
     scale: float,
-    window: tuple[int, int],
+    causal: bool,
+    window: int | None,
     used: Tensor | None,
 ) -> Tensor:
-    """PyTorch's `varlen_attn`. Before 2.13 that takes no `seqused_k`, and only the operator behind it does."""
+    """The operator behind `varlen_attn`, which takes no `seqused_k` before torch 2.13, and may choose cuDNN after."""
     rows = q, k, v, query_starts, key_starts, most_queries, most_keys
-    if varlen_attn := _public_flash_attention():
-        return varlen_attn(*rows, scale=scale, window_size=window, enable_gqa=True, seqused_k=used)
-    sides = {"window_size_left": window[0], "window_size_right": window[1]} if window[0] >= 0 else {}
-    causal = window == (-1, 0)
-    return torch.ops.aten._flash_attention_forward(*rows, 0.0, causal, False, scale=scale, seqused_k=used, **sides)[0]
-
-
-@cache
-def _public_flash_attention() -> Any:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return varlen_attn if {"seqused_k", "enable_gqa"} <= inspect.signature(varlen_attn).parameters.keys() else None
+    options = {"scale": scale, "seqused_k": used}
+    options |= {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return torch.ops.aten._flash_attention_forward(*rows, 0.0, causal and not window, False, **options)[0]
 
 
 # The kernel of `scaled_dot_product_attention` on a CPU. It also gives the log-sum-exp of each query's scores.
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 
 
-class refusing_to_wait(TorchDispatchMode):
-    """Raise at an operation of this thread that reads from a device, or copies to one. No graph can hold those.
+class only_recordable_operators(TorchDispatchMode):
+    """Raise at an operator of this thread that a CUDA graph is not known to hold.
 
     The public `set_sync_debug_mode` would stop the other threads too.
     """
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self:
-            output = operation.decompose(*args, **kwargs or {})  # in inference mode, composite operations arrive whole
+            output = operator.decompose(*args, **kwargs or {})  # in inference mode, composite operators arrive whole
         if output is not NotImplemented:
             return output
-        aten, tags = torch.ops.aten, {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        reads = not tags.isdisjoint(operation.tags)
-        if operation is aten.index.Tensor:  # whose shape depends on the data only for a mask
-            reads = any(index is not None and index.dtype is torch.bool for index in args[1])
-        output = None if reads else operation(*args, **kwargs or {})
-        tensors = [part for part in tree_leaves((args, kwargs, output)) if isinstance(part, Tensor) and part.ndim]
-        copies = operation.overloadpacket in (aten._to_copy, aten.copy_, aten.index, aten.index_put_)
-        moves = copies and len({tensor.device for tensor in tensors}) > 1
-        if reads or moves:
-            raise RuntimeError(f"it waits for the device, in {operation}")
+        name, tags = operator.overloadpacket.__name__, operator.tags
+        is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
+        is_view = operator.is_view and name != "lift_fresh"  # which follows `torch.tensor`'s unseen copy from the host
+        if not (is_pointwise or is_view or name in _RECORDABLE):
+            raise RuntimeError(f"{operator} may wait for the device")
+        output = operator(*args, **kwargs or {})
+        tensors = [part for part in tree_leaves((args, output)) if isinstance(part, Tensor)]
+        moves = name in ("_to_copy", "copy_", "index_put_") and len({tensor.device for tensor in tensors}) > 1
+        if moves or (name == "index_put_" and any(tensor.dtype is torch.bool for tensor in tensors)):
+            raise RuntimeError(f"{operator} waits for the device")
         return output
+
+
+@contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Make a graph that is recorded here take cuBLAS's workspace from its own memory, as torch's compiler does.
+
+    Otherwise all the graphs of a stream point to one workspace, which is freed with the first of them.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from softcot_hf import upstream
 from softcot_hf.engine import graphs, spans
 
 
-@torch.library.custom_op("softcot_tests::flash", mutates_args=())
+@torch.library.custom_op("softcot_tests::_flash_attention_forward", mutates_args=())
 def _unrecorded(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -39,11 +39,12 @@ def _row_by_row(q, k, v, query_starts, key_starts, most_queries, most_keys, scal
     return torch.cat(outputs)
 
 
-def flash_attention(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, window, used):
+def flash_attention(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, causal, window, used):
     """As the documentation of `varlen_attn` describes it."""
+    sides = (window - 1, 0) if window else (-1, 0 if causal else -1)
     if used is None:
-        return _row_by_row(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, window, used)
-    return _unrecorded(q, k, v, query_starts, key_starts, used, [most_queries, most_keys, *window], scale)
+        return _row_by_row(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, sides, used)
+    return _unrecorded(q, k, v, query_starts, key_starts, used, [most_queries, most_keys, *sides], scale)
 
 
 class Recorder(upstream.TorchDispatchMode):

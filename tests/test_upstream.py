@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +130,11 @@ def test_onednn_computes_a_linear_layer():
     torch.manual_seed(0)
     inputs, weight, bias = torch.randn(1, 3, 8), torch.randn(5, 8), torch.randn(5)
     assert_close(upstream.onednn_linear(inputs, weight, bias), inputs @ weight.T + bias)
+
+
+def test_torchs_compiler_still_clears_cublas_workspaces_around_a_capture():
+    source = (Path(torch.__file__).parent / "_inductor/cudagraph_trees.py").read_text()
+    assert "torch._C._cuda_clearCublasWorkspaces()" in source
 
 
 def test_generate_takes_embeddings_if_the_signature_names_them():

@@ -146,10 +146,13 @@ class Engine:
                 if failed and not failure:
                     failure = next(iter(failed.values()))
                     for group in [group for decoder in self.decoders for group in decoder.waiting]:
-                        self.abort(group[0].request_id)
+                        if not group[0].tokens:  # one that was put back goes on
+                            self.abort(group[0].request_id)
         finally:
             for request_id in indices:
                 self.abort(request_id)
+            for decoder in self.decoders:  # training may change the weights next, in ways that leave no trace
+                decoder.drop_prefixes()
         if failure:
             raise failure
 

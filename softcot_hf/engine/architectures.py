@@ -17,8 +17,8 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..upstream import cause_of, copy_modules, embed_tokens, input_device, module_copy
-from .attention import KeyValues, Packing, Segment, use_packed_attention
+from ..upstream import cause_of, copy_modules, derived_from, embed_tokens, input_device, module_copy
+from .attention import Packing, Segment, use_packed_attention
 from .spans import without_cudnn_attention
 
 T = TypeVar("T")
@@ -29,14 +29,15 @@ _LAYER_TYPES = {"attention", "full_attention", "sliding_attention"}
 # A short trial would not reveal these: limits on distant keys, attention to later tokens, and a loss for the router.
 _UNSUPPORTED = ("attention_chunk_size", "index_topk", "use_bidirectional_attention", "output_router_logits")
 _LENGTH_DEPENDENT_ROPE = {"dynamic", "longrope"}  # their rotations depend on the longest row in the call
-_PACKING_TRIAL_TOKENS, _EMBEDDING_TRIAL_TOKENS = 6, 4
-# These are relative errors of the logits. Both passes of the embedding trial do the same arithmetic, in any dtype.
-_FULL_PRECISION_TOLERANCE, _LOW_PRECISION_TOLERANCE, _EMBEDDING_TOLERANCE = 1e-3, 0.1, 0.02
+_PACKING_TRIAL_TOKENS, _EMBEDDING_TRIAL_TOKENS = 12, 4
+_EMBEDDING_TOLERANCE = 0.02  # of the logits. Both passes of that trial do the same arithmetic, in any dtype
+# Embeddings that are changed by these shares make every later rounding fall anew, in fp32 or TF32 and in fewer bits.
+_FULL_PRECISION_NUDGE, _LOW_PRECISION_NUDGE = 2**-14, 2**-7
+# In bf16, SmolLM2-135M's right paths have 0.9 times the error that this causes, and a scale 1.41 times too large 4.6.
+_ALLOWED_ERRORS = 2.5
 
 _SLOW_PATH = "takes transformers' own, slower path"
 
-# The key is the model's packed copy, which is replaced when the model changes.
-_known: WeakKeyDictionary[PreTrainedModel, dict[Any, Any]] = WeakKeyDictionary()
 _warned: WeakKeyDictionary[PreTrainedModel, set[str]] = WeakKeyDictionary()
 
 
@@ -49,10 +50,10 @@ def per_model(function: Callable[[PreTrainedModel], T]) -> Callable[[PreTrainedM
 
     @wraps(function)
     def kept(model: PreTrainedModel) -> T:
-        known, key = _known.setdefault(module_copy(model, use_packed_attention), {}), (model.device, model.dtype)
-        if (function, key) not in known:
-            known[function, key] = function(model)
-        return known[function, key]
+        known, key = derived_from(model), (function, model.device, model.dtype)
+        if key not in known:
+            known[key] = function(model)
+        return known[key]
 
     return kept
 
@@ -81,9 +82,21 @@ def passes_trial(model: PreTrainedModel, trial: Trial, how: str = "on packed row
 
 
 def check_logits(model: PreTrainedModel, found: Tensor, expected: Tensor, how: str = "that way") -> None:
-    tolerance = _FULL_PRECISION_TOLERANCE if has_full_precision(model) else _LOW_PRECISION_TOLERANCE
-    if not (found.float() - expected.float()).norm() <= tolerance * expected.float().norm():
+    if not _error(found, expected) <= _ALLOWED_ERRORS * _rounding_error(model):
         raise _TrialFailedError(f"it gives other logits {how}")
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    """The mean relative error of rows of logits, less their means, which have no effect and would hide errors."""
+    found, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (found, expected))
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-9)).mean())
+
+
+@per_model
+def _rounding_error(model: PreTrainedModel) -> float:
+    """How far rounding alone moves the model's own logits. No fixed limit suits all models and precisions."""
+    nudge = _FULL_PRECISION_NUDGE if has_full_precision(model) else _LOW_PRECISION_NUDGE
+    return max(_error(_trial_rows(model, nudge)[2], _trial_rows(model)[2]), nudge)
 
 
 def warn_of_slow_path(model: PreTrainedModel, reason: str, effect: str = _SLOW_PATH) -> None:
@@ -137,19 +150,26 @@ class _TrialPacking(Packing):
 
 @torch.no_grad()
 @without_cudnn_attention()
-def _trial_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, Tensor]:
+def _trial_rows(model: PreTrainedModel, nudge: float = 0) -> tuple[Tensor, Tensor, Tensor]:
     """Two rows of embeddings, and the model's own logits for the second half of the first, as its weights are now."""
     length = _PACKING_TRIAL_TOKENS
-    spacing = len(model.get_input_embeddings().weight) // (3 * length)
     with torch.autocast(input_device(model).type, enabled=False):
-        row, other = embed_tokens(model, spacing * torch.arange(1, 2 * length + 1)).chunk(2)
+        row, other = embed_tokens(model, _ordinary_ids(model, length + length // 2)).split(length)
+        signs = torch.randn(row.shape, generator=torch.Generator().manual_seed(0), device="cpu").sign()
+        row = row * (1 + nudge * signs).to(row)
         return row, other, copy_modules(model)(inputs_embeds=row[None], use_cache=False).logits[0, length // 2 :]
+
+
+def _ordinary_ids(model: PreTrainedModel, count: int) -> Tensor:
+    """Ids from the first half of the vocabulary. Special tokens are at its ends."""
+    spacing = len(model.get_input_embeddings().weight) // (2 * count)
+    return spacing * torch.arange(1, count + 1, device=input_device(model))
 
 
 def run_packed(packed: PreTrainedModel, row: Tensor, other: Tensor, known: int) -> Tensor:
     """A `Trial` that runs one row in two parts, with the other row between them."""
-    kept = KeyValues()
-    packing = _TrialPacking([Segment(row[:known], keep=kept), Segment(other), Segment(row[known:], known, [kept])])
+    first = Segment(row[:known])
+    packing = _TrialPacking([first, Segment(other), Segment(row[known:], first)])
     found = packing.run(packed, range(known + len(other), len(row) + len(other)))
     if len(packing.windows) != getattr(packed.config.get_text_config(), "num_hidden_layers", None):
         raise _TrialFailedError("not all of its layers use transformers' attention interface")
@@ -183,9 +203,7 @@ def check_embeddings(model: PreTrainedModel) -> None:
     def logits(**inputs: Tensor) -> Tensor:
         return copied(**inputs, use_cache=False).logits.float().nan_to_num(0, 0, 0)
 
-    # The trial takes ordinary tokens. Special ones are at the ends of a vocabulary.
-    spacing = len(model.get_input_embeddings().weight) // (2 * _EMBEDDING_TRIAL_TOKENS)
-    ids = spacing * torch.arange(1, _EMBEDDING_TRIAL_TOKENS + 1, device=input_device(model))[None]
+    ids = _ordinary_ids(model, _EMBEDDING_TRIAL_TOKENS)[None]
     expected, embeds = logits(input_ids=ids), embed_tokens(model, ids)
     try:
         logits(inputs_embeds=embeds.mean(1, keepdim=True))  # like a thought, this is no token's embedding

@@ -40,17 +40,20 @@ class Decoder(ABC):
     def wake(self) -> None:  # noqa: B027
         """Make a `step` that is waiting for a server return. Any thread may call this."""
 
+    def drop_prefixes(self) -> None:  # noqa: B027
+        """Drop the prompts' common starts, which are otherwise kept for later requests."""
+
     @abstractmethod
     def step(self) -> list[Event]:
         """Write more tokens, and drop the chains that were aborted."""
 
     @abstractmethod
     def free_memory(self) -> None:
-        """Drop everything that was computed from the weights. The engine calls this once every chain has stopped."""
+        """Drop what was computed for the chains. The engine calls this once every chain has stopped."""
 
 
 class LocalDecoder(Decoder):
-    """A decoder on this machine. When memory runs out, it halves the batch and keeps every token written."""
+    """A decoder on this machine. When a step fails, it halves the batch and keeps every token written."""
 
     largest_default: int | None = None  # of the batch size, however much memory is free
 
@@ -80,29 +83,23 @@ class LocalDecoder(Decoder):
     def step(self) -> list[Event]:
         while self.waiting and all(chain.stopped for chain in self.waiting[0]):
             self.waiting.popleft()
-        batch_size = self.batch_size = self.batch_size or self._default_batch_size()
+        batch_size = self.batch_size = self.batch_size or self.full_batch_size or self._default_batch_size()
         try:
             self.advance()
         except Exception as error:
-            if self._should_halve(error):
-                self.batch_size = self._largest_batch() // 2
-                warnings.warn(f"Out of memory: going on with batch_size={self.batch_size}.", stacklevel=2)
-            else:
-                # With nothing running, it was the first waiting request that could not start.
-                failed = self.running or (self.waiting.popleft() if self.waiting else [])
-                self.events += [chain.fail(error) for chain in failed if not chain.stopped]
+            self._recover(error)
             self._requeue()
         except BaseException:  # an interrupt, which may have left the batch half written
             self._requeue()
             raise
-        if self.batch_size < batch_size:  # outside the handler, whose traceback holds the failed batch's tensors
+        if 0 < self.batch_size < batch_size:  # outside the handler, whose traceback holds the failed batch's tensors
             clear_device_cache(garbage_collection=True)
         events, self.events = self.events, []
         return events
 
     def free_memory(self) -> None:
         self.drop_batch()
-        self.running, self.batch_size = [], self.full_batch_size or 0
+        self.running, self.batch_size = [], 0
 
     def admit(self, limit: int) -> tuple[list[RunningChain], Tensor] | None:
         """Start up to `limit` chains of the first waiting group. Return them and their prompt, unless they stopped."""
@@ -121,6 +118,18 @@ class LocalDecoder(Decoder):
             self.waiting.appendleft(group[limit:])
         self.running += group[:limit]
         return group[:limit], embeds
+
+    def _recover(self, error: Exception) -> None:
+        """Go on with a smaller batch, until the request that is the cause fails alone."""
+        if self._should_halve(error):
+            self.batch_size = self._largest_batch() // 2
+            warnings.warn(f"Out of memory: going on with batch_size={self.batch_size}.", stacklevel=3)
+        elif len({chain.request_id for chain in self.running}) > 1:
+            self.batch_size = len(self.running) // 2
+        else:  # with nothing running, it was the first waiting request that could not start
+            failed = self.running or (self.waiting.popleft() if self.waiting else [])
+            self.events += [chain.fail(error) for chain in failed if not chain.stopped]
+            self.batch_size = 0  # so the next step takes the full size again
 
     def _default_batch_size(self) -> int:
         requests = [group[0].request for group in islice(self.waiting, _PROMPTS_MEASURED)]

@@ -1,4 +1,4 @@
-"""How much memory is free, and how many chains that is enough for."""
+"""How much memory is free, and how many chains and tokens that is enough for."""
 
 import proclimits
 import psutil
@@ -31,9 +31,20 @@ def default_batch_size(model: PreTrainedModel, tokens: float) -> int:
     """How many chains of so many tokens, with their prompts, to write at once."""
     if (free := free_gpu_bytes(model)) is None:
         return USUAL_BATCH_SIZE
+    chain_bytes = POOL_SPARE * tokens * _token_bytes(model) + _SCORES_BYTES * model.config.get_text_config().vocab_size
+    return min(max(int(_USABLE_SHARE * free / chain_bytes), 1), _LARGEST_BATCH_SIZE)
+
+
+def most_tokens(model: PreTrainedModel, batch_size: int) -> int:
+    """How many tokens' keys and values the free memory holds, beside the scores of a batch."""
+    usable = _USABLE_SHARE * (available_bytes() if (free := free_gpu_bytes(model)) is None else free)
+    scores = batch_size * _SCORES_BYTES * model.config.get_text_config().vocab_size
+    return int((usable - min(scores, usable / 2)) / _token_bytes(model))
+
+
+def _token_bytes(model: PreTrainedModel) -> int:
     config = model.config.get_text_config()
     heads, width = getattr(config, "num_attention_heads", None) or 1, model.get_input_embeddings().weight.shape[-1]
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    token_bytes = 2 * config.num_hidden_layers * kv_heads * (getattr(config, "head_dim", None) or width // heads)
-    chain_bytes = POOL_SPARE * tokens * token_bytes * model.dtype.itemsize + _SCORES_BYTES * config.vocab_size
-    return min(max(int(_USABLE_SHARE * free / chain_bytes), 1), _LARGEST_BATCH_SIZE)
+    head_size = getattr(config, "head_dim", None) or width // heads
+    return 2 * config.num_hidden_layers * kv_heads * head_size * model.dtype.itemsize

@@ -1,4 +1,4 @@
-"""Causal attention within rows of any lengths, whose queries lie end to end and whose keys are runs of one tensor.
+"""Causal attention within rows of any lengths, whose queries lie end to end and whose keys are ranges of one tensor.
 
 Queries are `[tokens, heads, size]`, and keys and values `[places, kv heads, size]`. A row's queries are its last
 tokens. There are three kernels: flash attention on CUDA, padded batches on other accelerators, and one row at a time on
@@ -23,7 +23,8 @@ from .. import upstream
 from ..upstream import cause_of, to_device
 
 _MAX_PADDING_FACTOR = 4  # a padded batch may compute this many times the scores that its rows need
-_FLASH_TOLERANCE = 0.03
+_MOST_GROUPED_QUERIES = 1024  # of a padded row, up to which its mask is repeated for each head of a group
+_FLASH_TOLERANCE, _FLASH_TRIAL_SCALE = 0.03, 1.5  # not the default scale, which a kernel that ignored it would take
 
 _cudnn_lock, _cudnn_users = threading.Lock(), list[bool]()  # each user holds whether the first turned cuDNN off
 
@@ -79,10 +80,10 @@ class Bounds:
     most_keys: int
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
-        # A single query sees all its keys. Without a causal mask, the kernel reads them once for a group of heads.
-        seen = (window - 1, 0) if window else (-1, 0 if self.most_queries > 1 else -1)
+        # A single query sees all its keys. With no mask and no window, the kernel reads them once for a group of heads.
+        window = window if window and window < self.most_keys else None
         shape = self.queries, self.keys, self.most_queries, self.most_keys
-        return upstream.flash_attention(q, keys, values, *shape, scale, seen, self.used)
+        return upstream.flash_attention(q, keys, values, *shape, scale, self.most_queries > 1, window, self.used)
 
 
 class Spans:
@@ -109,15 +110,16 @@ class Spans:
 
     def attend_padded(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
         (_, heads, size), kv_heads, outputs = q.shape, keys.shape[1], []
-        if (key := (q.device, q.dtype, heads // kv_heads, window)) not in self._known:
+        if (key := (q.device, q.dtype, group := heads // kv_heads, window)) not in self._known:
             self._known[key] = self._padded_batches(*key)
         batches, order = self._known[key]
         for query_places, key_places, mask in batches:
             # The query heads of a group go in as one longer row: with a mask, `enable_gqa` takes CUDA's slowest kernel.
-            queries = q.index_select(0, query_places).view(len(mask), -1, kv_heads, heads // kv_heads, size)
+            queries = q.index_select(0, query_places).view(len(mask), -1, kv_heads, group, size).permute(0, 2, 3, 1, 4)
             k, v = (x.index_select(0, key_places).unflatten(0, (len(mask), -1)).transpose(1, 2) for x in (keys, values))
-            output = scaled_dot_product_attention(queries.transpose(1, 2).flatten(2, 3), k, v, mask, scale=scale)
-            outputs.append(output.unflatten(2, (queries.shape[1], -1)).transpose(1, 2).reshape(-1, heads, size))
+            parts = queries.flatten(2, 3).split(mask.shape[2], 2)
+            output = _joined([scaled_dot_product_attention(part, k, v, mask, scale=scale) for part in parts], 2)
+            outputs.append(output.unflatten(2, (group, -1)).permute(0, 3, 1, 2, 4).reshape(-1, heads, size))
         return torch.cat(outputs).index_select(0, order)
 
     def _padded_batches(
@@ -131,10 +133,10 @@ class Spans:
             query_start, queries, key_start, keys = to_device(torch.tensor(table[:, rows, None]), device)
             # Padding repeats a row's last token, so it reads no other row's memory, and no row of the mask is empty.
             query = torch.arange(most_queries, device=device).minimum(queries - 1)
-            key = torch.arange(most_keys, device=device)
-            distance = (keys - queries + query).repeat_interleave(group, 1)[:, None, :, None] - key
-            key_places = (key_start + key.minimum(keys - 1)).flatten()
-            batches.append(((query_start + query).flatten(), key_places, distance_mask(distance, window, dtype)))
+            key = torch.arange(most_keys, device=device).minimum(keys - 1)
+            positions = (keys - queries + query).repeat(1, group if most_queries <= _MOST_GROUPED_QUERIES else 1)
+            mask = causal_mask(positions[:, None], most_keys, window, dtype)
+            batches.append(((query_start + query).flatten(), (key_start + key).flatten(), mask))
             firsts[rows], end = end + most_queries * np.arange(len(rows)), end + most_queries * len(rows)
         return batches, to_device(torch.from_numpy(places(firsts.tolist(), self.query_counts)), device)
 
@@ -154,8 +156,8 @@ class Spans:
 
     def attend_row_by_row(
         self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, with_totals: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """On a CPU, with no backward pass. The totals are the log-sum-exp of each query's scores, `[tokens, heads]`."""
+    ) -> tuple[Tensor, Tensor]:
+        """As `attend_on_cpu`, for all the rows. The totals have their right shape only `with_totals`."""
         (_, heads, size), kv_heads, parts = q.shape, keys.shape[1], list[tuple[Tensor, Tensor]]()
         if (key := ("rows", q.dtype, window)) not in self._known:
             self._known[key] = self._single_and_longer_rows(q.dtype, window)
@@ -169,12 +171,9 @@ class Spans:
             outputs, totals = zip(*found, strict=True)
             total = torch.cat(totals).reshape(-1, heads) if with_totals else totals[0]
             parts.append((_joined(outputs).reshape(-1, heads, size), total))
-        for tokens, span, mask in longer:
-            inputs = q[tokens].transpose(0, 1)[None], _by_head(keys, *span), _by_head(values, *span)
-            output, total = upstream.cpu_attention(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
-            parts.append((output[0].transpose(0, 1), total[0].T))
+        parts += [attend_on_cpu(q[tokens], keys, values, span, mask, scale) for tokens, span, mask in longer]
         outputs, totals = zip(*parts, strict=True)
-        return _joined(outputs), _joined(totals) if with_totals else None
+        return _joined(outputs), _joined(totals) if with_totals else totals[0]
 
     def _single_and_longer_rows(self, dtype: torch.dtype, window: int | None) -> tuple[list[Any], list[Any]]:
         """The keys of the leading rows that have one query, and the queries, keys and mask of each of the others."""
@@ -190,27 +189,31 @@ class Spans:
         return singles, longer
 
 
+def attend_on_cpu(
+    q: Tensor, keys: Tensor, values: Tensor, span: tuple[int, int], mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attend to one span of keys, with no backward pass. Also return the log-sum-exp of each query's scores."""
+    inputs = q.transpose(0, 1)[None], _by_head(keys, *span), _by_head(values, *span)
+    output, total = upstream.cpu_attention(*inputs, is_causal=mask is None, attn_mask=mask, scale=scale)
+    return output[0].transpose(0, 1), total[0].T
+
+
 def _by_head(pool: Tensor, start: int, length: int) -> Tensor:
     """`pool[start : start + length].transpose(0, 1)[None]` in one operation, since a step takes thousands."""
     (_, heads, size), (place, head, _) = pool.shape, pool.stride()
     return pool.as_strided((1, heads, length, size), (0, head, place, 1), pool.storage_offset() + start * place)
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)) if parts[1:] else parts[0]
+def _joined(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat(list(parts), dim) if parts[1:] else parts[0]
 
 
-def causal_mask(queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-    """What is added to the scores of a row's last tokens, `[queries, keys]`."""
-    visible = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    visible = visible.triu(keys - queries - window + 1) if window else visible
-    return torch.zeros(queries, keys, dtype=dtype).masked_fill_(~visible, -torch.inf)
-
-
-def distance_mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """What is added to the scores, from the number of places by which each key comes before each query."""
-    hidden = (distance < 0) | (distance >= window) if window else distance < 0
-    return torch.zeros_like(distance, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def causal_mask(queries: Tensor | int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """What is added to the scores, `[..., queries, keys]`, of queries at these positions or of so many last tokens."""
+    positions = (torch.arange(keys - queries, keys) if isinstance(queries, int) else queries)[..., None]
+    columns = torch.arange(keys, device=positions.device)
+    hidden = (columns > positions) | (columns <= positions - window) if window else columns > positions
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 @cache
@@ -229,7 +232,7 @@ def _passes_flash_trial(device: torch.device, dtype: torch.dtype, heads: int, kv
                 q, keys, values = inputs = [part.requires_grad_(has_backward) for part in drawn]
                 results = []
                 for attend in (spans.bounds(device, pool).attend, spans.attend_padded):
-                    output = attend(q, keys, values, size**-0.5, window)
+                    output = attend(q, keys, values, _FLASH_TRIAL_SCALE * size**-0.5, window)
                     gradients = torch.autograd.grad(output, inputs, q.detach()) if has_backward else ()
                     results.append([part.detach().float() for part in (output, *gradients)])
                 if not all((a - b).norm() <= _FLASH_TOLERANCE * b.norm() for a, b in zip(*results, strict=True)):

@@ -5,7 +5,7 @@ of 1. Their mean over the chain and their last value make one vector, `[2 * 3 * 
 """
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from ..upstream import embed_tokens, module_copy, to_device
 from .attention import take_rows
+from .running import RunningChain
 from .spans import without_cudnn_attention
 
 _DEPTHS = (0.5, 0.75, 1.0)  # of the layers that are read, as shares of all the layers
@@ -70,36 +71,27 @@ def recorded_states() -> Iterator[Callable[[Sequence[int] | None], Tensor | None
 
 
 class StateSums:
-    """The sum of each running chain's states so far. It stays on the device, as a row of one table."""
+    """The sum of each unfinished chain's states so far. It stays on the device, as a row of one table."""
 
     def __init__(self) -> None:
-        self.table: Tensor | None = None
-        self.rows: dict[Hashable, int] = {}
-        self.free: list[int] = []
+        self.table = torch.empty(0)
+        self.rows: dict[RunningChain, int] = {}
 
-    def add(self, chains: Sequence[Hashable], states: Tensor) -> None:
+    def add(self, chains: Sequence[RunningChain], states: Tensor) -> None:
         """Give each chain the states, `[chains, width]`, from which its next token was chosen."""
-        table = states[:0] if self.table is None else self.table
         if new := [chain for chain in chains if chain not in self.rows]:
-            if (missing := len(new) - len(self.free)) > 0:
-                table = self.table = torch.cat([table, states.new_empty(missing, states.shape[1])])
-                self.free += range(len(table) - missing, len(table))
-            self.rows |= {chain: self.free.pop() for chain in new}
-            table.index_fill_(0, self._indices(new, states), 0)
-        table.index_add_(0, self._indices(chains, states), states)
+            kept = [chain for chain in self.rows if not chain.stopped]
+            self.table = torch.cat([self._sums(kept).to(states), states.new_zeros(len(new), states.shape[1])])
+            self.rows = {chain: row for row, chain in enumerate(kept + new)}
+        self.table.index_add_(0, to_device(torch.tensor([self.rows[chain] for chain in chains]), states.device), states)
 
-    def vectors(self, chains: Sequence[Hashable], last_states: Tensor, lengths: Sequence[int]) -> Tensor:
+    def vectors(self, chains: Sequence[RunningChain], last_states: Tensor) -> Tensor:
         """The vectors of chains that have finished, on the CPU."""
-        assert self.table is not None
-        vectors = torch.cat([self.table.index_select(0, self._indices(chains, last_states)), last_states], 1).cpu()
-        vectors[:, : last_states.shape[1]] /= torch.tensor(lengths)[:, None]
-        return vectors
+        lengths = to_device(torch.tensor([len(chain.tokens) for chain in chains]), last_states.device)
+        return torch.cat([self._sums(chains) / lengths[:, None], last_states], 1).cpu()
 
-    def drop(self, chains: Iterable[Hashable]) -> None:
-        self.free += [self.rows.pop(chain) for chain in chains if chain in self.rows]
-
-    def _indices(self, chains: Sequence[Hashable], like: Tensor) -> Tensor:
-        return to_device(torch.tensor([self.rows[chain] for chain in chains]), like.device)
+    def _sums(self, chains: Sequence[RunningChain]) -> Tensor:
+        return take_rows(self.table, [self.rows[chain] for chain in chains])
 
 
 @torch.no_grad()

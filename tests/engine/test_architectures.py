@@ -1,7 +1,11 @@
+import warnings
+from contextlib import nullcontext
+
 import pytest
 import torch
 from tiny import make_tokenizer, stock_model
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GenerationConfig
 
 from engine.test_attention import batch, loss_and_gradient, plain_loss
@@ -9,7 +13,9 @@ from engine.test_engine import PROMPTS, SLOT, decoded, expected, request, settin
 from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.engine import check_embeddings, generate_from_embeds, open_engine
 from softcot_hf.engine.architectures import can_pack
+from softcot_hf.engine.attention import Packing
 from softcot_hf.engine.loss import packed_loss
+from softcot_hf.engine.pool import Step
 from softcot_hf.upstream import embed_tokens
 
 PACKED = "gemma gemma3 gemma3_text gpt2 granite llama mistral olmo2 phi3 qwen2 qwen3 smollm3".split()
@@ -64,6 +70,33 @@ def test_a_model_that_mixes_tokens_in_a_way_that_its_config_hides_is_found_out()
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output + output.cumsum(1) / 9)
     with pytest.warns(UserWarning, match="it gives other logits on packed rows"):
         assert not can_pack(model)
+
+
+class InTF32(TorchDispatchMode):
+    """Round the factors of each matrix product to 10 bits."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket.__name__ in ("mm", "bmm", "linear", "matmul", "_linear_pointwise"):
+            args = *((x.view(torch.int32) + 2**12 & -(2**13)).view(torch.float32) for x in args[:2]), *args[2:]
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("path", [Packing, Step])
+@pytest.mark.parametrize("fault", [None, "no positions", "scale"])
+def test_a_trial_passes_a_right_path_and_catches_a_planted_fault(fault, path, precision, monkeypatch):
+    """As in trained models, the logits have a large constant, beside which a fault looks small."""
+    model = stock_model("llama", hidden_size=128, head_dim=32, initializer_range=0.07)
+    model.lm_head.bias = torch.nn.Parameter(torch.full([96], 8.0), requires_grad=False)
+    model.to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    inputs, attend = path.inputs, path.attend
+    if fault == "no positions":
+        monkeypatch.setattr(path, "inputs", lambda own: (inputs(own)[0], 0 * inputs(own)[1]))
+    elif fault == "scale":
+        monkeypatch.setattr(path, "attend", lambda *given: attend(*given[:5], 1.41 * given[5], given[6]))
+    said = pytest.warns(UserWarning, match="other logits") if fault else warnings.catch_warnings(action="error")
+    with said, InTF32() if precision == "tf32" else nullcontext():
+        assert open_engine(model).decoders[0].accepts(settings()) == (not fault)
 
 
 def test_a_window_that_only_the_mask_applies_is_found_out():

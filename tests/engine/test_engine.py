@@ -10,8 +10,9 @@ import torch
 from tiny import stock_model
 from transformers import GenerationConfig
 
-from softcot_hf.engine import Choices, Request, Settings, Written, kernels, open_engine
-from softcot_hf.engine.pool import KeyPool, Run, Step
+from softcot_hf.engine import Choices, Request, Settings, Written, choosing, kernels, memory, open_engine, pool
+from softcot_hf.engine.pool import KeyPool, Region, Step
+from softcot_hf.engine.states import read_chain
 from softcot_hf.upstream import embed_tokens
 
 SLOT = 500
@@ -187,8 +188,125 @@ def test_the_prefix_and_each_prompt_run_once_and_embeddings_are_made_in_turn(mod
     requests = [request(model, ids, settings(do_sample=True), [1, 2, 3], 1) for ids in PROMPTS]
     requests = [replace(one, embeds=lambda one=one: made.append(one) or one.embeds()) for one in requests]
     for count, _ in enumerate(open_engine(model, 3).decode(requests), 1):
-        assert len(made) == count + 1  # the first also gives the prefix
+        assert len(made) == count
     assert [tokens for _, tokens in shapes] == [len(START), *(len(ids) - len(START) for ids in PROMPTS)]
+
+
+def framed(model, count, frame=0, **options):
+    """Requests that start with the same 100 tokens, whose embeddings depend on `frame`, and go on with 5 others."""
+    prompts = [[*(7 * place % 90 for place in range(100)), 90 + n % 6, 40 + n, SLOT, SLOT, 3] for n in range(count)]
+    offsets = torch.arange(105)[:, None].lt(100) * frame / 9
+    requests = [request(model, ids, settings(do_sample=True, eos_token_id=None), **options) for ids in prompts]
+    return [replace(one, embeds=lambda one=one: one.embeds() + offsets) for one in requests]
+
+
+@pytest.fixture
+def tokens_read(monkeypatch):
+    """A list that gains the number of tokens in each pass that decodes."""
+    counts, inputs = [], Step._arguments
+    monkeypatch.setattr(Step, "_arguments", lambda step: counts.append(sum(step.counts)) or inputs(step))
+    return counts
+
+
+@pytest.mark.parametrize("arrival", ["together", "while it runs", "when it is idle", "in later rounds"])
+@pytest.mark.parametrize("frames", [1, 2])
+def test_the_common_start_is_read_once_however_requests_arrive(model, kernel, tokens_read, arrival, frames):
+    requests = [framed(model, 6, n % frames, steps=2)[n] for n in range(6)]
+    wanted, engine, events = expected(model, requests), open_engine(model, 4), []
+    pass_trials(model), tokens_read.clear()
+    if arrival == "in later rounds":
+        found, asked = [], requests[:1]
+        for _, chains in engine.decode(asked):
+            found.append([chains[0].token_ids])
+            asked += requests[len(asked) :][:1]
+    else:
+        for one in requests:
+            engine.add(one)
+            events += [] if arrival == "together" else engine.step() if arrival == "while it runs" else drain(engine)
+        events += drain(engine)
+        found = [[tokens_of(events, n)] for n in range(6)]
+    assert found == wanted and sum(tokens_read) == 100 * frames + 6 * (5 + 1)
+
+
+@pytest.mark.parametrize("change", ["in place", "through data", "moved"])
+def test_a_kept_start_is_not_used_with_other_weights(model, change):
+    engine, requests, weight = open_engine(model), framed(model, 2), model.model.layers[0].self_attn.v_proj.weight
+    if change == "through data":  # which only the end of `decode` guards against
+        decoded(engine, requests)
+        weight.data.neg_()
+    else:
+        engine.add(requests[0]), drain(engine)
+        weight.neg_() if change == "in place" else setattr(weight, "data", -weight)
+    assert decoded(engine, requests) == expected(model, requests)
+
+
+def test_a_full_pool_puts_back_only_the_newest_chains_and_keeps_the_common_start(model, kernel, monkeypatch):
+    monkeypatch.setattr(pool, "GROWTH", 2), monkeypatch.setattr("softcot_hf.engine.continuous.GROWTH", 2)
+    monkeypatch.setattr("softcot_hf.engine.continuous._WORTH_SHARING", 10**9)
+    monkeypatch.setattr("softcot_hf.engine.continuous.most_tokens", lambda *_: 460)
+    requests, passes, inputs = framed(model, 4, steps=60, wants_states=True), [], Step._arguments
+    pass_trials(model)
+    monkeypatch.setattr(Step, "_arguments", lambda step: passes.append((step.pool.size, step.counts)) or inputs(step))
+    with warnings.catch_warnings(action="error"):
+        found = list(open_engine(model).decode(requests))
+    assert [[chains[0].token_ids] for _, chains in sorted(found)] == expected(model, requests)
+    for index, (chain,) in found:
+        wanted = read_chain(model, requests[index].embeds(), chain.token_ids)
+        torch.testing.assert_close(chain.states, wanted, atol=2e-4, rtol=2e-4)
+    # Three prompts fit at first. The third is read again with its reply, and the fourth waits for room.
+    start, *prompts, again, last = (count for _, counts in passes for count in counts if count > 4)
+    assert (start, prompts, last) == (100, [5] * 3, 5) and 45 < again < 60
+    assert [index for index, _ in found] == [0, 1, 2, 3] and max(size for size, _ in passes) <= 461
+
+
+@pytest.mark.parametrize("model", ["llama", "mistral"], indirect=True)
+def test_long_prompts_are_read_in_pieces(model, kernel, tokens_read, monkeypatch):
+    monkeypatch.setattr(pool, "PIECE_TOKENS", 16), monkeypatch.setattr("softcot_hf.engine.continuous.PIECE_TOKENS", 16)
+    start = [7 * place % 90 for place in range(140)]
+    requests = [request(model, [*start, *range(n, 40 + n)], seeds=[0, 1], steps=3) for n in range(4)]
+    pass_trials(model), tokens_read.clear()
+    assert decoded(open_engine(model), requests) == expected(model, requests)
+    assert tokens_read[:18] == [*[16] * 8, 12, *[16, 8] * 4, 4 * 16]
+
+
+@both
+@pytest.mark.parametrize("place", [0, 3])
+@pytest.mark.parametrize("cause", ["choosing", "the model"])
+def test_an_error_in_a_step_ends_only_the_request_that_causes_it(model, cause, place, monkeypatch):
+    requests = [request(model, ids, settings(do_sample=True, eos_token_id=None), [n]) for n, ids in enumerate(PROMPTS)]
+    wanted, engine, choose = expected(model, requests), open_engine(model), choosing.choose
+
+    def choose_or_fail(logits, chains):
+        if any(chain.request_id == place and len(chain.tokens) == 2 for chain in chains):
+            raise RuntimeError("This row is bad.")
+        return choose(logits, chains)
+
+    def read_or_fail(_, __, kwargs):
+        if kwargs.get("inputs_embeds") is not None and kwargs["inputs_embeds"].max() > 99:
+            raise RuntimeError("This row is bad.")
+
+    if cause == "choosing":
+        monkeypatch.setattr(choosing, "choose", choose_or_fail)
+    else:
+        model.base_model.register_forward_pre_hook(read_or_fail, with_kwargs=True)
+        requests[place] = replace(requests[place], embeds=lambda: torch.full((len(PROMPTS[place]), 32), 100.0))
+    for one in requests:
+        engine.add(one)
+    events, others = drain(engine), [n for n in range(5) if n != place]
+    assert [(event.request_id, str(event.error)) for event in events if event.error] == [(place, "This row is bad.")]
+    assert [[tokens_of(events, n)] for n in others] == [wanted[n] for n in others]
+
+
+def test_a_prompt_whose_keys_overflow_spoils_no_other(model, kernel):
+    bad, *others = framed(model, 7, steps=3)
+    bad = replace(bad, embeds=lambda embeds=bad.embeds: embeds().index_fill(0, torch.tensor([101]), 3e38))
+    model.model.layers[0].register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2, *inputs[1:]))
+    (engine := open_engine(model)).add(bad)
+    events = engine.step()
+    for one in others:
+        engine.add(one)
+    events += drain(engine)
+    assert [[tokens_of(events, n)] for n in range(1, 7)] == expected(model, others)
 
 
 def test_a_long_chain_outgrows_the_cache(model):
@@ -261,12 +379,24 @@ def test_an_option_whose_value_is_the_token_zero_is_applied(model):
 
 
 @pytest.mark.parametrize("machine_rows, container_rows", [(3, None), (3, 100), (100, 3)])
-def test_a_cache_that_does_not_fit_halves_the_batch(model, monkeypatch, machine_rows, container_rows):
-    requests, config = [request(model, ids) for ids in PROMPTS], model.config
-    row = config.num_key_value_heads * (len(PROMPTS[-1]) + 16) * config.head_dim * 4
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=2 * machine_rows * row))
-    container = container_rows and SimpleNamespace(available=2 * container_rows * row)
+def test_only_as_many_chains_start_as_the_free_memory_holds(model, monkeypatch, machine_rows, container_rows):
+    requests, config = [request(model, ids, steps=40) for ids in PROMPTS], model.config
+    row = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4 * (len(PROMPTS[1]) + 40)
+    row *= memory.POOL_SPARE / 0.8
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=(machine_rows + 0.9) * row))
+    container = container_rows and SimpleNamespace(available=(container_rows + 0.9) * row)
     monkeypatch.setattr("proclimits.get_memory_budget", lambda: container)
+    engine = open_engine(model, 5)
+    for one in requests:
+        engine.add(one)
+    with warnings.catch_warnings(action="error"):
+        first, rest = engine.step(), drain(engine)
+    assert len(first) == 3 and [[tokens_of(first + rest, n)] for n in range(5)] == expected(model, requests)
+
+
+def test_memory_that_others_take_meanwhile_halves_the_batch(model, monkeypatch):
+    requests = [request(model, ids) for ids in PROMPTS]
+    monkeypatch.setattr(pool, "available_bytes", lambda: 2 * 3 * 2 * 8 * 4 * (len(PROMPTS[-1]) + 16))  # for 3 rows
     with pytest.warns(UserWarning, match="batch_size=2"):
         assert decoded(open_engine(model), requests) == expected(model, requests)
 
@@ -348,14 +478,14 @@ def test_bf16_attention_is_exact_with_large_keys(shared, autocast):
     q, (k, v) = torch.randn(4, rows, 128).bfloat16() * 2, torch.randn(2, rows, 2, length, 128).bfloat16()
     k *= 27
     k[:, :, :shared], v[:, :, :shared] = k[0, :, :shared].clone(), v[0, :, :shared].clone()
-    pool, prefix, runs = KeyPool(), Run(shared), [Run(length - shared, shared) for _ in range(rows)]
-    pool.reserve([prefix, *runs], [shared] + [length - shared] * rows)
-    parts = [(0, slice(shared)), *((row, slice(shared, -1)) for row in range(rows))]
-    for run, (row, tokens) in zip([prefix, *runs], parts, strict=True):
-        keys, values = (x[row, :, tokens].transpose(0, 1) for x in (k, v))
-        run.length = len(keys)
-        pool.write(0, run.start + torch.arange(run.length), keys, values)
-    step = Step(pool=pool, runs=runs, counts=[1] * rows, embeds=[], prefix=prefix)
+    own, prefix, regions = KeyPool(), KeyPool(shared), [Region(length - shared, shared) for _ in range(rows)]
+    own.reserve(regions, [length - shared] * rows)
+    prefix.write(0, torch.arange(shared), *(x[0, :, :shared].transpose(0, 1) for x in (k, v)))
+    for row, region in enumerate(regions):
+        keys, values = (x[row, :, shared:-1].transpose(0, 1) for x in (k, v))
+        region.length = len(keys)
+        own.write(0, region.start + torch.arange(region.length), keys, values)
+    step = Step(pool=own, regions=regions, counts=[1] * rows, embeds=[], prefix=prefix if shared else None)
     with torch.autocast("cpu", enabled=autocast):
         found = step.attend(0, q.transpose(0, 1), k[:, :, -1], v[:, :, -1], scale, None)
     k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))

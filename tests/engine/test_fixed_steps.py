@@ -1,7 +1,9 @@
 """The pool of keys, recorded steps, and what must not wait for a device, on stand-ins and meta tensors."""
 
+import gc
 import warnings
-from contextlib import nullcontext
+import weakref
+from contextlib import contextmanager, nullcontext
 from random import Random
 from threading import Barrier, Thread
 
@@ -12,16 +14,18 @@ import torch
 from plain import QUESTIONS
 from tiny import stock_model
 from torch.testing import assert_close
-from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerControl, TrainerState, TrainingArguments
 
+from engine.test_architectures import PACKED
 from engine.test_attention import CLOSE
-from engine.test_engine import PROMPTS, decoded, expected, request, settings
+from engine.test_engine import PROMPTS, decoded, drain, expected, request, settings
 from engine.test_fast_paths import DENSE
 from softcot_hf import SoftCoTForCausalLM, tokenize_example, upstream
 from softcot_hf.engine import architectures, choosing, graphs, kernels, loss, memory, open_engine, pool, prefill, spans
-from softcot_hf.engine.pool import KeyPool, Run
+from softcot_hf.engine.pool import KeyPool, Region
 from softcot_hf.engine.running import RunningChain
 from softcot_hf.engine.states import read_chain
+from softcot_hf.evaluation.model_loading import Loading
 from softcot_hf.training import trainer
 from softcot_hf.training.divergence import DivergedError, StopIfDiverged
 
@@ -34,30 +38,49 @@ def replays(as_on_cuda, monkeypatch):
     return calls
 
 
+@pytest.fixture
+def recordings(as_on_cuda, monkeypatch):
+    """A list that gains a weak reference to each step that is recorded."""
+    steps, record = [], graphs.record
+    monkeypatch.setattr(graphs, "record", lambda step, device: steps.append(weakref.ref(step)) or record(step, device))
+    monkeypatch.setattr("softcot_hf.engine.continuous.look_up_draft", lambda _: [])  # as in bf16
+    return steps
+
+
+def endless(model, ids=PROMPTS[0], steps=8):
+    return [request(model, ids, settings(eos_token_id=None), steps=steps)]
+
+
 @pytest.mark.parametrize("seed", range(5))
-def test_runs_keep_their_keys_and_the_pool_follows_the_tokens_in_flight(seed, monkeypatch):
-    monkeypatch.setattr(pool, "_SMALL_POOL", 0)
-    draw, keys, runs, sizes, written = Random(seed), KeyPool(), {}, [], 0
+def test_regions_keep_their_keys_and_the_pool_follows_the_tokens_in_flight(seed):
+    draw, keys, regions, sizes, written = Random(seed), KeyPool(), {}, [], 0
     for step in range(500):
-        runs = {run: own for run, own in runs.items() if run.length < run.most and draw.random() < 0.99}
-        runs |= {Run(draw.randrange(40, 400)): [] for _ in range(draw.randrange(3) if step < 100 or not runs else 0)}
-        counts = [1 if run.length else draw.randrange(1, 40) for run in runs]
-        keys.reserve(list(runs), counts)
-        slots = torch.from_numpy(spans.places([run.start + run.length for run in runs], counts))
+        regions = {
+            region: own for region, own in regions.items() if region.length < region.most and draw.random() < 0.99
+        }
+        regions |= {
+            Region(draw.randrange(40, 400)): [] for _ in range(draw.randrange(3) if step < 100 or not regions else 0)
+        }
+        counts = [1 if region.length else draw.randrange(1, 40) for region in regions]
+        keys.reserve(list(regions), counts)
+        slots = torch.from_numpy(spans.places([region.start + region.length for region in regions], counts))
         new = torch.arange(written, written := written + len(slots)).float()
         stored, _ = keys.write(0, slots, new[:, None, None], new[:, None, None])
-        for (run, own), part in zip(runs.items(), new.split(counts), strict=True):
+        for (region, own), part in zip(regions.items(), new.split(counts), strict=True):
             own += part.tolist()
-            run.length = len(own)
-            assert stored[run.start : run.start + run.length, 0, 0].tolist() == own and run.start + run.room < keys.size
-        sizes.append((keys.size, sum(run.length + 64 for run in runs)))
+            region.length = len(own)
+            assert (
+                stored[region.start : region.start + region.length, 0, 0].tolist() == own
+                and region.start + region.room < keys.size
+            )
+        sizes.append((keys.size, sum(region.length + 64 for region in regions)))
     assert max(sizes)[0] <= 1.5 * max(needed for _, needed in sizes) and sizes[-1][0] < max(sizes)[0] / 4
     assert keys.resizes < 40
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt2"])
 def test_replayed_steps_give_the_plain_tokens_and_states_as_chains_join_and_leave(model_type, replays, monkeypatch):
-    monkeypatch.setattr(pool, "_GROWTH", 6), monkeypatch.setattr(pool, "_SMALL_POOL", 0)
+    monkeypatch.setattr(pool, "GROWTH", 6), monkeypatch.setattr(graphs, "_SMALL_POOL", 0)
     model, options = stock_model(model_type), settings(do_sample=True, eos_token_id=None)
     requests = [request(model, ids, options, [n, n + 9], 6 + 7 * n, wants_states=True) for n, ids in enumerate(PROMPTS)]
     with warnings.catch_warnings(action="error"):
@@ -70,7 +93,7 @@ def test_replayed_steps_give_the_plain_tokens_and_states_as_chains_join_and_leav
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("raises", "capture failed"), ("wrong", "other logits"), ("waits", "waits for the device"), ("fp32", "bf16")],
+    [("raises", "capture failed"), ("wrong", "other logits"), ("waits", "wait for the device"), ("fp32", "bf16")],
 )
 def test_a_step_that_cannot_be_recorded_runs_plainly_and_says_why_once(fault, reason, replays, monkeypatch):
     def record(work, device):
@@ -91,14 +114,171 @@ def test_a_step_that_cannot_be_recorded_runs_plainly_and_says_why_once(fault, re
     assert len(said) == 1 and not replays
 
 
-@pytest.mark.parametrize("fault", ["raises", "ignores the window", "ignores the lengths"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", [None, "old inputs", "old lengths", "no positions", "scale"])
+def test_a_recording_is_checked_on_other_inputs_than_it_was_made_with(fault, dtype, as_on_cuda, monkeypatch):
+    def record(step, device):
+        inputs, replay = step.inputs.clone(), gpu_stand_ins.record(step, device)
+        rows = slice(2 if fault == "old lengths" else 0, None)
+        return lambda: (step.inputs[rows].copy_(inputs[rows]), replay())[1]
+
+    def without_positions(_, args, kwargs):
+        is_fixed = isinstance(kwargs.get("packing"), graphs.FixedStep)
+        return (args, kwargs | {"position_ids": 0 * kwargs["position_ids"]}) if is_fixed else None
+
+    model, attend = stock_model("llama").to(dtype), graphs.FixedStep.attend
+    if fault == "no positions":
+        model.model.register_forward_pre_hook(without_positions, with_kwargs=True)
+    elif fault == "scale":
+        monkeypatch.setattr(graphs.FixedStep, "attend", lambda *given: attend(*given[:5], 1.41 * given[5], given[6]))
+    elif fault:
+        monkeypatch.setattr(graphs, "record", record)
+    caught = pytest.warns(UserWarning, match="without CUDA graphs.*other logits")
+    with caught if fault else warnings.catch_warnings(action="error"):
+        decoded(open_engine(model), [*endless(model), *endless(model, PROMPTS[1])])
+
+
+def test_a_lone_request_records_once_and_later_ones_not_at_all(recordings):
+    model = stock_model("llama")
+    (engine := open_engine(model)).add(endless(model, steps=150)[0])
+    drain(engine)
+    for own, requests in [(engine, endless(model, PROMPTS[1])), (open_engine(model), endless(model, PROMPTS[4] * 9))]:
+        assert decoded(own, requests) == expected(model, requests)
+    assert len(recordings) == 1
+
+
+@pytest.mark.parametrize(("change", "count"), [("in place", 1), ("moved", 2), ("hook", 2), ("adapter", 2)])
+def test_a_kept_recording_never_gives_the_old_weights_tokens(change, count, recordings):
+    model = stock_model("llama")
+    if change == "adapter":
+        peft = pytest.importorskip("peft")
+        model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False), model)
+    layer, requests = model.model.layers[0].self_attn.v_proj, endless(model)
+    before = decoded(open_engine(model), requests)
+    {
+        "in place": lambda: layer.weight.data.neg_(),
+        "moved": lambda: setattr(layer.weight, "data", -layer.weight),
+        "hook": lambda: layer.register_forward_hook(lambda *given: -given[2]),
+        "adapter": lambda: layer.set_scale("default", 30),
+    }[change]()
+    assert decoded(open_engine(model), requests) == expected(model, requests) != before and len(recordings) == count
+
+
+@pytest.mark.parametrize("small_pool", [4096, 8])
+def test_only_a_small_pool_is_kept_and_only_while_its_model_lives(small_pool, recordings, monkeypatch):
+    monkeypatch.setattr(graphs, "_SMALL_POOL", small_pool)
+    model = stock_model("llama")
+    decoded(engine := open_engine(model), endless(model))
+    assert (recordings[0]() is not None) == (small_pool == 4096)
+    del model, engine
+    gc.collect()
+    assert recordings[0]() is None
+
+
+def test_two_engines_at_once_never_share_a_kept_pool(recordings):
+    model = stock_model("llama")
+    decoded(open_engine(model), endless(model))
+    requests, engines = [endless(model, ids)[0] for ids in PROMPTS[1:3]], [open_engine(model) for _ in range(2)]
+    for engine, one in zip(engines, requests, strict=True):
+        engine.add(one)
+    steps = [[engine.step()[0].token_ids[0] for engine in engines] for _ in range(8)]
+    assert [[list(tokens)] for tokens in zip(*steps, strict=True)] == expected(model, requests)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_cublas_workspaces_are_cleared_before_and_after_each_capture(fails, monkeypatch):
+    calls = []
+
+    @contextmanager
+    def capture(*_, **__):
+        calls.append("begin")
+        try:
+            yield
+        finally:
+            calls.append("end")
+
+    for name in ("CUDAGraph", "Stream", "current_stream", "device", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: nullcontext())
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: calls.append("clear"), raising=False)
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        graphs.record(lambda: 1 / (not fails), torch.device("meta"))
+    assert calls == ["clear", "begin", "end", "clear"]
+
+
+@pytest.mark.parametrize("model_type", PACKED)
+def test_dense_models_are_recorded_and_experts_are_refused_before_a_capture(model_type, recordings):
+    model, has_experts = stock_model(model_type), "moe" in model_type or model_type == "mixtral"
+    caught = pytest.warns(UserWarning, match="without CUDA graphs.*wait for the device")
+    with caught if has_experts else warnings.catch_warnings(action="error"):
+        assert decoded(open_engine(model), endless(model, steps=5)) == expected(model, endless(model, steps=5))
+    assert len(recordings) == (not has_experts)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_4bit_layers_are_recorded_and_8bit_ones_are_not(bits, recordings, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    stock_model("llama", hidden_size=64, head_dim=16).save_pretrained(tmp_path)
+    config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+    with warnings.catch_warnings(record=True) as said:
+        decoded(open_engine(model), endless(model))
+    assert len(recordings) == (bits == 4), [str(warning.message) for warning in said]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        *(torch.Tensor.item, torch.nonzero, lambda x: x.equal(x)),
+        *(lambda x: x.to("meta"), lambda x: x.index_put_((x > 0,), x), lambda x: x + torch.tensor([1.0])),
+    ],
+)
+def test_an_operator_that_reads_from_a_device_or_copies_to_one_is_refused(work):
+    value = torch.ones(1)
+    with pytest.raises(RuntimeError, match="for the device"), upstream.only_recordable_operators():
+        work(value)
+
+
+def test_the_recorded_step_is_off_cudnn_and_autocast(recordings, monkeypatch):
+    seen, attend = [], graphs.FixedStep.attend
+
+    def watched(*given):
+        seen.append((torch.backends.cuda.cudnn_sdp_enabled(), torch.is_autocast_enabled("cpu")))
+        return attend(*given)
+
+    monkeypatch.setattr(graphs.FixedStep, "attend", watched)
+    with torch.autocast("cpu"):
+        decoded(open_engine(model := stock_model("llama").bfloat16()), endless(model))
+    assert set(seen) == {(False, False)}
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_long_padded_row_has_one_mask_for_all_its_heads(window, monkeypatch):
+    monkeypatch.setattr(spans, "_MOST_GROUPED_QUERIES", 8)
+    q, (keys, values) = torch.randn(20, 6, 8), torch.randn(2, 20, 2, 8)
+    layout, starts = spans.Spans([20], [0], [20]), torch.tensor([0, 20], dtype=torch.int32)
+    wanted = gpu_stand_ins.flash_attention(q, keys, values, starts, starts, 20, 20, 0.3, True, window, None)
+    assert_close(layout.attend_padded(q, keys, values, 0.3, window), wanted, **CLOSE)
+    assert layout._padded_batches(q.device, q.dtype, 3, window)[0][0][2].shape == (1, 1, 20, 20)
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_4bit_computes_in_bf16_only_on_a_card_that_has_it(native, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+    options = Loading(quantization="4bit", device_map="cuda")._options()
+    assert options["backbone_kwargs"]["quantization_config"].bnb_4bit_compute_dtype == dtype
+
+
+@pytest.mark.parametrize("fault", ["raises", "ignores the window", "ignores the lengths", "ignores the scale"])
 def test_flash_attention_that_fails_its_trial_gives_way_to_padded_batches(fault, as_on_cuda, monkeypatch):
     def flash(*given):
         if fault == "raises":
             raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
-        *rows, _, scale, window, used = given
-        changed = ((-1, 0), used) if fault == "ignores the window" else (window, None)
-        return gpu_stand_ins.flash_attention(*rows, 99, scale, *changed)
+        *rows, _, scale, causal, window, used = given
+        right = {"scale": scale, "causal": causal, "window": window, "used": used}
+        wrong = {"window": {"window": None}, "lengths": {"used": None}, "scale": {"scale": rows[0].shape[-1] ** -0.5}}
+        return gpu_stand_ins.flash_attention(*rows, 99, **right | wrong[fault.split()[-1]])
 
     monkeypatch.setattr(upstream, "flash_attention", flash)
     requests = [request(model := stock_model("mistral"), ids, steps=2) for ids in PROMPTS[:1]]
@@ -118,25 +298,19 @@ def use_meta(monkeypatch):
     return meta
 
 
-@pytest.fixture(params=["varlen_attn", "its operator"])
-def on_meta(request, monkeypatch):
-    if request.param == "its operator":
-        monkeypatch.setattr(upstream, "_public_flash_attention", lambda: None)
-    return use_meta(monkeypatch)
-
-
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3", "granitemoehybrid", "gemma3_text", "gpt2"])
-def test_a_step_and_its_sampling_read_nothing_back_and_take_as_many_operations_for_any_rows(model_type, on_meta):
+def test_a_step_and_its_sampling_read_nothing_back_and_take_as_many_operations_for_any_rows(model_type, monkeypatch):
+    on_meta = use_meta(monkeypatch)
     model, counts = stock_model(model_type, **DENSE if "granite" in model_type else {}).to(on_meta, torch.bfloat16), []
     options = settings(do_sample=True, top_p=0.9, repetition_penalty=1.2)
     for rows in (2, 2, 2000):
-        keys, runs = KeyPool(), [Run(9) for _ in range(rows)]
-        keys.reserve(runs, [1] * rows)
+        keys, regions = KeyPool(), [Region(9) for _ in range(rows)]
+        keys.reserve(regions, [1] * rows)
         step = graphs.FixedStep(kernels.inference_copy(model), keys, rows + 3, 1024, on_meta)
-        step.load([7] * rows, runs)
+        step.load([7] * rows, regions)
         chains = [RunningChain(0, 0, request(model, PROMPTS[0], options), False)] * rows
         with torch.inference_mode(), gpu_stand_ins.Recorder() as recorder:
-            with upstream.refusing_to_wait():
+            with upstream.only_recordable_operators():
                 logits, states = step()
             _, chosen = choosing.choose(logits[:rows], chains)
         assert chosen.is_meta and chosen.shape == (2, rows) and states.shape == (rows + 3, 3 * 32)
