@@ -10,9 +10,9 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial, wraps
+from functools import partial
 from types import MethodType
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -348,73 +348,6 @@ def generating_view(model: PreTrainedModel, generation_config: GenerationConfig)
     return view
 
 
-class ModelHooks:
-    """The private attributes and methods that transformers and torch look up on a model class."""
-
-    _supports_sdpa = True  # or `attn_implementation`, which is meant for the frozen models, would be refused
-
-    trainer_methods: ClassVar[dict[str, Callable[..., Any]]]  # a Trainer calls these in place of its own methods
-    before_trainer_runs: ClassVar[Any]  # and this, with itself, as it starts to train or evaluate
-
-    @property
-    def accepts_loss_kwargs(self) -> bool:
-        """A Trainer reads this as it is built, before it makes a repo. A model has no other way to learn of one."""
-        _guard_trainer(*self.trainer_methods)
-        return True
-
-    def _replicate_for_data_parallel(self) -> NoReturn:
-        """`DataParallel` has no public hook, and its replicas would fail later with an error that explains nothing."""
-        raise ValueError(
-            "This model cannot run under DataParallel, which would copy both frozen models at every step. Train with "
-            "ProjectorTrainingArguments, which uses one GPU for each process, and launch with torchrun to use several."
-        )
-
-
-@cache
-def _guard_trainer(*replaced_methods: str) -> None:
-    """Keep the stock `Trainer` from publishing or storing what is private. With any other model it acts as before.
-
-    A model cannot add a callback, and no callback decides what is uploaded. This waits for a Trainer to be built,
-    because importing one takes seconds.
-    """
-    from transformers import Trainer
-
-    def for_our_models(name: str) -> Callable[..., Any]:
-        stock = getattr(Trainer, name)
-
-        @wraps(stock)
-        def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            chosen = trainer.model.trainer_methods[name] if isinstance(trainer.model, ModelHooks) else stock
-            return chosen(trainer, *args, **kwargs)
-
-        return method
-
-    def with_preparation(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(stock)
-        def method(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(trainer.model, ModelHooks):
-                type(trainer.model).before_trainer_runs(trainer)
-            return stock(trainer, *args, **kwargs)
-
-        return method
-
-    Trainer.train, Trainer.evaluate = with_preparation(Trainer.train), with_preparation(Trainer.evaluate)
-    stock_save = Trainer._save
-
-    def save_without_token(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        token = trainer.args.hub_token
-        if isinstance(trainer.model, ModelHooks):
-            trainer.args.hub_token = None  # the arguments are pickled into the folder
-        try:
-            stock_save(trainer, *args, **kwargs)
-        finally:
-            trainer.args.hub_token = token
-
-    Trainer._save = save_without_token
-    for name in replaced_methods:
-        setattr(Trainer, name, for_our_models(name))
-
-
 def use_one_gpu(args: Any) -> None:
     """Keep a `Trainer` from using `DataParallel`. It has no setting for that, and does the same for a split model."""
     args._n_gpu = min(args.n_gpu, 1)
@@ -447,9 +380,3 @@ def chosen_attention(config: PreTrainedConfig) -> str | None:
 def optional_file(repo: str | os.PathLike[str], name: str, **hub_options: Any) -> str | None:
     """Return the path of a file in a folder or repo, or None. Only a private flag tells that from a failed download."""
     return cached_file(repo, name, _raise_exceptions_for_missing_entries=False, **hub_options)
-
-
-def cached_length(kwargs: dict[str, Any]) -> int:
-    """Count the tokens in the cache among a call's arguments, which transformers 5.17 calls `past_key_values`."""
-    caches = (kwargs.get(name) for name in ("cache", "past_key_values"))
-    return next((int(cache.get_seq_length()) for cache in caches if cache is not None), 0)

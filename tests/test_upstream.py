@@ -1,6 +1,5 @@
 """Each test pins an assumption of softcot_hf/upstream.py about another library."""
 
-import ast
 import inspect
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from transformers import (
     AutoModel,
     DynamicCache,
     GenerationConfig,
-    PreTrainedModel,
     Trainer,
     TrainingArguments,
 )
@@ -149,11 +147,6 @@ def test_generate_takes_embeddings_if_the_signature_names_them():
     assert torch.equal(view.generate(IDS + 9, inputs_embeds=embeds)[:, 4:], wanted)
 
 
-def test_the_private_names_of_a_model_class_are_still_asked_for():
-    assert "_supports_sdpa" in inspect.getsource(PreTrainedModel)
-    assert "._replicate_for_data_parallel()" in inspect.getsource(torch.nn.parallel.replicate)
-
-
 def test_the_number_of_gpus_is_still_kept_where_we_change_it(tmp_path):
     args = TrainingArguments(str(tmp_path), use_cpu=True)
     args._n_gpu = 2
@@ -171,10 +164,3 @@ def test_the_trainer_still_shifts_labels_for_a_declared_class(model, tmp_path):
 def test_loading_options_still_come_through_the_auto_classes(saved):
     assert AutoModel.from_pretrained(saved, attn_implementation="eager").backbone.config._attn_implementation == "eager"
     assert upstream.optional_file(saved, "none.txt") is None and upstream.optional_file(saved, "config.json")
-
-
-def test_the_trainer_uploads_and_pickles_only_in_the_methods_that_are_guarded():
-    methods = [node for node in ast.parse(inspect.getsource(Trainer)).body[0].body if isinstance(node, ast.FunctionDef)]
-    risky = ("upload_folder(", "create_repo(", "torch.save(self.args")
-    found = {method.name for method in methods if any(call in ast.unparse(method) for call in risky)}
-    assert found - {"_save_tpu"} == {"init_hf_repo", "push_to_hub", "_push_from_checkpoint", "_save"}
