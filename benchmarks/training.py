@@ -71,7 +71,7 @@ def stock_trainer(model: SoftCoTForCausalLM, rows: Rows, epochs: int) -> float:
 def run(loop: Any, model: SoftCoTForCausalLM, rows: Rows, epochs: int, args: Namespace) -> Measured:
     """Each run starts from the same weights, with no cached states."""
     weights = copy.deepcopy(model.projector.state_dict())
-    model.projector.cached_states.clear()
+    model.method.cached_states.clear()
     measured = measure(lambda: loop(model, rows, epochs), args.device)
     model.projector.load_state_dict(weights)
     model.cache_prompts(())

@@ -5,8 +5,7 @@ eval mode, so the checkpointing is done by a copy of its layers.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -182,12 +181,6 @@ def checkpointed_layers(model: PreTrainedModel) -> list[nn.Module]:
 def checkpointing_copy(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model itself or, if activation checkpointing is enabled, a copy in which that acts in eval mode."""
     return module_copy(model, use_checkpointing) if checkpointed_layers(model) else model
-
-
-@contextmanager
-def checkpointing_in_eval_mode(backbone: PreTrainedModel, training: bool) -> Iterator[PreTrainedModel]:  # TEMPORARY
-    with without_cudnn_attention():
-        yield checkpointing_copy(backbone) if training else backbone
 
 
 def use_checkpointing(model: PreTrainedModel) -> None:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..prompting.layout import common_start
 from ..upstream import embed_tokens, input_device
-from .attention import Packing, Segment, shared_length
+from .attention import Packing, Segment
 from .kernels import inference_copy
 from .spans import rows_run_together
 
@@ -77,5 +78,5 @@ def _embedded(model: PreTrainedModel, rows: Rows) -> Sequence[Tensor]:
 
 def _packing(embeds: Sequence[Tensor], ids: Rows) -> Packing:
     """Return a pass with a segment for each row, after one for the start that their ids share."""
-    start = Segment(embeds[0][: shared_length(ids)])
+    start = Segment(embeds[0][: len(common_start(ids))])
     return Packing([start.continued(row) for row in embeds])

@@ -7,10 +7,11 @@ from math import isfinite
 import torch
 from accelerate.utils import reduce
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from ..data.rows import Row
-from ..engine.policy import Replies, policy_log_probs
+from ..engine.attention import Segment
+from ..engine.policy import Replies, policy_log_probs, read_once
+from ..engine.prompts import Prompt
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..utils.processes import own_share, process_state
 from .groups import Group, GroupAdvantages
@@ -24,7 +25,7 @@ _MARGIN = 0.8
 
 @dataclass
 class Policy:
-    """The model as a distribution over chains. Every process holds the same lessons and the same weights."""
+    """The model as a distribution over chains. Every process holds the same groups and the same weights."""
 
     model: SoftCoTForCausalLM
     rows: Sequence[Row]
@@ -35,7 +36,7 @@ class Policy:
         method = self.model.method
         self.weights: list[Tensor] = [weight for weight in method.parameters() if weight.requires_grad]
         in_frame = {id(weight) for weight in method.frame.parameters()} if method.frame else set()
-        self.paces = [1.0 if id(weight) in in_frame else method.grpo_rate_multiplier for weight in self.weights]
+        self.rate_multipliers = [1.0 if id(own) in in_frame else method.grpo_rate_multiplier for own in self.weights]
 
     def copy_weights(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self.weights]
@@ -46,44 +47,44 @@ class Policy:
             weight.copy_(value)
 
     @torch.no_grad()
-    def recall_log_probs(self, lessons: Sequence[GroupAdvantages]) -> None:
+    def recall_log_probs(self, groups: Sequence[GroupAdvantages]) -> None:
         """Before any update, work out the log-probabilities that the engine did not give, as vLLM does not."""
-        for lesson in _balanced_share(lessons):
-            if lesson.group.log_probs is None:
-                lesson.group.log_probs = torch.cat([own for _, own in self._chosen(lesson.group)]).tolist()
+        missing = [own for own in _balanced_share(groups) if own.group.log_probs is None]
+        for own, _, log_probs in self._chosen(missing):
+            own.group.log_probs = (own.group.log_probs or []) + log_probs.tolist()
 
-    def set_gradients(self, lessons: Sequence[GroupAdvantages]) -> float:
+    def set_gradients(self, groups: Sequence[GroupAdvantages]) -> float:
         """Give the weights the policy gradient, scaled to one length. Returns the loss of a token, or NaN.
 
         Each token is weighted by how much likelier it is now than when it was sampled, up to a limit. That corrects
         for the round's earlier updates and for the sampler's rounding, as trl's truncated importance sampling does.
         """
-        total = [torch.zeros_like(weight) for weight in self.weights]
-        summed_loss = torch.zeros((), device=total[0].device)
-        for lesson in _balanced_share(lessons):
-            lengths = torch.tensor(list(map(len, lesson.group.tokens)))
-            advantages = torch.tensor(lesson.advantages).repeat_interleave(lengths)
-            sampled = torch.tensor(lesson.group.log_probs)
-            for tokens, log_probs in self._chosen(lesson.group):
-                ratios = (log_probs.detach() - sampled[tokens].to(log_probs)).exp().clamp_max(_MOST_RATIO)
-                loss = -(ratios * advantages[tokens].to(log_probs) * log_probs).sum()
-                summed_loss += loss.detach().to(summed_loss)
-                gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
-                for part, gradient in zip(total, gradients, strict=True):
-                    part += gradient
-        summed_loss, *total = reduce([summed_loss, *total], "sum")
-        norm = float(torch.nn.utils.get_total_norm([pace * part for pace, part in zip(self.paces, total, strict=True)]))
+        for weight in self.weights:
+            weight.grad = torch.zeros_like(weight)
+        summed_loss = torch.zeros((), device=self.weights[0].device)
+        for own, tokens, log_probs in self._chosen(_balanced_share(groups)):
+            lengths = torch.tensor(list(map(len, own.group.tokens)))
+            advantages = torch.tensor(own.advantages).repeat_interleave(lengths)[tokens].to(log_probs)
+            sampled = torch.tensor(own.group.log_probs)[tokens].to(log_probs)
+            ratios = (log_probs.detach() - sampled).exp().clamp_max(_MOST_RATIO)
+            loss = -(ratios * advantages * log_probs).sum()
+            loss.backward()
+            summed_loss += loss.detach().to(summed_loss)
+        summed_loss, *total = reduce([summed_loss, *(weight.grad for weight in self.weights)], "sum")
+        norm = float(torch.nn.utils.get_total_norm(self._at_their_rates(total)))
         for weight, gradient in zip(self.weights, total, strict=True):
             weight.grad = gradient / (norm or 1)
-        return float(summed_loss) / sum(lesson.size for lesson in lessons) if isfinite(norm) else float("nan")
+        return float(summed_loss) / sum(own.size for own in groups) if isfinite(norm) else float("nan")
 
     @torch.no_grad()
-    def predictions(self, lessons: Sequence[GroupAdvantages]) -> Tensor | None:
+    def predictions(self, groups: Sequence[GroupAdvantages]) -> Tensor | None:
         """The policy's distributions over the start of a few chains, of which this process takes its share."""
-        watched = own_share([lesson.group for lesson in lessons[:_WATCHED_CHAINS]])
-        starts = [Replies(self._prompt(group), [group.tokens[0][:_WATCHED_TOKENS]]) for group in watched]
+        if not (watched := own_share([own.group for own in groups[:_WATCHED_CHAINS]])):
+            return None
+        replies = [Replies(self._embeds(group), [group.tokens[0][:_WATCHED_TOKENS]]) for group in watched]
+        start = self._common_start(watched)
         # Never in int8, whose rounding would pass for a change of the policy.
-        return self._log_probs(self.model.language_model, starts) if starts else None
+        return policy_log_probs(self.model.language_model, replies, self.temperature, self.model.slot_id, start)
 
     @torch.no_grad()
     def step(
@@ -101,7 +102,7 @@ class Policy:
         start = self.copy_weights()
         optimizer.step()
         optimizer.zero_grad()
-        moves = [pace * (weight - old) for pace, weight, old in zip(self.paces, self.weights, start, strict=True)]
+        moves = self._at_their_rates([weight - old for weight, old in zip(self.weights, start, strict=True)])
         for _ in range(_TRIES):
             self.set_weights([old + share * move for old, move in zip(start, moves, strict=True)])
             after = self.predictions(watched)
@@ -112,6 +113,9 @@ class Policy:
         self.set_weights(start)
         return 0.0, before
 
+    def _at_their_rates(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [multiplier * own for multiplier, own in zip(self.rate_multipliers, tensors, strict=True)]
+
     def _divergence(self, before: Tensor | None, after: Tensor | None) -> float:
         sums = torch.zeros(2, device=self.weights[0].device)
         if before is not None and after is not None:
@@ -119,13 +123,23 @@ class Policy:
         divergence, tokens = reduce(sums, "sum").tolist()
         return divergence / tokens
 
-    def _chosen(self, group: Group) -> Iterator[tuple[slice, Tensor]]:
-        """For a few chains at a time, their tokens' places among the group's, and those tokens' log-probabilities."""
-        end, language_model = 0, self.model.for_decoding(self.model.language_model)
-        for chains in self._in_passes(group.tokens):
-            log_probs = self._log_probs(language_model, [Replies(self._prompt(group), chains)])
-            tokens = torch.tensor([[token] for chain in chains for token in chain], device=log_probs.device)
-            yield slice(end, end := end + len(tokens)), log_probs.gather(1, tokens)[:, 0]
+    def _chosen(self, groups: Sequence[GroupAdvantages]) -> Iterator[tuple[GroupAdvantages, slice, Tensor]]:
+        """For a few chains at a time: their group, their tokens' places in it, and those tokens' log-probabilities.
+
+        The prompts' common start runs forward before the first, and backward after the last.
+        """
+        if not groups:
+            return
+        model = self.model.for_decoding(self.model.language_model)
+        start = self._common_start([own.group for own in groups])
+        with read_once(model, start):
+            for own in groups:
+                end = 0
+                for chains in self._in_passes(own.group.tokens):
+                    replies = Replies(self._embeds(own.group), chains)
+                    log_probs = policy_log_probs(model, [replies], self.temperature, self.model.slot_id, start)
+                    tokens = torch.tensor([[token] for chain in chains for token in chain], device=log_probs.device)
+                    yield own, slice(end, end := end + len(tokens)), log_probs.gather(1, tokens)[:, 0]
 
     def _in_passes(self, chains: list[list[int]]) -> list[list[list[int]]]:
         passes: list[list[list[int]]] = []
@@ -137,19 +151,28 @@ class Policy:
                 passes.append([chain])
         return passes
 
-    def _prompt(self, group: Group) -> Tensor:
+    def _prompt(self, group: Group) -> Prompt:
         row = self.rows[group.row]
-        prompt = self.model.prompt_for(row["question"], row.get("earlier_turns") or ())
+        return self.model.prompt_for(row["question"], row.get("earlier_turns") or ())
+
+    def _embeds(self, group: Group) -> Tensor:
+        prompt = self._prompt(group)
         return self.model.embed(torch.tensor([prompt.ids]), prompt.thoughts()[0] if prompt.thoughts else None)[0]
 
-    def _log_probs(self, language_model: PreTrainedModel, groups: Sequence[Replies]) -> Tensor:
-        return policy_log_probs(language_model, groups, self.temperature, self.model.slot_id)
+    def _common_start(self, groups: Sequence[Group]) -> Segment:
+        """Each prompt keeps its last token, which predicts a reply. No slot is shared, so zeros do as the thoughts."""
+        model, prompts = self.model, [self._prompt(group).ids for group in groups]
+        length = min(model.method.shared_length(prompts), min(map(len, prompts)) - 1)
+        slots = prompts[0].count(model.slot_id)
+        assert model.config.hidden_size
+        zeros = torch.zeros(slots, model.config.hidden_size) if slots else None
+        return Segment(model.embed(torch.tensor(prompts[:1]), zeros)[0, :length])
 
 
-def _balanced_share(lessons: Sequence[GroupAdvantages]) -> list[GroupAdvantages]:
-    """This process's lessons. The largest go first, each to the process that has the fewest tokens so far."""
+def _balanced_share(groups: Sequence[GroupAdvantages]) -> list[GroupAdvantages]:
+    """This process's groups. The largest go first, each to the process that has the fewest tokens so far."""
     state = process_state()
     shares: list[list[GroupAdvantages]] = [[] for _ in range(state.num_processes)]
-    for lesson in sorted(lessons, key=lambda lesson: -lesson.size):
-        min(shares, key=lambda share: sum(own.size for own in share)).append(lesson)
+    for group in sorted(groups, key=lambda own: -own.size):
+        min(shares, key=lambda share: sum(own.size for own in share)).append(group)
     return shares[state.process_index]

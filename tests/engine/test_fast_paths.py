@@ -131,7 +131,7 @@ def test_several_epochs_read_each_prompt_once_and_resume_exactly(pair, data, tmp
     kill_after(5)
     with pytest.raises(KeyboardInterrupt):
         train("killed")
-    assert torch.equal(train("killed").projector.weight, whole.projector.weight) and not whole._cached_prompts
+    assert torch.equal(train("killed").projector.weight, whole.projector.weight) and not whole.method.cached_prompts
 
 
 @pytest.mark.parametrize("model_type", ["llama", "granite", "cohere"])
