@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from .data.tokenizing import tokenize_example
     from .engine.voting import Chain, Solution
     from .evaluation.evaluate import evaluate_model
+    from .evaluation.metric import AnswerAccuracy
     from .methods import register_projector
     from .methods.probes.fitting import fit_probes
     from .modeling_softcot import CoconutForCausalLM, LoRAForCausalLM, PromptTuningForCausalLM, SoftCoTForCausalLM
     from .scoring import extract_answer, is_correct
-    from .scoring.metric import AnswerAccuracy
     from .training import (
         ProjectorTrainer,
         ProjectorTrainingArguments,
@@ -67,7 +67,7 @@ _MODULES = {
     ".conversion.convert": ["convert_projection"],
     ".conversion.mean_thoughts": ["export_mean_thoughts"],
     ".evaluation.evaluate": ["evaluate_model"],
-    ".scoring.metric": ["AnswerAccuracy"],
+    ".evaluation.metric": ["AnswerAccuracy"],
     ".modeling_softcot": [name for name in __all__ if name.endswith("ForCausalLM")],
     ".data.tokenizing": ["tokenize_example"],
     ".methods": ["register_projector"],

@@ -227,7 +227,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         Args:
             questions: Each is a string, or a chat that ends with the user's turn.
             kind: The kind of answer to extract. Default: the model's.
-            num_chains: Chains for each question. One is greedy and several are sampled, unless `do_sample` is given.
+            num_chains: Chains for each question, at most 10,000. One is greedy and several are sampled, unless
+                `do_sample` is given.
             min_confidence: Draw 1, 2, 4, ... chains, up to `num_chains`, until the answer has this confidence.
             use_verifier: Weight the vote by the model's verifier, if it has one. False takes a plain vote.
             num_thoughts: Default: the model's. 0 runs the bare backbone.

@@ -8,6 +8,7 @@ import sys
 import pytest
 from conftest import ROOT
 
+from softcot_hf.methods.projectors import PROJECTORS
 from softcot_hf.scoring.row_scorers import function_scorer
 
 
@@ -54,3 +55,13 @@ def test_the_examples_scorer_runs_the_queries():
     row = {"id": "1", "question": "Which?", "answer": gold, "columns": {"completion": gold}}
     marks = function_scorer(f"{ROOT}/examples/own_scorer.py:same_rows").mark(replies, row)
     assert [mark.score for mark in marks] == [1, 0, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_projector_of_ones_own_trains_and_loads(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(PROJECTORS, "mlp", None)  # so that it is forgotten afterwards
+    del PROJECTORS["mlp"]
+    flags = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--max-steps=1", f"--output-dir={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", ["own_projector", *flags])
+    found = runpy.run_path(str(ROOT / "examples/own_projector.py"), run_name="__main__")
+    assert type(found["model"].projector) is found["MLPProjector"]

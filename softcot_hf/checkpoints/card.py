@@ -1,6 +1,7 @@
-"""The model card. Its generated parts stand between marks, and text outside them is the user's to keep."""
+"""The model card. Its generated parts stand between HTML comments, and text outside them is the user's to keep."""
 
 import html
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from ..configuration_softcot import SoftCoTConfig
-from ..methods import method_of
+from ..methods import BUILT_IN_PROJECTORS, method_of
 from ..utils.storage import write_atomically
 
 CARD_NAME = "README.md"
@@ -134,7 +135,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
         settings["labels"] = f"{len(config.labels)}, listed in config.json"
     if fields := method.stored_values(config):
         settings["values from the training rows"] = f"of {', '.join(fields)}, listed in config.json"
-    training = dict(config.training or {})
+    training, package = dict(config.training or {}), "'.[lora]'" if config.lora_rank else "."
     verdict = "\n".join(f"- {markdown_text(line)}" for line in training.pop("validation", ()))
     return "\n\n".join(
         [
@@ -142,7 +143,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
             _table(settings),
             *(["## Against zero-shot", verdict] if verdict else []),
             "## Use",
-            "With the `softcot_hf` package installed:",
+            f"This needs the `softcot_hf` library. In a clone of its repository, run `pip install {package}`. Then:",
             f"```python\n{_snippet(config, name)}```",
             "## Training",
             _table(training) if training else "No training is recorded.",
@@ -158,6 +159,11 @@ def _snippet(config: SoftCoTConfig, name: str) -> str:
     if unnamed:  # an Auto class would hand an adapter to peft, which takes no `backbone`
         loader = "SoftCoTForCausalLM"
         imports = f"from softcot_hf import {loader}\nfrom transformers import AutoTokenizer"
+    if "projector_init" in method.settings and config.projector_init not in BUILT_IN_PROJECTORS:
+        registration = (
+            f"register_projector({json.dumps(config.projector_init)}, ...)  # the class that it was trained with"
+        )
+        imports = f"from softcot_hf import register_projector\n{imports}\n\n{registration}"
     return _SNIPPET.format(imports=imports, name=name, loader=loader, copies=copies, question=question)
 
 

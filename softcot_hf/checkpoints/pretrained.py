@@ -173,7 +173,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         """Write the trained weights, the config, the tokenizer and a model card. A failed save changes no file.
 
         Args:
-            save_directory: The folder. Text that its `README.md` has outside our marked parts is kept.
+            save_directory: The folder. Text that its `README.md` has outside the generated parts is kept.
             is_main_process: Other processes write nothing.
             push_to_hub: Also push the model, to `repo_id` or else to a repo with the folder's name.
             **kwargs: `repo_id`, `token`, `private`, `commit_message` and `create_pr` for the push. Others are as in
@@ -237,7 +237,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         Args:
             folder: The model's folder.
             repo_id: The name that the card's example loads. Default: the folder.
-            keep_text: Whether to keep the text outside our marked parts.
+            keep_text: Whether to keep the text outside the generated parts.
         """
         self.drop_outdated_record()
         write_card(Path(folder), self.config, self.weights_fingerprint(), repo_id, keep_text)
@@ -302,14 +302,16 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         return self.layout.tokenizer
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """The method holds the parts that run, so one that was merely assigned here would be ignored."""
         if name == "projector":
             self.method.projector = value
-        elif (
-            name in ("backbone", "assistant", "tokenizer")
-            and hasattr(self, "method")
-            and value is not getattr(self, name)
-        ):
-            raise AttributeError(f"A model's {name} cannot be replaced. Give it to `from_models` or `from_pretrained`.")
+        elif name == "tokenizer" and value.get_vocab() == self.tokenizer.get_vocab():
+            self.layout.tokenizer = value
+        elif name in ("backbone", "assistant", "tokenizer") and hasattr(self, "method"):
+            if value is not getattr(self, name):
+                raise AttributeError(
+                    f"A model's {name} cannot be replaced. Give it to `from_models` or `from_pretrained`."
+                )
         else:
             super().__setattr__(name, value)
 

@@ -27,7 +27,7 @@ METHODS: dict[str, type[Method]] = {
     "prompt-tuning": PromptTuning,
 }
 SPECIAL_PROJECTORS["probes"] = Probes
-_BUILT_IN_PROJECTORS = (*PROJECTORS, *SPECIAL_PROJECTORS)
+BUILT_IN_PROJECTORS = (*PROJECTORS, *SPECIAL_PROJECTORS)
 
 
 def register_projector(name: str, projector_class: type[nn.Module], exist_ok: bool = False) -> None:
@@ -44,7 +44,7 @@ def register_projector(name: str, projector_class: type[nn.Module], exist_ok: bo
     """
     if not isinstance(name, str) or not isinstance(projector_class, type) or not issubclass(projector_class, nn.Module):
         raise TypeError("register_projector takes a name and a subclass of nn.Module, not an instance of it.")
-    if name in _BUILT_IN_PROJECTORS:
+    if name in BUILT_IN_PROJECTORS:
         raise ValueError(f"{name!r} is a built-in projector. Choose another name.")
     if PROJECTORS.get(name, projector_class) is not projector_class and not exist_ok:
         raise ValueError(f"Another class is registered as {name!r}. To replace it, pass exist_ok=True.")

@@ -73,7 +73,7 @@ def _with_adapters(backbone: PreTrainedModel, rank: int) -> PreTrainedModel:
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError as error:
-        raise ImportError("LoRA needs peft: pip install 'softcot_hf[lora]'") from error
+        raise ImportError("LoRA needs peft: pip install peft") from error
     if hasattr(backbone, "peft_config"):
         raise ValueError("This backbone already has adapters. To add more, call its `merge_and_unload()` first.")
     shared = {id(tensor): tensor for tensor in chain(backbone.parameters(), backbone.buffers())}

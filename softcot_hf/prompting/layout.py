@@ -176,6 +176,12 @@ class PromptLayout:
             raise ValueError("A row's slots must stand together, after its one question. Examples cannot be packed.")
         return [self._split(row)[1] for row in rows], counts[0]
 
+    def reply_in(self, row: list[int]) -> str:
+        """The reply in a training example."""
+        header = self._as_decoded(self._samples(_QUESTION, num_thoughts=1)[0][1])
+        reply = decode(self.tokenizer, row).rpartition(SLOT_TOKEN)[2].strip().removeprefix(header.strip())
+        return decode(self.tokenizer, encode(self.tokenizer, reply), skip_special_tokens=True).strip()
+
     def earlier_in(self, row: list[int]) -> str:
         """The turns before a prompt's question, one after another, without the system prompt and the roles."""
         text = self._split(row)[0]

@@ -137,10 +137,11 @@ def test_an_encoder_does_not_train_on_labels_or_json_until_its_probes_are_fitted
     assert train().global_step == 2
 
 
-def test_an_encoder_trains_on_arithmetic_with_no_probes(tiny, encoder):
-    model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder()).train()
-    batch = DataCollatorForSeq2Seq(model.tokenizer)([tokenize_example(model.tokenizer, "What is 3 + 4?", "7")])
-    assert model(**batch).loss.requires_grad
+def test_an_encoder_trains_on_arithmetic_with_no_probes(tiny, encoder, options):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
+    examples = [tokenize_example(model.tokenizer, "What is 3 + 4?", "7")]
+    trainer = Trainer(model, TrainingArguments(**options), DataCollatorForSeq2Seq(model.tokenizer), examples)
+    assert trainer.train().global_step == 2
 
 
 def test_a_reward_function_for_chats_or_for_texts_is_a_scorer():

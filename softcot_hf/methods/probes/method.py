@@ -18,8 +18,8 @@ from torch import Tensor
 from ...configuration_softcot import SoftCoTConfig
 from ...data.rows import Row
 from ...engine.int8 import int8_copy
-from ...prompting.examples import IGNORED, ExampleText, Turns, split_chat
-from ...prompting.template import decode, encode
+from ...prompting.examples import ExampleText, Turns, split_chat
+from ...prompting.template import encode
 from ...prompting.texts import CALIBRATION_QUESTIONS, with_instruction
 from ...scoring import make_scorer
 from ...upstream import embed_tokens
@@ -144,8 +144,8 @@ class Probes(Method):
         config = self.config
         if config.sketch_fields is not None or config.training or self.frozen.assistant.can_generate():
             return
-        replies = ([int(i) for i in example.get("labels", ()) if i != IGNORED] for example in examples)
-        texts = [decode(self.layout.tokenizer, ids, skip_special_tokens=True).strip() for ids in replies]
+        rows = (torch.as_tensor(example["input_ids"]).tolist() for example in examples if "input_ids" in example)
+        texts = list(map(self.layout.reply_in, rows))
         is_known = "kind" in given_settings or config.kind != "number"
         looks_so = not is_known and texts and all(map(_LABEL_OR_JSON.fullmatch, texts))
         if looks_so or config.kind in (*NEVER_REASONED, *CLASS_KINDS):

@@ -6,8 +6,9 @@ from typing import Any
 import datasets
 import evaluate
 
-from . import infer_kind, label_set, make_scorer
-from .text import ChrfScorer, are_written
+from ..data.answers import split_boxed, split_gsm8k, split_stated
+from ..scoring import infer_kind, label_set, make_scorer
+from ..scoring.text import ChrfScorer, are_written
 
 
 class AnswerAccuracy(evaluate.Metric):
@@ -18,8 +19,9 @@ class AnswerAccuracy(evaluate.Metric):
             description="The share of replies whose extracted answer equals the reference.",
             citation="",
             inputs_description=(
-                "predictions: The replies. references: The right answers. kind: The kind of answer. Default: inferred "
-                "from the references. labels: The set of labels, for the kind label. Default: those of the references."
+                "predictions: The replies. references: The right answers, or solutions that state them. kind: The kind "
+                "of answer. Default: inferred from the references. labels: The set of labels, for the kind label. "
+                "Default: those of the references."
             ),
             features=datasets.Features(predictions=datasets.Value("string"), references=datasets.Value("string")),
         )
@@ -32,7 +34,8 @@ class AnswerAccuracy(evaluate.Metric):
         labels: Sequence[str] | None = None,
     ) -> dict[str, Any]:
         if not references:
-            raise ValueError("There are no replies to mark.")
+            raise ValueError("There are no replies to score.")
+        references = references if kind in ("text", "json") else _final_answers(references)
         scorer = make_scorer(kind or ("label" if labels else infer_kind(references)), labels or label_set(references))
         if are_written([{"answer": gold, "kind": scorer.name} for gold in references]):
             scorer = ChrfScorer()
@@ -49,3 +52,11 @@ class AnswerAccuracy(evaluate.Metric):
             "unparsed": sum(not mark.parsed for mark in marks) / len(marks),
             **scorer.figures([(mark.answer, gold) for mark, gold in zip(marks, references, strict=True)]),
         }
+
+
+def _final_answers(references: list[str]) -> list[str]:
+    """A worked solution, such as GSM8K's, stands for its answer. Unless all state one, only `####` and a box count."""
+    splits = list(map(split_stated, references))
+    if None in splits:
+        splits = [split_gsm8k(text) or split_boxed(text) for text in references]
+    return [split[1] if split else text for text, split in zip(references, splits, strict=True)]
