@@ -10,14 +10,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from accelerate.utils import send_to_device
 from tiny import stock_model
 from torch.testing import assert_close
-from transformers import (
-    AttentionInterface,
-    AutoModel,
-    DynamicCache,
-    GenerationConfig,
-    Trainer,
-    TrainingArguments,
-)
+from transformers import AttentionInterface, AutoModel, DynamicCache, GenerationConfig, Trainer, TrainingArguments
 
 from softcot_hf import upstream
 

@@ -259,10 +259,13 @@ class PromptLayout:
         """In the backbone's own template, the header of a user's turn, and those of all the roles."""
         samples = self._samples(SLOT_TOKEN, chat_template=template)
         user = self._common_end([before for before, _ in samples])
-        headers = [user, samples[0][1].strip()]
-        if not any(special in user for special in special_tokens(self.tokenizer)):  # so roles are written as words
+        headers, specials = [user, samples[0][1].strip()], special_tokens(self.tokenizer)
+        if not any(special in user for special in specials):  # so roles are written as plain words
+            # A user's header may begin with what two special tokens have in common, as `<s>` and `</s>` do.
+            words = re.compile("|".join(map(re.escape, specials))).split
+            headers[0] = min(user, words(samples[0][0])[-1].strip(), key=len)
             systems = (before.partition(_SYSTEM_PROMPT)[0] for before, _ in samples if _SYSTEM_PROMPT in before)
-            headers += [self._common_end([system]).removeprefix(user).strip() for system in systems]
+            headers += [words(system)[-1].strip().removeprefix(headers[0]).strip() for system in systems]
         return user, [text for text in dict.fromkeys(headers) if len(text) > 1]
 
     def _split(self, row: list[int]) -> tuple[str, str]:
