@@ -92,8 +92,8 @@ class Packing:
             keys, values = map(torch.cat, zip(*(pairs[part] for part in segment.parts()), strict=True))
             if (shape := (len(queries), len(keys), window, dtype)) not in self.shared:
                 self.shared[shape] = causal_mask(*shape)
-            inputs = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
-            output = scaled_dot_product_attention(*inputs, self.shared[shape], scale=scale, enable_gqa=True)
+            q_row, k_row, v_row = (part.to(dtype)[None].transpose(1, 2) for part in (queries, keys, values))
+            output = scaled_dot_product_attention(q_row, k_row, v_row, self.shared[shape], scale=scale, enable_gqa=True)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs).to(q.dtype)
 

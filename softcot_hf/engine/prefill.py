@@ -78,5 +78,5 @@ def _embedded(model: PreTrainedModel, rows: Rows) -> Sequence[Tensor]:
 
 def _packing(embeds: Sequence[Tensor], ids: Rows) -> Packing:
     """Return a pass with a segment for each row, after one for the start that their ids share."""
-    start = Segment(embeds[0][: len(common_start(ids))])
+    start = Segment(embeds[0][: len(common_start(list(map(list, ids))))])
     return Packing([start.continued(row) for row in embeds])

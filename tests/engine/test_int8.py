@@ -134,3 +134,10 @@ def test_a_gradient_passes_straight_through(model_type):
     losses = (own(inputs_embeds=embeds, labels=IDS).loss for own in (int8_copy(model), model))
     found, wanted = (torch.autograd.grad(loss, embeds)[0] for loss in losses)
     assert 1e-4 < error(found, wanted) < 0.1
+
+
+def test_a_layer_whose_bias_trains_stays_as_it_is():
+    model = stock_model("qwen2", initializer_range=0.05)
+    bias = model.model.layers[0].self_attn.v_proj.bias.requires_grad_(True)
+    found, wanted = (torch.autograd.grad(own(IDS, labels=IDS).loss, bias)[0] for own in (int8_copy(model), model))
+    assert error(found, wanted) < 0.1

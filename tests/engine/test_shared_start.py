@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from engine.test_attention import CLOSE, batch, plain_loss
 from engine.test_engine import SLOT
 from softcot_hf.engine.attention import Packing, Segment
+from softcot_hf.engine.int8 import int8_copy
 from softcot_hf.engine.loss import packed_loss
 from softcot_hf.engine.policy import Replies, policy_log_probs, read_once
 from softcot_hf.engine.prefill import cache_prompts
@@ -34,7 +35,7 @@ class Tuned:
 
     def embed(self, ids):
         embeds = self.model.get_input_embeddings()(torch.tensor(ids))
-        return torch.cat([embeds[: len(START)] + self.offsets, embeds[len(START) :]])
+        return torch.cat([embeds[: len(START)] + self.offsets.to(embeds), embeds[len(START) :]])
 
     def batch(self):
         """Padded on the right. Each row's last two tokens are its reply."""
@@ -142,6 +143,20 @@ def test_many_passes_share_one_forward_and_one_backward_pass_of_the_start(model_
     assert_close(tuned.take_gradients(), wanted, **CLOSE)
     runs = 1 if reentrant is None else 2
     assert sorted(passes) == sorted([len(START), 2 + 3, 1 + 3, 3 + 3] * runs) and len(arrivals) == 1
+
+
+@pytest.mark.parametrize("bits", ["bfloat16", "int8"])
+def test_with_fewer_bits_the_starts_gradient_is_close_to_the_exact_one(bits, kernel):
+    if bits == "int8" and not torch.cpu.get_capabilities().get("avx2"):
+        pytest.skip("int8 is for x86.")
+    tuned = Tuned("llama", initializer_range=0.05)
+    sum(plain_log_probs(tuned, prompt)[:, 3].mean() for prompt in PROMPTS).backward()
+    (wanted,) = tuned.take_gradients()
+    model = int8_copy(tuned.model) if bits == "int8" else tuned.model.bfloat16()
+    with read_once(model, start := Segment(tuned.embed(START))):
+        for prompt in PROMPTS:
+            policy_log_probs(model, [Replies(tuned.embed(prompt), CHAINS)], 0.7, SLOT, start)[:, 3].mean().backward()
+    assert start.kept and (tuned.offsets.grad - wanted).norm() < 0.1 * wanted.norm()
 
 
 @pytest.mark.parametrize(("model_type", "tokens"), [("mistral", [len(START) + 6 + 9]), ("gemma2", [])])
