@@ -18,7 +18,6 @@ from .. import upstream
 from . import spans
 from .spans import Spans, causal_mask, places, without_cudnn_attention
 
-KeyValues = dict  # TEMPORARY
 _IMPLEMENTATION = "softcot_packed_attention"
 # Models pass these on to their attention function, although they have no bearing on the result.
 _IGNORED_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict"}
@@ -34,14 +33,8 @@ class Segment:
 
     embeds: Tensor  # [length, hidden]
     after: "Segment | None" = None
-    past: Any = ()  # TEMPORARY, with `keep`: the form that architectures.py still uses
-    keep: Any = None
 
     def __post_init__(self) -> None:
-        if self.keep is not None:
-            self.keep["segment"] = self
-        if self.past:
-            self.after = self.past[0].pop("segment")
         self.start: int = self.after.end if self.after else 0  # the position of its first token
         self.end: int = self.start + len(self.embeds)
         self.kept: dict[int, tuple[Tensor, Tensor]] = {}  # layer number -> keys, values: [length, kv heads, head size]
