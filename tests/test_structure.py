@@ -17,19 +17,20 @@ import softcot_hf
 from softcot_hf.methods import METHODS
 
 PACKAGE = ROOT / "softcot_hf"
-# From the top. A module imports from its own row and those below.
+# From the top. A package imports only from the rows below its own.
 LAYERS = [
-    ["__init__", "__main__"],
-    ["cli", "serving"],
-    ["experiments"],
-    ["training", "evaluation"],
-    ["modeling_softcot", "slots", "checkpoints"],
-    ["projectors", "probes", "rivals", "methods", "registry", "thought_queue", "frame"],
-    ["engine"],
-    ["prompting", "data", "scoring", "results", "migrations"],
-    ["configuration_softcot", "upstream", "flags", "calibration"],
+    ["cli"],
+    ["experiments", "serving"],
+    ["training", "conversion"],
+    ["evaluation"],
+    ["modeling_softcot"],
+    ["checkpoints"],
+    ["methods"],
+    ["engine", "data"],
+    ["prompting", "scoring"],
+    ["configuration_softcot", "upstream", "utils"],
 ]
-REGISTRIES = ["registry.py", "training/recipes/__init__.py", "scoring/__init__.py"]
+REGISTRIES = ["methods/__init__.py", "training/recipes/__init__.py", "scoring/__init__.py"]
 FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -50,14 +51,25 @@ def imports(name):
 
 
 def test_imports_point_down_and_form_no_circle():
-    row = {name: number for number, names in enumerate(LAYERS) for name in names}
+    row = {"__init__": -1, "__main__": -1} | {name: number for number, names in enumerate(LAYERS) for name in names}
     graph = {name: set(imports(name)) for name in FILES}
-    assert sum(map(len, graph.values())) > 200
+    assert sum(map(len, graph.values())) > 200 and row.keys() == {name.partition(".")[0] for name in FILES}
     for name, imported in graph.items():
-        own = row[name.partition(".")[0]]
-        assert not [other for other in imported if row[other.partition(".")[0]] < own], name
-        assert own < len(LAYERS) - 1 or not imported, name
+        own = name.partition(".")[0]
+        others = {other.partition(".")[0] for other in imported} - {own}
+        assert not [other for other in others if row[other] <= row[own]], name
     assert list(TopologicalSorter(graph).static_order())
+
+
+def test_only_the_list_of_methods_and_the_migrations_import_the_probes():
+    users = {name for name in FILES if any(other.startswith("methods.probes.") for other in imports(name))}
+    outside = {name for name in users if not name.startswith("methods.probes.")}
+    assert outside == {"__init__", "methods.__init__", "checkpoints.migrations"}
+
+
+def test_the_tests_mirror_the_package():
+    folders = {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").glob("*/**/test_*.py")}
+    assert folders and all((PACKAGE / folder).is_dir() or str(folder) == "modeling" for folder in folders)
 
 
 def test_no_file_name_recurs():
@@ -71,7 +83,7 @@ def test_no_method_extends_another_and_no_shared_code_tests_a_methods_name():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Compare):
                 constants = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
-                assert name == "migrations" or not constants & set(METHODS), name
+                assert name == "checkpoints.migrations" or not constants & set(METHODS), name
 
 
 def test_the_api_reference_is_current_and_names_every_argument():

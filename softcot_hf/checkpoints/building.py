@@ -153,7 +153,7 @@ def _assemble(
     check_embeddings(backbone)
 
     model.layout = PromptLayout(tokenizer, config, method_of(config).num_markers)
-    model.reader = assistant and QuestionReader(config, frozen[1].tokenizer(), assistant.config)
+    model.reader = assistant and QuestionReader(config, frozen[1].own_tokenizer, assistant.config)
     config.update(after_head(backbone) | {"max_position_embeddings": context_length(backbone.config)})
     config.slot_id, config.backbone_config = model.layout.slot_id, backbone.config
     config.stores_assistant_tokenizer = any(part.given_tokenizer is not None for part in frozen[1:])

@@ -14,6 +14,8 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from ..upstream import cause_of
+
 
 @contextmanager
 def explained(role: str, name: str | None, local_files_only: bool = False) -> Iterator[None]:
@@ -55,7 +57,7 @@ def _cause(error: OSError, name: str, local_files_only: bool) -> str:
         switch = "local_files_only" if local_files_only else "HF_HUB_OFFLINE"
         return f"it is not in the cache whole, and {switch} forbids a download. Load it once without that."
     if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
-        return f"it is not in the cache, and the Hub could not be reached ({' '.join(str(causes[-1]).split()):.200})."
+        return f"it is not in the cache, and the Hub could not be reached ({cause_of(causes[-1])})."
     return detail
 
 

@@ -124,7 +124,7 @@ class Frozen:
             return {}
         find_file = partial(optional_file, self.name, **self._file_options())
         with self._explained():
-            return sentence_settings(find_file, self.tokenizer().model_max_length)
+            return sentence_settings(find_file, self.own_tokenizer.model_max_length)
 
     def use_for(self, takes_encoder: bool) -> None:
         """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
@@ -136,6 +136,11 @@ class Frozen:
                 f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot, "
                 "with the projector that it chooses for one. Choose a causal language model."
             )
+
+    @cached_property
+    def own_tokenizer(self) -> Any:
+        """One tokenizer, for those who only read it."""
+        return self.tokenizer()
 
     def tokenizer(self) -> Any:
         """A tokenizer that is ours to change."""

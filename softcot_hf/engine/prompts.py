@@ -17,8 +17,8 @@ from ..prompting.examples import (
     reply_as_written,
     reply_ids,
 )
+from ..prompting.layout import common_start
 from ..prompting.template import decode, encode
-from .attention import shared_length
 from .constraints import Choices
 
 Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
@@ -70,7 +70,7 @@ class Prompt:
     def skipping_thinking(self, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str] = ()) -> "Opening":
         """What a thinking model writes before a reply that has no thinking, and then the labels' own tokens."""
         *of_labels, one, other = self.written(tokenizer, [*labels, *_ANY_REPLIES])
-        ids = one[: shared_length([one, other, *(own[:-1] for own in of_labels)])]
+        ids = common_start([one, other, *(own[:-1] for own in of_labels)])
         ids = ids if decode(tokenizer, ids).strip() else []  # a space alone is part of the first word
         rests, as_text = [own[len(ids) :] for own in of_labels], partial(decode, tokenizer)
         return Opening(ids, Choices(list(map(as_text, rests)), rests, as_text) if rests else None)

@@ -82,7 +82,7 @@ class ProjectorMethod(Method):
         raise NotImplementedError
 
     def check(self, question: Question, count: int) -> None:
-        self.reader.assistant_ids(question.text, count)
+        self.reader.assistant_ids("", count)  # a long question is cut, so only the rest of the prompt must fit
 
     @torch.no_grad()
     def calibrate(self) -> None:
