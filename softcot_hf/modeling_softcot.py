@@ -204,7 +204,9 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         output = generate_from_embeds(model, self.generation_config, self.slot_id, **given, **kwargs)
         if cache is None and not isinstance(output, Tensor):
             note_inputs(cache_among(dict(output)), self.language_model, embeds, mask)
-        return output if labels is None else output[:, prompt.shape[1] :]
+        if labels is None:
+            return output
+        return (output if isinstance(output, Tensor) else output.sequences)[:, prompt.shape[1] :]
 
     def solve(
         self,
@@ -490,7 +492,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         slots = (ids == self.slot_id) & real.bool()
         if (meant := self._slots_meant(count := int(slots[0].sum()))) is None:
             return mask
-        if meant > count:
+        if meant > count and not self.method.has_curriculum:  # whose earlier stages have fewer
             raise ValueError(
                 f"The model is set to {self.config.num_thoughts} thoughts, and these input_ids have the "
                 f"{self.stored_num_thoughts} of its folder's tokenizer. Build them with `model.tokenizer`."

@@ -100,6 +100,15 @@ def saving_to(folder: Path, variant: str | None = None) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
+def keep_earlier_model(folder: Path) -> Path:
+    """Copy the folder's model, which is about to be replaced, to a subfolder that nothing deletes."""
+    with saving_to(kept := folder / f"earlier-model-{weights_fingerprint(read_weights(folder, {}))}") as staging:
+        for name in (name for name in (*MODEL_FILES, "README.md") if (folder / name).exists()):
+            (staging / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, staging / name)
+    return kept
+
+
 def finish_saving(folder: Path) -> None:
     """Move the remaining files of a save that has been decided. Several processes may do so at once."""
     for stale_list in folder.glob(f"{STAGING_PREFIX}*/{_STALE_LIST}"):

@@ -8,7 +8,13 @@ from pathlib import Path
 import torch
 
 from ..checkpoints.config import read_config
-from ..checkpoints.model_folder import holds_our_model, refuse_foreign_files
+from ..checkpoints.model_folder import (
+    holds_our_model,
+    keep_earlier_model,
+    read_weights,
+    refuse_foreign_files,
+    weights_fingerprint,
+)
 from ..configuration_softcot import SoftCoTConfig
 from ..data.source import Data, DataSource, as_source
 from ..evaluation.baselines import Mean
@@ -19,7 +25,7 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..scoring.row_scorers import RowScorers
 
 _FRAME_SETTINGS = ("tune_frame", "instruction", "system_prompt", "chat_template_kwargs", "prompt_date")
-_EXPORTED_FROM = "exported_from"  # the key in `config.training` that marks an export
+_EXPORTED_FROM = "exported_from"  # the key in `config.training` that shows a model to be an export
 
 
 def export_mean_thoughts(
@@ -39,7 +45,7 @@ def export_mean_thoughts(
     Args:
         model: A SoftCoT or SoftCoT++ model.
         data: A task's name, a file, a folder, a Hub data set, rows in memory, or a `DataSource`. No answer is needed.
-        output_dir: The new model's folder. It may hold an earlier export, but no other model.
+        output_dir: The new model's folder. It may hold no model but an earlier export, which moves to a subfolder.
         split: `test`, `validation` or `train`.
         limit: Take only this many rows, from the start.
         sample: Take only a fixed random sample of this many rows.
@@ -70,6 +76,8 @@ def export_mean_thoughts(
     facts = {name: fact for name, fact in (model.config.training or {}).items() if name in ("data", "recipe", "rows")}
     origin = f"{model.config.method} with weights {model.weights_fingerprint()}"
     exported.config.training = facts | {_EXPORTED_FROM: origin, "mean_over": f"{averaged} of {whole}"}
+    if holds_our_model(folder) and weights_fingerprint(read_weights(folder, {})) != exported.weights_fingerprint():
+        warnings.warn(f"The earlier export is kept in {keep_earlier_model(folder)}.", stacklevel=2)
     exported.save_pretrained(folder)
     return SoftCoTForCausalLM.from_pretrained(folder, backbone=model.backbone)
 
