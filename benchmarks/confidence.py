@@ -23,8 +23,8 @@ def probes(args: Namespace) -> None:
         model = SoftCoTForCausalLM.from_models(args.backbone, args.assistant, embeddings_only=True)
         fit_probes(model, data["train"], progress=False)
         rows, scorer = data[args.split], make_scorer(model.config.kind, model.config.labels)
-        asked = [model.projector.question(text) for text in (*(row["question"] for row in rows), *UNRELATED)]
-        sketches = [text for _, text in model.projector.read(asked, model.config.num_thoughts).each]
+        questions = [*(row["question"] for row in rows), *UNRELATED]
+        asked, sketches = map(model.method.question, questions), model.method.sketches(questions)
         chances = [chance or 0.0 for chance in map(model.method.confidence, asked, sketches)]
         right = [scorer.mark([sketch], row)[0].score for sketch, row in zip(sketches, rows, strict=False)]
         own, unrelated = chances[: len(rows)], chances[len(rows) :]

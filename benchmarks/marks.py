@@ -1,4 +1,4 @@
-"""Write a result folder's marks as CSV, one line for each chain, with no text of a question, a reply or an answer."""
+"""Write a result folder's scores as CSV, one line for each chain, with no text of a question, a reply or an answer."""
 
 import csv
 import sys
@@ -18,5 +18,6 @@ for sample in samples:
     numbers = {index: number for number, same in enumerate(tally, 1) for index in same}  # equal answers share one
     for index, chain in enumerate(chains):
         confidence = f"{chain['confidence']:.4f}" if "confidence" in chain else ""
-        marks = numbers.get(index, ""), f"{chain['score']:g}", chain["tokens"], confidence
-        lines.writerow([sample["method"], sample["id"], index + 1, *marks])
+        score = "" if chain["score"] is None else f"{chain['score']:g}"
+        figures = numbers.get(index, ""), score, chain["tokens"], confidence
+        lines.writerow([sample["method"], sample["id"], index + 1, *figures])

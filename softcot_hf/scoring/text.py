@@ -36,7 +36,7 @@ _WORD = re.compile(rf"[{_UNSPACED}]{{1,2}}|[^\s{_UNSPACED}]+")
 
 # A stop after one or two letters is taken for an abbreviation: J. P. Morgan, St. Louis.
 _SENTENCE_END = re.compile(r"(?:(?<=[\w*`\"”)]{3})|(?<=\d))(?<![*`\"][A-Z])(?<!Mrs)(?<!Prof)\. (?=[A-Z])|\n+")
-# These words mark the two ends of the answer, so that "York" is not found in "New York".
+# These words show the two ends of the answer, so that "York" is not found in "New York".
 _VERB = r"is|are|was|were|[a-z]{2,}ed|wrote|won|made|built|bought|sold|said|led|took|gave|found|sang|drew"
 _LEADS_TO = re.compile(
     rf"(?:(?:\b(?:{_VERB}|be|say|by|in|at|on|to|from|for|as|with|[a-z]+ of)|['’]s|:) "

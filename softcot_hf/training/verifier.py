@@ -41,7 +41,7 @@ _FEWEST_MIXED = 2 * _FOLDS  # questions that have both a right and a wrong chain
 _PENALTY = 0.3  # for each state, in units of its variance
 _RANKING = 2.0  # the weight of the term that compares one question's chains
 _FLOOR = 0.1
-_LEVEL = 0.05  # of the one-sided test that keeps a verifier
+_LEVEL = 0.025  # of the one-sided test. The folds share their data, so it keeps about 5% of useless verifiers
 _QUESTIONS_AT_A_TIME = 256
 
 Marked = dict[str, Tensor]
@@ -196,9 +196,9 @@ def find_verifier(chains: dict[str, Tensor], keys: Sequence[str], validated: int
     used = answered & ~is_held_out[:, None]
     if (mixed := len(questions[_pairs(scores, used).flatten(1).any(1)].unique())) < _FEWEST_MIXED:
         return Finding(None, f"There is no verifier, because only {mixed} questions had both right and wrong answers.")
-    states = chains["states"].float()
+    states = chains["states"].to(torch.float32, copy=True)
     centre, spread = states[used].mean(0), spread_of(states[used])
-    states, unseen = (states - centre).div_(spread), torch.zeros_like(scores)
+    states, unseen = states.sub_(centre).div_(spread), torch.zeros_like(scores)
     for fold in range(_FOLDS):
         in_fold = questions % _FOLDS == fold
         weight, bias = _regress(states, scores, used & ~in_fold[:, None])
@@ -227,9 +227,7 @@ def find_verifier(chains: dict[str, Tensor], keys: Sequence[str], validated: int
     whole = [vote for vote in whole if vote.group < held_out] or whole
     error = calibration_error([verifier.confidence(v.tally, v.chains) for v in whole], [v.score for v in whole])
     where = f"{held_out} held-out questions" if held_out else "those questions"
-    return Finding(
-        verifier, f"{found}. Its confidence is calibrated on {where}, with an expected error of {error:.3f}."
-    )
+    return Finding(verifier, f"{found}. It is calibrated on {where}, with an expected error of {error:.3f}.")
 
 
 def _calibrate(terms: Tensor, right: Tensor, offsets: Tensor | float, held_out: Tensor) -> Tensor:

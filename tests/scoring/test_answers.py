@@ -81,7 +81,7 @@ def test_the_reference_cases(public, name):
     assert cases and [c for c in cases if is_correct(c["text"], c["gold"], c["kind"]) != c["correct"]] == []
 
 
-def test_agreement_with_gsm8ks_published_marks(public):
+def test_agreement_with_gsm8ks_published_labels(public):
     agreed = [
         is_correct(entry["solution"], row["ground_truth"].rpartition("A: ")[2], "number") == entry["is_correct"]
         for row in lines(public / "gsm8k/example_model_solutions.jsonl")

@@ -243,7 +243,7 @@ ANALYSIS = "<|channel|>analysis<|message|>The answer is 1."
         (f"{ANALYSIS}<|end|><|start|>assistant<|channel|>commentary<|message|>3", None),
     ],
 )
-def test_only_what_follows_the_thinking_is_marked(reply, rest):
+def test_only_what_follows_the_thinking_is_scored(reply, rest):
     assert after_thinking(reply) == rest
     assert NUMBER.mark([reply], {"answer": "2"}) == [Mark("2", 1.0, True) if rest else Mark(None, 0.0, False)]
     assert not any(marker in (rest or "") for marker in THINKING_MARKERS)

@@ -10,7 +10,7 @@ from softcot_hf import SoftCoTForCausalLM, extract_answer, is_correct, tokenize_
 from softcot_hf.engine import Engine, Written
 
 
-def math_marks(first, second):
+def math_verdicts(first, second):
     return [is_correct(rf"So $\boxed{{{a}}}$.", b, "math") for a, b in ((first, second), (second, first))]
 
 
@@ -47,7 +47,7 @@ def math_marks(first, second):
     ],
 )
 def test_different_expressions_are_not_taken_for_equal(first, second):
-    assert math_marks(first, second) == [False, False]
+    assert math_verdicts(first, second) == [False, False]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_different_expressions_are_not_taken_for_equal(first, second):
     ],
 )
 def test_equal_expressions_are_equal(first, second):
-    assert math_marks(first, second) == [True, True]
+    assert math_verdicts(first, second) == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_the_answer_to_a_step_is_no_statement():
     [("<|channel>thought\n", "<channel|>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")],
 )
 @pytest.mark.parametrize("in_prompt", [False, True])
-def test_thinking_is_kept_in_a_chain_and_not_marked(tiny, tmp_path, monkeypatch, opening, closing, in_prompt):
+def test_thinking_is_kept_in_a_chain_and_not_scored(tiny, tmp_path, monkeypatch, opening, closing, in_prompt):
     folder = shutil.copytree(tiny("qwen2"), tmp_path / "backbone")
     own = AutoTokenizer.from_pretrained(folder)
     own.add_tokens([opening.removesuffix("thought\n"), closing], special_tokens=True)
