@@ -228,10 +228,10 @@ class LabelScorer(StatementScorer):
     def unstated(self, text: str) -> str | None:
         lines = text.strip().split("\n")
         alone = {label for line in lines if (label := self._spellings.get(label_key(line)))}
-        opening = self._spellings.get(label_key(_END_OF_SENTENCE.split(lines[0], maxsplit=1)[0]))
+        opening, *later = (self._spellings.get(label_key(own)) for own in _END_OF_SENTENCE.split(lines[0]))
         if alone:
             return alone.pop() if len(alone) == 1 else None
-        return opening or self._sole_label(text)
+        return opening if opening and set(later) <= {opening, None} else self._sole_label(text)
 
     def normalise(self, answer: str) -> str | None:
         key = label_key(answer)

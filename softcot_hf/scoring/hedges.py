@@ -11,10 +11,11 @@ _MOST_FINDINGS = 10  # only the last so many of a reply are read
 _REACH = 1000  # characters on each side
 
 _MAYBE = r"(?:maybe|perhaps|possibly|probably)"
-_OR = rf"(?:\b[Oo]r(?:,? (?:else|{_MAYBE}|even|it is|it['’]s|(?:it )?(?:could|might|may) be|the))*|[,(] ?{_MAYBE})"
+_MIGHT_BE = r"(?:it )?(?:could|might|may) be"
+_OR = rf"(?:\b[Oo]r(?:,? (?:else|{_MAYBE}|even|it is|it['’]s|{_MIGHT_BE}|the))*|[,(] ?(?:{_MAYBE}|{_MIGHT_BE}))"
 DENIAL = (
     r"(?:\b(?:[Nn]ot|NOT|never|cannot|[Nn]either|nor|anything but|(?:other|rather) than|instead of)|n['’]t|≠|\\neq?)"
-    r"\*{0,2}(?: (?:be|equals?|equal to|really|think|believe|say|that|it|it['’]s|is|the|final))*+"
+    r"\*{0,2}(?: (?:be|equal to|equals?|really|think|believe|say|that|it|it['’]s|is|the|final))*+"
 )
 REJECTION = (
     r"(?: is not| isn['’]t| cannot be| can['’]t be) the (?:right |correct )?answer\b"
@@ -22,7 +23,7 @@ REJECTION = (
     r"(?=[.!]|\s*+\Z)"
 )
 _DENIES = re.compile(rf"{DENIAL}[ :]|(?P<backwards>{REJECTION})")
-_OFFERS = re.compile(rf"{_OR}(?: ?\}}|,)?\s(?!approx|about|roughly|\\approx|equivalently|in )")
+_OFFERS = re.compile(rf"{_OR}(?: ?\}}|,)?\s(?!\W{{0,3}}approx|about|roughly|equivalently|in )")
 _BREAK = r"\n|[.!?;:] |。| (?:because|since|as|but|so|when|if|while)\b"
 _CLAUSE_START, _CLAUSE_END = re.compile(_BREAK), re.compile(rf"{_BREAK}|, |\Z")
 _UNIT = r"(?P<unit>%| (?!or\b|and\b)[a-z]{2,})"
@@ -63,9 +64,11 @@ def hedges(text: str) -> Iterator[tuple[str, str, int]]:
 
 
 def _restates(before: str, after: str) -> bool:
-    """As in "120 minutes or 2 hours", "0.5 or 50%" and "twice as many, or 2 * 6 = 12"."""
+    """As in "120 minutes or 2 hours", "0.5 or 50%", "1/3 or 0.33" and "twice as many, or 2 * 6 = 12"."""
     if not (amount := _AMOUNT.match(after)):
         return False
     if amount["sum"] or not (earlier := _ENDS_WITH_AMOUNT.search(before[-40:])):
+        return True
+    if re.search(r"\.\d", amount[0]) and re.search(r"frac|sqrt|pi\b|\d/\d", before[-40:]):
         return True
     return amount["unit"] not in (None, earlier["unit"]) and bool(earlier["unit"] or amount["unit"] in ("%", " dozen"))

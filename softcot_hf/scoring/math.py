@@ -3,11 +3,12 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 from . import math_process
 from .number import SCALES, NumberScorer, without_float_noise
+from .scorer import Mark, Row, gold_answers
 from .statements import WINDOW, Statement, StatementScorer, last, statements
 
 MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
@@ -167,7 +168,7 @@ class MathScorer(StatementScorer):
     name = "math"
     advice = "Write one expression in LaTeX, or a solution with its answer in \\boxed{}."
 
-    def join(self, answers: Sequence[str]) -> str:
+    def join(self, answers: Iterable[str]) -> str:
         return ", ".join(answers)  # such as the roots of an equation
 
     def stated(self, statement: Statement) -> str | None:
@@ -177,7 +178,7 @@ class MathScorer(StatementScorer):
         sentence = _END_OF_SENTENCE.split(text, maxsplit=1)[0]
         delimited = [match for match in _DELIMITED.finditer(text) if match.start() < len(sentence)]
         if len(delimited) > 1 and not _has_words(_DELIMITED.sub("", sentence)):  # "$1$ and $2$"
-            return ", ".join(map(_inside, delimited))
+            return self.join(map(_inside, delimited))
         if delimited and (delimited[0].start() == 0 or statement.final or len(delimited) == 1):
             return _inside(delimited[0 if delimited[0].start() == 0 else -1])
         if not _has_words(sentence):
@@ -188,6 +189,9 @@ class MathScorer(StatementScorer):
     def unstated(self, text: str) -> str | None:
         ending = text.strip()[-2 * MAX_LENGTH :]
         line = ending.rpartition("\n")[2].removesuffix(".")
+        listed = list(_DELIMITED.finditer(line))
+        if listed[1:] and not _has_words(_DELIMITED.sub("", line)) and "=" not in line:
+            return self.join(map(_inside, listed))
         delimited = last(_DELIMITED.finditer(ending))
         names_a_variable = delimited and _inside(delimited).isalpha() and re.search(r"\d", line)  # "We get 4 for $x$."
         if delimited and not names_a_variable and not re.search(r"\d", ending[delimited.end() :]):
@@ -209,11 +213,21 @@ class MathScorer(StatementScorer):
         found, expected = self.normalise(answer), self.read_gold(gold)
         return found is not None and expected is not None and _equal(expected, found)
 
+    def score_reply(self, reply: str, row: Row) -> Mark:
+        """The expression that the question asks to work out equals the right answer, but a copy of it is wrong."""
+        mark = super().score_reply(reply, row)
+        written = _spelling(_split_unit(mark.answer or "")[0])
+        if not mark.correct or written not in _spelling(row.get("question") or "") or "=" in written:
+            return mark
+        is_gold = any(written == _spelling(_split_unit(self.read_gold(own) or "")[0]) for own in gold_answers(row))
+        return mark if is_gold or NumberScorer().normalise(written) else Mark(mark.answer, 0.0, True)
+
     def answer_keys(self, answers: Sequence[str]) -> list[str]:
         """Each answer is compared only with a few that have its value, so the time is linear in their number."""
         if len(set(map(_spelling, answers))) == 1:
             return [answers[0]] * len(answers)
-        by_key, leaders = defaultdict(list), []  # an answer's leader is the first one that equals it
+        by_key: dict[str, list[str]] = defaultdict(list)
+        leaders: list[str] = []  # an answer's leader is the first one that equals it
         for answer in answers:
             keys = [_spelling(answer).casefold(), *(_value_keys(_split_unit(self.normalise(answer) or "")[0]) or ())]
             candidates = (other for key in keys for other in by_key[key][:_MOST_CANDIDATES])

@@ -62,9 +62,9 @@ _ARITHMETIC = re.compile(r"(?:[\d\s.,$%(){}+\-*/x×÷·^=]|\\times|\\cdot|\\div)
 # What stands between two numbers of a list or a range: the first one's unit, and a separator.
 _BETWEEN_GUESSES = re.compile(
     r"[%}$*]{0,3}(?: (?!or\b|and\b|to\b)(?P<unit>[a-z]{2,20}))?"
-    r"(?:,? {1,3}(?P<word>or|to|and) {1,3}|[,;] {1,3}|;| / | {1,3}|(?P<line>\n)(?:[-*•] )?)[$*]{0,3}"
+    r"(?:,? {1,3}(?P<word>or|to|and|and/or) {1,3}|[,;?] {1,3}|;| [/&|] | {1,3}|(?P<line>\n)(?:[-*•] )?)[$*]{0,3}"
 )
-_AFTER_GUESS = re.compile(r"[%}$*)]{0,3}(?: (?!or\b|and\b)(?P<unit>[a-z]{1,20})|[,;. ]{0,3}(?:\n|\Z)|[,;.]? )")
+_AFTER_GUESS = re.compile(r"[%}$*)]{0,3}(?: (?!or\b|and\b)(?P<unit>[a-z]{1,20})|[,;.? ]{0,3}(?:\n|\Z)|[,;.?]? )")
 # What shows that a number is only a piece of something else: 7\sqrt{2}, 2\pi, 3:45, 2^x.
 _GOES_ON = re.compile(r" ?(?:\\?(?:sqrt|pi(?![a-z])|pm(?= ?\d))|\\[dt]?frac|\\(?:ln|log|sin|cos|tan)|[√∛π^±])|:\d\d")
 _COMES_AFTER = re.compile(r"(?:(?:sqrt(?:\[\d\])?|[√∛^]|\\frac|\\pi ?/|π ?/) ?[{(]?-?|\}\{)\Z")

@@ -104,7 +104,7 @@ class _Reward:
         return chat
 
     def _arguments(self, offered: dict[str, Any], extras: dict[str, Any], row: Row) -> dict[str, Any]:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         for name, parameter in self.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 arguments |= offered
@@ -215,7 +215,7 @@ def function_scorer(function: UserScorer) -> FunctionScorer:
         The scorer, named after the functions.
     """
     given = function if isinstance(function, list | tuple) else [function]
-    functions = [_load(own) if isinstance(own, str) else own for own in given]
+    functions: list[Any] = [_load(own) if isinstance(own, str) else own for own in given]
     if not functions or not all(map(callable, functions)):
         raise ValueError(f"The scorer must be a function, file.py:function or a list of them, not {shown(function)}.")
     return FunctionScorer(functions)

@@ -44,7 +44,7 @@ class RowScorers:
     @property
     def fingerprint(self) -> str | None:
         """The names and a hash of the source of the user's functions. Without any, the rows decide the scores."""
-        return self.function and f"{self.function.name} {self.function.fingerprint}"
+        return f"{self.function.name} {self.function.fingerprint}" if self.function else None
 
     def reply(self, row: Row) -> str:
         """The row's gold reply."""

@@ -5,7 +5,7 @@ Every pattern is bounded, and a fixed number of statements is read through a fix
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, TypeVar
 
@@ -50,7 +50,7 @@ _CONCLUDES = re.compile(r"(?i)=|\b(?:so|therefore|thus|hence|makes|total|in all|
 _BEFORE_STATEMENT = re.compile(r"\A(?:[ $*]|\\[(\[]){0,6}")
 _BRACE = re.compile(r"\\.|[{}]")
 _OPEN_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{[^{}]{0,40}\Z")
-_JSON_VALUE = re.compile(r'\s{0,9}(?:"((?:[^"\\]|\\.)*)"|([^,}\n]*))')
+_JSON_VALUE = re.compile(r'\s{0,9}(?:"((?:[^"\\]|\\.)*)"|(\[[^\]]*\]|[^,}\n]*))')
 _MARKUP = re.compile(r"\\(?:text|textbf|mathbf|mathrm|boxed)\s?\{|\\[()\[\]]|\*\*|__|`")
 _LEAD_IN = re.compile(
     rf"(?: ?{_IN_BRACKETS}|, [a-z][a-z ]{{1,40}},)?"
@@ -96,7 +96,7 @@ def closing_brace(text: str) -> int | None:
 def statements(reply: str, pattern: re.Pattern[str] = STATEMENT) -> list[Statement]:
     """The reply's statements, from the last to the first."""
     found: list[Statement] = []
-    end_of_box = 0
+    end_of_box = end_of_last = 0  # of the last box, and of the last box or pair of tags
     for match in deque(pattern.finditer(reply), maxlen=MAX_STATEMENTS):
         if match.start() < end_of_box and not match["box"]:
             found.clear()  # the box holds a sentence, and this statement is the part of it that matters
@@ -105,15 +105,16 @@ def statements(reply: str, pattern: re.Pattern[str] = STATEMENT) -> list[Stateme
             continue
         text, closed, _ = reply[match.end() : match.end() + MAX_ANSWER].partition("</answer>")
         enclosed = bool(match["tag"] and closed)
-        listed = False
+        listed = bool(end_of_last and LISTS_BOXES.fullmatch(reply, end_of_last, match.start()))
+        end_of_last = match.end() + len(text + closed) if enclosed else 0
         if match["box"] and (end := closing_brace(text)) is not None:
-            listed = bool(end_of_box and LISTS_BOXES.fullmatch(reply, end_of_box + 1, match.start()))
             text, enclosed, end_of_box = text[:end], True, match.end() + end
+            end_of_last = end_of_box + 1
         elif match["key"]:
             text, enclosed = first_group(_JSON_VALUE.match(text)) or "", True
         elif _OPEN_TEXT.search(reply[max(0, match.start() - 50) : match.start()]):
             text = text.replace("}", "", 1)
-        found.append(Statement(text, enclosed, bool(match["final"] or match["tag"]), listed))
+        found.append(Statement(text, enclosed, bool(match["final"] or match["tag"]), listed and enclosed))
     return found[::-1]
 
 
@@ -145,7 +146,7 @@ class StatementScorer(Scorer):
         """The answer in a reply that states none."""
         raise NotImplementedError
 
-    def join(self, answers: Sequence[str]) -> str:
+    def join(self, answers: Iterable[str]) -> str:
         """The answer of boxes that one sentence lists, and that differ."""
         return NO_ANSWER
 

@@ -78,8 +78,8 @@ def _lead_up(sentence: str, answer: re.Pattern[str]) -> str | None:
     for match in answer.finditer(sentence):
         before, after = sentence[: match.start()], sentence[match.end() :].removeprefix(".")
         if _LEADS_TO.search(before) and _LEADS_ON.match(after):
-            doubtful = _UNSURE.search(f"{before} {after}") or _LIST_BEFORE.search(before) or _LIST_AFTER.match(after)
-            return None if doubtful else before
+            hedged = _UNSURE.search(f"{before} {after}") or _LIST_BEFORE.search(before) or _LIST_AFTER.match(after)
+            return None if hedged else before
     return None
 
 

@@ -103,6 +103,20 @@ def test_a_made_up_turn_is_ignored(kind, turn):
         assert paid(kind, gold, replies) == replies[:1]
 
 
+@pytest.mark.parametrize(
+    ("asked", "gold", "right"),
+    [
+        (r"3 \cdot 4 + 5", "17", False),
+        ("x^2 + 2x + 1", "(x+1)^2", False),
+        (r"\sqrt{2}", r"\sqrt{2}", True),
+        (r"\frac{1}{2}", "0.5", True),
+    ],
+)
+def test_an_expression_of_the_question_is_right_only_if_nothing_is_left_to_work_out(asked, gold, right):
+    replies = [rf"$\boxed{{{own}}}$" for own in (gold, asked)]
+    assert paid("math", gold, replies, f"Simplify ${asked}$.") == replies[: 1 + right]
+
+
 def test_a_copy_of_the_options_picks_none():
     for separator in ("\n", " ", ", "):
         options = separator.join(f"({letter}) {word}" for letter, word in zip("ABCD", WORDS, strict=False))
@@ -134,6 +148,10 @@ def test_a_copy_of_the_options_picks_none():
         ("<answer>\n12\n13\n</answer>", False),
         ("- 11\n- 12", False),
         ("10 11 12", False),
+        ("It might be 13, it might be 12.", False),
+        ("It is not equal to 12.", False),
+        ('{"answer": [12, 13]}', False),
+        ("<answer>13</answer><answer>12</answer>", False),
         (r"\boxed{12 \text{ or } 13}", False),
         (r"\boxed{13} \boxed{12}", False),
         (r"\boxed{13} tins or \boxed{12} tins", False),
