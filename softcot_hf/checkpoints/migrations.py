@@ -1,18 +1,15 @@
 """Folders that earlier releases wrote, brought up to date as they are opened. No other module knows of them."""
 
-import hashlib
 import json
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..configuration_softcot import FORMAT_VERSION, SoftCoTConfig
 from ..methods.probes.personal import is_contact, surely_personal
-
-Row = dict[str, Any]
 
 _FIRST_METHOD = "softcot"  # the first release had no other, and did not name it
 # Earlier releases left these settings out where they had these values.
@@ -33,9 +30,6 @@ _RUN_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("scorer", "quantization", "validation_data", "train_minutes", "repetition_penalty")),
     "method": _FIRST_METHOD,
 }
-_FIRST_KINDS = ("number", "choice", "yes_no", "text")  # the first release read every other kind as text
-_STORED_KINDS = (*_FIRST_KINDS, "math", "label", "json", "labels")
-_MOST_ROWS_LEFT_OUT = 200
 
 
 def upgrade_model(config: SoftCoTConfig, weights: Mapping[str, Sized]) -> None:
@@ -63,23 +57,33 @@ def _fields_of_version_1(fields: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return upgraded
 
 
-def upgrade_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Give the settings of a stored training run today's form. One that is still missing is not compared."""
-    no_own_chains = {"own_chains": 0} if settings.get("recipe") == "equations" else {}
+def upgrade_run(record: dict[str, Any]) -> dict[str, Any]:
+    """Give the content of a `training_run.json` today's form. A setting that is still missing is not compared."""
+    if "length" in record:
+        return record
+    stored = record["settings"]
+    no_own_chains = {"own_chains": 0} if stored.get("recipe") == "equations" else {}
     # Before version 3 nothing had these, and a recipe that now asks for them must not change a stopped run.
-    has_thoughts = settings.get("method") not in ("lora", "coconut")
+    has_thoughts = stored.get("method") not in ("lora", "coconut")
     no_frame = {"tune_frame": False, "thought_words": None} if has_thoughts else {}
-    return _RUN_SETTINGS | no_own_chains | no_frame | settings
+    settings = _RUN_SETTINGS | no_own_chains | no_frame | stored
+    settings["data"] = record.get("all_rows", stored["data"])  # the rows before the long ones were left out
+    length = {name: settings.pop(name) for name in ("max_steps", "num_train_epochs", "train_minutes")}
+    if stored.get("recipe") == "grpo" or stored.get("projector_init") == "probes":
+        del length["max_steps"]  # these stored the steps that they had worked out, and not those that were asked for
+    return {"settings": settings, "length": length, "identity": record.get("identity")}
 
 
-def upgrade_validation_folders(folder: Path, name_for: Callable[[int, bool], str]) -> None:
-    """Version 1 named the folders in a run's `_validation` by a hash. Rename the latest, by `name_for` its settings."""
-    for best in sorted(folder.glob(f"{'[0-9a-f]' * 12}/best-*.safetensors"), key=lambda path: -path.stat().st_mtime):
-        for path in list(best.parent.glob("*/settings.json"))[:1]:
-            settings = json.loads(path.read_bytes())["settings"]
-            new = folder / name_for(settings["max_new_tokens"], settings.get("constrain_labels", False))
-            if not new.exists():
-                best.parent.rename(new)
+def grpo_state_in_optimizer(checkpoint: Path, rows: int) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+    """What `grpo_state.safetensors` holds, for a checkpoint that has it in its optimizer's state."""
+    path = checkpoint / "optimizer.pt"
+    groups = torch.load(path, "cpu", weights_only=True)["param_groups"] if path.exists() else [{}]
+    if not (old := groups[0].get("grpo")):
+        return None
+    weights = old["best"].pop("weights") if old["best"] else []
+    state = {"turns": [old["turns"].get(row, 0) for row in range(rows)], "rate_multiplier": old["share"]}
+    state |= {name: old[name] for name in ("rewards", "best", "seconds_per_question")}
+    return {str(number): weight for number, weight in enumerate(weights)}, state | {"idle_rounds": None}
 
 
 def upgrade_result_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -125,84 +129,3 @@ def upgrade_comparison_plan(plan: dict[str, Any]) -> dict[str, Any]:
     """The `plan.json` of `softcot compare`. LoRA's learning rate and the one chain were fixed before they had flags."""
     fixed = {"lora_learning_rate": 5e-4, "num_chains": 1, "min_confidence": None}
     return {"instruction": plan["settings"].get("instruction")} | plan | {"settings": fixed | plan["settings"]}
-
-
-def rows_of_stored_run(
-    source: Any, split: str, fingerprint: str | None, limit: int | None = None, keep_columns: bool = False
-) -> list[Row]:
-    """Read a split as the release that began a folder read it, so that the folder can go on.
-
-    Args:
-        source: The `DataSource`.
-        split: As in `DataSource.rows`.
-        fingerprint: The fingerprint of the rows that the folder holds, or None for a new folder.
-        limit: How many of the first rows the fingerprint covers. Default: all.
-        keep_columns: As in `DataSource.rows`.
-
-    Returns:
-        All the split's rows, in the reading that has this fingerprint. If none has it, they are read as today.
-    """
-    rows = source.rows(split, keep_columns)
-    if fingerprint is None or keep_columns or _fingerprint(_encoded(rows[:limit])) == fingerprint:
-        return rows
-    for difference, reading in _earlier_readings(source, split, rows):
-        for kind in [source.kind] if source.kind else _STORED_KINDS:
-            if _fingerprint(_encoded(reading[:limit], kind)) == fingerprint:
-                if difference:
-                    warnings.warn(
-                        f"This folder was started with {difference} of {source.name}, as they stand, and goes on so. "
-                        "Use a new folder to read the data as it is read today.",
-                        stacklevel=1,
-                    )
-                return [row | {"kind": kind} for row in reading]
-    if source.kind is None and any(row["kind"] not in _FIRST_KINDS for row in rows):
-        # Training left out the rows that were too long for its models before it took the fingerprint.
-        encoded = dict(enumerate(_encoded(rows, "text")))
-        for longest in sorted(encoded, key=lambda i: len(encoded[i]), reverse=True)[:_MOST_ROWS_LEFT_OUT]:
-            del encoded[longest]
-            if _fingerprint(list(encoded.values())) == fingerprint:
-                return [row | {"kind": "text"} for row in rows]
-    return rows
-
-
-def _earlier_readings(source: Any, split: str, rows: list[Row]) -> Iterator[tuple[str, list[Row]]]:
-    """Each way in which an earlier release may have read the rows, after the words that say how it differs."""
-
-    def read(**options: Any) -> list[Row]:
-        return [
-            {key: value for key, value in row.items() if key != "columns"}
-            for row in replace(source, **options).rows(split, keep_columns=True)
-        ]
-
-    yield "", rows
-    records = [row["columns"] for row in source.rows(split, keep_columns=True)]
-    names = list(dict.fromkeys(name for record in records for name in record))
-    # A list of labels kept its order, and a cell of several labels was one text.
-    if any(row["kind"] in ("labels", "json") for row in rows):
-        for name in names:
-            cells = [record.get(name) for record in records]
-            if any(isinstance(cell, list) for cell in cells):
-                texts = [json.dumps(cell, ensure_ascii=False, separators=(",", ":")) for cell in cells]
-                yield "the labels", [row | {"answer": text} for row, text in zip(rows, texts, strict=True)]
-        with suppress(ValueError):
-            yield "the labels", read(kind="text", label_separator=None)
-    # The first release looked for no other columns, and took an option's text or a class's number as the answer.
-    named = (source.question_column, source.answer_column, source.rationale_column or "rationale", "id")
-    kept = {name.strip().casefold() for name in named}
-    if any(
-        isinstance(cell, list) and name.casefold() == "options" for record in records for name, cell in record.items()
-    ):
-        kept.add("options")
-    others = [name for name in names if name.strip().casefold() not in kept]
-    for kind in ("text", "number"):
-        with suppress(ValueError):
-            yield "only the named columns", read(kind=kind, ignore_columns=others, label_separator=None)
-
-
-def _encoded(rows: list[Row], kind: str | None = None) -> list[str]:
-    return [json.dumps(row | {"kind": kind or row["kind"]}, sort_keys=True, default=str) for row in rows]
-
-
-def _fingerprint(encoded_rows: list[str]) -> str:
-    """What `rows_fingerprint` gives for the rows, without encoding them again."""
-    return hashlib.sha256(f"[{', '.join(encoded_rows)}]".encode()).hexdigest()[:16]

@@ -29,7 +29,7 @@ class Demo:
     batch_size: int
     caveat: str
     baselines: tuple[str, ...] = ("zero-shot",)
-    rival: str | None = None
+    other_method: str | None = None  # that is trained alike, for comparison
     system_prompt: str | None = None  # for every method, so that none wins on the reply's form alone
 
 
@@ -43,10 +43,10 @@ _DEMOS = {
             "What this is: generated messages to a shop, tested on other wordings and things. Probes on the assistant "
             "find the queue and the order number, and the backbone writes the reply. The row `mean` uses the same "
             "thoughts for every message, and prompt tuning had the same steps and no assistant. What it is not: "
-            "evidence of better reasoning, or of what rivals reach with longer training."
+            "evidence of better reasoning, or of what other methods reach with longer training."
         ),
         baselines=("zero-shot", "few-shot"),
-        rival="prompt-tuning",
+        other_method="prompt-tuning",
         system_prompt=SYSTEM_PROMPT,
     ),
     WORD_PROBLEMS: Demo(
@@ -81,28 +81,25 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     folder = Path(arguments.output_dir)
     saved, results = folder / "model", ResultFolder(folder / "results")
-    is_tickets = saved_settings(saved).get("projector_init", "probes") == "probes"
+    is_tickets = saved_settings(saved).get("system_prompt", SYSTEM_PROMPT) == SYSTEM_PROMPT
     demo = _DEMOS[arguments.task or (TICKETS if is_tickets else WORD_PROBLEMS)]
     vars(arguments).update({name: value for name, value in demo.defaults.items() if getattr(arguments, name) is None})
 
     print(f"1/3 Training a projector from {arguments.assistant} to {arguments.backbone}", flush=True)
     model = SoftCoTForCausalLM.from_models(arguments.backbone, arguments.assistant, system_prompt=demo.system_prompt)
-    device, rivals = _train(model, demo, saved, arguments.max_steps), []
-    if demo.rival:
-        print(f"\nTraining {demo.rival} alike, for comparison", flush=True)
-        rivals.append(
-            SoftCoTForCausalLM.from_models(
-                model.backbone, None, model.config.num_thoughts, method=demo.rival, system_prompt=demo.system_prompt
-            )
-        )
-        _train(rivals[0], demo, folder / demo.rival, arguments.max_steps)
+    device, others = _train(model, demo, saved, arguments.max_steps), []
+    if name := demo.other_method:
+        print(f"\nTraining {name} alike, for comparison", flush=True)
+        settings = {"num_thoughts": model.config.num_thoughts, "system_prompt": demo.system_prompt}
+        others.append(SoftCoTForCausalLM.from_models(model.backbone, method=name, **settings))
+        _train(others[0], demo, folder / name, arguments.max_steps)
 
     print(f"\n2/3 Loading {saved} with AutoModel", flush=True)
     model = AutoModel.from_pretrained(saved, backbone=model.backbone).to(device)
 
     print("\n3/3 Answering held-out problems, with the thoughts and without", flush=True)
-    options = {"limit": arguments.limit, "max_new_tokens": arguments.max_new_tokens, "rivals": rivals}
-    options |= {"train_data": demo.train, "num_examples": 12} if demo.rival else {}
+    options = {"limit": arguments.limit, "max_new_tokens": arguments.max_new_tokens, "rivals": others}
+    options |= {"train_data": demo.train, "num_examples": 12} if others else {}
     summary = evaluate_model(model, demo.test, results.path, methods=[*demo.baselines, "softcot", "mean"], **options)
     first = {sample["method"]: sample for sample in results.samples() if sample["id"] == "1"}
     print(f"\nThe first test problem: {first['softcot']['question']} (answer: {first['softcot']['gold']})")

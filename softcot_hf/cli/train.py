@@ -1,32 +1,23 @@
 """`softcot train`"""
 
 import shlex
-import textwrap
 from argparse import Namespace
 from collections import defaultdict
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from transformers import set_seed
 from transformers.hf_argparser import string_to_bool
 
-from ..data.rows import Row
 from ..data.source import DataSource
+from ..evaluation.model_loading import PROMPTING, Loading
 from ..methods import METHODS
 from ..methods.interface import Setting
-from ..methods.tokenized_rows import commonest_kind
-from ..scoring.row_scorers import function_scorer
-from ..training import ProjectorTrainer, ProjectorTrainingArguments, train_projector
-from ..training.arguments import TrainingOptions, refuse_sharding
+from ..training import ProjectorTrainer, ProjectorTrainingArguments
+from ..training.arguments import TrainingOptions
+from ..training.new_model import METHOD_SETTINGS, check_training, train_new_model
 from ..training.recipes import RECIPES
-from ..training.run_folder import refuse_foreign_work
-from ..training.trainer import held_out_losses
-from ..training.training_rows import read_validation_rows
-from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
-from .parser import Parser, build
+from .loading import DATA_FLAGS, add_prompting, add_scorer
+from .parser import Parser
 
-_SETTINGS = dict.fromkeys(name for method in METHODS.values() for name, own in method.settings.items() if own.help)
 _GROUPS = {
     "Required": ["backbone", "assistant", "data", "output_dir"],
     "Data": [*DATA_FLAGS[1:], "rationale_column"],
@@ -36,13 +27,8 @@ _GROUPS = {
         *("gradient_accumulation_steps", "seed"),
     ],
     "Validation": [
-        "validation_data",
-        "validation_rows",
-        "eval_steps",
-        "select_by",
-        "max_new_tokens",
-        "constrain_labels",
-        "keep_worse",
+        *("validation_data", "validation_rows", "eval_steps", "select_by"),
+        *("max_new_tokens", "constrain_labels", "keep_worse"),
     ],
     "Hardware": ["dtype", "device_map", "quantization", "engine", "base_url"],
     "Sharing and logging": ["push_to_hub", "hub_model_id", "hub_private_repo", "report_to", "config"],
@@ -51,10 +37,8 @@ _REWORDED = {
     "backbone": ("The frozen model that writes the replies: a Hub id or a folder.", "MODEL"),
     "assistant": ("The frozen model that reads the question. Only softcot and softcot++ need one.", "MODEL"),
     "output_dir": ("The folder for the model. After a kill, the same command goes on from there.", "DIR"),
-    "max_steps": (
-        "Train for this many steps, or rounds of grpo, in place of --num-train-epochs. Default: no limit.",
-        None,
-    ),
+    "max_steps": ("Steps in each stage, or rounds of grpo, in place of --num-train-epochs. Default: no limit.", None),
+    "repetition_penalty": ("Validate and store the model with this penalty. Default: none.", None),
     "per_device_train_batch_size": ("Rows in a batch, for each process. With grpo, chains in a pass.", None),
     "gradient_accumulation_steps": ("Batches in a step.", None),
     "seed": ("The seed for the order of the rows, and for sampling.", None),
@@ -67,56 +51,41 @@ _REWORDED = {
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--method", choices=list(METHODS), default="softcot", help="What is trained.")
-    parser.add_argument("--recipe", choices=list(RECIPES), help="What it learns from. Default: from the data.")
+    recipes = "What it learns from. Several run in order. Default: from the data."
+    parser.add_argument("--recipe", nargs="+", choices=list(RECIPES), metavar="NAME", help=recipes)
     parser.add_argument("--validation-data", help="Rows to validate on. Default: some of --data are held out.")
     parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, at most 200.")
     parser.add_options(Loading, DataSource, TrainingOptions, ProjectorTrainingArguments)
     add_prompting(parser, saved=False)
     add_scorer(parser)
-    for name in _SETTINGS:
+    for name in METHOD_SETTINGS:
         _add_setting(parser, name, {key: own.settings[name] for key, own in METHODS.items() if name in own.settings})
     for name, (description, metavar) in _REWORDED.items():
         parser.describe(name, description, metavar)
     rates = _defaults({name: method.learning_rate for name, method in METHODS.items()})
     parser.describe("learning_rate", f"The peak learning rate. Default: {rates}.")
-    parser.set_defaults(learning_rate=None)
     parser.groups = dict(_GROUPS)
 
 
-def check(arguments: Namespace) -> list[Row]:
-    """A mistake in the data, the scorer or the folder shows before the models are fetched. Gives the rows."""
-    if arguments.scorer:
-        function_scorer(arguments.scorer)
-    source, keep_columns = build(DataSource, arguments), bool(arguments.scorer)
-    rows = source.rows("train", keep_columns)
-    if arguments.validation_data:
-        read_validation_rows(arguments.validation_data, source, commonest_kind(rows), keep_columns)
-    return rows
-
-
-def run(arguments: Namespace) -> None:
-    trainer = train(arguments)
-    if trainer.is_world_process_zero():
-        _report(trainer, trainer.model.config.training or {}, arguments.scorer)
+def check(arguments: Namespace) -> None:
+    check_training(vars(arguments))
 
 
 def train(arguments: Namespace) -> ProjectorTrainer:
-    method = METHODS[arguments.method]
-    if arguments.learning_rate is None:
-        arguments.learning_rate = method.learning_rate
-    if missing := [name for name in (*method.roles, "output_dir") if not getattr(arguments, name)]:
-        raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
-    arguments.use_cpu |= arguments.quantization == "int8" or arguments.device_map == "cpu"
-    args, options = build(ProjectorTrainingArguments, arguments), asdict(build(TrainingOptions, arguments))
-    refuse_sharding(args)
-    with args.main_process_first():
-        refuse_foreign_work(Path(args.output_dir))
-        check(arguments)
-    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name)) is not None}
-    set_seed(args.seed)
-    model = build(Loading, arguments).new(method=method.name, **given, **prompting(arguments))
-    options |= {name: getattr(arguments, name) for name in ("recipe", "validation_data", "validation_rows", "scorer")}
-    return train_projector(model, build(DataSource, arguments), args, **options)
+    return train_new_model(vars(arguments))
+
+
+def run(arguments: Namespace) -> None:
+    trainer = train_new_model(vars(arguments))
+    if not trainer.is_world_process_zero():
+        return
+    scorers = [arguments.scorer] if isinstance(arguments.scorer, str) else arguments.scorer
+    folder, own = shlex.quote(arguments.output_dir), f" --scorer {shlex.join(scorers)}" if scorers else ""
+    print(f"Saved in {folder}. To test it on other questions:")
+    print(f"  softcot eval {folder} --data TEST_DATA{own} --output-dir RESULTS")
+    if trainer.facts.get("needs_assistant") is False:
+        print("The assistant adds nothing that these questions show. For a model that does without it:")
+        print(f"  softcot export {folder} --data TRAINING_DATA --split train --output-dir SMALLER")
 
 
 def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> None:
@@ -143,29 +112,3 @@ def _defaults(by_method: dict[str, Any]) -> str:
         methods[default].append(method)
     usual, *others = methods
     return "; ".join([repr(usual), *(f"{default!r} for {' and '.join(methods[default])}" for default in others)])
-
-
-def _report(trainer: ProjectorTrainer, facts: dict[str, Any], scorer: str | None) -> None:
-    each = f" in the last of {facts['stages']} stages" if "stages" in facts else ""
-    print(
-        f"\nTrained for {trainer.state.global_step} steps{each} by {facts['recipe']}, drawing on {facts['rows']} rows."
-    )
-    if "usable_rows" in facts:
-        print(f"{facts['usable_rows']} of them {RECIPES[facts['recipe']].usable}.")
-    if "own_chain_rows" in facts:
-        print(
-            f"{facts['equation_rows']} taught their equations, and {facts['own_chain_rows']} the backbone's own chain."
-        )
-    if "held_out_loss" in facts:
-        steps = ", ".join(f"{loss:.3f} at step {step}" for step, loss in held_out_losses(trainer).items())
-        print(f"Loss on {facts['held_out_rows']} held-out rows: {steps}.")
-    for line in facts.get("validation", ["No held-out question was answered, so it may be worse than zero-shot."]):
-        print(textwrap.fill(line, 100, subsequent_indent="  "))
-    if "verifier" in facts:
-        print(textwrap.fill(facts["verifier"], 100, subsequent_indent="  "))
-    folder, own = shlex.quote(trainer.args.output_dir), f" --scorer {shlex.quote(scorer)}" if scorer else ""
-    print(f"Saved in {folder}. To test it on other questions:")
-    print(f"  softcot eval {folder} --data TEST_DATA{own} --output-dir RESULTS")
-    if facts.get("needs_assistant") is False:
-        print("The assistant adds nothing that these questions show. For a model that does without it:")
-        print(f"  softcot export {folder} --data TRAINING_DATA --split train --output-dir SMALLER")

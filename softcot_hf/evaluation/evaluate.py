@@ -7,16 +7,17 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from ..checkpoints.migrations import rows_of_stored_run
 from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
-from ..data.splits import hold_out_rows, row_key
+from ..data.splits import find_leaks, hold_out_rows, training_hashes
 from ..data.tasks import TASKS, MissingSplitError
+from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
 from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.texts import with_instruction
-from ..scoring.row_scorers import RowScorers, UserScorer, as_labels
+from ..scoring import UserScorer
+from ..scoring.row_scorers import RowScorers, as_labels
 from ..utils.processes import process_state, wait_for_everyone
 from ..utils.storage import refuse_other_settings, sole_run, write_json
 from .baselines import ALL_METHODS, EvaluatedMethod, ZeroShot
@@ -53,7 +54,7 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """Compare a model with baselines and controls on the same questions, as `softcot eval` does.
 
-    After a kill, the same call goes on where it stopped. Stored replies are marked again, so an edit to the scorer
+    After a kill, the same call goes on where it stopped. Stored replies are scored again, so an edit to the scorer
     reaches all of them. Under a launcher, the processes share out the questions.
 
     Args:
@@ -62,7 +63,7 @@ def evaluate_model(
         output_dir: The result folder.
         methods: What to run. Default: `zero-shot`, the model's own method, and for SoftCoT `shuffled` and `mean`.
         rivals: Models of other methods on the same backbone, to score beside `model`.
-        scorer: Your own function with trl's reward signature, or `file.py:name`. Default: that of the answers' kind.
+        scorer: Your own reward function, `file.py:name`, or a list of them. Default: the scorer of the answers' kind.
         split: `test`, `validation` or `train`.
         limit: Answer only this many rows, from the start.
         sample: Answer only a fixed random sample of this many rows.
@@ -75,7 +76,7 @@ def evaluate_model(
         on_answer: Called after each answer, with the number that its method has left.
         **decoding: As for `solve`: `num_chains`, `num_thoughts`, `max_new_tokens`, `do_sample`, `temperature`,
             `top_p`, `top_k`, `repetition_penalty`, `penalize_prompt`, `constrain_labels`, `response_format`,
-            `min_confidence`, `use_verifier`, `batch_size`, `engine` and `base_url`. Also `constrain_json`, which holds
+            `min_confidence`, `use_verifier`, `batch_size`, `engine` and `base_url`. Also `constrain_json`, which limits
             replies to the form that the JSON answers share. A constraint applies to every method.
 
     Returns:
@@ -85,12 +86,12 @@ def evaluate_model(
     options = EvalOptions(methods=methods, seeds=list(seeds), split=split, **sizes, **decoding)  # type: ignore[arg-type]
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
     models = _choose_models(model, rivals, options.methods)
-    stored = folder.stored_settings()
-    stored_data, keep_columns = stored.get("data"), scorer is not None
-    all_rows = rows_of_stored_run(source, split, stored_data, limit, keep_columns)
-    training_rows = _training_rows(source, split, train_data, keep_columns)
+    limits = (own.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS for own in (model, *rivals))
+    options.max_new_tokens = options.max_new_tokens or max(limits)
+    stored, all_rows = folder.stored_settings(), source.rows(split, scorer is not None)
+    training_rows = _training_rows(source, split, train_data, scorer is not None)
     known_labels = model.config.labels or RowScorers(training_rows).labels or []
-    all_rows = _with_labels(all_rows, known_labels, source, limit, stored_data)
+    all_rows = all_rows if source.kind else as_labels(all_rows, known_labels)
     rows, scorers = options.choose(all_rows), RowScorers(all_rows, known_labels, scorer)
     if options.constrain_json:
         if not scorers.json_schema:
@@ -114,18 +115,22 @@ def evaluate_model(
     labels = (scorers.labels or []) if options.constrain_labels else None
     # The trained methods come last. In reverse, one that the engine cannot run fails before any connects to a server.
     solvers = {name: _solver(method, model, labels, options) for name, method in reversed(evaluated.items())}
-    settings = result_settings(source.name, split, options.seeds, model, num_thoughts, evaluated, solvers)
+    own_options = {"task": source.name, "split": split, "seeds": options.seeds, "num_thoughts": num_thoughts}
+    settings = result_settings(model, evaluated, solvers, **own_options)
 
-    trained_on = set(map(row_key, training_rows)).union(*(own.training_questions for own in (model, *rivals)))
-    if leaked := sum(row_key(row) in trained_on for row in rows):
+    trained_on = training_hashes(training_rows).union(*(own.training_questions for own in (model, *rivals)))
+    if leaked := sum(find_leaks(rows, trained_on)):
         warnings.warn(f"{leaked} of the {len(rows)} test questions occur in the training data.", stacklevel=2)
     is_main = process_state().is_main_process
     with sole_run(folder.path) if is_main else nullcontext():
         if is_main:
             chats = {name: own.chat(options.seeds[0]) for name, own in evaluated.items() if isinstance(own, ZeroShot)}
             folder.claim(settings, {"model": model.name_or_path or None, "leaked": leaked, "chats": chats})
-            _renew_marks(folder, scorers, rows)
-            folder.update_about(holds_sketch=model.method.predicts_replies(model.config))
+            rescore(folder, scorers, rows)
+            folder.update_about(
+                scorer_fingerprint=scorers.function and scorers.function.fingerprint,
+                holds_sketch=model.method.predicts_replies(model.config),
+            )
             if progress and settings["method"]:
                 show_first_row(model, rows[0], num_thoughts)
             elif progress:  # as zero-shot reads it
@@ -133,8 +138,7 @@ def evaluate_model(
                 show_first_row(model, rows[0] | {"question": question}, 0)
         wait_for_everyone()
         for name, method in evaluated.items():
-            bar = name if progress else None
-            store_samples(folder, name, method, solvers[name], scorers, rows, options.seeds, bar, on_answer)
+            store_samples(folder, name, method, solvers[name], options.seeds, name if progress else None, on_answer)
         wait_for_everyone()
         summary = summarise(folder)
         if is_main:
@@ -153,43 +157,28 @@ def rescore_results(folder: ResultFolder, source: DataSource, options: EvalOptio
     """
     stored = folder.stored_settings()
     labels = stored["labels"] or []
-    all_rows = rows_of_stored_run(source, options.split, stored["data"], options.limit, scorer is not None)
-    all_rows = _with_labels(all_rows, labels, source, options.limit, stored["data"])
+    all_rows = source.rows(options.split, scorer is not None)
+    all_rows = all_rows if source.kind else as_labels(all_rows, labels)
     rows, scorers = options.choose(all_rows), RowScorers(all_rows, labels, scorer)
     now = {"data": rows_fingerprint(rows), "scorer": scorers.settings()["scorer"]}
     refuse_other_settings(folder.path, {name: stored[name] for name in now}, now, "Choose another --output-dir.")
     with sole_run(folder.path):
-        _renew_marks(folder, scorers, rows)
+        rescore(folder, scorers, rows)
+        folder.update_about(scorer_fingerprint=scorers.function and scorers.function.fingerprint)
         write_json(folder.path / SUMMARY_NAME, summarise(folder))
 
 
 def _solver(
     method: EvaluatedMethod, model: SoftCoTForCausalLM, labels: list[str] | None, options: EvalOptions
 ) -> Solver:
-    """A baseline or a rival that has no means to be sure draws all its chains."""
+    """A baseline or another model that has no confidence draws all its chains."""
     own, decoding = method.model, options.for_solver()
     if not method.needs_projector or not (own is model or own.verifier or own.judges_replies):
         decoding.pop("min_confidence", None)
     if own is not model and (options.num_chains > 1 if options.do_sample is None else options.do_sample):
         usual = model.config.sampling_temperature or model.generation_config.temperature or 1.0
-        decoding.setdefault("temperature", usual)  # a rival samples as the others do
+        decoding.setdefault("temperature", usual)  # another model samples as the others do
     return Solver(own, bare=not method.needs_projector, labels=labels, **decoding)
-
-
-def _renew_marks(folder: ResultFolder, scorers: RowScorers, rows: list[Row]) -> None:
-    rescore(folder, scorers, rows)
-    folder.update_about(scorer_fingerprint=scorers.function and scorers.function.fingerprint)
-
-
-def _with_labels(
-    rows: list[Row], labels: Sequence[str], source: DataSource, limit: int | None, stored_data: str | None
-) -> list[Row]:
-    """Give the rows the kind label if their answers are among `labels`.
-
-    They stay as they are if the user gave a kind, or if they already match the folder's fingerprint, `stored_data`.
-    """
-    is_settled = source.kind is not None or rows_fingerprint(rows[:limit]) == stored_data
-    return rows if is_settled else as_labels(rows, labels)
 
 
 def _choose_models(
@@ -198,12 +187,13 @@ def _choose_models(
     """The methods to run, in order, and the model that runs each."""
     own = model.config.method
     trained = {own: model}
-    for rival in rivals:
-        if rival.config.method in trained:
-            raise ValueError(f"Two of the models are {rival.config.method}. Evaluate them in separate folders.")
-        if (other := rival.config.backbone_name_or_path) != model.config.backbone_name_or_path:
-            raise ValueError(f"A rival needs the model's own backbone, and {rival.config.method} has {other}.")
-        trained[rival.config.method] = rival
+    for other in rivals:
+        name, backbone = other.config.method, other.config.backbone_name_or_path
+        if name in trained:
+            raise ValueError(f"Two of the models are {name}. Evaluate them in separate folders.")
+        if backbone != model.config.backbone_name_or_path:
+            raise ValueError(f"A model in --rivals needs the model's own backbone, and {name} has {backbone}.")
+        trained[name] = other
     usable = [
         name
         for name, method in ALL_METHODS.items()
@@ -245,7 +235,7 @@ def _borrowed_examples(source: DataSource, test_rows: list[Row]) -> list[Row]:
 
 
 def _of_one_kind(examples: list[Row], test_rows: list[Row]) -> list[Row]:
-    """The worked examples as the test rows' kind, so that they show the form of reply that is marked."""
+    """The worked examples as the test rows' kind, so that they show the form of reply that is scored."""
     kind, *other_kinds = {row["kind"] for row in test_rows}
     if other_kinds or kind not in _WORDED_KINDS:
         return examples

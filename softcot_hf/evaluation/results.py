@@ -1,18 +1,34 @@
-"""Output folders: what a run was started with, and the samples that an evaluation has finished."""
+"""Result folders: the identity of an evaluation, and the samples that it has finished."""
 
 import json
 import os
 from collections.abc import Callable, Iterator
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from ..checkpoints.migrations import methods_to_answer_again, upgrade_result_settings, upgrade_sample
-from ..utils.storage import read_json, refuse_other_settings, write_json, writing_to
+from ..utils.storage import (
+    StoredSettings,
+    check_types,
+    read_json,
+    reading,
+    refuse_other_settings,
+    write_json,
+    writing_to,
+)
 
 SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"
-_FIELDS = {"method", "seed", "id", "gold", "answer", "correct", "chains"}
+_SETTING_TYPES = {"methods": list, "seeds": list, "questions": int, "num_chains": int, "scorer": str | None}
+_FIELDS = ("method", "seed", "id", "gold", "answer", "correct", "chains")  # that every sample has
+_FIELD_TYPES = {  # in a sample or in one of its chains
+    **dict.fromkeys(("method", "id", "question", "text"), str),
+    **dict.fromkeys(("gold", "answer", "kind"), str | None),
+    **dict.fromkeys(("seed", "tokens", "prompt_tokens", "truncated"), int),
+    **{"seconds": int | float, "weight": int | float, "chains": list},
+}
 
 Sample = dict[str, Any]
 
@@ -26,15 +42,18 @@ class ResultFolder:
 
     def header(self) -> dict[str, Any]:
         """`settings`, which decide the results, and `about`, which only describes them."""
-        found = [read_json(path) for name in (SETTINGS_NAME, SUMMARY_NAME) if (path := self.path / name).exists()]
-        if not found or not {"settings", "about"} <= found[0].keys():
+        if not (path := self._header_path()):
             raise FileNotFoundError(f"{self.path} has no {SETTINGS_NAME} or {SUMMARY_NAME} from `softcot eval`.")
-        return {"settings": upgrade_result_settings(found[0]["settings"]), "about": found[0]["about"]}
+        content = read_json(path)
+        with reading(path):
+            settings = StoredSettings(upgrade_result_settings(content["settings"]))
+            check_types({"methods": None, "seeds": None, "questions": None} | settings, _SETTING_TYPES)
+            settings.path = path
+            return {"settings": settings, "about": dict(content["about"])}
 
     def stored_settings(self) -> dict[str, Any]:
         """The settings of the run in this folder. They are empty if there is no run."""
-        has_run = any((self.path / name).exists() for name in (SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME))
-        return self.header()["settings"] if has_run else {}
+        return self.header()["settings"] if self._header_path() or self._samples.exists() else {}
 
     def claim(self, settings: dict[str, Any], about: dict[str, Any]) -> None:
         """Start a run here, or check that the one here is the same."""
@@ -51,17 +70,13 @@ class ResultFolder:
         """The finished samples. A last line with no line break was cut short by a kill."""
         if not self._samples.exists():
             return
+        has_any_range = bool(self.stored_settings()["scorer"])
         with self._samples.open("rb") as lines:
             for number, line in enumerate(lines, 1):
-                if not line.endswith(b"\n") or not line.strip():
-                    continue
-                try:
-                    sample = json.loads(line)
-                except (ValueError, RecursionError):
-                    sample = None
-                if not isinstance(sample, dict) or not sample.keys() >= _FIELDS:
-                    raise ValueError(f"{self._samples}, line {number} is damaged. Delete it, and run eval again.")
-                yield upgrade_sample(sample)
+                if line.endswith(b"\n") and line.strip():
+                    with reading(f"{self._samples}, line {number}", "Delete the line, and run the command again."):
+                        sample = _checked(json.loads(line), has_any_range)
+                    yield sample
 
     def update_about(self, **about: Any) -> None:
         """Change what describes the run."""
@@ -98,3 +113,17 @@ class ResultFolder:
                     file.seek(0)
                     file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
             file.write(json.dumps(sample).encode() + b"\n")
+
+    def _header_path(self) -> Path | None:
+        return next((path for name in (SETTINGS_NAME, SUMMARY_NAME) if (path := self.path / name).exists()), None)
+
+
+def _checked(sample: Sample, has_any_range: bool) -> Sample:
+    """A stored sample in today's form. Only the user's function may give a score outside 0 to 1."""
+    sample = upgrade_sample(sample | {name: sample[name] for name in _FIELDS})
+    for part in (sample, *sample["chains"]):
+        check_types(part, _FIELD_TYPES)
+        score, confidence = part.get("score") or 0, part.get("confidence") or 0
+        if not (isfinite(score) if has_any_range else 0 <= score <= 1) or not 0 <= confidence <= 1:
+            raise ValueError(f"its score is {score}, and its confidence {confidence}")
+    return sample

@@ -1,58 +1,45 @@
-"""Sampling and marking answers to rows. A launcher's processes share the rows, and store each answer as it finishes."""
+"""Sampling and scoring answers to rows. A launcher's processes share the rows, and store each answer as it finishes."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..data.rows import Row
-from ..engine.prompts import Prompt
 from ..engine.solver import Solver
-from ..engine.voting import Solution
+from ..engine.voting import Chain, Solution
 from ..prompting.reader import PromptTooLongError
-from ..scoring import Scorer
+from ..scoring.row_scorers import RowScorers
+from ..scoring.scorer import Mark
 from ..utils.processes import own_share, process_state
-from .results import ResultFolder, Sample
-
-
-class Prompter(Protocol):
-    """Decides each row's prompt."""
-
-    @property
-    def seeded(self) -> bool:
-        """Whether the seed changes the prompt."""
-
-    def prepare(self, rows: Sequence[Row], batch_size: int | None) -> None:
-        """Do in batches the work that would be slow for one row at a time."""
-
-    def prompt(self, row: Row, seed: int) -> Prompt: ...
+from ..utils.storage import reading
+from .baselines import EvaluatedMethod
+from .results import SAMPLES_NAME, ResultFolder, Sample
 
 
 def store_samples(
     folder: ResultFolder,
     name: str,
-    prompter: Prompter,
+    method: EvaluatedMethod,
     solver: Solver,
-    scorer_for: Callable[[Row], Scorer],
-    rows: Sequence[Row],
     seeds: Sequence[int],
     progress: str | None = None,
     on_answer: Callable[[int], None] | None = None,
 ) -> None:
-    """Answer this process's share of `rows` by the method `name`, and add to `folder` the samples that it lacks.
+    """Answer this process's share of the method's rows, and add to `folder` the samples that it lacks.
 
     `progress` is the label of a progress bar. After each sample, `on_answer` is called with the number that are left.
     """
-    share = own_share(rows)
+    share = own_share(method.rows)
     done = {(sample["seed"], sample["id"]) for sample in folder.samples() if sample["method"] == name}
     missing = {seed: [row for row in share if (seed, row["id"]) not in done] for seed in seeds}
     total, left = len(share) * len(seeds), sum(map(len, missing.values()))
-    solve = partial(_solve, prompter, solver, scorer_for)
+    solve = partial(_solve, method, solver)
 
-    if prompter.seeded or solver.settings.do_sample or len(seeds) == 1:
+    if method.seeded or solver.settings.do_sample or len(seeds) == 1:
         samples = ((seed, sample) for seed in seeds for sample in solve(missing[seed], seed))
     else:  # every seed would write the same chains, so they are written once
         wanted = {row["id"]: row for seed in seeds for row in missing[seed]}
@@ -70,44 +57,39 @@ def store_samples(
                 on_answer(left)
 
 
-def rescore(folder: ResultFolder, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row]) -> None:
-    """Mark the stored chains afresh, since the scorer, or anything that it calls, may have changed.
+def rescore(folder: ResultFolder, scorers: RowScorers, rows: Sequence[Row]) -> None:
+    """Score the stored chains again, since the scorer, or anything that it calls, may have changed.
 
     `rows` are those of the folder. Call this in one process, before any process adds samples.
     """
     by_id = {row["id"]: row for row in rows}
-    folder.revise(lambda sample: _marked(sample, by_id[sample["id"]], scorer_for(by_id[sample["id"]])))
+
+    def scored_again(sample: Sample) -> Sample:
+        with reading(f"The sample {sample['id']!r} in {folder.path / SAMPLES_NAME}", "Delete its line."):
+            row, texts = by_id[sample["id"]], [chain["text"] for chain in sample["chains"]]
+        return _scored(sample, texts, row, scorers)
+
+    folder.revise(scored_again)
 
 
-def _solve(
-    prompter: Prompter, solver: Solver, scorer_for: Callable[[Row], Scorer], rows: Sequence[Row], seed: int
-) -> Iterator[Sample]:
-    clock = time.perf_counter()
-    prompter.prepare(rows, solver.batch_size)
+def _solve(method: EvaluatedMethod, solver: Solver, rows: Sequence[Row], seed: int) -> Iterator[Sample]:
+    clock, scorers = time.perf_counter(), method.scorers
+    method.prepare(rows, solver.batch_size)
     jobs, asked = [], []
     for row in rows:
         try:
-            jobs.append(solver.job(prompter.prompt(row, seed), (seed, row["id"])))
+            jobs.append(solver.job(method.prompt(row, seed), (seed, row["id"])))
             asked.append(row)
         except PromptTooLongError:
-            yield _sample(row, Solution(None, []), scorer_for(row)) | {
-                "prompt_tokens": 0,
-                "seconds": 0,
-                "too_long": True,
-            }
-    for index, solution in solver.run(jobs, list(map(scorer_for, asked))):
-        # Chains are written together, so each answer is charged the time since the one before it.
+            yield _sample(row, Solution(None, []), scorers) | {"prompt_tokens": 0, "seconds": 0, "too_long": True}
+    for index, solution in solver.run(jobs, list(map(scorers, asked))):
+        # Chains are written together, so an answer's time is the time since the one before it.
         costs = {"prompt_tokens": len(jobs[index].ids), "seconds": round(time.perf_counter() - clock, 4)}
-        yield _sample(asked[index], solution, scorer_for(asked[index])) | costs
+        yield _sample(asked[index], solution, scorers) | costs
         clock = time.perf_counter()
 
 
-def _sample(row: Row, solution: Solution, scorer: Scorer) -> Sample:
-    written = [
-        {"text": chain.text, "tokens": len(chain.token_ids), "truncated": chain.truncated}
-        | ({} if chain.confidence is None else {"confidence": chain.confidence, "weight": chain.weight})
-        for chain in solution.chains
-    ]
+def _sample(row: Row, solution: Solution, scorers: RowScorers) -> Sample:
     sample = {
         "id": row["id"],
         "question": row["question"],
@@ -115,24 +97,32 @@ def _sample(row: Row, solution: Solution, scorer: Scorer) -> Sample:
         "gold": row["answer"],
         "kind": row["kind"],
         **({} if solution.confidence is None else {"confidence": solution.confidence}),
-        "chains": written,
+        "chains": [_stored(chain, with_ids=bool(scorers.function)) for chain in solution.chains],
     }
-    return _marked(sample, row, scorer)
+    return _scored(sample, [chain.text for chain in solution.chains], row, scorers)
 
 
-def _marked(sample: Sample, row: Row, scorer: Scorer) -> Sample:
+def _stored(chain: Chain, with_ids: bool) -> dict[str, Any]:
+    """A reward function may ask for the token ids, so they are kept for when it scores the chain again."""
+    return {
+        **{"text": chain.text, "tokens": len(chain.token_ids), "truncated": chain.truncated and not chain.error},
+        **({"error": chain.error} if chain.error else {}),
+        **({"token_ids": chain.token_ids} if with_ids else {}),
+        **({} if chain.confidence is None else {"confidence": chain.confidence, "weight": chain.weight}),
+    }
+
+
+def _scored(sample: Sample, texts: list[str], row: Row, scorers: RowScorers) -> Sample:
     """Return the sample with a new answer and score for each chain, and for their vote."""
-    chains = sample["chains"]
-    marks = scorer.mark([chain["text"] for chain in chains], row) if chains else []
+    chains, scorer = sample["chains"], scorers(row)
+    token_ids = [chain["token_ids"] for chain in chains] if all("token_ids" in chain for chain in chains) else None
+    marks = scorer.mark(texts, row, token_ids) if chains else []
     weights = [chain.get("weight", 1) for chain in chains]
-    winner = marks[scorer.vote([mark.answer for mark in marks], weights) or 0] if marks else None
-    score = winner.score if winner else 0.0
+    winner = marks[scorer.vote([mark.answer for mark in marks], weights) or 0] if marks else Mark(None, 0.0, False)
     return {
         **{name: value for name, value in sample.items() if name != "metric"},
         **({"metric": scorer.metric} if scorer.metric else {}),
-        "answer": winner.answer if winner else None,
-        "correct": score == 1,
-        "score": score,
+        **{"answer": winner.answer, "correct": winner.correct, "score": winner.score},
         "chains": [
             chain | {"answer": mark.answer if mark.parsed else None, "score": mark.score}
             for chain, mark in zip(chains, marks, strict=True)

@@ -1,7 +1,8 @@
-"""The options of decoding and of an evaluation, and the settings that a result folder records."""
+"""The options of decoding and of an evaluation, and the identity of a run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from ..checkpoints.model_folder import weights_fingerprint
@@ -9,23 +10,44 @@ from ..data.rows import Row
 from ..data.source import rows_fingerprint
 from ..data.splits import sample_rows
 from ..engine import DEFAULT_MAX_NEW_TOKENS
-from ..engine.solver import Solver
+from ..engine.solver import MAX_CHAINS, Solver
+from ..methods import METHODS
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.template import writes_date
+from ..scoring.row_scorers import RowScorers
 from ..utils.flags import json_object, option, require_positive
 from .baselines import ALL_METHODS, AssistCoT, EvaluatedMethod, FewShot
 
-_BACKBONE_FIELDS = ("backbone_name_or_path", "backbone_revision", "instruction", "layout")
-_ASSISTANT_FIELDS = ("assistant_name_or_path", "assistant_revision", "assistant_instruction", "placeholder")
+_MOST_SEEDS = 1000
+_ASSISTANT_FIELDS = ("assistant_name_or_path", "assistant_instruction", "placeholder")
 
 
-@dataclass
-class DecodingOptions:
+@dataclass(kw_only=True)
+class GenerationOptions:
+    """The options of every command that has a model write."""
+
+    max_new_tokens: int | None = option(
+        None, f"The most tokens in a chain. Default: the model's own limit, or {DEFAULT_MAX_NEW_TOKENS}."
+    )
+    repetition_penalty: float | None = option(None, "1 turns it off. Default: the generation config's.")
+    batch_size: int | None = option(
+        None, "Chains written at once, halved if memory runs out. Default: 64, or what a GPU's free memory holds."
+    )
+    engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
+    base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_new_tokens", "batch_size")
+        if self.repetition_penalty is not None and not 0 < self.repetition_penalty < inf:
+            raise ValueError(f"repetition_penalty must be a number above 0, not {self.repetition_penalty}.")
+
+
+@dataclass(kw_only=True)
+class DecodingOptions(GenerationOptions):
     """The arguments of `solve` that the commands offer."""
 
     num_chains: int = option(1, "Chains for each question. Their answers vote.")
     num_thoughts: int | None = option(None, "The number of thoughts. Default: the model's.")
-    max_new_tokens: int = option(DEFAULT_MAX_NEW_TOKENS, "The most tokens in a chain.")
     do_sample: bool | None = option(
         None, "Sample. Default: one chain is greedy, and several are sampled.", nargs="?", const=True
     )
@@ -34,13 +56,6 @@ class DecodingOptions:
     )
     top_p: float | None = option(None, "Nucleus sampling. 1 turns it off. Default: the generation config's.")
     top_k: int | None = option(None, "Top-k sampling. 0 turns it off. Default: the generation config's.")
-    repetition_penalty: float | None = option(None, "1 turns it off. Default: the generation config's.")
-    batch_size: int | None = option(
-        None, "Chains written at once, halved if memory runs out. Default: 64, or what a GPU's free memory holds."
-    )
-    engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
-    base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
-    _: KW_ONLY
     penalize_prompt: bool = option(True, "Whether the repetition penalty also falls on the prompt's tokens.")
     constrain_labels: bool = option(False, "Allow no reply but one of the labels.")
     response_format: dict[str, Any] | None = option(
@@ -50,7 +65,9 @@ class DecodingOptions:
     use_verifier: bool = option(True, "Whether the model's verifier, if it has one, weights the vote.")
 
     def __post_init__(self) -> None:
-        require_positive(self, "num_chains", "max_new_tokens", "batch_size")
+        super().__post_init__()
+        if not 1 <= self.num_chains <= MAX_CHAINS:
+            raise ValueError(f"num_chains must be at least 1 and at most {MAX_CHAINS:,}, not {self.num_chains:,}.")
 
     def for_solver(self) -> dict[str, Any]:
         """The options that have a value and that `Solver` takes."""
@@ -58,7 +75,7 @@ class DecodingOptions:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EvalOptions(DecodingOptions):
     """The options of `evaluate_model`, which describes them."""
 
@@ -74,7 +91,7 @@ class EvalOptions(DecodingOptions):
     num_examples: int = option(4, "Worked examples for few-shot.")
     hint_tokens: int | None = option(None, "The most tokens in an assist-cot hint. Default: the number of thoughts.")
     sample: int | None = option(None, "Answer only a fixed random sample of this many rows. Default: all.")
-    constrain_json: bool = option(False, "Hold every method to the keys, types and choices of the JSON answers.")
+    constrain_json: bool = option(False, "Constrain every method to the keys, types and choices of the JSON answers.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,84 +105,102 @@ class EvalOptions(DecodingOptions):
         self.seeds = sorted(set(self.seeds))
         if self.constrain_json and self.response_format:
             raise ValueError("Give constrain_json or response_format, and not both.")
-        if not self.seeds:
-            raise ValueError("Give at least one seed.")
+        if not 1 <= len(self.seeds) <= _MOST_SEEDS:
+            raise ValueError(f"Give at least one seed, and at most {_MOST_SEEDS:,}.")
 
     def choose(self, rows: Sequence[Row]) -> list[Row]:
         """The rows to answer."""
         return sample_rows(rows[: self.limit], self.sample)
 
 
-def result_settings(
-    task: str,
-    split: str,
-    seeds: Sequence[int],
+def run_identity(
     model: SoftCoTForCausalLM,
-    num_thoughts: int,
-    methods: Mapping[str, EvaluatedMethod],
-    solvers: Mapping[str, Solver],
+    rows: Sequence[Row],
+    scorers: RowScorers,
+    options: Mapping[str, Any],
+    trained: bool = True,
+    uses_assistant: bool = False,
 ) -> dict[str, Any]:
-    """Everything that decides an evaluation's results. A setting that none of the methods depends on is None.
+    """The settings that make a run of training, sampling or evaluation the run that it is.
 
-    The batch size and the engine are left out, because they change only the rounding.
+    Two runs are the same if these agree. A run's length is not among them. The user's scorer counts by its name alone,
+    because stored replies are always scored again.
+
+    Args:
+        model: The model, of which the frozen weights, the prompt and the method's settings count.
+        rows: The run's rows.
+        scorers: What scores the replies.
+        options: The run's own options that decide its results.
+        trained: Whether the run uses the model's method. If not, the method's settings do not count.
+        uses_assistant: Whether the assistant counts even so.
+
+    Returns:
+        The settings by name, as JSON values.
     """
-    first, solver = next(iter(methods.values())), next(iter(solvers.values()))
-    decoding, verifiers = solver.settings, {name: own.verifier for name, own in solvers.items() if own.verifier}
-    own_methods = [method for method in methods.values() if method.model is model]
-    is_trained = any(method.needs_projector for method in own_methods)
-    has_assistant = is_trained or any(method.needs_assistant for method in own_methods)
-    has_hints = any(isinstance(method, AssistCoT) for method in own_methods)
-    has_examples = any(isinstance(method, FewShot) for method in own_methods)
-    quantization: Any = model.quantization or getattr(model.backbone.config, "quantization_config", None)
-    assistant = model.frozen.get("assistant")
+    config, assistant = model.config, model.frozen.get("assistant")
+    settings = sorted({name for own in METHODS.values() for name, setting in own.settings.items() if setting.help})
+    method = _config_fields(model, ("method", *settings))
+    reader = _config_fields(model, _ASSISTANT_FIELDS) | {"assistant_fingerprint": assistant and assistant.fingerprint}
     return {
-        "task": task,
-        "split": split,
-        "questions": len(first.rows),
-        "data": rows_fingerprint(first.rows),
-        "methods": list(methods),
-        "seeds": list(seeds),
-        **first.scorers.settings(),
-        **_config_fields(model, _BACKBONE_FIELDS),
-        **_chat_settings(model),
-        "prompt_date": model.config.prompt_date if writes_date(model.tokenizer) else None,
+        "data": rows_fingerprint(rows),
+        "questions": len(rows),
+        **scorers.settings(),
+        **_config_fields(model, ("backbone_name_or_path", "instruction", "layout")),
         "backbone_fingerprint": model.frozen["backbone"].fingerprint,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
-        "num_thoughts": num_thoughts,
-        "num_chains": solver.num_chains,
-        "max_new_tokens": solver.max_new_tokens,
-        "do_sample": decoding.do_sample,
-        **{name: getattr(decoding, name) if decoding.do_sample else None for name in ("temperature", "top_p", "top_k")},
-        "repetition_penalty": decoding.repetition_penalty,
-        "penalize_prompt": decoding.penalize_prompt,
-        "constrain_labels": bool(solver.labels),
-        "json_schema": first.scorers.json_schema,
-        "constraint": solver.grammar and solver.grammar.schema,
-        "min_confidence": max((own.min_confidence or 0 for own in solvers.values()), default=0) or None,
-        "verifiers": {name: weights_fingerprint(vars(own)) for name, own in verifiers.items()} or None,
-        "method": model.config.method if is_trained else None,
-        "projector": model.weights_fingerprint() if is_trained else None,
-        "thought_position": model.config.thought_position if is_trained else None,
-        **(_config_fields(model, _ASSISTANT_FIELDS) if has_assistant else dict.fromkeys(_ASSISTANT_FIELDS)),
-        "assistant_fingerprint": assistant.fingerprint if assistant and has_assistant else None,
-        "hint_tokens": first.hint_tokens if has_hints else None,
-        "num_examples": first.num_examples if has_examples else None,
-        "worked_examples": rows_fingerprint(first.worked_examples) if has_examples else None,
-        "verbatim_examples": True if has_examples else None,
-        "rivals": {name: _rival_settings(own.model) for name, own in methods.items() if own.model is not model},
+        **_chat_settings(model),
+        "prompt_date": config.prompt_date if writes_date(model.tokenizer) else None,
+        **(method if trained else dict.fromkeys(method)),
+        **(reader if trained or uses_assistant else dict.fromkeys(reader)),
+        **options,
     }
 
 
-def prompt_settings(model: SoftCoTForCausalLM) -> dict[str, Any]:
-    """The chat template's settings that are in use."""
-    date = model.config.prompt_date if writes_date(model.tokenizer) else None
-    return {name: value for name, value in (_chat_settings(model) | {"prompt_date": date}).items() if value}
+def solver_settings(solver: Solver) -> dict[str, Any]:
+    """The options that decide which chains a solver writes. The batch size and the engine change only the rounding."""
+    decoding = solver.settings
+    return {
+        "num_chains": solver.num_chains,
+        "max_new_tokens": solver.max_new_tokens,
+        **{name: getattr(decoding, name) for name in ("do_sample", "repetition_penalty", "penalize_prompt")},
+        **{name: getattr(decoding, name) if decoding.do_sample else None for name in ("temperature", "top_p", "top_k")},
+        "constrain_labels": bool(solver.labels),
+        "constraint": solver.grammar and solver.grammar.schema,
+    }
 
 
-def _rival_settings(rival: SoftCoTForCausalLM) -> dict[str, Any]:
-    fields = _config_fields(rival, ("num_thoughts", "instruction", *_ASSISTANT_FIELDS))
-    return fields | _chat_settings(rival) | {"weights": rival.weights_fingerprint()}
+def result_settings(
+    model: SoftCoTForCausalLM, methods: Mapping[str, EvaluatedMethod], solvers: Mapping[str, Solver], **options: Any
+) -> dict[str, Any]:
+    """The identity of an evaluation. A setting that none of the methods depends on is None."""
+    first, verifiers = next(iter(methods.values())), {name: own.verifier for name, own in solvers.items()}
+    own_methods = [method for method in methods.values() if method.model is model]
+    is_trained = any(method.needs_projector for method in own_methods)
+    has_assistant = is_trained or any(method.needs_assistant for method in own_methods)
+    has_examples = any(isinstance(method, FewShot) for method in own_methods)
+    quantization: Any = model.quantization or getattr(model.backbone.config, "quantization_config", None)
+    options |= {
+        "methods": list(methods),
+        **solver_settings(next(iter(solvers.values()))),
+        "backbone_revision": model.config.backbone_revision,
+        "assistant_revision": model.config.assistant_revision if has_assistant else None,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,
+        "json_schema": first.scorers.json_schema,
+        "min_confidence": max((own.min_confidence or 0 for own in solvers.values()), default=0) or None,
+        "verifiers": {name: weights_fingerprint(vars(own)) for name, own in verifiers.items() if own} or None,
+        "projector": model.weights_fingerprint() if is_trained else None,
+        "hint_tokens": first.hint_tokens if any(isinstance(own, AssistCoT) for own in own_methods) else None,
+        "num_examples": first.num_examples if has_examples else None,
+        "worked_examples": rows_fingerprint(first.worked_examples) if has_examples else None,
+        "verbatim_examples": True if has_examples else None,
+        "rivals": {name: _other_model(own.model) for name, own in methods.items() if own.model is not model},
+    }
+    return run_identity(model, first.rows, first.scorers, options, is_trained, has_assistant)
+
+
+def _other_model(model: SoftCoTForCausalLM) -> dict[str, Any]:
+    fields = _config_fields(model, ("num_thoughts", "instruction", "assistant_revision", *_ASSISTANT_FIELDS))
+    return fields | _chat_settings(model) | {"weights": model.weights_fingerprint()}
 
 
 def _chat_settings(model: SoftCoTForCausalLM) -> dict[str, Any]:
@@ -173,4 +208,4 @@ def _chat_settings(model: SoftCoTForCausalLM) -> dict[str, Any]:
 
 
 def _config_fields(model: SoftCoTForCausalLM, names: Sequence[str]) -> dict[str, Any]:
-    return {name: getattr(model.config, name) for name in names}
+    return {name: getattr(model.config, name, None) for name in names}

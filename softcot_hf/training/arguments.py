@@ -2,15 +2,16 @@
 
 import copy
 import os
-from dataclasses import dataclass, fields
-from math import ceil, inf
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from math import ceil, floor, inf
+from typing import Any, Literal
 
 import torch
 from transformers import TrainingArguments
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..engine import DEFAULT_MAX_NEW_TOKENS
+from ..evaluation.settings import GenerationOptions
 from ..upstream import stay_on_cpu, use_one_gpu
 from ..utils.flags import option, require_positive
 from ..utils.processes import LONG_WAIT
@@ -27,6 +28,7 @@ class ProjectorTrainingArguments(TrainingArguments):
     Args:
         num_train_epochs: Default: 3, unless the method needs only a few steps. The recipe `grpo` takes 100 steps,
             each of which is a round.
+        learning_rate: Default: 5e-5, and in `train_projector` the method's own.
         eval_strategy: Default: `steps`.
         eval_steps: Default: after each quarter of the run.
         logging_steps: Default: after each twentieth.
@@ -40,6 +42,7 @@ class ProjectorTrainingArguments(TrainingArguments):
         f"Passes over the rows. Default: {_EPOCHS}, or {GRPO_ROUNDS} rounds of grpo, or fewer steps if the method "
         "needs few.",
     )
+    learning_rate: float = option(None, "The peak learning rate. Default: the method's own.")
     eval_strategy: str = option("steps", "When to validate: steps, epoch or no.")
     eval_steps: float = option(0.25, "Steps between validations. Below 1, a share of the run.")
     eval_on_start: bool | None = option(None, "Measure the held-out loss before training. Default: if validating.")
@@ -51,6 +54,9 @@ class ProjectorTrainingArguments(TrainingArguments):
 
     def __post_init__(self) -> None:
         self.has_default_length = self.num_train_epochs is None and self.max_steps <= 0
+        self.has_default_rate = self.learning_rate is None
+        if self.has_default_rate:
+            self.learning_rate = TrainingArguments.learning_rate
         if self.num_train_epochs is None:
             self.num_train_epochs = float(_EPOCHS)
         if self.eval_on_start is None:
@@ -63,24 +69,17 @@ class ProjectorTrainingArguments(TrainingArguments):
         use_one_gpu(self)
 
 
-@dataclass
-class TrainingOptions:
+@dataclass(kw_only=True)
+class TrainingOptions(GenerationOptions):
     """The options of `train_projector`, and the flags of `softcot train`, beside the Trainer's."""
 
     select_by: Literal["accuracy", "last"] = option(
         "accuracy", "Keep the weights with the best validation accuracy, or the last ones."
     )
-    max_new_tokens: int = option(DEFAULT_MAX_NEW_TOKENS, "The most tokens in a sampled or validation chain.")
-    batch_size: int | None = option(
-        None, "Chains written at once, halved if memory runs out. Default: 64, or what a GPU's free memory holds."
-    )
-    engine: str = option("transformers", "What writes the chains: transformers, or vllm with --base-url.")
-    base_url: str | None = option(None, "A vLLM server that was started with --enable-prompt-embeds.")
     constrain_labels: bool = option(False, "In validation, allow no reply but a label.")
     train_minutes: float | None = option(None, "Stop training after this long, with the learning rate brought to 0.")
     max_rows: int | None = option(None, "Use only a fixed random sample of this many rows. Default: all.")
-    repetition_penalty: float | None = option(None, "Validate and store the model with this penalty. Default: none.")
-    keep_worse: bool = option(False, "Save and push the model even if validation finds it worse than zero-shot.")
+    keep_worse: bool = option(False, "Save and push the model even if it is worse than zero-shot or the folder's.")
 
     # Each of these is for the recipes that its help names.
     num_samples: int | None = option(None, "Chains for each question. Default: 8 for grpo, and 4 for self-distill.")
@@ -98,12 +97,12 @@ class TrainingOptions:
     own_chains: int | None = option(
         None, "Chains sampled for each row that two equations do not solve, or 0 (equations). Default: 4."
     )
-    length_penalty: float = option(0.6, "The share of its reward that a chain of --max-new-tokens loses (grpo).")
+    length_penalty: float = option(0.6, "The share of its lead that a right chain of --max-new-tokens loses (grpo).")
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_new_tokens", "batch_size", "max_rows", "num_samples", "rounds")
-        require_positive(self, "questions_per_round", "updates_per_round")
-        for name in ("train_minutes", "repetition_penalty", "temperature", "max_kl"):
+        super().__post_init__()
+        require_positive(self, "max_rows", "num_samples", "rounds", "questions_per_round", "updates_per_round")
+        for name in ("train_minutes", "temperature", "max_kl"):
             if (value := getattr(self, name)) is not None and not 0 < value < inf:
                 raise ValueError(f"{name} must be a number above 0, not {value}.")
         for name in ("general_share", "length_penalty"):
@@ -115,20 +114,18 @@ class TrainingOptions:
         if (self.own_chains or 0) < 0:
             raise ValueError(f"own_chains must be at least 0, not {self.own_chains}.")
 
-    @classmethod
-    def from_keywords(cls, options: dict[str, Any]) -> Self:
-        if unknown := options.keys() - {field.name for field in fields(cls)}:
-            raise TypeError(f"No recipe has the option {min(unknown)!r}.")
-        return cls(**options)
-
     @property
     def group_size(self) -> int:
         return self.num_samples or GROUP_SIZE
 
     @property
+    def token_limit(self) -> int:
+        return self.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+
+    @property
     def token_cost(self) -> float:
-        """The share of its score that a token costs a chain in grpo."""
-        return self.length_penalty / self.max_new_tokens
+        """The length penalty for each token."""
+        return self.length_penalty / self.token_limit
 
     def decoding(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("max_new_tokens", "batch_size", "engine", "base_url")}
@@ -136,7 +133,8 @@ class TrainingOptions:
 
 def arguments_for(model: Any, args: TrainingArguments) -> TrainingArguments:
     """A copy of `args` for this model. One in int8 stays on its CPU, where the Trainer would move it to a GPU."""
-    args = copy.copy(args)
+    refuse_sharding(args)
+    use_one_gpu(args := copy.copy(args))
     if getattr(model, "quantization", None):
         stay_on_cpu(args)
     return args
@@ -148,7 +146,18 @@ def rows_per_step(args: TrainingArguments) -> int:
 
 def count_steps(args: TrainingArguments, examples: int) -> int:
     """The number of steps in one stage of training."""
-    return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * ceil(examples / rows_per_step(args)))
+    batches = (floor if args.dataloader_drop_last else ceil)(examples / (args.train_batch_size * args.world_size))
+    in_epoch = max(ceil(batches / args.gradient_accumulation_steps), 1)
+    return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * in_epoch)
+
+
+def asked_length(args: TrainingArguments, options: TrainingOptions) -> dict[str, Any]:
+    """The arguments that set how long a run is. They are no part of its identity, so a run can be extended."""
+    return {
+        "max_steps": args.max_steps,
+        "num_train_epochs": args.num_train_epochs,
+        "train_minutes": options.train_minutes,
+    }
 
 
 def refuse_sharding(args: TrainingArguments) -> None:

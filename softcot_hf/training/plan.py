@@ -1,4 +1,4 @@
-"""Deciding once, from the rows, what is trained: the kind of answer, the recipe, the projector and its settings."""
+"""Deciding once, from the rows, what is trained: the kind of answer, the recipes, the projector and its settings."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,19 +10,19 @@ from ..methods import plan_method
 from ..methods.interface import MethodPlan
 from ..methods.tokenized_rows import commonest_kind
 from ..modeling_softcot import SoftCoTForCausalLM
-from .recipes import choose_recipe, recipe_class, recipe_settings
+from .recipes import choose_recipe, recipe_settings
 
-_AS_BEFORE = "the run in this folder began with it"
+THEN = ", then "  # stands between the names of a run's recipes, wherever they are stored or shown
 
 
 @dataclass
-class Plan:
-    recipe: str
-    recipe_reason: str
+class TrainingPlan:
+    recipes: list[str]  # in the order in which they run
+    reason: str
     method: MethodPlan
 
     def describe(self, model: SoftCoTForCausalLM) -> str:
-        config, lines = model.config, [f"Training by the recipe {self.recipe}, because {self.recipe_reason}."]
+        config, lines = model.config, [f"Training by the recipe {THEN.join(self.recipes)}, because {self.reason}."]
         if reason := self.method.reason:
             projector = f"{config.projector_init}, with {config.num_thoughts} thoughts"
             lines.append(f"The projector is {projector}, because {reason}.")
@@ -30,38 +30,40 @@ class Plan:
 
 
 def make_plan(
-    model: SoftCoTForCausalLM, rows: Sequence[Row], labels: list[str] | None, recipe: str | None, saved: dict[str, Any]
-) -> Plan:
+    model: SoftCoTForCausalLM, rows: Sequence[Row], labels: list[str] | None, asked: list[str], saved: dict[str, Any]
+) -> TrainingPlan:
     """Decide how to train a model, without changing it.
 
-    Args:
-        model: The model. What it was given, and what it has been trained with, stays.
-        rows: The training rows.
-        labels: The closed set of answers, if there is one.
-        recipe: The recipe that was asked for, if any.
-        saved: The settings of the run that this one resumes, whose choices stand.
-
-    Returns:
-        The plan.
+    `asked` are the recipes that the user named, and `saved` the settings of a run that this one resumes, whose choices
+    stand. What the model was given, and what it has been trained with, stays.
     """
-    has_encoder = model.assistant is not None and not model.assistant.can_generate()
-    recipe, reason = pick_recipe(rows, model.config.method, recipe, saved, has_encoder)
-    suited = {name: saved.get(name, value) for name, value in recipe_settings(recipe, model.config.method).items()}
-    _warn_of_fixed_settings(model, recipe, suited)
-    return Plan(recipe, reason, plan_method(model, rows, labels, recipe, suited, saved))
+    recipes, reason = _pick_recipes(model, rows, asked, saved)
+    suited: dict[str, Any] = {}
+    for recipe in reversed(recipes):  # where they differ, the earlier recipe's setting stands
+        own = {name: saved.get(name, value) for name, value in recipe_settings(recipe, model.config.method).items()}
+        _warn_of_fixed_settings(model, recipe, own)
+        suited |= own
+    return TrainingPlan(recipes, reason, plan_method(model, rows, labels, recipes[0], suited, saved))
 
 
-def pick_recipe(
-    rows: Sequence[Row], method: str, asked: str | None, saved: dict[str, Any], has_encoder: bool = False
-) -> tuple[str, str]:
-    """The recipe's name, and the reason for it."""
+def pick_recipe(rows: Sequence[Row], method: str, asked: str | None, saved: dict[str, Any]) -> tuple[str, str]:
+    return (asked, "it was asked for") if asked else choose_recipe(rows, method)
+
+
+def _pick_recipes(
+    model: SoftCoTForCausalLM, rows: Sequence[Row], asked: list[str], saved: dict[str, Any]
+) -> tuple[list[str], str]:
+    if len(set(asked)) < len(asked):
+        raise ValueError(f"Name each recipe once, and not {', '.join(asked)}.")
     if asked:
-        return recipe_class(asked).name, "it was asked for"
+        return asked, "it was asked for"
     if saved:
-        return saved["recipe"], _AS_BEFORE
+        return saved["recipe"].split(THEN), "the run in this folder began with it"
+    has_encoder = model.assistant is not None and not model.assistant.can_generate()
     if has_encoder and all(row["answer"] for row in rows) and commonest_kind(rows) in ("yes_no", "choice"):
-        return "gold", "the assistant is an encoder, which can only choose among the answers"
-    return choose_recipe(rows, method)
+        return ["gold"], "the assistant is an encoder, which can only choose among the answers"
+    recipe, reason = choose_recipe(rows, model.config.method)
+    return [recipe], reason
 
 
 def _warn_of_fixed_settings(model: SoftCoTForCausalLM, recipe: str, suited: dict[str, Any]) -> None:

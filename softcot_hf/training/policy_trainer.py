@@ -4,8 +4,9 @@ import copy
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from math import isfinite, sqrt
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from math import ceil, isfinite, sqrt
 from pathlib import Path
 from random import Random
 from statistics import fmean, pvariance
@@ -13,117 +14,182 @@ from typing import Any
 
 import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
-from safetensors.torch import save
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerControl, TrainingArguments
 
-from ..data.rows import Row
-from ..utils.storage import write_atomically
+from ..checkpoints.migrations import grpo_state_in_optimizer
+from ..utils.storage import reading
 from .arguments import GRPO_ROUNDS
 from .divergence import DivergedError, StopIfDiverged
-from .groups import Group, GroupAdvantages, for_verifier, group_solver, sample_groups, with_advantages
+from .groups import Group, GroupAdvantages, group_rewards, group_solver, sample_groups, with_advantages
 from .policy_update import Policy
+from .run_folder import RunFolder
 from .sampling import Sampler
-from .time_limit import now
+from .time_limit import TimeLimit, now
 from .trainer import CachePrompts, ProjectorTrainer
+from .verifier import StoredRounds
 
-_MOST_HASTE = 2
+_STATE_NAME = "grpo_state.safetensors"
+_LARGEST_MULTIPLIER = 2  # of the learning rate, in a short run
 _WINDOW = 3  # rounds, over which the best reward so far is averaged
 _FALL = 3  # standard errors below that, at which the run goes back
 _ROUNDS_IN_TIME, _FEWEST_QUESTIONS = 25, 8  # with a time limit, rounds shrink so that this many fit
+_MOST_IDLE_ROUNDS = 10
 
 
-def round_file(output_dir: str | Path, number: int) -> Path:
-    """Where the chains of a round are kept for the verifier. Round 0 is sampled from the first weights."""
-    return Path(output_dir, "_samples", "rounds", f"{number}.safetensors")
+class NothingToLearnError(ValueError):
+    """In all the rounds so far, each question's chains had the same reward."""
+
+
+@dataclass
+class RoundsState:
+    """What a round needs of the earlier ones. Every checkpoint has it, with the weights of the best rounds."""
+
+    turns: list[int]  # for each row, the times that it was sampled. A group whose rewards were equal counts twice
+    rate_multiplier: float = 1.0
+    rewards: list[tuple[float, float]] = field(default_factory=list)  # the last rounds' means, and their variances
+    best: dict[str, float] | None = None  # the best `mean` of those, its `variance`, its `rounds` and its `step`
+    seconds_per_question: float | None = None
+    idle_rounds: int | None = 0  # so far, or None once some group's rewards have differed
+
+
+@dataclass
+class _Rounds:
+    """A batch sampler that chooses each round's rows when the round is due."""
+
+    in_epoch: int
+    choose_rows: Callable[[], list[int]]
+
+    def __len__(self) -> int:
+        return self.in_epoch
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (self.choose_rows() for _ in range(self.in_epoch))
 
 
 class PolicyTrainer(ProjectorTrainer):
     """The stock loop keeps the schedule, the logs and the checkpoints. It finds no gradients left to step on."""
 
-    def __init__(self, sampler: Sampler, rows: Sequence[Row], args: TrainingArguments, **parts: Any) -> None:
+    def __init__(
+        self,
+        sampler: Sampler,
+        folder: RunFolder,
+        stored_rounds: StoredRounds,
+        limit: TimeLimit | None,
+        args: TrainingArguments,
+        **parts: Any,
+    ) -> None:
         model, options, own = sampler.model, sampler.options, copy.copy(args)
-        own.per_device_train_batch_size = own.gradient_accumulation_steps = 1
+        own.gradient_accumulation_steps = 1
         own.fp16, own.mixed_precision = False, "no"  # the backbone runs in its own dtype, and no loss is scaled
         super().__init__(model, own, **parts)
         for callback in (StopIfDiverged, CachePrompts):
             self.remove_callback(callback)
-        self.rows, self.options, self.scorers = rows, options, sampler.scorers
+        self.rows, self.options, self.scorers = self.train_dataset, options, sampler.scorers
+        self.folder, self.stored_rounds, self.limit = folder, stored_rounds, limit
         self.solver = group_solver(model, options.group_size, options.temperature, **options.decoding())
-        self.policy = Policy(model, rows, options.temperature, args.per_device_train_batch_size)
+        self.policy = Policy(model, self.rows, options.temperature, args.per_device_train_batch_size)
+        self.rounds, self.best_weights = RoundsState([0] * len(self.rows)), self.policy.copy_weights()
         self._figures: dict[str, list[float]] = defaultdict(list)  # since the last log
 
-    @property
-    def progress(self) -> dict[str, Any]:
-        """What a round needs of the earlier ones. It lies in the optimizer, so that every checkpoint has it."""
-        fresh = {"turns": {}, "share": 1.0, "rewards": [], "best": None, "seconds_per_question": None}
-        return self.optimizer.param_groups[0].setdefault("grpo", fresh)
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """A batch is a round's row numbers. Every process gets them all, and `sample_groups` shares them out."""
+        rounds = _Rounds(ceil(len(self.rows) / self.options.questions_per_round), self._choose_rows)
+        numbers: Any = range(len(self.rows))
+        return DataLoader(numbers, batch_sampler=rounds, collate_fn=lambda chosen: {"rows": chosen})
+
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
+        if resume_from_checkpoint:
+            path = Path(resume_from_checkpoint, _STATE_NAME)
+            stored = self.folder.load(path) if path.exists() else grpo_state_in_optimizer(path.parent, len(self.rows))
+            if stored:
+                with reading(path):
+                    self.best_weights = [stored[0][str(number)] for number in range(len(stored[0]))]
+                    self.rounds = RoundsState(**stored[1])
+        return super().train(resume_from_checkpoint, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        if output_dir and _internal_call:  # for a checkpoint
+            weights = {str(number): weight for number, weight in enumerate(self.best_weights)}
+            self.folder.save(Path(output_dir, _STATE_NAME), weights, asdict(self.rounds))
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        start, step, chosen = now(), self.state.global_step, self._choose_rows()
+        start, step, chosen = now(), self.state.global_step, inputs["rows"]
+        if function := self.scorers.function:  # what trl gives a reward function
+            function.extras |= {"trainer_state": self.state, "log_metric": self._add_figure}
         groups = sample_groups(self.model.eval(), self.solver, self.scorers, self.rows, chosen, (self.args.seed, step))
         if not groups:
             raise ValueError("Every question of this round is too long for the backbone, with the instruction.")
-        self._store(groups)
-        rewards = list(map(self._rewards, groups))
-        lessons = with_advantages(groups, rewards)
-        taught, turns = {lesson.group.row for lesson in lessons}, self.progress["turns"]
-        turns |= {row: turns.get(row, 0) + (1 if row in taught else 2) for row in chosen}
-        figures = {"reward": fmean(map(fmean, rewards)), "groups_that_teach": len(lessons) / len(groups)}
-        figures["score"] = fmean(score for group in groups for score in group.scores)
-        figures["tokens"] = fmean(len(chain) for group in groups for chain in group.tokens)
-        for name, figure in figures.items():
-            self._figures[name].append(figure)
-        loss = 0.0 if self._goes_back(list(map(fmean, rewards))) or not lessons else self._learn(lessons)
-        self.progress["seconds_per_question"] = (now() - start) / len(chosen)
+        if self.options.verifier and self.args.should_save:
+            self.stored_rounds.save(step, groups)
+        rewards = group_rewards(groups, self.options.token_cost)
+        differing = with_advantages(groups, rewards)
+        self._count_turns(chosen, groups, differing)
+        if means := _means(rewards):
+            self._add_figure("reward", fmean(means))
+            self._add_figure("score", fmean(_means([group.scores for group in groups])))
+        self._add_figure("groups_that_teach", len(differing) / len(groups))
+        self._add_figure("tokens", fmean(len(chain) for group in groups for chain in group.tokens))
+        loss = 0.0 if not means or self._goes_back(means) or not differing else self._learn(differing)
+        self.rounds.seconds_per_question = (now() - start) / len(chosen)
         return torch.tensor(loss, device=self.args.device)
 
+    def _add_figure(self, name: str, value: float) -> None:
+        self._figures[name].append(value)
+
     def _choose_rows(self) -> list[int]:
-        """Those that have had the fewest turns. One that taught nothing was charged two, and so sits out a pass."""
-        count, turns = self.options.questions_per_round, self.progress["turns"]
-        if minutes := self.options.train_minutes:
-            pace = self.progress["seconds_per_question"]
-            count = min(count, max(_FEWEST_QUESTIONS, int(60 * minutes / _ROUNDS_IN_TIME / pace) if pace else 0))
+        """Those that have had the fewest turns."""
+        count, seconds = self.options.questions_per_round, self.rounds.seconds_per_question
+        if self.limit:
+            fitting = int(self.limit.for_stage / _ROUNDS_IN_TIME / seconds) if seconds else 0
+            count = min(count, max(_FEWEST_QUESTIONS, fitting))
         order = Random(f"{self.args.seed} {self.state.global_step}").sample(range(len(self.rows)), len(self.rows))
-        return sorted(order, key=lambda row: turns.get(row, 0))[:count]
+        return sorted(order, key=self.rounds.turns.__getitem__)[:count]
 
-    def _rewards(self, group: Group) -> list[float]:
-        """Length costs a share of the score, so that giving up early never wins."""
-        cost = self.options.token_cost
-        return [score * (1 - cost * len(chain)) for score, chain in zip(group.scores, group.tokens, strict=True)]
-
-    def _store(self, groups: Sequence[Group]) -> None:
-        if self.options.verifier and self.args.should_save and (tensors := for_verifier(groups)):
-            path = round_file(self.args.output_dir, self.state.global_step)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, save(tensors))
+    def _count_turns(self, chosen: list[int], groups: list[Group], differing: list[GroupAdvantages]) -> None:
+        """Skip a row whose rewards were equal for one pass, and raise if every row's have been so for long."""
+        rounds, useful = self.rounds, {own.group.row for own in differing}
+        for row in chosen:
+            rounds.turns[row] += 1 if row in useful else 2
+        rounds.idle_rounds = None if useful or rounds.idle_rounds is None else rounds.idle_rounds + 1
+        if (rounds.idle_rounds or 0) < _MOST_IDLE_ROUNDS or self.state.global_step + 1 == self.state.max_steps:
+            return
+        cause = "Check the answers and the scorer, give easier questions, or start with --recipe gold grpo."
+        if (cut_off := fmean(cut for group in groups for cut in group.cut_off)) > 0.5:
+            cause = f"{cut_off:.0%} of them were cut off at {self.options.token_limit} tokens: raise --max-new-tokens."
+        self.state.max_steps = self.state.global_step
+        raise NothingToLearnError(
+            f"grpo has nothing to learn from: in {rounds.idle_rounds} rounds, the chains of each question all had the "
+            f"same reward. {cause}"
+        )
 
     def _goes_back(self, rewards: list[float]) -> bool:
         """If the questions' rewards are clearly below the best so far, take those weights again, and smaller steps."""
-        progress, mean, variance = self.progress, fmean(rewards), pvariance(rewards) / len(rewards)
-        best = progress["best"]
+        rounds, best, mean, variance = self.rounds, self.rounds.best, fmean(rewards), pvariance(rewards) / len(rewards)
         if best and best["mean"] - mean > _FALL * sqrt(best["variance"] + variance):
-            self.policy.set_weights(best["weights"])
+            self.policy.set_weights(self.best_weights)
             self.optimizer.state.clear()  # whose momentum led there
-            progress |= {"share": progress["share"] / 2, "rewards": [], "best": None}
+            rounds.rate_multiplier, rounds.rewards, rounds.best = rounds.rate_multiplier / 2, [], None
             if self.args.should_log:
                 fall = f"The reward fell from {best['mean']:.2f} to {mean:.2f}"
                 tqdm.write(f"{fall}: going back to the weights of step {best['step']}, at half the rate.", sys.stderr)
             return True
-        progress["rewards"] = recent = [*progress["rewards"], (mean, variance)][-_WINDOW:]
+        rounds.rewards = recent = [*rounds.rewards, (mean, variance)][-_WINDOW:]
         means, variances = zip(*recent, strict=True)
         if not best or best["rounds"] < len(recent) or fmean(means) >= best["mean"]:
             found = {"mean": fmean(means), "variance": fmean(variances) / len(recent), "rounds": len(recent)}
-            progress["best"] = found | {"step": self.state.global_step, "weights": self.policy.copy_weights()}
+            rounds.best, self.best_weights = found | {"step": self.state.global_step}, self.policy.copy_weights()
         return False
 
-    def _learn(self, lessons: list[GroupAdvantages]) -> float:
-        count, policy, losses = min(self.options.updates_per_round, len(lessons)), self.policy, []
-        parts = [lessons[number::count] for number in range(count)]
+    def _learn(self, groups: list[GroupAdvantages]) -> float:
+        count, policy, losses = min(self.options.updates_per_round, len(groups)), self.policy, []
+        parts = [groups[number::count] for number in range(count)]
         for part in parts:
             policy.recall_log_probs(part)
-        predictions = policy.predictions(lessons)
+        predictions = policy.predictions(groups)
         for part in parts:
             losses.append(self._set_gradients(part))
             if not isfinite(losses[-1]):
@@ -132,22 +198,22 @@ class PolicyTrainer(ProjectorTrainer):
                     f"Training diverged in round {self.state.global_step + 1}: a gradient was NaN or infinite. Use "
                     "another dtype than float16. The last good weights were kept."
                 )
-            bound = self.progress["share"] * self._haste(), self.options.max_kl
-            divergence, predictions = policy.step(self.optimizer, *bound, lessons, predictions)
-            self._figures["kl"].append(divergence)
+            bound = self.rounds.rate_multiplier * self._short_run_multiplier(), self.options.max_kl
+            divergence, predictions = policy.step(self.optimizer, *bound, groups, predictions)
+            self._add_figure("kl", divergence)
         return fmean(losses)
 
-    def _haste(self) -> float:
+    def _short_run_multiplier(self) -> float:
         """A run of fewer rounds than the default takes larger steps, so that its weights can move about as far."""
-        rounds, seconds = self.state.max_steps, self.progress["seconds_per_question"]
-        if self.options.train_minutes and seconds:
-            rounds = min(rounds, 60 * self.options.train_minutes / (seconds * self.options.questions_per_round))
-        return min(max(sqrt(GRPO_ROUNDS / rounds), 1), _MOST_HASTE)
+        rounds, seconds = self.state.max_steps, self.rounds.seconds_per_question
+        if self.limit and seconds:
+            rounds = min(rounds, self.limit.for_stage / (seconds * self.options.questions_per_round))
+        return min(max(sqrt(GRPO_ROUNDS / rounds), 1), _LARGEST_MULTIPLIER)
 
-    def _set_gradients(self, lessons: list[GroupAdvantages]) -> float:
+    def _set_gradients(self, groups: list[GroupAdvantages]) -> float:
         while True:
             try:
-                return self.policy.set_gradients(lessons)
+                return self.policy.set_gradients(groups)
             except RuntimeError as error:
                 if not should_reduce_batch_size(error):
                     raise
@@ -176,3 +242,8 @@ class PolicyTrainer(ProjectorTrainer):
             logs |= {name: fmean(figures) for name, figures in self._figures.items()}
             self._figures.clear()
         super().log(logs, *args, **kwargs)
+
+
+def _means(groups: list[list[float | None]]) -> list[float]:
+    """Each group's mean, without the chains that could not be judged."""
+    return [fmean(given) for group in groups if (given := [own for own in group if own is not None])]

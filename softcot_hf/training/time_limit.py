@@ -1,10 +1,9 @@
-"""How long a run will take, and training for a given time."""
+"""How long a run will take, and sharing a given time among its stages."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import log2
+from math import inf, log2
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,11 +15,11 @@ from ..engine.memory import default_batch_size
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import IGNORED, Example
 from ..upstream import input_device
-from ..utils.storage import read_json, write_json
-from .arguments import TrainingOptions, count_steps, rows_per_step
+from ..utils.storage import read_json, reading, write_json
+from .arguments import TrainingOptions, rows_per_step
 from .run_folder import TIME_NAME
 
-_LEAST_SHARE = 0.25  # of the time, which the steps get however long the work before them took
+_LEAST_SHARE = 0.25  # of its time, which a stage's steps get however long the work before them took
 _CHECKPOINTS = 10
 _BARE_REPLY_TOKENS = 150  # a guess at the length of an untrained backbone's reply
 _TIMED_TOKENS = 256
@@ -32,10 +31,15 @@ class Workload:
     """What a recipe does in all its stages."""
 
     examples: Sequence[Example]  # that it trains on, or that are as long as those
+    steps: int
     stages: int = 1
     sampled_chains: int = 0  # before the steps
-    groups_in_step: int = 0  # the questions for which a step samples chains, if it does
-    group_size: int = 1
+    chains_in_step: int = 0  # that a step samples, if it does
+    group_size: int = 1  # the chains that share a prompt
+
+    @property
+    def prompt_tokens(self) -> float:
+        return fmean(example["labels"].count(IGNORED) for example in self.examples)
 
 
 def now() -> float:
@@ -45,16 +49,14 @@ def now() -> float:
 def estimate_seconds(
     model: SoftCoTForCausalLM, args: TrainingArguments, work: Workload, validation_rows: int, options: TrainingOptions
 ) -> float:
-    """A rough time for the whole run: its tokens and its decoding steps, at the pace of two timed passes."""
-    prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
-    bare_reply = min(_BARE_REPLY_TOKENS, options.max_new_tokens)
+    """A rough time for a recipe: its tokens and its decoding steps, at the speed of two timed passes."""
+    prompt, bare_reply = work.prompt_tokens, min(_BARE_REPLY_TOKENS, options.token_limit)
     reply = fmean(len(example["labels"]) for example in work.examples) - prompt
-    if work.groups_in_step or work.sampled_chains >= len(work.examples):  # it learns chains of its own
+    if work.chains_in_step or work.sampled_chains >= len(work.examples):  # it learns chains of its own
         reply = bare_reply
-    steps = work.stages * count_steps(args, len(work.examples))
-    trained = steps * (work.groups_in_step * work.group_size or rows_per_step(args))
+    trained = work.steps * (work.chains_in_step or rows_per_step(args))
     validated = _VALIDATIONS * work.stages * validation_rows
-    untrained = work.sampled_chains + validation_rows + trained * bool(work.groups_in_step)
+    untrained = work.sampled_chains + validation_rows + work.steps * work.chains_in_step
     written = untrained * bare_reply + validated * reply
     # A backward pass costs as much as a forward one, and a validation measures the loss too.
     shared = prompt / work.group_size
@@ -66,8 +68,7 @@ def estimate_seconds(
 
 def answers_in_time(model: SoftCoTForCausalLM, work: Workload, options: TrainingOptions, seconds: float) -> int:
     """Roughly how many answers the bare backbone writes in this time. It is a power of 2, so it seldom varies."""
-    prompt = fmean(example["labels"].count(IGNORED) for example in work.examples)
-    tokens = prompt + min(_BARE_REPLY_TOKENS, options.max_new_tokens)
+    tokens = work.prompt_tokens + min(_BARE_REPLY_TOKENS, options.token_limit)
     return 2 ** max(int(log2(seconds * _TIMED_TOKENS / _time_pass(model, _TIMED_TOKENS) / tokens)), 0)
 
 
@@ -87,62 +88,71 @@ def training_seconds(folder: Path) -> float:
 
 
 class TimeLimit(TrainerCallback):
-    """Ends a run when its time is up, and lowers the learning rate so that it reaches 0 just then.
+    """Ends a stage when its share of the time is up, and lowers the learning rate so that it reaches 0 just then.
 
-    A run whose steps keep ahead of the clock keeps its own schedule. The time is stored with each checkpoint, so a
-    resumed run counts the work that it keeps, and not the work that it lost.
+    A stage whose steps keep ahead of the clock keeps its own schedule, and leaves its time to the later ones. The time
+    is stored with each checkpoint, so a resumed run counts the work that it keeps, and not the work that it lost.
     """
 
-    def __init__(self, seconds: float, folder: Path) -> None:
-        self.seconds, self.folder = seconds, folder
-        self.by_step = _recorded(folder)  # step 0 has the work before the first step
-        self._start = now()
+    def __init__(self, seconds: float, stages: int) -> None:
+        self.seconds, self.stages, self.start = seconds, stages, now()
 
     @property
     def spent(self) -> float:
-        return now() - self._start
+        return now() - self.start
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        spent = self.spent
-        yield
-        self._start = now() - spent
-
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.by_step = {step: seconds for step, seconds in self.by_step.items() if step <= state.global_step}
-        if state.global_step and self.by_step:
-            self._start = now() - max(self.by_step.values())
+    def begin_stage(self, number: int, folder: Path, step: int) -> None:
+        """Share out the time that is left, for a stage that goes on from `step`."""
+        self.folder = folder
+        self.by_step = {own: seconds for own, seconds in _recorded(folder).items() if own <= step} if step else {}
+        if self.by_step:
+            self.start = now() - max(self.by_step.values())
         else:
-            self._record(0)
-        self._for_steps = max(self.seconds - self.by_step[0], _LEAST_SHARE * self.seconds)
-        self._used = self._share_used()
+            self._record(0)  # all the work before the stage's first step
+        share = (self.seconds - self.by_step[0]) / (self.stages - number)
+        self.for_stage = max(share, _LEAST_SHARE * self.seconds / self.stages)
+        self.used = self._share_used()
+        self._in_steps = self.used  # the share that went into steps, and not into validation
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **own: Any) -> None:
+        self._step_began = self._share_used()
         for group in own["optimizer"].param_groups if state.global_step else ():
-            group["lr"] = min(group["lr"], args.learning_rate * max(0.0, 1 - self._used))
+            group["lr"] = min(group["lr"], args.learning_rate * max(0.0, 1 - self.used))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        before, self._used = self._used, self._share_used()
-        if self._used >= 1:
+        before, self.used = self.used, self._share_used()
+        self._in_steps += self.used - self._step_began
+        if self.used >= 1:
             state.max_steps, control.should_training_stop = state.global_step, True
-        if int(_CHECKPOINTS * self._used) > int(_CHECKPOINTS * before) or self._used >= 1:
+        if int(_CHECKPOINTS * self.used) > int(_CHECKPOINTS * before) or self.used >= 1:
             control.should_log |= args.logging_strategy != "no"
             control.should_save |= args.save_strategy != "no"
+        # Where the clock is ahead of the steps, it sets the validations too, as long as they take under half the time.
+        if args.eval_strategy == "steps" and args.eval_steps < 1 and self.used > state.global_step / state.max_steps:
+            is_due = self.used // args.eval_steps > before // args.eval_steps and 2 * self._in_steps > self.used
+            control.should_evaluate = is_due or self.used >= 1
+            control.should_save |= is_due and args.load_best_model_at_end
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if control.should_save or control.should_training_stop:
             self._record(state.global_step)
 
-    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if control.should_save:
-            self._record(state.global_step)
-
     def _share_used(self) -> float:
-        return (self.spent - self.by_step[0]) / self._for_steps
+        return (self.spent - self.by_step[0]) / self.for_stage
 
     def _record(self, step: int) -> None:
-        self.by_step[step] = self.spent
+        self.by_step.setdefault(step, self.spent)
+        self.folder.mkdir(exist_ok=True)
         write_json(self.folder / TIME_NAME, {"seconds_by_step": self.by_step})
 
 
 def _recorded(folder: Path) -> dict[int, float]:
-    stored = read_json(folder / TIME_NAME)["seconds_by_step"] if (folder / TIME_NAME).exists() else {}
-    return {int(step): seconds for step, seconds in stored.items()}
+    if not (path := folder / TIME_NAME).exists():
+        return {}
+    content = read_json(path)
+    with reading(path, "Delete it, and the time is counted afresh."):
+        by_step = {int(step): seconds for step, seconds in content["seconds_by_step"].items()}
+        if 0 not in by_step or not all(0 <= seconds < inf for seconds in by_step.values()):
+            raise ValueError("it lacks step 0, or has an impossible time")
+    return by_step

@@ -23,19 +23,13 @@ from transformers.trainer import TRAINING_ARGS_NAME
 
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import HOST_COPIES, Example
-from ..upstream import keep_on_host, use_one_gpu
+from ..upstream import keep_on_host
 from ..utils.storage import write_atomically, writing_to
-from .arguments import arguments_for, refuse_sharding, rows_per_step
+from .arguments import arguments_for, rows_per_step
 from .divergence import StopIfDiverged
 
-_ABOUT_WEIGHTS = (
-    "validation",
-    "held_out_loss",
-    "stopped",
-    "settings",
-    "verifier",
-    "needs_assistant",
-)  # true only until the weights change
+# These facts of a model's card are true only until its weights change.
+_ABOUT_WEIGHTS = ("run", "validation", "held_out_loss", "stopped", "settings", "verifier", "needs_assistant")
 _LEAST_READINGS = 1.5  # of each row by one process, below which caching its prompt saves too little
 
 
@@ -62,13 +56,11 @@ class ProjectorTrainer(Trainer):
         *parts: Any,
         **named_parts: Any,
     ) -> None:
-        refuse_sharding(args)
         args = arguments_for(model, args)
         args.auto_find_batch_size = False  # the stock Trainer would meet a lack of memory by starting again
         # Each of these would wait for the device in every step. `StopIfDiverged` watches for NaN.
         args.logging_nan_inf_filter, args.accelerator_config = False, copy.copy(args.accelerator_config)
         args.accelerator_config.non_blocking |= args.device.type == "cuda" and args.dataloader_pin_memory
-        use_one_gpu(args)
         # What the model card says beside the Trainer's settings.
         self.facts = {name: fact for name, fact in (model.config.training or {}).items() if name not in _ABOUT_WEIGHTS}
         self._most_rows: int | None = None  # that fit in memory at once
@@ -140,14 +132,7 @@ class _Collator(DataCollatorForSeq2Seq):
 
 
 def held_out_losses(trainer: Trainer) -> dict[int, float]:
-    """Collect the held-out losses that a run has logged.
-
-    Args:
-        trainer: What `train_projector` returned.
-
-    Returns:
-        The losses by step.
-    """
+    """The held-out losses that a Trainer has logged, by step."""
     return {entry["step"]: entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry}
 
 

@@ -7,14 +7,14 @@ from transformers import TrainingArguments
 
 from ..data.rows import Row
 from ..data.source import Data, DataSource
-from ..data.splits import hold_out_rows, row_key
-from ..methods.tokenized_rows import Rows
+from ..data.splits import find_leaks, hold_out_rows, training_hashes
+from ..methods.tokenized_rows import Rows, commonest_kind
 
 
-def read_validation_rows(data: Data | DataSource, like: DataSource, kind: str, keep_columns: bool) -> list[Row]:
-    """Read as the training data `like` was, and as its `kind`, which a few rows may not show."""
+def read_validation_rows(data: Data | DataSource, like: DataSource, rows: list[Row], keep_columns: bool) -> list[Row]:
+    """Read as the training data `like` was, and as the kind of its `rows`, which a few rows may not show."""
     source = data if isinstance(data, DataSource) else replace(like, data=data)
-    source = replace(source, kind=source.kind or kind)
+    source = replace(source, kind=source.kind or commonest_kind(rows))
     return source.rows("test" if source.is_single_split else "validation", keep_columns)
 
 
@@ -38,8 +38,7 @@ def split_rows(
 
 
 def _without_questions_of(held: Rows, data: Rows) -> Rows:
-    keys = set(map(row_key, held.rows))
-    kept = [i for i, row in enumerate(data.rows) if row_key(row) not in keys]
+    kept = [i for i, is_held in enumerate(find_leaks(data.rows, training_hashes(held.rows))) if not is_held]
     if not kept:
         raise ValueError("Every training question is also in the validation data. Give other questions to validate on.")
     if repeated := len(data.rows) - len(kept):

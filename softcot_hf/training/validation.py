@@ -1,53 +1,85 @@
 """Choosing the weights by the answers that they give to held-out questions, and the verdict against zero-shot."""
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, compress
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import safe_open
-from safetensors.torch import load_file, save
 from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..checkpoints.model_folder import weights_fingerprint
 from ..data.rows import Row
-from ..data.splits import row_key
-from ..evaluation.results import ResultFolder
+from ..data.splits import find_leaks
+from ..evaluation.results import ResultFolder, Sample
 from ..evaluation.statistics import CANNOT_TELL, compare
-from ..evaluation.summary import question_scores, summarise, summarise_samples
+from ..evaluation.summary import counted_score, question_scores, summarise, summarise_samples
 from ..evaluation.verdict import BASELINE, difference_text, score_text
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..scoring import score_range
 from ..utils.processes import wait_for_everyone
-from ..utils.storage import write_atomically
-from .run_folder import VALIDATION_FOLDER, validation_name
+from ..utils.storage import reading
+from .run_folder import VALIDATION_FOLDER, RunFolder
 from .sampling import Sampler
+
+
+def mean_scores(answers: Sequence[ResultFolder], token_cost: float = 0, left_out: Collection[str] = ()) -> list[float]:
+    """Each folder's mean score on the rows that all of them have a score for, or nothing if there is no such row.
+
+    For each token, a right answer loses `token_cost` of its lead over the best of the wrong ones. `left_out` holds the
+    ids of rows that do not count.
+    """
+    judged = [{own["id"]: own for own in folder.samples() if counted_score(own) is not None} for folder in answers]
+    ids = set.intersection(*map(set, judged)).difference(left_out)
+    samples = [own[key] for own in judged for key in ids]
+    lowest, _ = score_range(sample["score"] for sample in samples)
+    best_wrong = max((sample["score"] for sample in samples if not sample["correct"]), default=0)
+
+    def score(sample: Sample) -> float:
+        lead = max(sample["score"] - best_wrong, 0) if sample["correct"] else 0
+        return (counted_score(sample, lowest) or 0) - lead * token_cost * sum(own["tokens"] for own in sample["chains"])
+
+    return [fmean(score(own[key]) for key in ids) for own in judged] if ids else []
+
+
+class BestWeights(NamedTuple):
+    stage: int
+    step: int
+    path: Path
+    answers: ResultFolder
 
 
 @dataclass(eq=False)
 class Validation(TrainerCallback):
-    """Answers the rows greedily before the first step and at each evaluation, and stores the stage's best weights."""
+    """Answers the rows greedily before the first step and at each evaluation, and stores the run's best weights."""
 
     sampler: Sampler
     rows: Sequence[Row]
-    output_dir: Path
-    token_cost: float = 0  # the share of its score that a token costs an answer, in choosing the weights
+    folder: RunFolder
+    token_cost: float  # the length penalty in choosing the weights
     stage: int = 0
     log: Callable[[dict[str, float]], None] | None = None  # the stage's `Trainer.log`
-    kept: str | None = None  # which weights were chosen, in words
+    best: BestWeights | None = None
 
     def __post_init__(self) -> None:
-        self.model, options = self.sampler.model, self.sampler.options
-        name = validation_name(options.max_new_tokens, options.constrain_labels)
-        self.folder = self.output_dir / VALIDATION_FOLDER / name
+        self.model, self.path = self.sampler.model, self.folder.path / VALIDATION_FOLDER
+
+    def resume(self, last_stage: int) -> None:
+        """Find the best of the weights that the run has stored, which changes the model's.
+
+        They are scored again, because the scorer, the rows or the token limit may have changed.
+        """
+        for path in sorted(self.path.rglob("best-*.safetensors"), key=lambda path: (len(path.name), path.name)):
+            with reading(path):
+                stage = int(path.stem.removeprefix("best-"))
+            if stage <= last_stage and (step := self._load(path)) is not None:
+                self._consider(BestWeights(stage, step, path, self._answers()))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_step = state.global_step
-        is_first = not any(self._best(stage).exists() for stage in range(self.stage + 1))
-        wait_for_everyone()  # or one process could store the weights before another has looked
-        if is_first and not args.load_best_model_at_end:
+        if not self.best and not args.load_best_model_at_end:
             self._validate(args, state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -57,74 +89,86 @@ class Validation(TrainerCallback):
         if state.global_step != self._first_step:  # or a resumed run would have one more to choose from
             self._validate(args, state)
 
-    def _validate(self, args: TrainingArguments, state: TrainerState) -> None:
-        method = self.model.config.method
-        summary = summarise(answers := self._answers(method))
-        accuracy, path = summary["methods"][method]["accuracy"], self._best(self.stage)
-        if self.log:
-            self.log({"held_out_accuracy": accuracy})
-        if args.should_log:
-            said = f"Validation at step {state.global_step}: {score_text(summary, method)}"
-            tqdm.write(f"{said} on {len(self.rows)} questions.", file=sys.stderr)
-        is_best = not path.exists() or self._merit(answers) >= self._merit_of(path)  # a tie goes to the later
+    def load_best(self) -> int:
+        """Load the best weights so far. Gives their step in this stage, which began with those of the earlier ones."""
+        assert self.best
         wait_for_everyone()
-        if args.should_save and is_best:
-            weights = {name: weight.contiguous() for name, weight in self.model.state_dict().items()}
-            write_atomically(path, save(weights, {"step": str(state.global_step)}))
+        self._load(self.best.path)
+        return self.best.step if self.best.stage == self.stage else 0
 
-    def load_best(self) -> int | None:
-        """Load the best weights of the stages so far. Gives their step, or None if nothing was validated."""
-        wait_for_everyone()
-        paths = {n: path for n in range(self.stage + 1) if (path := self._best(n)).exists()}
-        if not paths:
-            return None
-        stage = max(paths, key=lambda n: (self._merit_of(paths[n]), n))
-        self.model.load_state_dict(load_file(paths[stage]))
-        with safe_open(paths[stage], "pt") as file:
-            step = int(file.metadata()["step"])
-        self.kept = f"step {step}" + (f" of round {stage + 1}" if len(paths) > 1 else "")
-        self.kept += "" if step else ", from before any training,"
-        return step
+    def beats_zero_shot(self) -> bool:
+        scores = mean_scores([self._answers(), self._answers(BASELINE)])
+        return bool(scores) and scores[0] > scores[1]
 
-    def verdict(self) -> tuple[list[str], bool]:
+    def against_saved_model(self) -> list[float]:
+        """The mean scores of the model and of the folder's, on the rows that neither was trained on.
+
+        Gives nothing if they cannot be compared, as when the folder's model has other frozen weights.
+        """
+        model = self.model
+        try:
+            saved = SoftCoTForCausalLM.from_pretrained(
+                self.folder.path, model.backbone, model.assistant, quantization=model.quantization
+            )
+            answers = replace(self, sampler=replace(self.sampler, model=saved))._answers()
+        except (ValueError, OSError):
+            return []
+        seen = compress(self.rows, find_leaks(self.rows, model.training_questions | saved.training_questions))
+        return mean_scores([self._answers(), answers], left_out=[row["id"] for row in seen])
+
+    def verdict(self, stages: int) -> tuple[list[str], bool]:
         """The verdict on the model as it is now, and whether that is detectably worse than zero-shot."""
-        method = self.model.config.method
-        bare, own = self._answers(BASELINE), self._answers(method)
+        method, bare, own = self.model.config.method, self._answers(BASELINE), self._answers()
         header = own.header()
         header["settings"]["methods"] = [BASELINE, method]
-        header["about"]["leaked"] = sum(row_key(row) in self.model.training_questions for row in self.rows)
+        header["about"]["leaked"] = sum(find_leaks(self.rows, self.model.training_questions))
         summary = summarise_samples(header, chain(bare.samples(), own.samples()))
         scores = (
             f"{name}: {score_text(summary, name)} in {figures['tokens_per_answer']:.0f} tokens an answer"
             for name, figures in reversed(summary["methods"].items())
         )
         lines = [f"On {len(self.rows)} held-out questions, {'; '.join(scores)}.", *summary["verdict"]]
-        if self.kept:
-            lines.append(f"The weights of {self.kept} were kept for this very score, which flatters them.")
+        if (best := self.best) and not self.folder.args.load_best_model_at_end:
+            kept = f"step {best.step}" + f" of stage {best.stage + 1}" * (stages > 1)
+            kept += "" if best.step else ", from before any training,"
+            lines.append(f"The weights of {kept} were kept for this very score, which flatters them.")
         return lines, summary["methods"][method]["against"].get(BASELINE, {}).get("verdict") == "worse"
 
-    def against_mean(self) -> tuple[str, bool]:
-        """How the model does against its mean thoughts, in words, and whether it is better and needs its assistant."""
-        method, path = self.model.config.method, self.folder / f"{self.model.weights_fingerprint()}-mean"
-        mean = self.sampler.answer(self.rows, path, "Answering held-out questions (mean)", control="mean")
-        found = compare(question_scores(self._answers(method).samples()), question_scores(mean.samples()))
-        assert found
-        return difference_text(method, "its mean thoughts", found), found["verdict"] in ("better", CANNOT_TELL)
+    def against_mean(self) -> tuple[list[str], bool]:
+        """How the model does against its mean thoughts, in words, and whether it may need its assistant."""
+        own, mean = (question_scores(self._answers(name).samples()) for name in (None, "mean"))
+        if not (found := compare(own, mean)):
+            return [], True
+        line = difference_text(self.model.config.method, "its mean thoughts", found)
+        return [line], found["verdict"] in ("better", CANNOT_TELL)
 
-    def _merit_of(self, weights: Path) -> float:
-        """Score stored weights from their stored answers, because the scorer may have been edited since."""
-        return self._merit(self.sampler.stored(self.folder / weights_fingerprint(load_file(weights)), self.rows))
+    def _validate(self, args: TrainingArguments, state: TrainerState) -> None:
+        method, path = self.model.config.method, self.path / f"best-{self.stage}.safetensors"
+        summary = summarise(answers := self._answers())
+        if self.log and (accuracy := summary["methods"][method]["accuracy"]) is not None:
+            self.log({"held_out_accuracy": accuracy})
+        if args.should_log:
+            said = f"Validation at step {state.global_step}: {score_text(summary, method)}"
+            tqdm.write(f"{said} on {len(self.rows)} questions.", file=sys.stderr)
+        if self._consider(BestWeights(self.stage, state.global_step, path, answers)):
+            self.folder.save(path, self.model.state_dict(), {"step": state.global_step})
 
-    def _merit(self, answers: ResultFolder) -> float:
-        tokens = fmean(sum(own["score"] * own["tokens"] for own in sample["chains"]) for sample in answers.samples())
-        return summarise(answers)["methods"][self.model.config.method]["accuracy"] - self.token_cost * tokens
+    def _consider(self, weights: BestWeights) -> bool:
+        """Take these as the best, unless they score less than it. So a tie goes to the later."""
+        scores = mean_scores([weights.answers, self.best.answers], self.token_cost) if self.best else []
+        if is_best := not scores or scores[0] >= scores[1]:
+            self.best = weights
+        return is_best
 
-    def _answers(self, method: str) -> ResultFolder:
-        bare = method == BASELINE
-        path = self.folder / (method if bare else self.model.weights_fingerprint())
+    def _load(self, path: Path) -> int | None:
+        """Load stored weights, and give their step, unless they are another run's."""
+        if not (stored := self.folder.load(path)):
+            return None
+        with reading(path):
+            self.model.load_state_dict(stored[0])
+            return int(stored[1]["step"])
+
+    def _answers(self, method: str | None = None) -> ResultFolder:
         labels = (self.sampler.scorers.labels or []) if self.sampler.options.constrain_labels else None
-        description = f"Answering held-out questions ({method})"
-        return self.sampler.answer(self.rows, path, description, bare=bare, labels=labels)
-
-    def _best(self, stage: int) -> Path:
-        return self.folder / f"best-{stage}.safetensors"
+        description = f"Answering held-out questions ({method or self.model.config.method})"
+        return self.sampler.answer(self.rows, self.path, description, method, labels=labels, in_subfolder=True)

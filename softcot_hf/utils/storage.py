@@ -1,14 +1,17 @@
 """Files that survive a kill or a full disk, and the lock on an output folder."""
 
 import errno
+import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from zipfile import BadZipFile
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 FORMAT_VERSION = 1
 _WRITE_ERRORS = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS)
@@ -48,13 +51,37 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, text + "\n")
 
 
+@contextmanager
+def reading(path: Path | str, remedy: str = "Restore it, or choose another --output-dir.") -> Iterator[None]:
+    """Turn whatever a damaged file makes its reader raise into one `ValueError` that names it."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, SafetensorError, BadZipFile) as error:
+        raise ValueError(f"{path} is damaged, or was not written by softcot ({error!r:.200}). {remedy}") from error
+
+
+def check_types(content: Mapping[str, Any], types: Mapping[str, Any]) -> None:
+    """Raise if one of the fields that `content` has is of another type."""
+    for name in types.keys() & content.keys():
+        if not isinstance(content[name], types[name]):
+            raise TypeError(f"{name} is {content[name]!r:.40}")
+
+
+class StoredSettings(dict[str, Any]):
+    """Settings from the file at `path`, which is named if one that is needed is missing."""
+
+    path: Path
+
+    def __missing__(self, name: str) -> NoReturn:
+        with reading(self.path):
+            raise KeyError(name)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Read what `write_json` wrote, and refuse a damaged file or a newer format."""
-    try:
+    with reading(path):
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged, or was not written by softcot ({error!r}).") from error
     if version > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format_version {version}, and this softcot_hf reads up to {FORMAT_VERSION}. Upgrade it."
@@ -62,13 +89,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def digest(settings: dict[str, Any]) -> str:
+    """A short hash that stands for these settings."""
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def changed_settings(stored: dict[str, Any], settings: dict[str, Any]) -> list[str]:
+    """In words, each of the `stored` settings that has another value in `settings`."""
+    now = json.loads(json.dumps({key: settings.get(key) for key in stored}))
+    return [f"{key} was {old!r:.200}, now {now[key]!r:.200}" for key, old in stored.items() if old != now[key]]
+
+
 def refuse_other_settings(folder: Path, stored: dict[str, Any], settings: dict[str, Any], remedy: str) -> None:
-    """Raise if any of the `stored` settings has another value in `settings`."""
-    settings = json.loads(json.dumps(settings))
-    changed = [
-        f"{key} was {stored[key]!r}, now {settings.get(key)!r}" for key in stored if stored[key] != settings.get(key)
-    ]
-    if changed:
+    if changed := changed_settings(stored, settings):
+        if stored.get("data") != settings.get("data") and "data" in stored:
+            remedy = f"The rows have changed, or an earlier release read them differently. {remedy}"
         raise ValueError(f"{folder} holds a run with other settings: {'; '.join(changed)}. {remedy}")
 
 

@@ -2,10 +2,13 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from cli.test_file_safety import contents
 from conftest import ROOT
 from plain import QUESTIONS, prompt, prompts
 from released.write import (
@@ -21,6 +24,7 @@ from released.write import (
     frozen_models_by_name,
 )
 from released.write import QUESTIONS as WRITTEN_QUESTIONS
+from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 
@@ -60,7 +64,9 @@ def test_a_probes_projector_gives_its_recorded_sketches_tokens_and_loss(released
     assert found == expected | {"loss": pytest.approx(expected["loss"], rel=1e-4)}
 
 
-@pytest.mark.parametrize("name", STOPPED)
+@pytest.mark.parametrize(
+    ("released", "name"), [("1", "stopped"), *product(["19e75b3", "2", "3"], STOPPED)], indirect=["released"]
+)
 def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, softcot, kill_after, name):
     begun, kind = kill_after(99), json.loads(Path(name, "checkpoint-2/config.json").read_text())["kind"]
     softcot(*STOPPED[name].split(), "--output-dir", name)
@@ -93,7 +99,11 @@ def test_a_frame_a_verifier_and_probes_give_their_recorded_tokens_and_confidence
 @pytest.mark.parametrize("released", ["3"], indirect=True)
 def test_a_stopped_run_of_grpo_takes_its_last_rounds_with_its_instruction(released, softcot, kill_after):
     rounds, before = kill_after(99), AutoModel.from_pretrained("stopped-grpo/checkpoint-2")
+    turns = torch.load("stopped-grpo/checkpoint-2/optimizer.pt")["param_groups"][0]["grpo"]["turns"]
     softcot(*STOPPED_GRPO.split(), "--output-dir", "stopped-grpo")
+    with safe_open("stopped-grpo/checkpoint-4/grpo_state.safetensors", "pt") as file:
+        now = json.loads(file.metadata()["turns"])
+    assert {row: now[row] for row in turns} == turns and sum(map(bool, now)) == 16  # so no row came twice
     assert (
         len(rounds) == 2 and AutoModel.from_pretrained("stopped-grpo").config.instruction == before.config.instruction
     )
@@ -117,6 +127,18 @@ def test_a_stopped_run_with_probes_or_written_replies_takes_its_last_steps(relea
         assert model.method.sketches(["Box 3 is red", "Box 4 is wet"]) == ["red", "wet"]
 
 
+@pytest.mark.parametrize("released", ["1"], indirect=True)
+def test_a_run_whose_labels_were_read_as_text_is_refused_with_the_cause_and_still_opens(released, softcot, refused):
+    before = contents("stopped-text") | contents("stopped-results")
+    training = refused(*STOPPED["stopped-text"].split(), "--output-dir=stopped-text")
+    evaluation = refused(*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir=stopped-results")
+    assert all("an earlier release read them differently" in line for line in (training, evaluation))
+    assert contents("stopped-text").items() | contents("stopped-results").items() >= before.items()
+    assert AutoModel.from_pretrained("stopped-text/checkpoint-2").config.kind == "text"
+    assert "zero-shot" in softcot("report", "stopped-results")
+
+
+@pytest.mark.parametrize("released", ["19e75b3", "2", "3"], indirect=True)
 def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
     before = Path("stopped-results/samples.jsonl").read_text()
     softcot(*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir=stopped-results")
@@ -132,8 +154,8 @@ def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(ti
     model = AutoModel.from_pretrained(folder, backbone=tiny("llama"), assistant=tiny("qwen2"))
     ids = prompt(model, QUESTIONS[0])
     found = model.soft_thoughts(**prompts(model, QUESTIONS[:1]))[0]
-    model.tokenizer = AutoTokenizer.from_pretrained(folder)  # with the chat template as it was stored
-    assert ids == prompt(model, QUESTIONS[0])
+    as_stored = SimpleNamespace(tokenizer=AutoTokenizer.from_pretrained(folder))  # with its own chat template
+    assert ids == prompt(as_stored, QUESTIONS[0])
 
     config, reader = json.loads((folder / "config.json").read_text()), AutoTokenizer.from_pretrained(tiny("qwen2"))
     read = (

@@ -1,6 +1,7 @@
 """Users' files survive every command, and a run that goes wrong says so."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -246,6 +247,67 @@ def test_a_card_with_bad_front_matter_is_named_before_training(refused, train, t
     (out / "README.md").write_text(f"---\n{front_matter}\n---\nMine.\n")
     assert "README.md cannot take the model card" in refused(*train, "--output-dir", out)
     assert [path.name for path in out.iterdir()] == ["README.md"]
+
+
+def first_line(**changes):
+    return lambda text: json.dumps(json.loads(text.partition(b"\n")[0]) | changes).encode() + text[text.index(b"\n") :]
+
+
+def without(name):
+    return lambda text: text.replace(f'"{name}"'.encode(), b'"other"')
+
+
+def half(text):
+    return text[: len(text) // 2]
+
+
+def assert_each_is_named(refused, command, damage):
+    for path, change in damage:
+        whole = path.read_bytes()
+        path.write_bytes(change(whole))
+        assert path.name in refused(*command)
+        path.write_bytes(whole)
+
+
+def test_a_damaged_file_of_a_result_folder_is_named(softcot, refused, saved, data, tmp_path):
+    command = ["eval", saved, "--data", data, "--limit=3", "--max-new-tokens=2", "--methods=zero-shot"]
+    softcot(*command, "--output-dir", out := tmp_path / "out")
+    samples, settings = out / "samples.jsonl", out / "settings.json"
+    changes = [{"score": 100}, {"score": "1"}, {"score": float("nan")}, {"seed": None}, {"chains": [3]}]
+    changes += [{"confidence": 7}, {"chains": [{"text": "", "tokens": "many"}]}]
+    damage = [(samples, first_line(**change)) for change in changes]
+    damage += [(settings, change) for change in (half, without("seeds"), without("task"), without("about"))]
+    assert_each_is_named(refused, ["report", out], damage)
+    damage = [(samples, first_line(id="99")), (samples, first_line(chains=[{}])), (settings, lambda _: b"[]")]
+    assert_each_is_named(refused, [*command, "--output-dir", out], damage)
+
+
+def test_a_damaged_file_of_a_run_is_named(softcot, refused, guess_command, tmp_path, kill_after):
+    flags = ["--max-steps=3", "--save-steps=1", "--train-minutes=99", "--instruction=", "--questions-per-round=4"]
+    command, out = [*guess_command, tmp_path / "out", *flags], tmp_path / "out"
+    kill_after(2)
+    with pytest.raises(SystemExit):
+        softcot(*command)
+    checkpoint, record, seconds = out / "checkpoint-2", out / "training_run.json", out / "_time.json"
+    cut = [record, seconds, out / "_validation/best-0.safetensors", *checkpoint.glob("*.pt*")]
+    damage = [(path, half) for path in (*cut, *checkpoint.glob("*.safetensors"))]
+    damage += [(record, without(name)) for name in ("settings", "recipe", "length")]
+    damage += [(seconds, without("0")), (seconds, without("seconds_by_step"))]
+    assert_each_is_named(refused, command, damage)
+    state = [(checkpoint / "trainer_state.json", change) for change in (half, without("epoch"), lambda _: b"[]")]
+    assert_each_is_named(refused, [*command, "--resume-from-checkpoint", checkpoint], state)
+    assert_each_is_named(refused, command, [(out / "_samples/rounds/0.safetensors", half)])
+    assert "Trained for 3 steps" in softcot(*command)
+
+
+def test_the_files_of_a_run_and_its_results_have_the_umasks_mode(softcot, guess_command, answers, tmp_path):
+    umask, out = os.umask(0o027), tmp_path / "out"
+    try:
+        softcot(*guess_command, out, "--max-steps=1", "--train-minutes=99", "--questions-per-round=2")
+        softcot("eval", out, "--data", answers, "--limit=2", "--max-new-tokens=2", "--output-dir", out / "results")
+    finally:
+        os.umask(umask)
+    assert {path.stat().st_mode & 0o777 for path in out.rglob("*") if path.suffix != ".lock"} == {0o640, 0o750}
 
 
 def test_a_mistake_in_a_name_or_a_text_gives_one_line(refused, train, saved, tmp_path):

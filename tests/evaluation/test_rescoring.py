@@ -1,4 +1,4 @@
-"""Replies that are themselves the answer, and marking a folder's stored replies again."""
+"""Replies that are themselves the answer, and scoring a folder's stored replies again."""
 
 import json
 import os
@@ -95,7 +95,7 @@ def test_only_long_answers_are_judged_by_a_text_metric(answer, rationale, metric
     assert RowScorers([row])(row).metric == metric
 
 
-def test_a_near_miss_earns_its_chrf_and_is_not_right(model, writes, softcot, tmp_path):
+def test_a_near_miss_scores_its_chrf_and_is_not_right(model, writes, softcot, tmp_path):
     writes(reply := "select * from users where id>2")
     summary = evaluate_model(model, QUERIES, tmp_path, methods=["zero-shot", "softcot"], **QUIET)
     mean = sum(1 if i == 2 else chrf(reply, row["answer"]) for i, row in enumerate(QUERIES)) / 6
@@ -135,13 +135,13 @@ def test_self_distill_takes_no_near_miss_for_a_right_chain(model, writes, tmp_pa
     writes(reply := "SELECT * FROM users WHERE id > 2;")
     rows = as_source(QUERIES).rows("train")
     sampler = Sampler(model, RowScorers(rows), TrainingOptions(), False)
-    folder = sampler.answer(rows, tmp_path, "", bare=True)
+    folder = sampler.answer(rows, tmp_path, "", "zero-shot")
     samples = list(folder.samples())
     assert all(sample["score"] > 0.5 for sample in samples)
     assert list(map(sampler.right_chains, rows, samples)) == [[], [], [reply], [], [], []]
 
 
-def test_a_folder_with_exact_marks_goes_on_under_chrf_and_mixes_no_two_sorts_of_example(model, writes, tmp_path):
+def test_a_folder_with_exact_scores_goes_on_under_chrf_and_mixes_no_two_sorts_of_example(model, writes, tmp_path):
     def few_shot():
         asked = writes("SELECT * FROM users")
         options = {"methods": ["few-shot"], "train_data": QUERIES[4:], "num_examples": 1}
@@ -172,7 +172,7 @@ def constant(score):
     return mark
 
 
-def test_a_changed_function_marks_the_stored_replies_again_or_else_changes_nothing(model, writes, tmp_path):
+def test_a_changed_function_scores_the_stored_replies_again_or_else_changes_nothing(model, writes, tmp_path):
     def score_with(scorer):
         summary = evaluate_model(model, NAMES, tmp_path, methods=["zero-shot"], scorer=scorer, **QUIET)
         return summary["methods"]["zero-shot"]["accuracy"]
@@ -180,12 +180,12 @@ def test_a_changed_function_marks_the_stored_replies_again_or_else_changes_nothi
     asked = writes("Yes.")
     assert [score_with(constant(0.25)), score_with(constant(0.75)), len(asked)] == [0.25, 0.75, 6]
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match="not a number from 0 to 1"):
-        score_with(constant(2))
+    with pytest.raises(ValueError, match="the scorer mark returned"):
+        score_with(constant("two"))
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_trainings_samples_are_marked_again(model, writes, tmp_path):
+def test_trainings_samples_are_scored_again(model, writes, tmp_path):
     rows, asked = as_source(NAMES).rows("train"), writes("Yes.")
 
     def sampler(score):
@@ -203,7 +203,7 @@ def write_scorer(path, name, score):
     os.utime(path, (0, 0))
 
 
-def test_a_released_folder_goes_on_with_an_edited_file_and_is_not_paired_with_other_marks(
+def test_a_released_folder_goes_on_with_an_edited_file_and_is_not_paired_with_other_scores(
     softcot, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/19e75b3", tmp_path / "released"))

@@ -206,14 +206,15 @@ def test_a_run_that_began_with_equations_alone_goes_on_so(softcot, tiny, sums, t
         softcot(*command, tmp_path / "two", "--own-chains=0")
     stored = json.loads((path := tmp_path / "two/training_run.json").read_text())
     del stored["settings"]["own_chains"]
+    stored["settings"] |= stored.pop("length")
     path.write_text(json.dumps(stored))
     softcot(*command, tmp_path / "two")
     one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
     assert not scripted and all(torch.equal(one[name], two[name]) for name in one)
 
 
-def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_there(model, tmp_path):
-    examples = general_examples(model, len(QUESTIONS) + 1, tmp_path)
+def test_general_questions_teach_the_bare_backbones_own_opening_and_not_to_stop_there(model):
+    examples = general_examples(model, len(QUESTIONS) + 1)
     assert len(examples) == len(QUESTIONS) + 1 and examples[-1] == examples[0]
     tokenizer, cut = model.tokenizer, 0
     for question, example in zip(QUESTIONS[:4], examples, strict=False):
@@ -256,10 +257,10 @@ def test_a_run_goes_on_in_another_dtype_with_its_best_weights(softcot, tiny, sum
     kill_after(3)
     with pytest.raises(SystemExit):
         softcot(*command, "--dtype=bfloat16")
-    (best,) = out.glob("_validation/*/best-0.safetensors")
+    (best,) = out.glob("_validation/best-0.safetensors")
     for _ in ("resumed", "already finished"):
         assert "Trained for 4 steps" in softcot(*command, "--dtype=float32")
-    assert list(out.glob("_validation/*/best-0.safetensors")) == [best]
+    assert list(out.glob("_validation/best-0.safetensors")) == [best]
     history = json.loads((out / "checkpoint-4/trainer_state.json").read_text())["log_history"]
     assert [entry["step"] for entry in history if "held_out_accuracy" in entry] == [0, 2, 4]
 

@@ -134,7 +134,7 @@ def test_when_the_reward_falls_it_goes_back_and_halves_the_rate(new, tmp_path, m
     assert "going back to the weights of step 1" in capsys.readouterr().err
 
 
-def test_a_question_that_taught_nothing_sits_out_a_pass(new, tmp_path, rounds):
+def test_a_question_whose_rewards_were_equal_is_skipped_for_a_pass(new, tmp_path, rounds):
     rows = [row | {"answer": "77"} if number % 2 else row for number, row in enumerate(ROWS)]
     train(new(), tmp_path, 3, rows=rows, questions_per_round=12, num_samples=32)
     first_pass, third = [group.row for groups in rounds[:2] for group in groups], [group.row for group in rounds[2]]
@@ -153,7 +153,7 @@ def test_the_best_instruction_is_tuned_from_and_zero_shot_gets_it(tiny, tmp_path
 
     train(model, tmp_path, 2, scorer=as_with_the_third, validation_rows=4, keep_worse=True)
     assert AutoModel.from_pretrained(tmp_path).config.instruction == REASONING_INSTRUCTIONS[2]
-    assert all(s["score"] == 1 for s in ResultFolder(next(tmp_path.glob("_validation/*/zero-shot"))).samples())
+    assert all(s["score"] == 1 for s in ResultFolder(next(tmp_path.glob("_validation/zero-shot-*"))).samples())
 
 
 def test_an_interrupted_call_goes_on_with_the_same_model_and_its_chosen_instruction(fresh, tmp_path, kill_after):

@@ -12,6 +12,7 @@ from plain import QUESTIONS, prompts
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, train_gold
+from softcot_hf.data.splits import fingerprint
 
 TOPICS = {"card": "my card is lost", "fee": "why this fee", "login": "no way to log in"}
 
@@ -85,7 +86,8 @@ def test_resuming_by_name_on_added_rows_keeps_each_label_its_own(softcot, ticket
 def test_a_refused_command_changes_nothing(softcot, refused, tickets, tiny, tmp_path):
     softcot(*tickets)
     before = contents(out := tmp_path / "out")
-    assert "other settings: max_steps was 2" in refused(*tickets, "--max-steps=3")
+    assert "other settings: seed was 42" in refused(*tickets, "--seed=3")
+    assert "past the 1 steps" in refused(*tickets, "--max-steps=1")
     write_tickets(tmp_path / "rows.jsonl", {"login": 20, "fee": 2})  # another task
     assert "other settings: data was" in refused(*tickets)
     write_tickets(tmp_path / "rows.jsonl", {"card": 20, "fee": 12})
@@ -96,19 +98,85 @@ def test_a_refused_command_changes_nothing(softcot, refused, tickets, tiny, tmp_
     assert contents(out) == before
 
 
-def test_a_short_trial_is_not_taken_for_the_run_of_the_default_length(softcot, refused, tickets):
+def test_a_short_trial_is_extended_to_the_default_length(softcot, tickets, kill_after):
     softcot(*tickets)
-    assert "max_steps was 2" in refused(*(word for word in tickets if word != "--max-steps=2"))
+    begun = kill_after(99)
+    assert "Trained for 12 steps" in softcot(*(word for word in tickets if word != "--max-steps=2"))
+    assert len(begun) == 10
 
 
-def test_a_run_that_began_with_a_sketchs_few_steps_keeps_them(softcot, tickets, kill_after, monkeypatch):
-    command = [word for word in tickets if word != "--max-steps=2"]
-    monkeypatch.setattr("softcot_hf.methods.probes.fitting.COPYING_STEPS", 3)
-    kill_after(2)
+@pytest.fixture
+def first_is_best(pair, data, tmp_path):
+    """Trains into `out`, by a scorer for which only the replies of the first weights are right."""
+    questions = [json.loads(line)["question"] for line in Path(data).read_text().splitlines()]
+    solutions = pair().solve(questions, max_new_tokens=4)
+    replies = {question: own.chains[0].text.strip() for question, own in zip(questions, solutions, strict=True)}
+
+    def as_at_first(completions, prompts):
+        return [float(text.strip() == replies[question]) for text, question in zip(completions, prompts, strict=True)]
+
+    def train(model=None, validation_rows=6, keep_worse=False, **arguments):
+        args = ProjectorTrainingArguments(str(tmp_path / "out"), **{"max_steps": 2, "learning_rate": 0.01} | arguments)
+        options = {"max_new_tokens": 4, "validation_rows": validation_rows, "keep_worse": keep_worse}
+        return train_gold(model or pair(), data, args, scorer=as_at_first, **options)
+
+    train()
+    return train
+
+
+def weight(folder):
+    return AutoModel.from_pretrained(folder).projector.weight
+
+
+@pytest.mark.parametrize("checkpoint", [None, True, "checkpoint-2"])
+def test_an_extended_run_keeps_its_best_weights(first_is_best, pair, tmp_path, checkpoint):
+    named = str(tmp_path / "out" / checkpoint) if isinstance(checkpoint, str) else checkpoint
+    assert first_is_best(max_steps=4, resume_from_checkpoint=named).state.global_step == 4
+    assert torch.equal(weight(tmp_path / "out"), pair().projector.weight) and not list(tmp_path.glob("out/earlier*"))
+
+
+def test_a_model_that_scores_less_than_the_folders_does_not_replace_it(first_is_best, pair, tmp_path):
+    other_run = {"max_steps": 3, "seed": 1, "resume_from_checkpoint": True}
+    with pytest.raises(ValueError, match=r"folder's model has a mean held-out score of 1\.000, and this run's 0"):
+        first_is_best(**other_run)
+    out = tmp_path / "out"
+    assert torch.equal(weight(out), pair().projector.weight)
+    first_is_best(**other_run, keep_worse=True)
+    (earlier,) = out.glob("earlier-model*")
+    assert torch.equal(weight(earlier), pair().projector.weight) and not torch.equal(weight(out), weight(earlier))
+
+
+def test_the_same_command_on_other_rows_does_not_replace_a_better_model(first_is_best, pair, data, tmp_path):
+    Path(data).write_text("".join(Path(data).read_text().splitlines(keepends=True)[1:]))
+    (other := pair()).projector.weight.data *= -30
+    with pytest.raises(ValueError, match="The folder's model has a mean held-out score"):
+        first_is_best(other)
+    assert torch.equal(weight(tmp_path / "out"), pair().projector.weight)
+
+
+@pytest.mark.parametrize("without", [{"eval_strategy": "no"}, {"validation_rows": 0, "resume_from_checkpoint": True}])
+def test_a_model_that_cannot_be_compared_is_kept_in_a_subfolder(first_is_best, pair, tmp_path, capsys, without):
+    first_is_best(max_steps=3, **without)
+    (earlier,) = tmp_path.glob("out/earlier-model*")
+    assert torch.equal(weight(earlier), pair().projector.weight) and str(earlier) in capsys.readouterr().out
+    assert torch.equal(weight(tmp_path / "out"), weight(tmp_path / "out/checkpoint-3"))
+
+
+def test_held_out_rows_that_the_folders_model_was_trained_on_do_not_count(first_is_best, data, tmp_path):
+    questions = [json.loads(line)["question"] for line in Path(data).read_text().splitlines()]
+    (tmp_path / "out/training_questions.txt").write_text("\n".join(map(fingerprint, questions)))
+    first_is_best(max_steps=3, seed=1, resume_from_checkpoint=True)
+    assert len(list(tmp_path.glob("out/earlier-model*"))) == 1
+
+
+def test_a_later_checkpoint_of_another_run_is_not_gone_on_from(softcot, train, tmp_path, kill_after):
+    command = [*train, "--eval-strategy=no", "--save-total-limit=9", "--output-dir", tmp_path]
+    softcot(*command)
+    begun = kill_after(1)
     with pytest.raises(SystemExit):
-        softcot(*command)
-    monkeypatch.setattr("softcot_hf.methods.probes.fitting.AnswersToSketch.are_whole_replies", lambda *_: False)
-    assert "Trained for 3 steps" in softcot(*command)
+        softcot(*command, "--seed=1", "--resume-from-checkpoint", tmp_path / "checkpoint-1")
+    softcot(*command, "--seed=1")
+    assert len(begun) == 4  # step 2, the start of step 3, and then steps 3 and 4
 
 
 def test_a_run_that_diverges_leaves_the_earlier_model(softcot, refused, train, data, tmp_path):
@@ -221,7 +289,7 @@ def test_a_new_model_has_a_repetition_penalty_only_if_one_is_asked_for(softcot, 
     for name, flags, expected in (("none", [], 1), ("asked", ["--repetition-penalty=1.2"], 1.2)):
         softcot(*train, "--backbone", backbone, "--max-steps=1", *flags, "--output-dir", tmp_path / name)
         assert (AutoModel.from_pretrained(tmp_path / name).generation_config.repetition_penalty or 1) == expected
-        judged = [json.loads(path.read_text()) for path in (tmp_path / name).glob("_validation/*/*/settings.json")]
+        judged = [json.loads(path.read_text()) for path in (tmp_path / name).glob("_validation/*/settings.json")]
         assert {own["settings"]["repetition_penalty"] for own in judged} == {expected}
 
 

@@ -61,8 +61,10 @@ def test_the_estimate_prices_tokens_and_decoding_steps(model, monkeypatch, tmp_p
     args, options = TrainingArguments(str(tmp_path), max_steps=5), TrainingOptions(max_new_tokens=32, batch_size=4)
     examples = [{"labels": [-100] * 20 + [1] * 10}] * 80
     steps = 5 * 8 * (20 + 2 * 10) / 100
-    assert time_limit.estimate_seconds(model, args, time_limit.Workload(examples), 0, options) == pytest.approx(steps)
-    sampled = time_limit.estimate_seconds(model, args, time_limit.Workload(examples, sampled_chains=8), 0, options)
+    assert time_limit.estimate_seconds(model, args, time_limit.Workload(examples, 5), 0, options) == pytest.approx(
+        steps
+    )
+    sampled = time_limit.estimate_seconds(model, args, time_limit.Workload(examples, 5, sampled_chains=8), 0, options)
     assert sampled == pytest.approx(steps + 8 * (20 + 32) / 100 + 8 * 32 / 4)
 
 

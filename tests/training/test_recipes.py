@@ -63,7 +63,7 @@ def test_the_most_accurate_weights_are_kept_and_the_card_says_which(fresh, answe
     options = {"validation_rows": 8, "max_new_tokens": 6}
     train_gold(model, answers, ProjectorTrainingArguments(str(tmp_path / "out"), **steps), **options)
     held = sorted(
-        ResultFolder(next((tmp_path / "out").glob("_validation/*/zero-shot"))).samples(), key=lambda s: s["id"]
+        ResultFolder(next((tmp_path / "out").glob("_validation/zero-shot-*"))).samples(), key=lambda s: s["id"]
     )
     right = {}
     for step in range(1, 11):

@@ -99,7 +99,7 @@ def test_the_same_command_goes_on_after_a_kill(softcot, refused, command, tmp_pa
         patch.setattr(TrainerCallback, "on_step_begin", kill)
         softcot(*command, tmp_path / "killed", *flags)
     (tmp_path / "killed/checkpoint-6/trainer_state.json").write_text('{"global_st')
-    assert "max_steps was 10, now 11" in refused(*command, tmp_path / "killed", "--max-steps=11")
+    assert "seed was 42, now 1" in refused(*command, tmp_path / "killed", *flags, "--seed=1")
     for _ in ("resumed", "already finished"):
         assert "Trained for 10 steps" in softcot(*command, tmp_path / "killed", *flags)
         assert torch.equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))

@@ -6,13 +6,18 @@ from typing import Any
 from ...data.rows import Row
 from ...methods import method_class
 from .equations import Equations
-from .gold import Gold
+from .gold import GoldReplies
 from .grpo import GRPO
 from .recipe import Recipe
 from .self_distill import SelfDistill
 
 # The default is the first that suits the rows.
-RECIPES: dict[str, type[Recipe]] = {"gold": Gold, "grpo": GRPO, "self-distill": SelfDistill, "equations": Equations}
+RECIPES: dict[str, type[Recipe]] = {
+    "gold": GoldReplies,
+    "grpo": GRPO,
+    "self-distill": SelfDistill,
+    "equations": Equations,
+}
 
 
 def recipe_class(name: str) -> type[Recipe]:

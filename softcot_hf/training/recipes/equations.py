@@ -5,7 +5,6 @@ A backbone that solves half of those loses by equations, and learns its own chai
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from ...data.rows import Row
 from ...data.tokenizing import tokenize_example
+from ...evaluation.verdict import FEW_SHOT
 from ...methods.tokenized_rows import Rows
 from ...prompting.examples import Example
 from ...prompting.template import encode
@@ -63,7 +63,7 @@ class Equations(Recipe):
     def workload(self) -> Workload:
         examples = [self.examples[index][0] for index in self.found]
         examples += examples[: len(self._general(len(examples)))]
-        return Workload(examples, sampled_chains=(self.options.own_chains or 0) * len(self.hard))
+        return Workload(examples, self.steps(len(examples)), 1, (self.options.own_chains or 0) * len(self.hard))
 
     def questions(self) -> list[str]:
         return [self.rows[index]["question"] for index in self._taught()] + self._general(len(self.found))
@@ -81,8 +81,7 @@ class Equations(Recipe):
         method.fit_start([self.rows[index]["question"] for index in rows] + general, thoughts)
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
-        count, folder = len(self._general(len(self.found))), Path(self.args.output_dir, "_samples", "general")
-        general = general_examples(self.model, count, folder, resuming, **self.options.decoding())
+        general = general_examples(self.model, len(self._general(len(self.found))), **self.options.decoding())
         equations = {index: self.examples[index][0] for index in self.found}
         sampled = {"num_chains": self.options.own_chains, "do_sample": True, "temperature": _TEMPERATURE}
         chains = self._own_chains(self.hard, "own-chains", "Sampling the harder rows", **sampled)
@@ -93,6 +92,10 @@ class Equations(Recipe):
             self.facts |= {"equation_rows": len(equations.keys() - chains.keys()), "own_chain_rows": len(chains)}
         return [*(equations | chains).values(), *general]
 
+    def describe(self) -> list[str]:
+        taught = "{equation_rows} taught their equations, and {own_chain_rows} the backbone's own chain."
+        return super().describe() + ([taught.format_map(self.facts)] if self.hard else [])
+
     def _taught(self) -> list[int]:
         return sorted({*self.found, *self.hard})
 
@@ -100,9 +103,8 @@ class Equations(Recipe):
         """Each row's shortest right chain. One of a single line shows no working, and may be a lucky guess."""
         if not (rows := [self.rows[index] for index in indices]):
             return {}
-        folder = Path(self.options.samples_dir or Path(self.args.output_dir, "_samples"), name).expanduser()
-        decoding |= {"max_new_tokens": min(_CHAIN_TOKENS, self.options.max_new_tokens), "seed": self.args.seed}
-        stored = self.sampler.answer(rows, folder, description, bare=True, worked_examples=_TERSE, **decoding)
+        decoding |= {"max_new_tokens": min(_CHAIN_TOKENS, self.options.token_limit), "seed": self.args.seed}
+        stored = self.sampler.answer(rows, self.shared_samples / name, description, FEW_SHOT, _TERSE, **decoding)
         samples, chosen = {sample["id"]: sample for sample in stored.samples()}, {}
         for index, row in zip(indices, rows, strict=True):
             worked = [chain for chain in self.sampler.right_chains(row, samples[row["id"]]) if "\n" in chain.strip()]

@@ -4,18 +4,14 @@ A projector that has seen only arithmetic makes the backbone meet every question
 these too, it learns to leave other questions alone.
 """
 
-import json
-from dataclasses import asdict
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any
 
+from accelerate.utils import broadcast_object_list
+
 from ...data.tokenizing import tokenize_example
-from ...evaluation.results import SAMPLES_NAME, ResultFolder
 from ...modeling_softcot import SoftCoTForCausalLM
 from ...prompting.examples import Example
-from ...utils.processes import process_state, wait_for_everyone
-from ...utils.storage import write_atomically
 
 _REPLY_TOKENS = 32  # the opening of a reply decides its manner
 
@@ -93,30 +89,14 @@ def general_questions(count: int) -> list[str]:
     return list(islice(cycle(QUESTIONS), count))
 
 
-def general_examples(
-    model: SoftCoTForCausalLM, count: int, folder: Path, resuming: bool = False, **options: Any
-) -> list[Example]:
-    """The replies are stored in `folder`, so a resumed run has the same ones."""
-    if not count:
-        return []
-    if process_state().is_main_process and not (resuming and (folder / SAMPLES_NAME).exists()):
-        options["max_new_tokens"] = _REPLY_TOKENS
-        with model.disable_thoughts():
-            solutions = model.solve(QUESTIONS[:count], **options)
-        unmarked = {"method": "zero-shot", "seed": 0, "gold": None, "answer": None, "correct": None}
-        lines = (
-            json.dumps(unmarked | {"id": str(number), "chains": list(map(asdict, solution.chains))}) + "\n"
-            for number, solution in enumerate(solutions)
-        )
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / SAMPLES_NAME, "".join(lines))
-    wait_for_everyone()
+def general_examples(model: SoftCoTForCausalLM, count: int, **options: Any) -> list[Example]:
+    """The replies are greedy, so a resumed run has the same ones. Every process takes those of the first."""
+    with model.disable_thoughts():
+        solutions = model.solve(QUESTIONS[:count], **options | {"max_new_tokens": _REPLY_TOKENS}) if count else []
     examples = {}
-    for sample in ResultFolder(folder).samples():
-        question = QUESTIONS[int(sample["id"])]
-        for chain in sample["chains"]:
-            if chain["text"].strip():
-                example = tokenize_example(model.tokenizer, question, None, chain["text"])
-                # A reply that was cut off must not teach the backbone to stop there.
-                examples[question] = {name: ids[:-1] if chain["truncated"] else ids for name, ids in example.items()}
+    for question, solution in zip(QUESTIONS, broadcast_object_list(solutions), strict=False):
+        if (chain := solution.chains[0]).text.strip():
+            example = tokenize_example(model.tokenizer, question, None, chain.text)
+            # A reply that was cut off must not teach the backbone to stop there.
+            examples[question] = {name: ids[:-1] if chain.truncated else ids for name, ids in example.items()}
     return [examples[question] for question in general_questions(count) if question in examples]

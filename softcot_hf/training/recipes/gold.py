@@ -11,7 +11,7 @@ from .recipe import Recipe
 _REASONED = ("number", "choice", "yes_no", "math")  # kinds whose answers a backbone has to work out
 
 
-class Gold(Recipe):
+class GoldReplies(Recipe):
     name = "gold"
     imitates_gold = follows_curriculum = True
 
@@ -40,7 +40,7 @@ class Gold(Recipe):
             warnings.warn(
                 f"{some} rationale, so the backbone learns to answer without reasoning, which often lowers accuracy. "
                 "If the rationales' column has another name, give --rationale-column.",
-                stacklevel=5,
+                stacklevel=2,
             )
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:

@@ -1,27 +1,21 @@
-"""Group-relative policy optimisation (Shao et al., 2024) on the scorer's marks, from the best written instruction."""
+"""Group-relative policy optimisation (Shao et al., 2024) on the scorer's rewards."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
-from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-from safetensors.torch import load_file
 from transformers import TrainingArguments
 
-from ...checkpoints.config import read_config
 from ...data.rows import Row
-from ...data.splits import row_key, sample_rows
+from ...data.splits import MAX_VALIDATION_ROWS, sample_rows
 from ...methods.interface import Method
-from ...methods.tokenized_rows import Rows, tokenize_rows
-from ...prompting.examples import Example
-from ...prompting.texts import REASONING_INSTRUCTIONS, THOUGHT_WORDS
+from ...prompting.texts import THOUGHT_WORDS
 from ..arguments import GRPO_ROUNDS, TrainingOptions
-from ..instructions import TRIAL_ROWS, TRIAL_SHARE, best_instruction
-from ..policy_trainer import PolicyTrainer, round_file
-from ..time_limit import Workload, answers_in_time
-from ..trainer import ProjectorTrainer
-from ..verifier import MOST_CHAINS, Marked, find_verifier
+from ..groups import sample_groups
+from ..policy_trainer import PolicyTrainer
+from ..time_limit import TimeLimit, Workload
+from ..verifier import StoredRounds
 from .recipe import Recipe
 
 _MOST_ROUNDS = 1000  # of a run that ends when its time is up
@@ -41,13 +35,14 @@ class GRPO(Recipe):
         "max_kl",
     )
     model_settings: ClassVar = {"tune_frame": True, "thought_words": THOUGHT_WORDS, "projector_init": "fitted"}
-    reads_ahead, checks_assistant = False, True
+    tries_instructions = penalises_length = checks_assistant = True
+    reads_ahead = False
 
     @classmethod
     def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
         if "num_sets" in method.settings:
             return None
-        return "the answers have to be worked out, which the backbone learns best from its own marked chains"
+        return "the answers have to be worked out, which the backbone learns best from its own scored chains"
 
     @classmethod
     def rows_in_step(cls, args: TrainingArguments, options: TrainingOptions) -> int:
@@ -61,74 +56,40 @@ class GRPO(Recipe):
             raise ValueError("grpo compares a question's chains, so num_samples must be at least 2.")
         if args.label_smoothing_factor or args.deepspeed:
             raise ValueError(f"grpo cannot use {'DeepSpeed' if args.deepspeed else 'label_smoothing_factor'}.")
-        self.token_cost = self.options.token_cost
         self.in_round = min(self.options.questions_per_round, len(self.rows))
-        if getattr(args, "has_default_length", False):
-            args.max_steps = _MOST_ROUNDS if self.options.train_minutes else GRPO_ROUNDS
-        elif args.max_steps <= 0:
-            args.max_steps = ceil(args.num_train_epochs * len(self.rows) / self.in_round)
-        self.chooses_instruction = "instruction" in self.model.open_settings
+        self.model.config.sampling_temperature = self.options.temperature
 
     def settings(self) -> dict[str, Any]:
         return {"num_samples": self.options.group_size} | super().settings()
 
-    def chosen_settings(self) -> list[str]:
-        return [] if "instruction" in self.model.given_settings else ["instruction"]
+    def steps(self, examples: int) -> int:
+        args = self.args
+        if getattr(args, "has_default_length", False):
+            return _MOST_ROUNDS if self.options.train_minutes else GRPO_ROUNDS
+        return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * examples / self.in_round)
 
     def workload(self) -> Workload:
-        trials = len(REASONING_INSTRUCTIONS) * self._trial_rows() * self.chooses_instruction
-        examples, size = [examples[-1] for examples in self.examples], self.options.group_size
-        return Workload(examples, sampled_chains=trials, groups_in_step=self.in_round, group_size=size)
-
-    def settle_prompt(self, checkpoint: str | None) -> None:
-        self.model.config.sampling_temperature = self.options.temperature
-        if not self.chooses_instruction:
-            return
-        if checkpoint:
-            return self.model.fill_in(instruction=read_config(checkpoint, {}, {}).instruction)
-        count = self._trial_rows()
-        if minutes := self.options.train_minutes:
-            seconds = 60 * minutes * TRIAL_SHARE / len(REASONING_INSTRUCTIONS)
-            count = min(count, answers_in_time(self.model, self.workload(), self.options, seconds))
-        rows, folder = sample_rows(self.rows, count), Path(self.options.samples_dir or self._samples).expanduser()
-        best = best_instruction(self.sampler, rows, folder / "instructions", self.args.should_log)
-        self.model.fill_in(instruction=best)
-
-    def held_out(self, data: Rows) -> list[list[Example]]:
-        return tokenize_rows(self.model, data.rows, False).examples if data.rows else []  # with the instruction
+        size = self.options.group_size
+        return replace(super().workload(), chains_in_step=self.in_round * size, group_size=size)
 
     def start(self) -> None:
         self.model.method.fit_start([row["question"] for row in sample_rows(self.rows, _FIT_QUESTIONS)], None)
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
-        """A round chooses its own rows, so these only count the steps. An epoch has as many as a pass over the rows."""
-        return [self.examples[0][0]] * (ceil(len(self.rows) / self.in_round) * self.args.world_size)
+        return self.rows
 
-    def trainer(self, args: TrainingArguments, **parts: Any) -> ProjectorTrainer:
-        return PolicyTrainer(self.sampler, self.rows, args, **parts)
+    def trainer(self, args: TrainingArguments, limit: TimeLimit | None, **parts: Any) -> PolicyTrainer:
+        rounds = StoredRounds(self.own_samples / "rounds", self.folder.identity, self.rows, self.sampler.scorers)
+        self._trainer = PolicyTrainer(self.sampler, self.folder, rounds, limit, args, **parts)
+        return self._trainer
 
-    def finish(self, kept_step: int) -> dict[str, Any]:
-        """Fit the verifier to the rounds that were sampled nearest to the kept weights."""
-        if not self.options.verifier or not self.args.should_save:
-            return {}
-        paths = {int(path.stem): path for path in round_file(self.args.output_dir, 0).parent.glob("*.safetensors")}
-        rounds: list[Marked] = []
-        for number in sorted(paths, key=lambda number: (abs(number - kept_step), number)):
-            marked = load_file(paths[number])
-            if sum(own["scores"].numel() for own in rounds) >= MOST_CHAINS:
-                break
-            if marked["scores"].shape[1] == self.options.group_size:  # a run may have been resumed with another
-                rounds.append(marked)
-        marked = {name: torch.cat([own[name] for own in rounds]) for name in rounds[0]} if rounds else {}
-        nearest = sum(len(own["rows"]) for own in rounds[: ceil(len(rounds) / 2)])
-        finding = find_verifier(marked, list(map(row_key, self.rows)), nearest)
-        self.model.verifier = finding.verifier
-        return {"verifier": finding.text}
-
-    @property
-    def _samples(self) -> Path:
-        return Path(self.args.output_dir, "_samples")
-
-    def _trial_rows(self) -> int:
-        chains = self.args.max_steps * self.in_round * self.options.group_size
-        return min(TRIAL_ROWS, len(self.rows), ceil(TRIAL_SHARE * chains / len(REASONING_INSTRUCTIONS)))
+    def finish(self, kept_step: int, held_out: Sequence[Row]) -> None:
+        """Fit the verifier to the rounds nearest to the kept weights, and calibrate it on the held-out rows."""
+        if not self.options.verifier:
+            return
+        solver, most = self._trainer.solver, self.in_round if self.options.train_minutes else MAX_VALIDATION_ROWS
+        chosen = range(min(len(held_out), most) if solver.wants_states else 0)
+        groups = sample_groups(self.model, solver, self.sampler.scorers, held_out, chosen, self.args.seed)
+        if self.args.should_save:
+            finding = self._trainer.stored_rounds.fit(self._trainer.state.global_step, kept_step, groups)
+            self.model.verifier, self.facts["verifier"] = finding.verifier, finding.text

@@ -1,8 +1,9 @@
-"""What a run asks of a recipe. A run is a series of stages, each with a `Trainer` of its own."""
+"""What a run asks of a recipe. A recipe has one stage or several, each with a `Trainer` of its own."""
 
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import TrainingArguments
@@ -13,9 +14,10 @@ from ...methods.interface import Method
 from ...methods.tokenized_rows import Rows
 from ...prompting.examples import Example
 from ...prompting.reader import context_length
-from ..arguments import TrainingOptions
+from ..arguments import TrainingOptions, count_steps
+from ..run_folder import SAMPLES_FOLDER, RunFolder
 from ..sampling import Sampler
-from ..time_limit import Workload
+from ..time_limit import TimeLimit, Workload
 from ..trainer import ProjectorTrainer
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
@@ -23,7 +25,11 @@ _FIT_STATES = 16384  # which bounds the memory of the fit
 
 
 class Recipe(ABC):
-    """What a run trains on. `examples` holds each row's gold example for each stage of the method's curriculum."""
+    """What a run trains on. `examples` holds each row's gold example for each stage of the method's curriculum.
+
+    `first_stage` is the number of the run's stages that come before this recipe's, and `most_steps` caps a stage of the
+    default length. A recipe reads the run's `args`, and never changes them.
+    """
 
     name: ClassVar[str]
     model_settings: ClassVar[dict[str, Any]] = {}  # that it trains best with
@@ -31,14 +37,19 @@ class Recipe(ABC):
     usable: ClassVar[str] = ""  # what a row needs, if some are left out
     imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
     follows_curriculum: ClassVar[bool] = False
+    tries_instructions: ClassVar[bool] = False  # whether the run chooses an instruction that was left open
+    penalises_length: ClassVar[bool] = False  # so validation does too
     checks_assistant: ClassVar[bool] = False  # whether validation asks if the mean thoughts would do as well
     reads_ahead: ClassVar[bool] = True  # whether the assistant reads the training questions before the first step
 
-    def __init__(self, sampler: Sampler, data: Rows, args: TrainingArguments) -> None:
-        self.model, self.sampler, self.options, self.args = sampler.model, sampler, sampler.options, args
+    def __init__(
+        self, sampler: Sampler, data: Rows, folder: RunFolder, first_stage: int, most_steps: int | None
+    ) -> None:
+        self.model, self.sampler, self.options, self.args = sampler.model, sampler, sampler.options, folder.args
         self.rows, self.examples = data.rows, list(data.examples)
-        self.stages = 1
-        self.token_cost = 0.0  # the share of its score that a token costs a reply
+        self.folder, self.first_stage, self.most_steps, self.stages = folder, first_stage, most_steps, 1
+        self.own_samples = folder.path / SAMPLES_FOLDER
+        self.shared_samples = Path(self.options.samples_dir or self.own_samples).expanduser()  # the bare backbone's
         self.facts: dict[str, Any] = {}  # for the model card
         if self.model.method.has_curriculum and not self.follows_curriculum:
             raise ValueError(f"{self.model.config.method} has a curriculum of rationales, so it needs --recipe gold.")
@@ -71,12 +82,13 @@ class Recipe(ABC):
     def settings(self) -> dict[str, Any]:
         return {name: getattr(self.options, name) for name in self.option_names}
 
-    def chosen_settings(self) -> list[str]:
-        """The texts that `settle_prompt` may choose. A run records them as empty, and its checkpoints have them."""
-        return []
+    def steps(self, examples: int) -> int:
+        """The length of a stage that has this many examples."""
+        steps = count_steps(self.args, examples)
+        return min(steps, self.most_steps or steps)
 
     def workload(self) -> Workload:
-        return Workload([examples[-1] for examples in self.examples], self.stages)
+        return Workload([own[-1] for own in self.examples], self.stages * self.steps(len(self.rows)), self.stages)
 
     def questions(self) -> list[str]:
         """All the questions that may be trained on."""
@@ -86,19 +98,19 @@ class Recipe(ABC):
         """What the held-out loss is measured on, given the held-out rows."""
         return data.examples
 
-    def settle_prompt(self, checkpoint: str | None) -> None:  # noqa: B027 (it is optional)
-        """Choose what the user left open in the prompt. A resumed run takes what its checkpoint has."""
-
     def start(self) -> None:
         """Give an untrained model its first weights."""
         self.model.method.fit_start(self.questions()[: self.fit_size], None)
 
-    def finish(self, kept_step: int) -> dict[str, Any]:
-        """Add to the model, which has the weights of `kept_step`, whatever comes last. Gives facts for its card."""
-        return {}
+    def finish(self, kept_step: int, held_out: Sequence[Row]) -> None:  # noqa: B027 (it is optional)
+        """Add to the model whatever comes last, if this recipe ends the run. It has the weights of `kept_step`."""
 
-    def trainer(self, args: TrainingArguments, **parts: Any) -> ProjectorTrainer:
+    def trainer(self, args: TrainingArguments, limit: TimeLimit | None, **parts: Any) -> ProjectorTrainer:
         return ProjectorTrainer(self.model, args, **parts)
+
+    def describe(self) -> list[str]:
+        """Sentences on the rows that it learned from."""
+        return [f"{self.facts['usable_rows']} of them {self.usable}."] if self.usable else []
 
     @property
     def fit_size(self) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ...data.rows import Row
 from ...evaluation.results import ResultFolder, Sample
+from ...evaluation.verdict import BASELINE
 from ...methods.interface import Method
 from ...prompting.examples import Example
 from ..time_limit import Workload
@@ -40,23 +40,26 @@ class SelfDistill(Recipe):
         return replace(super().workload(), sampled_chains=self.stages * self.num_samples * len(self.rows))
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
-        samples = {sample["id"]: sample for sample in self._samples(stage, resuming).samples()}
+        samples = {sample["id"]: sample for sample in self._samples(self.first_stage + stage, resuming).samples()}
         chosen = [self._examples(row, samples[row["id"]]) for row in self.rows]
         remedy = "Raise --num-samples or --max-new-tokens, or give more or easier questions, or a stronger backbone."
         self.count_usable(sum(map(bool, chosen)), remedy)
         return [example for examples in chosen for example in examples]
 
     def _samples(self, stage: int, resuming: bool) -> ResultFolder:
-        folder = Path(self.args.output_dir, "_samples", f"round-{stage + 1}")
-        if resuming and folder.is_dir() and (stage or not self.options.samples_dir):
+        """The bare backbone writes them for the run's first stage, and the model for the later ones."""
+        folder = (
+            self.shared_samples if self.options.samples_dir and not stage else self.own_samples / f"round-{stage + 1}"
+        )
+        if resuming and folder.is_dir() and folder != self.shared_samples:
             return self.sampler.stored(folder, self.rows)
         if resuming and stage:  # the weights that wrote them are gone
             raise FileNotFoundError(f"This round was trained on the samples in {folder}, which is not there.")
-        if not stage and self.options.samples_dir:
-            folder = Path(self.options.samples_dir).expanduser()
         options: dict[str, Any] = {"num_chains": self.num_samples, "temperature": self.options.temperature}
         options |= {"do_sample": True, "seed": self.args.seed + stage}
-        return self.sampler.answer(self.rows, folder, "Sampling chains to learn", bare=not stage, **options)
+        return self.sampler.answer(
+            self.rows, folder, "Sampling chains to learn", None if stage else BASELINE, **options
+        )
 
     def _examples(self, row: Row, sample: Sample) -> list[Example]:
         fitting = self.imitating(row, self.sampler.right_chains(row, sample))

@@ -1,0 +1,142 @@
+"""Training a run's stages in order, each with a `Trainer` of its own and from the best weights so far."""
+
+import copy
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils.memory import clear_device_cache
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..checkpoints.model_folder import holds_our_model, read_weights
+from ..methods.tokenized_rows import Rows
+from .policy_trainer import NothingToLearnError
+from .recipes import Recipe
+from .run_folder import checkpoint_state, is_whole
+from .time_limit import TimeLimit
+from .trainer import CachePrompts, ProjectorTrainer
+from .validation import Validation
+
+
+@dataclass
+class Stages:
+    """The stages of all the recipes, under one time limit. `facts` go in the card of each checkpoint."""
+
+    recipes: list[Recipe]
+    folders: list[Path]  # one for each stage
+    held_out: Rows
+    validation: Validation | None
+    limit: TimeLimit | None
+    facts: dict[str, Any]
+
+    def train(self, checkpoint: Path | None) -> tuple[ProjectorTrainer, int]:
+        """Train each stage that is left. Gives the last Trainer, and its step whose weights the model then has."""
+        stages, places = (
+            [own for own in self.recipes for _ in range(own.stages)],
+            [own.resolve() for own in self.folders],
+        )
+        place = checkpoint.resolve().parent if checkpoint else places[0]
+        first = places.index(place) if place in places else len(places) - 1
+        if checkpoint and self.validation:
+            self.validation.resume(first)
+        for number, recipe in list(enumerate(stages))[first:]:
+            start = checkpoint if number == first else None
+            trainer = self._trainer(recipe, number, resuming=bool(start))
+            if number > first:
+                clear_device_cache(garbage_collection=True)  # of the last stage's optimiser
+            kept_step = self._train_stage(trainer, recipe, number, start)
+            args, has_checkpoint = trainer.args, recipe.folder.last_checkpoint([self.folders[number]])
+            if number and args.save_total_limit and args.should_save and has_checkpoint:
+                shutil.rmtree(self.folders[number - 1], ignore_errors=True)  # its checkpoints are older than the limit
+        return trainer, kept_step
+
+    def _trainer(self, recipe: Recipe, number: int, resuming: bool) -> ProjectorTrainer:
+        limit, own_number, args = self.limit, number - recipe.first_stage, copy.copy(recipe.args)
+        spent = limit.spent if limit else 0
+        dataset = recipe.dataset(own_number, resuming)
+        if limit and not number:  # runs can share the bare backbone's samples, so those take none of the time
+            limit.start += limit.spent - spent
+        args.max_steps = recipe.steps(len(dataset))
+        if stages_left := len(self.folders) - 1 - number:
+            args.output_dir, args.push_to_hub = str(self.folders[number]), False
+            args.ddp_find_unused_parameters = True  # an early stage may not use every weight
+            # Or short stages would all draw the same rows.
+            args.seed, args.data_seed = (
+                None if own is None else own + stages_left for own in (args.seed, args.data_seed)
+            )
+        held = [examples[min(own_number, len(examples) - 1)] for examples in recipe.held_out(self.held_out)]
+        callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
+        trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
+        trainer.facts = self.facts | recipe.facts
+        trainer.awaits_verdict = bool(self.validation) or holds_our_model(recipe.folder.path)
+        if limit:
+            trainer.remove_callback(CachePrompts)  # it would go by epochs that the time may not allow
+        return trainer
+
+    def _train_stage(self, trainer: ProjectorTrainer, recipe: Recipe, number: int, checkpoint: Path | None) -> int:
+        step, steps = checkpoint_state(checkpoint).global_step if checkpoint else 0, trainer.args.max_steps
+        if step > steps:
+            raise ValueError(
+                f"The run in {checkpoint} is past the {steps} steps that were asked for. Give --max-steps {step} or "
+                "more, or choose another --output-dir."
+            )
+        if self.limit:
+            self.limit.begin_stage(number, self.folders[number], step)
+        # A curriculum's earlier stages are trained on other prompts than the model is tested on.
+        validation = self.validation if number >= len(recipe.examples[0]) - 1 else None
+        if validation:
+            validation.stage, validation.log = number, trainer.log
+            trainer.add_callback(validation)
+        if checkpoint and (step == steps or (self.limit and self.limit.used >= 1)):
+            _load_finished(trainer, checkpoint)  # the Trainer would take one step more
+        else:
+            try:
+                trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+            except NothingToLearnError as error:
+                # It has not changed the weights, which are the best of the earlier stages.
+                if not recipe.options.keep_worse and not (number and (not validation or validation.beats_zero_shot())):
+                    raise
+                if trainer.args.should_log:
+                    print(f"{error} The run goes on without it.", flush=True)
+        if validation:
+            trainer.remove_callback(validation)
+        if trainer.args.load_best_model_at_end:
+            return trainer.state.best_global_step or trainer.state.global_step
+        return validation.load_best() if validation and validation.best else trainer.state.global_step
+
+
+class _FollowArguments(TrainerCallback):
+    """Gives a resumed stage the schedule of its own arguments, and not the one that its checkpoint was saved under.
+
+    Otherwise a finished run that is extended would take its first step at a rate of 0.
+    """
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **own: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+        if isinstance(schedule := own["lr_scheduler"], LambdaLR) and schedule.last_epoch:
+            schedule.base_lrs, schedule.last_epoch = (
+                [args.learning_rate] * len(schedule.base_lrs),
+                schedule.last_epoch - 1,
+            )
+            schedule.step()
+
+
+def _load_finished(trainer: ProjectorTrainer, checkpoint: Path) -> None:
+    state = checkpoint_state(checkpoint)
+    best = state.best_global_step if trainer.args.load_best_model_at_end else None
+    trainer.model.load_state_dict(read_weights(checkpoint.with_name(f"checkpoint-{best}") if best else checkpoint, {}))
+    state.max_steps, state.is_world_process_zero = state.global_step, trainer.state.is_world_process_zero
+    state.is_local_process_zero = trainer.state.is_local_process_zero
+    trainer.state = state
+
+
+def keep_as_checkpoint(trainer: ProjectorTrainer) -> Path:
+    """The checkpoint of a finished run, which is written now if the Trainer saved none."""
+    path = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+    if trainer.args.should_save and not is_whole(path):
+        trainer.save_model(str(path))
+        trainer.state.save_to_json(str(path / TRAINER_STATE_NAME))
+    return path
