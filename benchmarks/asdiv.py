@@ -17,7 +17,7 @@ from pathlib import Path
 from random import Random
 from xml.etree import ElementTree
 
-from softcot_hf.data.splits import fingerprint, hold_out
+from softcot_hf.data.splits import fingerprint, hold_out_rows
 
 OTHER_SITE = "mathplayground"
 TEST_ROWS = 450
@@ -46,7 +46,7 @@ Random(args.seed).shuffle(rows)
 
 args.output_dir.mkdir(parents=True, exist_ok=True)
 train = rows[TEST_ROWS:]
-trained, held = hold_out([row["question"] for row in train])
+trained, held = hold_out_rows(train)
 small = [train[i] for i in held + trained[:SMALL_ROWS]]
 files = {"train": train, "formulas": train, "small": small, "test": rows[:TEST_ROWS], "other-site": other}
 large = dict(Counter(row["site"] for row in train).most_common(LARGE_SITES))

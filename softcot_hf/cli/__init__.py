@@ -9,17 +9,11 @@ from typing import Any
 # For each subcommand: what has its `add_arguments(parser)` and `run(arguments)`, and its line in the help.
 COMMANDS = {
     "demo": ("demo", "Train a small projector and test it, in minutes on a CPU."),
-    "compare": (
-        "experiment_commands:COMPARE",
-        "Try prompting, prompt tuning, SoftCoT and LoRA on your data, and say which to deploy.",
-    ),
+    "compare": ("experiment_commands:COMPARE", "Try the main methods on your data, and say which to deploy."),
     "train": ("train", "Train a projector, or another method, on questions and answers."),
     "ask": ("model_commands:ASK", "Answer one question."),
     "eval": ("result_commands:EVAL", "Compare a trained model with baselines and controls."),
-    "export": (
-        "model_commands:EXPORT",
-        "Store a projector's mean thoughts as a tuned prompt, which needs no assistant.",
-    ),
+    "export": ("model_commands:EXPORT", "Store the mean thoughts as a tuned prompt, which needs no assistant."),
     "serve": ("serve", "Serve models behind an OpenAI-compatible endpoint."),
     "sweep": ("experiment_commands:SWEEP", "Train and evaluate a grid of settings, and give its table and plots."),
     "report": ("result_commands:REPORT", "Turn result folders into tables, plots and a page."),

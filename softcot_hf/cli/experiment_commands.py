@@ -1,61 +1,34 @@
 """The commands that train and evaluate many models: `softcot compare` and `sweep`."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentError, Namespace
 from contextlib import redirect_stdout
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..data.source import DataSource
-from ..evaluation.evaluate import rescore_results
-from ..evaluation.results import ResultFolder
+from ..engine import DEFAULT_MAX_NEW_TOKENS
+from ..evaluation.model_loading import PROMPTING, Loading
 from ..evaluation.settings import EvalOptions
 from ..evaluation.verdict import listed
-from ..experiments.comparison import REPORT_NAMES, CompareOptions, ComparisonRun
-from ..experiments.grid import Arguments, make_plan
-from ..experiments.sweep import report_sweep, run_sweep
+from ..experiments.comparison import CompareOptions, Comparison
+from ..experiments.comparison_report import REPORT_NAMES
+from ..experiments.grid import Grid
+from ..experiments.sweep import run_sweep
 from . import train
-from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer
+from .loading import DATA_FLAGS, add_prompting, add_scorer
 from .parser import Command, Parser, as_flags, build, changed_fields, read_yaml
-from .result_commands import EVAL, check_eval, evaluate
+from .result_commands import EVAL
 
-# The flags of `softcot sweep` that every cell's commands take.
+_COMPARE_DECODING = ("num_chains", "min_confidence", "max_new_tokens", "constrain_labels", "batch_size")
+# The flags of `softcot sweep` that every cell takes.
 _OVERRIDES = {"train": ("data_dir", "max_steps"), "eval": ("data_dir", "limit", "max_new_tokens")}
-
-
-@dataclass
-class _CellCommands:
-    """Parses and runs a cell's arguments as `softcot train` and `softcot eval` do."""
-
-    path: Path  # the file that the arguments came from, for messages
-    prints_results: bool
-    _checked: list[tuple[Any, ...]] = field(default_factory=list)
-
-    def check(self, command: str, arguments: Arguments) -> None:
-        parsed = self._parse(command, arguments)
-        reading = build(DataSource, parsed), *map(vars(parsed).get, ("split", "scorer", "validation_data"))
-        if reading not in self._checked:  # many cells read the same data
-            (train.check if command == "train" else check_eval)(parsed)
-            self._checked.append(reading)
-
-    def run(self, command: str, arguments: Arguments) -> None:
-        printing, silent = (train.run, train.train) if command == "train" else (EVAL.run, evaluate)
-        (printing if self.prints_results else silent)(self._parse(command, arguments))
-
-    def rescore(self, arguments: Arguments) -> None:
-        parsed = self._parse("eval", arguments)
-        source, options = build(DataSource, parsed), build(EvalOptions, parsed)
-        rescore_results(ResultFolder(parsed.output_dir), source, options, parsed.scorer)
-
-    def _parse(self, command: str, arguments: Arguments) -> Namespace:
-        parser = Parser(prog=f"softcot {command}")
-        (train if command == "train" else EVAL).add_arguments(parser)
-        return parser.parse_values(arguments, self.path)
 
 
 def _add_compare_arguments(parser: Parser) -> None:
     parser.add_options(CompareOptions, DataSource, Loading)
+    parser.add_options(EvalOptions, only=(*_COMPARE_DECODING, "num_thoughts", "num_examples", "limit", "sample"))
+    parser.set_defaults(max_new_tokens=DEFAULT_MAX_NEW_TOKENS)  # for all, whatever limit a model stores
     add_prompting(parser, saved=False)
     add_scorer(parser)
     for name, metavar in {"test_data": "DATA", "output_dir": "DIR", "methods": "NAME"}.items():
@@ -63,26 +36,25 @@ def _add_compare_arguments(parser: Parser) -> None:
     parser.describe("backbone", "The frozen model that writes the replies: a Hub id or a folder.", "MODEL")
     parser.describe("assistant", "The frozen model that reads the question. Without one, SoftCoT is left out.", "MODEL")
     parser.describe("data", "The training rows: a task's name, a file, a folder or a Hub data set.", "DATA")
+    parser.describe("sample", "Test on a random sample of this many rows. Default: as many as there is time for.")
+    parser.describe("num_thoughts", "For SoftCoT and prompt tuning. Default: as for `softcot train`.")
+    parser.describe("max_new_tokens", "The most tokens in a reply.")
     parser.groups = {
         "Main": ["backbone", "assistant", "data", "test_data", "output_dir", "minutes"],
         "Data": [*DATA_FLAGS[1:], "rationale_column", "sample"],
         "What is compared": ["methods", "recipe", "num_examples", "num_thoughts", *PROMPTING[:-1]],
         "Training": ["num_train_epochs", "lora_learning_rate"],
-        "Decoding": ["num_chains", "min_confidence", "max_new_tokens", "constrain_labels", "batch_size"],
+        "Decoding": _COMPARE_DECODING,
         "Running": ["dtype", "device_map", "quantization", "config"],
     }
 
 
 def _run_compare(arguments: Namespace) -> None:
-    options, loading = build(CompareOptions, arguments), build(Loading, arguments)
-    source = build(DataSource, arguments)
-    prompting = {name: getattr(arguments, name) for name in PROMPTING}
-    commands = _CellCommands(Path(arguments.output_dir), prints_results=False)
-    comparison = ComparisonRun(options, source, asdict(loading), prompting, arguments.scorer, commands, loading.new)
-    serve_flags = as_flags(changed_fields(replace(loading, backbone=None, assistant=None)))
+    comparison = Comparison({name: value for name, value in vars(arguments).items() if name != "config"})
+    serve_flags = as_flags(changed_fields(replace(build(Loading, arguments), backbone=None, assistant=None)))
     with redirect_stdout(sys.stderr):  # so that stdout holds the report alone
         report = comparison.run(serve_flags)
-    print(f"\nWrote {listed(REPORT_NAMES)} in {comparison.folder}.\n", file=sys.stderr)
+        print(f"\nWrote {listed(REPORT_NAMES)} in {comparison.folder}.\n")
     print(report)
 
 
@@ -93,24 +65,26 @@ def _add_sweep_arguments(parser: Parser) -> None:
     parser.add_argument("--max-steps", type=int, help="Train every cell for this many steps, as a trial.")
     parser.add_argument("--limit", type=int, help="Test every cell on this many questions, as a trial.")
     parser.add_argument("--max-new-tokens", type=int, help="Stop every chain at this many tokens, as a trial.")
-    parser.add_argument(
-        "--report-only", action="store_true", help="Run nothing, and show the cells that have finished."
-    )
+    parser.add_argument("--report-only", action="store_true", help="Run nothing, and show the finished cells.")
 
 
 def _run_sweep(arguments: Namespace) -> None:
     path, folder = Path(arguments.file).expanduser(), Path(arguments.output_dir).expanduser()
-    overrides = {
-        command: {name: value for name in names if (value := getattr(arguments, name)) is not None}
-        for command, names in _OVERRIDES.items()
-    }
-    plan = make_plan(read_yaml(path), path, folder, overrides)
-    if not arguments.report_only:
-        with redirect_stdout(sys.stderr):  # so that stdout holds the table alone
-            run_sweep(plan, _CellCommands(path, prints_results=True))
-    table, written = report_sweep(plan)
-    print(f"\n{table}")
-    print(f"\nWrote {', '.join(written)} in {folder}.", file=sys.stderr)
+    values, given = read_yaml(path), {name: value for name, value in vars(arguments).items() if value is not None}
+    overrides = {key: {name: given[name] for name in names if name in given} for key, names in _OVERRIDES.items()}
+    train.add_arguments(training := Parser(prog="softcot train", exit_on_error=False))
+    EVAL.add_arguments(testing := Parser(prog="softcot eval", exit_on_error=False))
+    try:
+        grid = Grid(values, folder, overrides)
+        for cell in grid.cells:  # the file's values get their types as those of a --config file do
+            cell.train = cell.train and training.typed(cell.train)
+            cell.eval = testing.typed(cell.eval) | {"model": cell.model or None}
+    except (ValueError, ArgumentError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    with redirect_stdout(sys.stderr):  # so that stdout holds the table alone
+        table, written = run_sweep(grid, path, arguments.report_only)
+        print(f"\nWrote {listed(written)} in {folder}.\n")
+    print(table)
 
 
 COMPARE = Command(_add_compare_arguments, _run_compare)

@@ -9,6 +9,8 @@ from ..checkpoints.model_folder import holds_our_model, refuse_foreign_files
 from ..conversion.convert import convert_projection
 from ..conversion.mean_thoughts import check_export, export_mean_thoughts
 from ..data.source import SPLITS, DataSource
+from ..evaluation.model_loading import PROMPTING, Loading, prompting
+from ..evaluation.named_models import load_model
 from ..evaluation.preview import show_first_row
 from ..evaluation.settings import DecodingOptions
 from ..evaluation.thoughts import inspect_thoughts
@@ -16,9 +18,10 @@ from ..prompting.texts import CALIBRATION_QUESTIONS
 from ..scoring import KINDS
 from ..utils.flags import require_positive
 from ..utils.limits import check_text
-from .loading import PROMPTING, Loading, add_prompting, prompting
+from .loading import add_prompting
 from .parser import Command, Parser, build
 
+_MAX_TOP = 1000
 _CONVERT_FLAGS = {
     "backbone": "The Hub id or folder that it was trained for.",
     "assistant": "The Hub id or folder that it was trained from.",
@@ -36,16 +39,8 @@ def _add_ask_arguments(parser: Parser) -> None:
     parser.add_options(DecodingOptions, Loading)
     add_prompting(parser, saved=True)
     parser.groups = {
-        "Decoding": [
-            "num_chains",
-            "min_confidence",
-            "max_new_tokens",
-            "temperature",
-            "seed",
-            "kind",
-            "constrain_labels",
-            "response_format",
-        ],
+        "Decoding": ["num_chains", "min_confidence", "max_new_tokens", "temperature", "seed"],
+        "The answer": ["kind", "constrain_labels", "response_format"],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
         "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "repetition_penalty", "config"],
     }
@@ -54,22 +49,14 @@ def _add_ask_arguments(parser: Parser) -> None:
 def _run_ask(arguments: Namespace) -> None:
     options = build(DecodingOptions, arguments)
     check_text(arguments.question, "the question")
-    loading = build(Loading, arguments)
-    model = loading.saved(arguments.model, embeddings_only=options.engine == "vllm", **prompting(arguments))
-    (solution,) = model.solve(
-        [arguments.question],
-        kind=arguments.kind,
-        num_thoughts=options.num_thoughts,
-        seed=arguments.seed,
-        constrain_labels=options.constrain_labels,
-        **options.for_solver(),
-    )
+    given = {name: getattr(arguments, name) for name in ("kind", "seed", "num_thoughts", "constrain_labels")}
+    (solution,) = load_model(vars(arguments)).solve([arguments.question], **given, **options.for_solver())
     for number, chain in enumerate(solution.chains, 1):
         if len(solution.chains) > 1:
             print(f"--- Chain {number}: {chain.answer or 'no answer'}{_how_sure(chain.confidence)}")
         print(chain.text.strip())
         if chain.truncated:
-            print("[truncated: raise --max-new-tokens]")
+            print(f"[{chain.error or 'truncated: raise --max-new-tokens'}]")
     print(f"\nAnswer: {'none found' if solution.answer is None else solution.answer}")
     if solution.confidence is not None:
         print(f"Confidence: {solution.confidence:.0%}")
@@ -86,11 +73,14 @@ def _add_inspect_arguments(parser: Parser) -> None:
     parser.add_argument("--num-thoughts", type=int, help="The number of thoughts. Default: the model's.")
     parser.add_argument("--limit", type=int, default=64, help="Rows of --data to use.")
     parser.add_options(DataSource, Loading)
-    parser.describe("data", "Questions to compare with, as for eval. Default: a dozen built-in ones.")
-    parser.make_optional("data")
+    parser.describe("data", "Questions to compare with. Default: a dozen built-in ones.").required = False
 
 
 def _run_inspect(arguments: Namespace) -> None:
+    require_positive(arguments, "limit", "top")
+    if arguments.top > _MAX_TOP:
+        raise ValueError(f"--top is {arguments.top:,}, and the limit is {_MAX_TOP:,}.")
+    check_text(arguments.question, "the question")
     others, rows = list(CALIBRATION_QUESTIONS), []
     if arguments.data:
         rows = build(DataSource, arguments).rows("test")
@@ -105,9 +95,7 @@ def _run_inspect(arguments: Namespace) -> None:
         print(f"  thought {number} ({thought.norm:.1f} times a token's norm): {nearest}")
     print(f"\nVariation between {len({arguments.question, *others})} questions:")
     for number, thought in enumerate(thoughts, 1):
-        print(
-            f"  thought {number}: mean cosine {thought.cosine:.3f}; {thought.varying:.1%} of its squared length varies"
-        )
+        print(f"  thought {number}: mean cosine {thought.cosine:.3f}; {thought.varying:.1%} of its squared norm varies")
     print("\nA cosine near 1 means nearly the same thought for every question. softcot eval tells if the rest helps.")
 
 
@@ -136,7 +124,7 @@ def _run_export(arguments: Namespace) -> None:
     source.rows(arguments.split, keep_columns=True)
 
     count = {} if arguments.num_thoughts is None else {"num_thoughts": arguments.num_thoughts}
-    model = build(Loading, arguments).saved(arguments.model, **count, **prompting(arguments))
+    model = build(Loading, arguments).saved(arguments.model, **count, **prompting(vars(arguments)))
     facts = export_mean_thoughts(model, source, folder, **chosen).config.training or {}
     print(f"The thoughts are the mean over {facts['mean_over']}.")
     print(f"Saved in {folder}, as a prompt-tuning model that needs no assistant. To serve it:")
@@ -147,10 +135,7 @@ def _add_convert_arguments(parser: Parser) -> None:
     parser.add_positional("file", help="The projection.bin.")
     for name, description in (_CONVERT_FLAGS | {"output_dir": "The model folder to write."}).items():
         parser.add_argument(f"--{name.replace('_', '-')}", required=True, help=description)
-    parser.add_argument(
-        "--assistant-reply",
-        help="If the assistant read a chat: the text of its own turn before the placeholders.",
-    )
+    parser.add_argument("--assistant-reply", help="If the assistant read a chat: its own turn before the placeholders.")
     parser.add_argument("--num-thoughts", type=int, default=4, help="The number of thoughts, for answering.")
     parser.add_argument("--kind", choices=KINDS, default="number", help="The kind of answer.")
 

@@ -6,10 +6,11 @@ import os
 import sys
 import textwrap
 import warnings
-from argparse import Action, ArgumentParser, Namespace
+from argparse import SUPPRESS, Action, ArgumentParser, Namespace
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields
 from enum import Enum
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -19,6 +20,9 @@ from huggingface_hub.utils import enable_progress_bars
 from tqdm.auto import tqdm
 from transformers import HfArgumentParser
 from transformers.utils import logging
+
+from ..utils import flags as option_flags
+from ..utils.limits import MAX_TEXT_CHARACTERS
 
 T = TypeVar("T")
 _WIDTH, _COLUMN = 120, 34  # of the help, and where its descriptions start
@@ -38,8 +42,8 @@ class Parser(ArgumentParser):
         super().__init__(allow_abbrev=False, add_help=False, **options)
         self.actions: list[Action] = []
         self.groups: dict[str, Sequence[str]] = {}  # the options that --help shows, under their headings
-        self.add_argument("-h", "--help", action=_Help, nargs=0, help="Show the main options.")
-        self.add_argument("--help-all", action=_Help, nargs=0, const=True, help="Show every option.")
+        self.add_argument("-h", "--help", action=_Help, nargs=0, default=SUPPRESS, help="Show the main options.")
+        self.add_argument("--help-all", action=_Help, nargs=0, const=True, default=SUPPRESS, help="Show every option.")
         self.add_argument("--config", metavar="FILE", help="A YAML file that holds any of these arguments.")
 
     def add_argument(self, *names: str, **options: Any) -> Action:
@@ -52,23 +56,20 @@ class Parser(ArgumentParser):
     def add_positional(self, name: str, **options: Any) -> None:
         self.add_argument(name, metavar=name.upper(), **options)
 
-    def add_options(self, *dataclasses: type) -> None:
-        """Add a flag for each field of the dataclasses."""
-        _DataclassFlags(self, dataclasses)
+    def add_options(self, *dataclasses: type, only: Sequence[str] = ()) -> None:
+        """Add a flag for each field of the dataclasses, or for `only` these fields."""
+        _DataclassFlags(self, dataclasses, only)
 
-    def describe(self, name: str, help: str | None = None, metavar: str | None = None) -> None:
-        """Reword an option that came from a dataclass."""
+    def describe(self, name: str, help: str | None = None, metavar: str | None = None) -> Action:
+        """Reword an option that came from a dataclass, and return it."""
         action = next(action for action in self.actions if action.dest == name)
         action.help, action.metavar = help or action.help, metavar or action.metavar
-
-    def make_optional(self, name: str) -> None:
-        """Let the user leave out an option that its dataclass requires."""
-        next(action for action in self.actions if action.dest == name).required = False
+        return action
 
     def format_help(self, everything: bool = False) -> str:
         """The options in `groups`, or all of them if `everything` is set or there are no groups."""
         positionals = [action for action in self.actions if not action.option_strings]
-        flags = [action for action in self.actions if action.option_strings and action.help != "==SUPPRESS=="]
+        flags = [action for action in self.actions if action.option_strings and action.help != SUPPRESS]
         first = {action.dest: action for action in reversed(flags)}
         sections = {"Arguments": positionals} | {
             title: [first[name] for name in names] for title, names in self.groups.items()
@@ -119,26 +120,24 @@ class Parser(ArgumentParser):
         finder = ArgumentParser(add_help=False, allow_abbrev=False)
         finder.add_argument("--config", nargs="?")
         if path := finder.parse_known_args(argv)[0].config:
-            flags = self._flags(read_yaml(file := Path(path).expanduser()), file)
+            flags = self._flags(read_yaml(Path(path).expanduser()), path)
             argv = [*flags, f"--config={path}", *argv]  # which ends an open list
         return self.parse_args(argv)
 
-    def parse_values(self, values: dict[str, Any], path: Path) -> Namespace:
-        """Parse arguments that came from the file at `path`."""
-        return self.parse_args(self._flags(values, path))
+    def typed(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Arguments from a file, checked and converted as flags are, with the defaults of the others."""
+        return vars(self.parse_args(self._flags(values, "it")))
 
-    def _flags(self, values: dict[str, Any], path: Path) -> list[str]:
+    def _flags(self, values: dict[str, Any], path: str) -> list[str]:
         """A file's values as flags. Its positional arguments become their defaults."""
         flags, known = [], {flag for action in self.actions for flag in action.option_strings}
         positionals = {action.dest: action for action in self.actions if not action.option_strings}
         for key, value in values.items():
             flag = "--" + str(key).lstrip("-").replace("_", "-")
             if positional := positionals.get(key):
-                many = positional.nargs == "+"
-                positional.nargs, positional.required = "*" if many else "?", False
-                positional.default = (
-                    list(map(str, value if isinstance(value, list) else [value])) if many else str(value)
-                )
+                positional.nargs, positional.required = "*" if positional.nargs == "+" else "?", False
+                texts = list(map(str, value if isinstance(value, list) else [value]))
+                positional.default = texts if positional.nargs == "*" else str(value)
             elif flag not in known:
                 raise ValueError(f"{path} has {key!r}, which is not an argument of {self.prog}.")
             elif isinstance(value, list):
@@ -146,7 +145,7 @@ class Parser(ArgumentParser):
             elif value is not None:
                 if value is False and flag.endswith("-strategy"):
                     value = "no"  # which YAML reads as false
-                flags.append(f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+                flags.append(f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
         return flags
 
 
@@ -159,25 +158,42 @@ class _Help(Action):
 class _DataclassFlags(HfArgumentParser):
     """Hands the flags that transformers makes of dataclasses to another parser."""
 
-    def __init__(self, target: Parser, dataclasses: Sequence[type]) -> None:
-        self.add_argument = target.add_argument
+    def __init__(self, target: Parser, dataclasses: Sequence[type], only: Sequence[str]) -> None:
+        self.target, self.only = target, only
         super().__init__(dataclasses, add_help=False)
+
+    def add_argument(self, *names: str, **options: Any) -> None:
+        if not self.only or names[0].removeprefix("--") in self.only:
+            self.target.add_argument(*names, **options)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a file that is within the limit, both as it stands and with its aliases written out."""
     try:
         with path.open("rb") as file:
-            values = yaml.safe_load(file) or {}
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from error
+            content = file.read(MAX_TEXT_CHARACTERS + 1)
+        if len(content) > MAX_TEXT_CHARACTERS or _is_too_large(yaml.compose(content, yaml.SafeLoader)):
+            raise ValueError(f"the limit is {MAX_TEXT_CHARACTERS:,} characters, with any aliases written out.")
+        values = yaml.safe_load(content) or {}
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read as YAML: {error}") from error
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold lines such as `num_thoughts: 4`.")
     return values
 
 
+def _is_too_large(root: yaml.Node | None) -> bool:
+    size, waiting = 0, [root] if root else []
+    while waiting and size <= MAX_TEXT_CHARACTERS:
+        size += 1 + len((node := waiting.pop()).value)
+        if not isinstance(node, yaml.ScalarNode):
+            waiting += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+    return size > MAX_TEXT_CHARACTERS
+
+
 def build(dataclass: type[T], arguments: Namespace) -> T:
     """Make a dataclass from the flags that `add_options` gave it."""
-    return dataclass(**{field.name: getattr(arguments, field.name) for field in fields(dataclass) if field.init})  # type: ignore[arg-type]
+    return option_flags.build(dataclass, vars(arguments))
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

@@ -2,27 +2,21 @@
 
 import shlex
 import sys
-import warnings
 from argparse import Namespace
-from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from transformers.hf_argparser import string_to_bool
 
 from ..data.source import DataSource
 from ..evaluation.baselines import ALL_METHODS
-from ..evaluation.evaluate import evaluate_model
-from ..evaluation.results import ResultFolder
+from ..evaluation.model_loading import PROMPTING, Loading, prompting
+from ..evaluation.named_models import check_evaluation, evaluate, load_model
 from ..evaluation.settings import EvalOptions
-from ..evaluation.verdict import BASELINE, can_export, listed
-from ..experiments.breakdown import NAMES as BREAKDOWN_NAMES
+from ..evaluation.verdict import BASELINE, can_export
 from ..experiments.breakdown import run_breakdown
-from ..experiments.report import PAGE_NAME, Report, run_text
-from ..experiments.runs import Run, load_runs
-from ..scoring.row_scorers import function_scorer
+from ..experiments.report import PAGE_NAME, Report
 from ..utils.processes import process_state
-from .loading import DATA_FLAGS, PROMPTING, Loading, add_prompting, add_scorer, prompting
+from .loading import DATA_FLAGS, add_prompting, add_scorer
 from .parser import Command, Parser, as_flags, build, changed_fields
 
 _REPORT_FORMATS = {"text": Report.as_text, "markdown": Report.as_markdown}
@@ -34,96 +28,39 @@ def _add_eval_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--rivals", nargs="+", default=[], metavar="MODEL", help="Models of other methods, to score beside MODEL."
     )
-    parser.add_argument(
-        "--breakdown",
-        type=string_to_bool,
-        nargs="?",
-        const=True,
-        default=False,
-        help="Show what each part of MODEL adds: the instruction, the thoughts, the frame, the vote and the verifier.",
+    breakdown = (
+        "Show what each part of MODEL adds: the instruction, the thoughts, the frame, the vote and the verifier."
     )
+    parser.add_argument("--breakdown", type=string_to_bool, nargs="?", const=True, default=False, help=breakdown)
     parser.add_options(DataSource, EvalOptions, Loading)
     add_prompting(parser, saved=True)
     add_scorer(parser)
     parser.groups = {
         "Data": [*DATA_FLAGS, "split", "limit", "sample", "train_data"],
-        "What is compared": [
-            "output_dir",
-            "breakdown",
-            "methods",
-            "rivals",
-            "seeds",
-            "num_examples",
-            "backbone",
-            "assistant",
-        ],
+        "What is compared": ["output_dir", "breakdown", "methods", "rivals", "seeds", "num_examples"],
+        "Without MODEL": ["backbone", "assistant"],
         "Prompt": ["num_thoughts", *PROMPTING[:-1]],
-        "Decoding": [
-            "num_chains",
-            "min_confidence",
-            "max_new_tokens",
-            "do_sample",
-            "temperature",
-            "constrain_labels",
-            "constrain_json",
-            "batch_size",
-        ],
+        "Decoding": ["num_chains", "min_confidence", "max_new_tokens", "do_sample", "temperature", "batch_size"],
+        "Constraints": ["constrain_labels", "constrain_json"],
         "Running": ["dtype", "device_map", "quantization", "engine", "base_url", "config"],
     }
 
 
-def check_eval(arguments: Namespace) -> None:
-    """Raise for a mistake in the data or the scorer, before the models are fetched."""
-    if arguments.scorer:
-        function_scorer(arguments.scorer)
-    build(DataSource, arguments).rows(build(EvalOptions, arguments).split, keep_columns=bool(arguments.scorer))
-
-
 def _run_eval(arguments: Namespace) -> None:
+    values = vars(arguments)
     if arguments.breakdown:
-        return _run_breakdown(arguments)
-    summary = evaluate(arguments)
+        if table := run_breakdown(values):
+            print(table)
+        return
+    if not arguments.model:
+        arguments.model, arguments.methods = None, _baselines(arguments)
+    check_evaluation(values)
+    summary = evaluate(load_model(values), values)
     if process_state().is_main_process:
-        print(run_text(Run(ResultFolder(arguments.output_dir), summary, summary["settings"]["task"])))
+        print(Report([arguments.output_dir]).as_text(brief=True))
         if can_export(summary):
             print(f"\nTo do without the assistant: {_export_command(arguments)}")
         print(f"\nFor plots, and the chains side by side: softcot report {shlex.quote(arguments.output_dir)}")
-
-
-def _run_breakdown(arguments: Namespace) -> None:
-    if not arguments.model or arguments.rivals:
-        raise ValueError("--breakdown takes one trained MODEL, and no --rivals.")
-    options, folder = build(EvalOptions, arguments), Path(arguments.output_dir).expanduser()
-    check_eval(arguments)
-    process_state()  # under a launcher, this joins the other processes
-    settings = {"embeddings_only": options.engine == "vllm", **prompting(arguments)}
-    model = build(Loading, arguments).saved(arguments.model, **settings)
-    if table := run_breakdown(model, build(DataSource, arguments), folder, options, arguments.scorer):
-        print(f"{table}\n\nWrote {listed(BREAKDOWN_NAMES)} in {folder}.")
-
-
-def evaluate(arguments: Namespace) -> dict[str, Any]:
-    """Run `softcot eval` without printing its verdict, and return the summary."""
-    source, options, loading = build(DataSource, arguments), build(EvalOptions, arguments), build(Loading, arguments)
-    if not arguments.model:
-        if arguments.rivals:
-            raise ValueError("--rivals go beside a trained MODEL. Give it first.")
-        options.methods = _baselines(options.methods, loading)
-    check_eval(arguments)
-    process_state()  # under a launcher, this joins the other processes
-    settings = {"embeddings_only": options.engine == "vllm", **prompting(arguments)}
-    if arguments.model:
-        model = loading.saved(arguments.model, **settings)
-    elif "assist-cot" in (options.methods or ()):
-        model = loading.new(projector_init="plain", **settings)
-    else:  # the untrained method that needs no second model
-        model = replace(loading, assistant=None).new(method="prompt-tuning", **settings)
-    rivals = [loading.beside(model, name) for name in arguments.rivals]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* test questions occur in the training data")  # the verdict says so
-        return evaluate_model(
-            model, source, arguments.output_dir, rivals=rivals, scorer=arguments.scorer, **asdict(options)
-        )
 
 
 def _export_command(arguments: Namespace) -> str:
@@ -131,19 +68,20 @@ def _export_command(arguments: Namespace) -> str:
     chosen = changed_fields(build(EvalOptions, arguments))
     flags = changed_fields(build(DataSource, arguments)) | changed_fields(build(Loading, arguments))
     flags |= {name: chosen[name] for name in ("split", "limit", "sample", "num_thoughts") if name in chosen}
-    flags |= prompting(arguments) | {"output_dir": f"{Path(arguments.model).resolve().name}-mean"}
+    flags |= prompting(vars(arguments)) | {"output_dir": f"{Path(arguments.model).resolve().name}-mean"}
     return shlex.join(["softcot", "export", arguments.model, *as_flags(flags)])
 
 
-def _baselines(chosen: list[str] | None, loading: Loading) -> list[str]:
+def _baselines(arguments: Namespace) -> list[str]:
     """The methods to run where there is no trained model."""
-    if not loading.backbone:
-        raise ValueError("Give a trained MODEL or, for the baselines alone, --backbone.")
-    if trained := [name for name in chosen or () if ALL_METHODS[name].needs_projector]:
+    if arguments.rivals or not arguments.backbone:
+        raise ValueError("Give a trained MODEL or, for the baselines alone, --backbone and no --rivals.")
+    chosen = build(EvalOptions, arguments).methods or [BASELINE]
+    if trained := [name for name in chosen if ALL_METHODS[name].needs_projector]:
         raise ValueError(f"{trained[0]} needs a trained projector. Give its MODEL folder.")
-    if "assist-cot" in (chosen or ()) and not loading.assistant:
+    if "assist-cot" in chosen and not arguments.assistant:
         raise ValueError("assist-cot needs --assistant.")
-    return chosen or [BASELINE]
+    return chosen
 
 
 def _add_report_arguments(parser: Parser) -> None:
@@ -159,7 +97,7 @@ def _add_report_arguments(parser: Parser) -> None:
 def _run_report(arguments: Namespace) -> None:
     if arguments.max_questions < 0:
         raise ValueError("--max-questions must be at least 0.")
-    report, folder = Report(load_runs(arguments.dirs)), Path(arguments.output_dir or arguments.dirs[0]).expanduser()
+    report, folder = Report(arguments.dirs), Path(arguments.output_dir or arguments.dirs[0]).expanduser()
     print(_REPORT_FORMATS[arguments.format](report))
     plots = report.write(folder, arguments.max_questions, Path(arguments.card).expanduser() if arguments.card else None)
     print(f"\nWrote {folder / PAGE_NAME}, with {' and '.join(plots)} beside it.", file=sys.stderr)

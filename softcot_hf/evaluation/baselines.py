@@ -62,15 +62,10 @@ class EvaluatedMethod:
         return []
 
     def _untrained_prompt(
-        self,
-        row: Row,
-        question: str,
-        num_thoughts: int = 0,
-        instruction: str | None = None,
-        examples: Sequence[Turns] = (),
+        self, row: Row, question: str, count: int = 0, instruction: str | None = None, examples: Sequence[Turns] = ()
     ) -> Prompt:
         told = with_instruction(self.scorers.instruction(row), question)
-        return Prompt.build(self.model.tokenizer, told, _turns(row), num_thoughts, other_wording(instruction, examples))
+        return Prompt.build(self.model.tokenizer, told, _turns(row), count, other_wording(instruction, examples))
 
 
 class ZeroShot(EvaluatedMethod):

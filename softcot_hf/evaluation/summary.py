@@ -50,7 +50,7 @@ def summarise_samples(
         The content of `summary.json`.
     """
     settings = header["settings"]
-    kept = [_without_text(sample) for sample in samples if sample["method"] in settings["methods"]]
+    kept = [counted_part(sample) for sample in samples if sample["method"] in settings["methods"]]
     if len(metrics := {sample["metric"] for sample in kept}) > 1:
         raise ValueError("Some samples are scored by a text metric and some are not. Run their command again.")
     measure = "score" if settings["scorer"] else next(iter(metrics), None) or "accuracy"
@@ -102,11 +102,13 @@ def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = (), lowest
     Returns:
         For each different question, its score in each seed. That is a mean if the question is repeated.
     """
-    return _scores(_scored_grid(map(_without_text, samples), seeds, lowest))
+    return _scores(_scored_grid(map(counted_part, samples), seeds, lowest))
 
 
-def _without_text(sample: Sample) -> Sample:
+def counted_part(sample: Sample) -> Sample:
     """The part of a sample that the figures need. The texts of a long run can take gigabytes."""
+    if "key" in sample:  # it is such a part already
+        return sample
     chains, kept = sample["chains"], ("method", "seed", "id", "gold", "kind", "answer", "score", "metric", "confidence")
     return {
         **{name: sample.get(name) for name in kept},

@@ -16,6 +16,7 @@ _PROMPT_SETTINGS = {
     "instruction": "instructions",
     "system_prompt": "system prompts",
     "chat_template_kwargs": "template variables",
+    "max_new_tokens": "token limits",
 }
 _RELATIONS = {
     "better": "is better than",
@@ -101,8 +102,9 @@ def verdict(summary: dict[str, Any]) -> list[str]:
 
 
 def prompt_differences(settings: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    """What differs between two models' prompts, in words."""
-    return [words for key, words in _PROMPT_SETTINGS.items() if (settings.get(key) or "") != (other.get(key) or "")]
+    """What differs between two models' prompts or token limits, in words."""
+    known = [key for key in _PROMPT_SETTINGS if key in settings and key in other]
+    return [_PROMPT_SETTINGS[key] for key in known if (settings[key] or "") != (other[key] or "")]
 
 
 def listed(names: Iterable[str]) -> str:

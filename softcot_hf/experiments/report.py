@@ -1,66 +1,68 @@
 """`softcot report`: result folders as text, as Markdown, and as a page with plots."""
 
 import base64
-import textwrap
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.axes import Axes
 
-from ..checkpoints.card import markdown_text, write_results
+from ..checkpoints.card import write_results
 from ..checkpoints.model_folder import read_weights, weights_fingerprint
 from ..data.splits import row_key
 from ..evaluation.baselines import ALL_METHODS
-from ..evaluation.results import Sample
-from ..evaluation.scale import Scale
-from ..evaluation.verdict import BASELINE, p_text
+from ..evaluation.scale import Scale, arrow
+from ..evaluation.summary import counted_score
+from ..evaluation.verdict import BASELINE, WARNING, difference_text, p_text
 from . import outputs
-from .outputs import Table, markdown_table, text_table, wrapped
-from .runs import Pair, Run, conclusions, details_of, pair_folders, warnings_of
+from .measurements import folder_warnings, prompt_warnings
+from .outputs import Block, Heading, Point, Table, table_of
+from .report_folders import Evaluation, load_evaluations, pair_folders
 
 PAGE_NAME = "report.html"
-_PAIRS_TITLE = "Between folders"
 _PAIRS_LEGEND = (
     "Methods of different folders, paired on the questions that both answered, and corrected for all such pairs. Where "
     "those are many, only the best method's are shown."
 )
 _MAX_CONFUSIONS = 5  # for each method
 _EXTRA_FIGURES = {"macro_f1": "macro-F1", "field_f1": "field F1", "exact_match": "exact match"}
-_VERDICT_COLOURS = {"better": outputs.BLUE, "worse": outputs.ORANGE}
 
 
 class Report:
-    """What several runs show, each by itself and against the others."""
+    """What result folders show, each by itself and against the others. A path may also be a folder of them."""
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs, self.pairs = runs, pair_folders(runs)
-        self.conclusions, self.warnings = conclusions(runs, self.pairs), warnings_of(runs, self.pairs)
-        self.measure = outputs.capitalised(outputs.measure_name(run.measure for run in runs))
-        self.legend = (
-            f"{self.measure} in per cent, as mean ± sd where there are several seeds. ↑ and ↓ mark a difference from "
-            "zero-shot that the paired test detects, corrected for the comparisons in its own run. ? marks an "
-            "unfinished run."
+    def __init__(self, paths: Sequence[str | os.PathLike[str]]) -> None:
+        self.evaluations = evaluations = load_evaluations(paths)
+        pairs, self.scale = pair_folders(evaluations), Scale.of(*(own.summary for own in evaluations))
+        self.warnings = folder_warnings((own.name, own.summary) for own in evaluations) + prompt_warnings(pairs)
+        found = [(own.first.name, own.second.name, own.comparison or {}) for own in pairs]
+        self.conclusions, titles = [difference_text(*own) for own in found[:1]], [own.title for own in evaluations]
+        for own in evaluations:
+            title = own.title if titles.count(own.title) == 1 else f"{own.title} ({own.name})"
+            if not pairs or any(figures["against"] for figures in own.methods.values()):
+                self.conclusions.append(f"On {title}: " * (len(evaluations) > 1) + own.summary["conclusion"])
+        legend = (
+            f"{self.scale.title}, as mean ± sd where there are several seeds. ↑ and ↓ show a difference from zero-shot "
+            "that the paired test detects, corrected for the comparisons in its own run. ? shows an unfinished run."
+        )
+        self.overview: list[Block] = [_overview(evaluations, self.scale), legend]
+        self.between = (
+            [Heading("Between folders"), table_of([_pair_row(*own) for own in found]), _PAIRS_LEGEND] if pairs else []
         )
 
-    def as_text(self) -> str:
-        parts = [wrapped([*self.conclusions, *self.warnings]), text_table(_overview(self.runs))]
-        parts.append(textwrap.fill(self.legend, outputs.LINE_WIDTH))
-        if self.pairs:
-            parts += [text_table(_pairs_table(self.pairs)), textwrap.fill(_PAIRS_LEGEND, outputs.LINE_WIDTH)]
-        return "\n\n".join([*parts, *map(_details_text, self.runs)])
+    def as_text(self, brief: bool = False) -> str:
+        """`brief` leaves out the table of methods by tasks, which says nothing more of one folder."""
+        overview = [] if brief else self.overview
+        return outputs.as_text([*self.conclusions, *self.warnings, *overview, *self._details()])
 
     def as_markdown(self) -> str:
-        parts = [markdown_table(_overview(self.runs)), self.legend, _bullets([*self.conclusions, *self.warnings])]
-        if self.pairs:
-            parts += [f"### {_PAIRS_TITLE}", markdown_table(_pairs_table(self.pairs)), _PAIRS_LEGEND]
-        for run in self.runs:
-            parts += [f"### {markdown_text(run.title)}", f"{markdown_text(run.description())}."]
-            parts += [*map(markdown_table, _run_tables(run)), _bullets(details_of(run))]
-        return "\n\n".join(parts)
+        return outputs.as_markdown([*self.overview, *self.conclusions, *self.warnings, *self._details()])
+
+    def _details(self) -> list[Block]:
+        return [*self.between, *(block for own in self.evaluations for block in _section(own))]
 
     def write(self, folder: Path, max_questions: int, card: Path | None = None) -> list[str]:
         """Write the plots, and one HTML page that needs no other file and runs no script.
@@ -73,194 +75,127 @@ class Report:
         Returns:
             The names of the plots' files.
         """
-        plots = {"accuracy": _plot(self.runs, _draw_scores, f"{self.measure}, % (± sd over seeds)")}
-        if paired := [
-            run for run in self.runs if any(BASELINE in m["against"] for m in run.summary["methods"].values())
-        ]:
-            plots["difference"] = _plot(paired, _draw_differences, "Points above zero-shot (95% interval)")
-        images = {f"{name}.png": image for name, image in plots.items()}
-        if card:
-            outputs.check_outputs("report", folder, [PAGE_NAME, *images])  # before the card is changed
-            self._add_to_card(card)
-        outputs.write_outputs("report", folder, {**images, PAGE_NAME: self._page(plots, max_questions)})
-        return list(images)
-
-    def _page(self, plots: dict[str, bytes], max_questions: int) -> str:
+        scores, differences = [], []
+        for own in self.evaluations:
+            for name, figures in own.methods.items():
+                mean, sd = figures["accuracy"], figures["accuracy_sd"]
+                scores.append(Point(name, name, mean, sd and (mean - sd, mean + sd), own.title))
+                if found := figures["against"].get(BASELINE):
+                    level = Point(BASELINE, None, 0, None, own.title)
+                    differences += [level, Point(name, name, found["difference"], found["interval"], own.title)]
+        plots = {"accuracy.png": outputs.plot(scores, "", self.scale, "{} (± sd over seeds)")}
+        if differences:
+            plots["difference.png"] = outputs.plot(differences, "", self.scale, "Lead over zero-shot (95% interval)")
         environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-        return environment.get_template("page.html").render(
-            conclusions=self.conclusions,
-            warnings=self.warnings,
-            between=self.pairs and {"title": _PAIRS_TITLE, "rows": _pairs_table(self.pairs), "legend": _PAIRS_LEGEND},
-            overview=_overview(self.runs),
-            legend=self.legend,
+        environment.tests["heading"] = lambda block: isinstance(block, Heading)
+        page = environment.get_template("page.html").render(
+            report=self,
             plots={name: base64.b64encode(image).decode() for name, image in plots.items()},
-            sections=[(run, _run_tables(run), details_of(run), _changes(run, max_questions)) for run in self.runs],
+            sections=[(own, _section(own), _changes(own, max_questions)) for own in self.evaluations],
         )
+        if card:
+            outputs.check_outputs("report", folder, [PAGE_NAME, *plots])  # before the card is changed
+            self._add_to_card(card)
+        outputs.write_outputs("report", folder, {**plots, PAGE_NAME: page})
+        return list(plots)
 
     def _add_to_card(self, model: Path) -> None:
         if not model.is_dir():
             raise NotADirectoryError(f"--card takes a model folder on this machine, and {model} is not one.")
         fingerprint = weights_fingerprint(read_weights(model, {}))
-        for run in self.runs:
-            measured = [run.settings.get("projector"), *(own["weights"] for own in run.settings["rivals"].values())]
+        for own in self.evaluations:
+            measured = [own.settings.get("projector"), *(other["weights"] for other in own.settings["rivals"].values())]
             if any(measured) and fingerprint not in measured:
-                raise ValueError(f"{run.folder.path} was measured on another projector than the one in {model}.")
+                raise ValueError(f"{own.folder.path} was measured on another projector than the one in {model}.")
         write_results(model, fingerprint, self.as_markdown())
 
 
-def run_text(run: Run) -> str:
-    """One run's conclusion, figures and verdict, as `softcot eval` prints them."""
-    return f"{wrapped([*conclusions([run]), *warnings_of([run])])}\n\n{_details_text(run)}"
-
-
-def _details_text(run: Run) -> str:
-    parts = [f"{run.title}: {run.description()}", *map(text_table, _run_tables(run)), wrapped(details_of(run))]
-    return "\n\n".join(filter(None, parts))
-
-
-def _bullets(lines: Iterable[str]) -> str:
-    return "\n".join(f"- {markdown_text(line)}" for line in lines)
-
-
-def _accuracy(figures: dict[str, Any]) -> str:
+def _mean_text(figures: dict[str, Any], scale: Scale) -> str:
     sd = figures["accuracy_sd"]
-    return f"{100 * figures['accuracy']:.1f}" + ("" if sd is None else f" ± {100 * sd:.1f}")
+    return scale.number(figures["accuracy"]) + ("" if sd is None else f" ± {scale.number(sd)}")
 
 
-def _overview(runs: Sequence[Run]) -> Table:
+def _overview(evaluations: Sequence[Evaluation], scale: Scale) -> Table:
     """The paper's table: methods by tasks."""
-    columns = list(dict.fromkeys(run.column for run in runs))
-    cells: dict[str, dict[str, tuple[float, str]]] = {}
-    for chains in sorted({run.settings["num_chains"] for run in runs}):
+    measures = {own.column: own.summary["measure"] for own in evaluations}
+    is_mixed = len(set(measures.values())) > 1
+    cells: dict[str, dict[str, tuple[float | None, str]]] = {}
+    for own in sorted(evaluations, key=lambda own: own.settings["num_chains"]):
         for name in ALL_METHODS:
-            for run in runs:
-                if run.settings["num_chains"] == chains and (figures := run.summary["methods"].get(name)):
-                    mark = outputs.arrow(figures["against"].get(BASELINE))
-                    mark += " ?" * (figures["questions"] < run.settings["questions"])
-                    cells.setdefault(name + run.suffix, {})[run.column] = figures["accuracy"], _accuracy(figures) + mark
-    measures = {run.column: run.measure for run in runs}
-    titles = [f"{column}, {measures[column]}" for column in columns] if len(set(measures.values())) > 1 else columns
-    table = [["method", *titles, "mean"]]
-    for label, row in cells.items():
-        mean = f"{100 * fmean(value for value, _ in row.values()):.1f}" if len(row) == len(columns) else ""
-        table.append([label, *(row[column][1] if column in row else "" for column in columns), mean])
-    has_mean = len(columns) > 1 and len({run.measure for run in runs}) == 1
-    return table if has_mean else [row[:-1] for row in table]
+            row = cells.setdefault(name + own.suffix, {})
+            if figures := own.methods.get(name):
+                text = _mean_text(figures, scale) + arrow(figures["against"].get(BASELINE))
+                row[own.column] = figures["accuracy"], text + " ?" * (figures["questions"] < own.settings["questions"])
+    table = [["method", *(f"{column}, {measures[column]}" if is_mixed else column for column in measures), "mean"]]
+    for label, row in ((label, row) for label, row in cells.items() if row):
+        means = [mean for mean, _ in row.values() if mean is not None]
+        overall = scale.number(fmean(means)) if len(means) == len(measures) else ""
+        table.append([label, *(row[column][1] if column in row else "" for column in measures), overall])
+    return [row[:-1] for row in table] if is_mixed or len(measures) == 1 else table
 
 
-def _figures_table(run: Run) -> Table:
-    methods = run.summary["methods"]
-    extra = {key: title for key, title in _EXTRA_FIGURES.items() if all(key in figures for figures in methods.values())}
-    table = [["method", run.measure, *extra.values(), "difference", "95% interval", "p"]]
-    table[0] += ["truncated", "unparsed", "tokens", "seconds"]
-    for name, figures in methods.items():
-        paired = ["", "", ""]
-        if comparison := figures["against"].get(BASELINE):
-            paired = [
-                Scale().gap(comparison["difference"]),
-                Scale().gap_interval(comparison),
-                p_text(comparison["p_value"]),
-            ]
-        shares = [f"{figures[key]:.1%}" for key in ("truncated", "unparsed")]
-        costs = [f"{figures['tokens_per_answer']:.0f}", f"{figures['seconds']:.1f}"]
-        table.append(
-            [name, _accuracy(figures), *(f"{100 * figures[key]:.1f}" for key in extra), *paired, *shares, *costs]
-        )
-    return table
-
-
-def _run_tables(run: Run) -> list[Table]:
-    """The methods' figures, and for labels their commonest confusions."""
-    confusions = [
-        [name, gold, "(no label)" if answer is None else answer, str(count)]
-        for name, figures in run.summary["methods"].items()
-        for gold, answer, count in figures.get("confusions", ())[:_MAX_CONFUSIONS]
-    ]
-    return [
-        _figures_table(run),
+def _section(evaluation: Evaluation) -> list[Block]:
+    """One folder's figures, for labels its commonest confusions, and its verdict without the warnings."""
+    scale, rows, confusions = Scale.of(evaluation.summary), [], []
+    for name, figures in evaluation.methods.items():
+        row = {"method": name, scale.measure: _mean_text(figures, scale)}
+        row |= {title: Scale().number(figures[key]) if key in figures else "" for key, title in _EXTRA_FIGURES.items()}
+        row |= _test_cells(figures["against"].get(BASELINE))
+        row |= {key: f"{figures[key]:.1%}" for key in ("truncated", "unparsed")}
+        rows.append(row | {"tokens": f"{figures['tokens_per_answer']:.0f}", "seconds": f"{figures['seconds']:.1f}"})
+        for gold, answer, count in figures.get("confusions", ())[:_MAX_CONFUSIONS]:
+            confusions.append([name, gold, "(no label)" if answer is None else answer, str(count)])
+    tables = [
+        table_of(rows),
         *([[["method", "gold label", "mistaken for", "times"], *confusions]] if confusions else []),
     ]
+    verdict = [line for line in evaluation.summary["verdict"] if not line.startswith(WARNING)]
+    return [Heading(f"{evaluation.title}: {evaluation.description()}"), *tables, *verdict]
 
 
-def _pairs_table(pairs: Sequence[Pair]) -> Table:
-    table = [["method", "against", "difference", "95% interval", "p", "won", "lost", "questions"]]
-    for pair in pairs:
-        found = pair.comparison
-        difference = Scale().gap(found["difference"]) + outputs.arrow(found)
-        counts = (str(found[name]) for name in ("won", "lost", "questions"))
-        table.append(
-            [pair.first, pair.second, difference, Scale().gap_interval(found), p_text(found["p_value"]), *counts]
-        )
-    return table
+def _test_cells(found: dict[str, Any] | None, sign: str = "") -> dict[str, str]:
+    if not found:
+        return dict.fromkeys(("difference", "95% interval", "p"), "")
+    scale = Scale(*found["score_range"])
+    cells = {"difference": scale.gap(found["difference"]) + sign, "95% interval": scale.gap_interval(found)}
+    return cells | {"p": p_text(found["p_value"])}
 
 
-def _plot(runs: Sequence[Run], draw: Callable[[Axes, Run], None], label: str) -> bytes:
-    """A plot with one panel for each run."""
-    height = 1.2 + 0.25 * max(len(run.summary["methods"]) for run in runs)
-    figure, panels = outputs.make_panels(len(runs), 4.2, height, share_x=True)
-    for run, axes in zip(runs, panels, strict=True):
-        draw(axes, run)
-        axes.invert_yaxis()
-        axes.set_title(textwrap.fill(run.title, 34), parse_math=False)
-        axes.set_xlabel(label)
-    return outputs.as_png(figure)
+def _pair_row(first: str, second: str, found: dict[str, Any]) -> dict[str, str]:
+    counts = {name: str(found[name]) for name in ("won", "lost", "questions")}
+    return {"method": first, "against": second} | _test_cells(found, arrow(found)) | counts
 
 
-def _draw_scores(axes: Axes, run: Run) -> None:
-    methods = run.summary["methods"]
-    bars = axes.barh(
-        list(methods),
-        [100 * figures["accuracy"] for figures in methods.values()],
-        xerr=[100 * (figures["accuracy_sd"] or 0) for figures in methods.values()],
-        color=[outputs.BLUE if name == run.settings["method"] else outputs.GREY for name in methods],
-    )
-    axes.bar_label(bars, fmt="%.1f", padding=3)
-    axes.set(xlim=(0, 115), xticks=range(0, 101, 25))
-
-
-def _draw_differences(axes: Axes, run: Run) -> None:
-    axes.axvline(0, color="black", linewidth=0.8)
-    for name, figures in run.summary["methods"].items():
-        if comparison := figures["against"].get(BASELINE):
-            colour = _VERDICT_COLOURS.get(comparison["verdict"], outputs.GREY)
-            axes.plot([100 * end for end in comparison["interval"]], [name, name], color=colour, linewidth=2)
-            axes.plot([100 * comparison["difference"]], [name], "o", color=colour)
-    axes.margins(y=0.12)
-
-
-def _changes(run: Run, max_questions: int) -> list[dict[str, Any]]:
+def _changes(evaluation: Evaluation, max_questions: int) -> list[dict[str, Any]]:
     """For each method, the questions that it won and lost against zero-shot, in a seed that shows it."""
     # method -> question -> (seed, id) -> score. A repeated question has several ids.
     scores: dict[str, dict[str, dict[tuple[int, str], float]]] = defaultdict(lambda: defaultdict(dict))
-    for sample in run.folder.samples():
-        scores[sample["method"]][row_key(sample)][sample["seed"], sample["id"]] = sample["score"]
+    for sample in evaluation.folder.samples():
+        if (score := counted_score(sample, evaluation.summary["score_range"][0])) is not None:
+            scores[sample["method"]][row_key(sample)][sample["seed"], sample["id"]] = score
 
-    groups = []
-    for name in run.summary["methods"]:
-        for outcome, sign in (("won", 1), ("lost", -1)) if name != BASELINE else ():
-            found = []
-            for key, own in scores[name].items():
-                base = scores[BASELINE].get(key, {})
-                gains = {place: sign * (own[place] - base[place]) for place in sorted(own.keys() & base.keys())}
-                if {seed for seed, _ in gains} >= set(run.settings["seeds"]) and round(fmean(gains.values()), 12) > 0:
-                    found.append(max(gains, key=gains.__getitem__))
-            if found:
-                found.sort(key=lambda place: (len(place[1]), place[1]))  # ids are mostly numbers
-                groups.append((name, outcome, len(found), found[:max_questions]))
-
-    # A second pass, so that only the chains to be shown are held in memory.
-    wanted = {(method, *place) for name, _, _, shown in groups for place in shown for method in (name, BASELINE)}
-    samples: dict[tuple[str, int, str], Sample] = {
-        place: sample
-        for sample in run.folder.samples()
-        if (place := (sample["method"], sample["seed"], sample["id"])) in wanted
+    changed, seeds = defaultdict(list), set(evaluation.settings["seeds"])
+    for name in evaluation.methods:
+        for key, own in scores[name].items():
+            base = scores[BASELINE].get(key, {})
+            gains = {place: own[place] - base[place] for place in sorted(own.keys() & base.keys())}
+            if {seed for seed, _ in gains} >= seeds and (gain := round(fmean(gains.values()), 12)):
+                outcome, clearest = ("won", max) if gain > 0 else ("lost", min)
+                changed[name, outcome].append(clearest(gains, key=gains.__getitem__))
+    # The ids are mostly numbers. A second pass holds in memory only the chains that are shown.
+    shown = {
+        key: sorted(own, key=lambda place: (len(place[1]), place[1]))[:max_questions] for key, own in changed.items()
+    }
+    wanted = {(method, *place) for (name, _), own in shown.items() for place in own for method in (name, BASELINE)}
+    samples = {
+        key: own for own in evaluation.folder.samples() if (key := (own["method"], own["seed"], own["id"])) in wanted
     }
     return [
-        {
-            "method": name,
-            "outcome": outcome,
-            "count": count,
-            "pairs": [(samples[BASELINE, *place], samples[name, *place]) for place in shown],
-        }
-        for name, outcome, count, shown in groups
+        {"method": name, "outcome": outcome, "count": len(changed[name, outcome])}
+        | {"pairs": [(samples[BASELINE, *place], samples[name, *place]) for place in places]}
+        for (name, outcome), places in shown.items()
     ]
+
+
+def run_text(run: Any) -> str:
+    return Report([run.folder.path]).as_text(brief=True)

@@ -63,6 +63,27 @@ def test_a_config_file_holds_any_argument_and_typed_flags_win(softcot, saved, tm
     assert re.search("\n\ndemo: 2 test questions, sampled .* up to 2 new tokens, .* seeds 3 4", printed)
 
 
+NESTED_ALIASES = "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9 if i else 'x'}]\n" for i in range(12))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (NESTED_ALIASES, "the limit is 1,000,000 characters"),
+        (f"a: &a {'x' * 2000}\nseeds: [{'*a, ' * 600}]", "the limit is 1,000,000 characters"),
+        ("#" * 1_000_001, "the limit is 1,000,000 characters"),
+        ("seeds: &a [*a]", "the limit is 1,000,000 characters"),
+        ("prompt_date: 2024-13-45", "cannot be read as YAML"),
+        ("seeds: [1", "cannot be read as YAML"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_yaml_file_that_is_damaged_or_too_large_is_refused_by_name(refused, tmp_path, content, message):
+    (path := tmp_path / "x.yaml").write_text(content)
+    for command in (["eval", "--config"], ["sweep", "--output-dir=out"]):
+        assert message in (said := refused(*command, path)) and "x.yaml" in said
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -77,6 +98,8 @@ def test_a_config_file_holds_any_argument_and_typed_flags_win(softcot, saved, tm
         ("eval {m} --data demo --output-dir {t}/o --methods best", "Unknown method 'best'"),
         ("eval {m} --data demo --output-dir {t}/o --limit 0", "limit must be at least 1"),
         ("eval {m} --data aqua --data-dir {t} --output-dir {t}/o", "should be at"),
+        ("inspect {m} Why? --top 1000000000", "the limit is 1,000"),
+        ("inspect {m} Why? --data demo --limit -1", "limit must be at least 1"),
         ("eval --data demo --output-dir {t}/o", "Give a trained MODEL"),
     ],
     ids=lambda value: value[:30],

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,9 @@ from softcot_hf import ProjectorTrainingArguments, train_gold
 from softcot_hf.engine.solver import Solver
 from softcot_hf.engine.voting import Chain
 from softcot_hf.evaluation.results import ResultFolder
-from softcot_hf.experiments import recommendation as choice
-from softcot_hf.experiments.budget import Pace, questions_in_time, share_training
-from softcot_hf.experiments.comparison import ComparisonRun
+from softcot_hf.evaluation.scale import Scale
+from softcot_hf.experiments.budget import Timings
+from softcot_hf.experiments.recommendation import choose, questions_needed
 from softcot_hf.training import time_limit
 from softcot_hf.utils.storage import write_json
 
@@ -27,47 +28,65 @@ def first_right(questions, **counts):
 
 def test_the_choice_is_the_cheapest_that_is_not_detectably_worse():
     scores = first_right(400, bare=200, static=298, tuned=300)
-    found = choice.choose(scores, {"bare": 0.1, "static": 1.0, "tuned": 2.0})
+    found = choose(scores, {"bare": 0.1, "static": 1.0, "tuned": 2.0}, Scale())
     assert (found.best, found.chosen, found.candidates, found.doubt) == ("tuned", "static", ["static", "tuned"], None)
     assert found.against_best["bare"]["p_value"] == pytest.approx(3 * stats.binomtest(0, 100).pvalue)
     # A small lead in time goes to the simpler method, and a large one does not.
-    assert choice.choose(scores, {"bare": 0.1, "static": 1.2, "tuned": 1.0}).chosen == "static"
-    assert choice.choose(scores, {"bare": 0.1, "static": 1.3, "tuned": 1.0}).chosen == "tuned"
+    assert choose(scores, {"bare": 0.1, "static": 1.2, "tuned": 1.0}, Scale()).chosen == "static"
+    assert choose(scores, {"bare": 0.1, "static": 1.3, "tuned": 1.0}, Scale()).chosen == "tuned"
 
 
 def test_a_method_that_is_worse_than_zero_shot_is_not_chosen_though_the_test_cannot_tell_it_from_the_best():
     scores = first_right(200, **{"zero-shot": 100, "lora": 88})
     scores["softcot"] = {str(i): [float(i >= 98)] for i in range(200)}  # the best, on other questions
-    found = choice.choose(scores, {"zero-shot": 1, "lora": 0.1, "softcot": 2})
+    found = choose(scores, {"zero-shot": 1, "lora": 0.1, "softcot": 2}, Scale())
     assert found.best == "softcot" and found.against_best["lora"]["verdict"] == "no detectable difference"
     assert (found.chosen, found.candidates) == ("zero-shot", ["zero-shot", "softcot"])
-    said = choice.recommend(choice.Comparison("accuracy", 200, [], found, []))
+    said = found.explanation
     assert said[0] == "lora is detectably worse than zero-shot." and ": zero-shot. " in said[-1]
+
+
+def test_a_method_that_was_seldom_asked_is_left_out_and_the_others_meet_on_the_same_questions():
+    scores = first_right(100, **{"zero-shot": 0, "few-shot": 100, "lora": 60, "softcot": 60})
+    scores["zero-shot"], scores["few-shot"] = {}, {key: scores["few-shot"][key] for key in "012"}
+    for key in map(str, range(95, 100)):  # which would put it 3 points ahead
+        del scores["softcot"][key]
+    found = choose(scores, dict.fromkeys(scores, 1), Scale())
+    assert (found.best, found.chosen, found.left_out) == ("lora", "lora", ["zero-shot", "few-shot"])
+    assert found.against_best.keys() == {"softcot"} and "detectably worse" not in " ".join(found.explanation)
+    alone = choose({"zero-shot": {}, "lora": scores["lora"]}, {"lora": 1}, Scale())
+    assert alone.explanation[-1] == "Recommendation: lora. No other method could be compared with it."
+
+
+def test_the_choice_is_the_same_for_rewards_of_another_range():
+    shares, seconds = first_right(20, bare=10, tuned=13), {"bare": 1, "tuned": 1}
+    rewards = {name: {key: [40 * score - 50] for key, (score,) in own.items()} for name, own in shares.items()}
+    plain, found = choose(shares, seconds, Scale()), choose(rewards, seconds, Scale(-50, -10))
+    assert (found.chosen, found.doubt["questions"]) == (plain.chosen, plain.doubt["questions"])
+    assert "to detect a gap of 6 in mean score" in found.explanation[0]
 
 
 def test_every_training_keeps_a_model_that_is_worse_than_zero_shot(refused, command, monkeypatch):
     def stop(arguments):
-        raise ValueError(f"keep_worse is {arguments.keep_worse}")
+        raise ValueError(f"keep_worse is {arguments['keep_worse']}")
 
-    monkeypatch.setattr("softcot_hf.cli.train.train", stop)
+    monkeypatch.setattr("softcot_hf.experiments.cells.train_new_model", stop)
     assert "keep_worse is True" in refused(*command, "--methods=prompt-tuning", "--sample=2")
 
 
 def test_too_few_questions_are_called_too_few():
-    found = choice.choose(first_right(20, bare=10, tuned=13), {"bare": 1, "tuned": 1})
-    assert (found.chosen, found.doubt.rival, found.doubt.gap) == ("bare", "tuned", 0.15)
-    assert 40 < found.doubt.questions < 70
-    alike = choice.choose(first_right(20, bare=0, tuned=0), {"bare": 1, "tuned": 1})
-    assert alike.doubt.gap == 0.05 and alike.doubt.questions > 100
+    found = choose(first_right(20, bare=10, tuned=13), {"bare": 1, "tuned": 1}, Scale())
+    assert (found.chosen, found.doubt["rival"], found.doubt["gap"]) == ("bare", "tuned", 0.15)
+    assert 40 < found.doubt["questions"] < 70
+    alike = choose(first_right(20, bare=0, tuned=0), {"bare": 1, "tuned": 1}, Scale())
+    assert alike.doubt["gap"] == 0.05 and alike.doubt["questions"] > 100
 
 
 @pytest.mark.parametrize(("won", "lost", "comparisons"), [(20, 10, 1), (15, 10, 10), (6, 0, 10), (35, 10, 3)])
 def test_the_questions_that_it_asks_for_detect_the_gap_in_four_runs_of_five_and_far_fewer_do_not(
     won, lost, comparisons
 ):
-    needed = choice.questions_needed(
-        [1] * won + [-1] * lost + [0] * (100 - won - lost), (won - lost) / 100, comparisons
-    )
+    needed = questions_needed([1] * won + [-1] * lost + [0] * (100 - won - lost), (won - lost) / 100, comparisons)
 
     def power(questions):
         wins, losses, _ = np.random.default_rng(0).multinomial(questions, [won / 100, lost / 100, 0], 4000).T
@@ -77,15 +96,15 @@ def test_the_questions_that_it_asks_for_detect_the_gap_in_four_runs_of_five_and_
 
 
 def test_the_parts_of_the_budget_add_up_to_it():
-    pace = Pace(trial=20, loading=5, reading=0.5, learning=0.1, answering={"zero-shot": 1, "few-shot": 1.5})
-    assert questions_in_time(1200, pace, METHODS, 5000) == 600 // 6
-    assert (questions_in_time(1200, pace, METHODS, 70), questions_in_time(6, pace, METHODS, 70)) == (70, 32)
-    plain = share_training(1200, pace, METHODS, 100, 5000, 0)
-    assert plain.seconds == (1200 - 20 - 8 * 5 - 600) / 3 and not plain.overrun
-    assert plain.rows == {"prompt-tuning": 5000, "lora": 5000, "softcot": 180}  # read in half of its time
-    sampled = share_training(1200, pace, METHODS, 100, 5000, 4)
-    assert set(sampled.rows.values()) == {45} and 3 * sampled.seconds + 45 * 4 == 540
-    assert share_training(60, pace, METHODS, 32, 5000, 0).overrun == 20 + 40 + 32 * 6 + 6 - 60
+    timings = Timings(trial=20, loading=5, reading=0.5, answering={"zero-shot": 1, "few-shot": 1.5})
+    assert [timings.questions_in_time(seconds, METHODS) for seconds in (1200, 6)] == [600 // 6, 32]
+    plain = timings.share_training(1200, METHODS, 100, 5000, 0)
+    assert plain["seconds"] == (1200 - 20 - 8 * 5 - 600) / 3 and not plain["overrun"]
+    assert plain["rows"] == {"prompt-tuning": 5000, "lora": 5000, "softcot": 180}  # read in half of its time
+    assert timings.share_training(1200, METHODS, 100, 10**7, 0)["rows"]["lora"] == 100 * 180
+    sampled = timings.share_training(1200, METHODS, 100, 5000, 4)
+    assert set(sampled["rows"].values()) == {45} and 3 * sampled["seconds"] + 45 * 4 == 540
+    assert timings.share_training(60, METHODS, 32, 5000, 0)["overrun"] == 20 + 40 + 32 * 6 + 6 - 60
 
 
 @pytest.fixture
@@ -103,9 +122,9 @@ def clock(monkeypatch):
 
 
 def test_a_time_limit_ends_the_schedule_and_survives_a_kill(pair, data, tmp_path, clock, kill_after):
-    def run(folder, minutes=1):
+    def run(folder):
         args = ProjectorTrainingArguments(tmp_path / folder, max_steps=1000, eval_strategy="no", learning_rate=6e-5)
-        return train_gold(pair(), data, args, train_minutes=minutes, max_rows=9, validation_rows=0).model
+        return train_gold(pair(), data, args, train_minutes=1, max_rows=9, validation_rows=0).model
 
     whole = run("whole")
     assert clock == pytest.approx([6e-5, 5e-5, 4e-5, 3e-5, 2e-5, 1e-5])
@@ -117,8 +136,6 @@ def test_a_time_limit_ends_the_schedule_and_survives_a_kill(pair, data, tmp_path
         resumed = run("killed")
         assert len(clock) == 12 and resumed.config.training == whole.config.training
         assert resumed.weights_fingerprint() == whole.weights_fingerprint()
-    with pytest.raises(ValueError, match="train_minutes was 1, now 2"):
-        run("killed", 2)
 
 
 def test_the_assistants_pass_counts_towards_the_time_limit(pair, data, tmp_path, clock, read, monkeypatch):
@@ -167,7 +184,7 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
     trained = figures["methods"][2:]
     assert [own["training"]["learning_rate"] for own in trained] == [5e-5, 5e-4, 5e-5]
     assert all(own["stored_bytes"] == Path(own["model"], "model.safetensors").stat().st_size for own in trained)
-    assert all(own["training_seconds"] > 0 and own["training"]["rows"] == 16 for own in trained)
+    assert all(0 <= own["training_seconds"] < 600 and own["training"]["rows"] == 16 for own in trained)
     assert "5 questions are too few to tell" in printed and printed.splitlines()[-2].startswith("  softcot serve ")
 
     monkeypatch.setattr(ResultFolder, "append", None)
@@ -177,12 +194,13 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
 
 @pytest.mark.parametrize("chosen", ["few-shot", "prompt-tuning"])
 def test_the_request_asks_the_chosen_method_as_it_was_tested(softcot, command, tiny, tmp_path, monkeypatch, chosen):
-    monkeypatch.setattr(
-        "softcot_hf.experiments.recommendation.choose", lambda *_: choice.Choice(chosen, chosen, [chosen], {}, 3, None)
-    )
-    printed = softcot(*command, "--methods", "prompt-tuning", "--instruction=Sort it.", "--system-prompt=Be kind.")
+    path = "softcot_hf.experiments.comparison_report.choose"
+    monkeypatch.setattr(path, lambda *given: replace(choose(*given), chosen=chosen))
+    flags = ["--system-prompt=Be kind.", '--chat-template-kwargs={"tone": "dry"}']
+    printed = softcot(*command, "--methods", "prompt-tuning", "--instruction=Sort it.", *flags)
     request, folder = json.loads((tmp_path / "out/request.json").read_text()), tmp_path / "out/models/prompt-tuning"
-    assert f"Recommendation: {chosen}." in printed and f"softcot serve {folder}\n" in printed
+    assert f"softcot serve {folder}\n" in printed
+    assert request.get("chat_template_kwargs") == ({"tone": "dry"} if chosen == "few-shot" else None)
     served = {"prompt-tuning": folder, Path(tiny("llama")).name: tiny("llama")}[request["model"]]
     model, tokenizer = AutoModelForCausalLM.from_pretrained(served), AutoTokenizer.from_pretrained(served)
     sample = next(ResultFolder(tmp_path / "out/results" / chosen).samples())
@@ -213,14 +231,19 @@ def test_lora_takes_the_given_rate_and_a_plan_that_names_none_means_the_default(
     write_json(path, plan)
     assert "lora_learning_rate was 0.0005, now 0.002" in refused(*command, "--lora-learning-rate=2e-3")
     assert "lora_learning_rate must be a number above 0" in refused(*command, "--lora-learning-rate=0")
+    for damage in ({"settings": []}, {"questions": "2"}, {"pace": {}}, {"training": {"seconds": -1, "rows": {}}}):
+        write_json(path, plan | damage)
+        assert "plan.json is damaged" in refused(*command)
 
 
 def test_mistakes_show_before_anything_runs(refused, command, tmp_path, monkeypatch):
-    monkeypatch.setattr(ComparisonRun, "_run_cells", None)
+    monkeypatch.setattr("softcot_hf.experiments.comparison.Comparison.run", None)
     assert "also a training question" in refused(*command, "--test-data", tmp_path / "train.csv")
     assert "Give --test-data" in refused(*command, "--test-data=")
     assert "softcot needs --assistant" in refused(*command, "--assistant=", "--methods=softcot")
     assert "minutes must be a number above 0" in refused(*command, "--minutes=nan")
+    assert "at most 1,000,000" in refused(*command, "--minutes=1e308")
+    assert "num_chains" in refused(*command, "--num-chains=1000000000")
     monkeypatch.setitem(sys.modules, "peft", None)
     assert "LoRA needs peft" in refused(*command)
     assert not (tmp_path / "out").exists()

@@ -68,7 +68,7 @@ def test_the_page_stands_alone_and_shows_wins_and_losses_as_text(softcot, runs):
     assert shown == [*range(4, 16), 9]
 
 
-def test_an_unfinished_run_is_marked(softcot, runs):
+def test_an_unfinished_run_is_shown_as_such(softcot, runs):
     path = runs / "a/samples.jsonl"
     path.write_bytes(path.read_bytes()[:-2000])
     printed = softcot("report", runs / "a")
@@ -200,13 +200,22 @@ def test_each_warning_is_given_once_over_methods_and_folders(softcot, tmp_path):
         ({"chat_template_kwargs": {"enable_thinking": False}}, "template variables"),
     ],
 )
-def test_rivals_with_other_prompts_are_warned_of(softcot, tmp_path, change, words):
+def test_other_models_with_other_prompts_are_warned_of(softcot, tmp_path, change, words):
     rivals = {"lora": {"instruction": ""} | change, "prompt-tuning": {"instruction": None}}
     folder = results(tmp_path / "a", "t", dict.fromkeys(["softcot", *rivals], (9, 9)), rivals=rivals)
     assert summarise(folder)["verdict"][-1].startswith(f"Warning: lora was trained with other {words} than softcot")
     results(tmp_path / "b", "t", {"softcot": (9, 9)}, method="softcot")
     results(tmp_path / "c", "t", {"softcot": (8, 8)}, method="softcot", **change)
     assert f"had different {words}" in softcot("report", tmp_path / "b", tmp_path / "c")
+
+
+def test_a_baseline_that_was_never_asked_gives_the_report_no_lead(softcot, tmp_path):
+    folder = results(tmp_path / "a", "t", {"zero-shot": (0, 0), "softcot": (20, 20)})
+    folder.revise(lambda own: own | {"too_long": True, "chains": []} if own["method"] == "zero-shot" else own)
+    printed = softcot("report", folder.path, "--format=markdown")
+    assert "| zero-shot | no score |" in printed and "20 of 20 questions are too long for zero-shot" in printed
+    for text in (printed, (folder.path / "report.html").read_text(encoding="utf-8")):
+        assert "better" not in text and " won " not in text
 
 
 def test_folders_are_paired_on_the_questions_and_answers_that_they_share(softcot, tmp_path):

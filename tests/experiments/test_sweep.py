@@ -17,7 +17,7 @@ from softcot_hf.cli.parser import read_yaml
 from softcot_hf.data.generated import demo_rows
 from softcot_hf.data.tasks import TASKS
 from softcot_hf.evaluation.results import ResultFolder
-from softcot_hf.experiments.grid import make_plan
+from softcot_hf.experiments.grid import Grid
 
 EXAMPLES = sorted((ROOT / "examples/sweeps").glob("*/*.yaml"))
 SPLITS = {"train": slice(4), "test": slice(4, None)}
@@ -40,7 +40,7 @@ def sweep(tiny, data, tmp_path):
 
 
 def cells(command):
-    return make_plan(read_yaml(command[1]), command[1], command[3]).cells
+    return Grid(read_yaml(command[1]), command[3]).cells
 
 
 def test_a_method_gets_a_cell_only_for_the_settings_that_it_depends_on(sweep):
@@ -55,6 +55,62 @@ def test_a_method_gets_a_cell_only_for_the_settings_that_it_depends_on(sweep):
     assert {cell.method: cell.num_thoughts for cell in cells(sweep(methods=["coconut", "softcot", "few-shot"]))} == {
         **{"zero-shot": None, "few-shot": None, "coconut": 6, "softcot": 4}
     }
+
+
+@pytest.fixture
+def made_up(monkeypatch):
+    """For result folders that a test writes, whose settings no run would have."""
+    monkeypatch.setattr("softcot_hf.experiments.sweep.check_cells", lambda cells: None)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_sweep_that_differs_from_its_folder_changes_nothing_and_shows_nothing(softcot, refused, sweep, data, tiny):
+    def command(train=None, test=None, **changes):
+        train = {"recipe": "gold", "max_steps": 2, "eval_strategy": "no", "learning_rate": "1e-3"} | (train or {})
+        test = {"limit": 3, "max_new_tokens": 4} | (test or {})
+        return sweep(methods=["prompt-tuning"], train=train, eval=test, **changes)
+
+    printed = softcot(*command())
+    before = files(folder := command()[3])
+    others = {
+        "max_steps": {"train": {"max_steps": 4}},
+        "learning_rate": {"train": {"learning_rate": None}},
+        "max_new_tokens": {"test": {"max_new_tokens": 5}},
+        "data": {"test": {"limit": 4}},
+        "backbone": {"backbone": tiny("gpt2"), "data": {"train": data, "test": data}},
+    }
+    for name, changes in others.items():
+        assert name in refused(*command(**changes))
+        assert name == "backbone" or name in refused(*command(**changes), "--report-only")
+    rows = Path(data).read_text()
+    Path(data).write_text(rows + json.dumps(demo_rows("train")[30]) + "\n")
+    assert "data was" in refused(*command()) and "data was" in refused(*command(), "--report-only")
+    assert files(folder) == before
+    Path(data).write_text(rows)
+    assert softcot(*command()) == printed and files(folder) == before
+
+
+def test_the_table_and_its_json_carry_the_warnings(softcot, sweep, data, tmp_path):
+    rows = [*demo_rows("train")[:2], {"question": "Why? " * 400, "answer": "4"}]
+    (test := tmp_path / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    methods = {"prompt-tuning": {"train": {"instruction": "Think."}}}
+    printed = softcot(*sweep(methods=methods, data={"train": data, "test": str(test)}))
+    for text in (" ".join(printed.split()), *((tmp_path / f"out/grid.{end}").read_text() for end in ("md", "json"))):
+        assert "2 of 3 test questions occur in the training data. (In prompt-tuning.)" in text
+        assert "different instructions" in text and "1 of 3 questions are too long for zero-shot" in text
+
+
+def test_a_baseline_that_was_never_asked_has_no_score_and_rewards_are_no_percentages(softcot, sweep, made_up):
+    zero_shot, own = cells(command := sweep())
+    finish(zero_shot, "abcdefgh", [("a", 0)], scorer="paid")
+    zero_shot.results.revise(lambda sample: sample | {"chains": [], "too_long": True})
+    finish(own, "abcdefgh", [("a", -2.5)], scorer="paid")
+    printed, points = measured(softcot, command)
+    assert [(point["accuracy"], point["against_zero_shot"]) for point in points] == [(None, None), (-2.5, None)]
+    assert " no score " in printed and " -2.5 (-2.5 to " in printed and "per cent" not in printed
 
 
 @pytest.mark.slow
@@ -80,7 +136,7 @@ def test_a_killed_sweep_goes_on_and_gives_what_the_commands_give(softcot, sweep,
     model = AutoModel.from_pretrained(cell.train["output_dir"])
     assert (model.config.assistant_name_or_path, model.config.num_thoughts) == (tiny("gpt2"), 2)
     evaluate_model(model, "demo", tmp_path / "alone", limit=3, max_new_tokens=4)
-    assert texts(cell.results, "softcot") == texts(tmp_path / "alone", "softcot")
+    assert texts(cell.results.path, "softcot") == texts(tmp_path / "alone", "softcot")
 
 
 def test_a_model_that_is_worse_than_zero_shot_is_kept_and_measured(softcot, sweep, harmful, data, tmp_path):
@@ -92,14 +148,16 @@ def test_a_model_that_is_worse_than_zero_shot_is_kept_and_measured(softcot, swee
     assert json.loads((command[3] / "grid.json").read_text())["points"][1]["against_zero_shot"]["verdict"] == "worse"
 
 
-def test_each_vote_is_of_the_first_chains_and_stands_beside_its_published_figure(softcot, sweep, tiny, tmp_path):
+def test_each_vote_is_of_the_first_chains_and_stands_beside_its_published_figure(
+    softcot, sweep, tiny, tmp_path, made_up
+):
     header = "Published figures\nBackbone;Assistant;Method;Task;Chains;Accuracy"
     (tmp_path / "paper.csv").write_text(f"{header}\n{tiny('llama')};{tiny('qwen2')};softcot;demo;3;12.34\n")
     command = sweep(num_chains=[1, 3], published="paper.csv")
     answers = {"zero-shot": [["1", "2", "2"]] * 8, "softcot": [["2", "1.0", "1"]] * 7 + [["1", None, None]]}
     for cell in cells(command):
-        cell.results.mkdir(parents=True)
-        folder = ResultFolder(cell.results)
+        cell.results.path.mkdir(parents=True)
+        folder = cell.results
         folder.claim({"methods": [cell.method], "seeds": [0], "questions": 8, "num_chains": 3, "data": "d"}, {})
         for i, own in enumerate(answers[cell.method]):
             sample = {"method": cell.method, "seed": 0, "id": str(i), "gold": "1", "kind": "number", "answer": None}
@@ -115,8 +173,8 @@ def test_each_vote_is_of_the_first_chains_and_stands_beside_its_published_figure
 
 def finish(cell, questions, chains, **settings):
     """Give each question these chains, as (answer, score)."""
-    cell.results.mkdir(parents=True)
-    folder = ResultFolder(cell.results)
+    cell.results.path.mkdir(parents=True)
+    folder = cell.results
     shared = {"methods": [cell.method], "seeds": [0], "questions": len(questions), "num_chains": len(chains)}
     folder.claim(shared | {"data": str(questions)} | settings, {})
     for i, question in enumerate(questions):
@@ -130,7 +188,9 @@ def measured(softcot, command):
     return printed, json.loads((command[3] / "grid.json").read_text())["points"]
 
 
-def test_votes_take_the_stored_scores_a_repeat_counts_once_and_all_comparisons_are_corrected_for(softcot, sweep):
+def test_votes_take_the_stored_scores_a_repeat_counts_once_and_all_comparisons_are_corrected_for(
+    softcot, sweep, made_up
+):
     command = sweep(num_chains=[1, 3], methods=["softcot", "few-shot"])
     chains = {"zero-shot": [("a", 0.0)] * 3, "softcot": [("a", 0.25), ("b", 0.5), ("b", 0.5)]}
     for cell in cells(command):
@@ -147,12 +207,14 @@ def test_votes_take_the_stored_scores_a_repeat_counts_once_and_all_comparisons_a
     ("questions", "settings", "note"),
     [
         ("abcdef", {}, "paired on 4 questions"),
-        ("xyz", {}, "not paired: zero-shot had other questions"),
+        ("xyz", {}, "not paired: no question has a score from both"),
         ("abcd", {"scorer": "passes"}, "not paired: scored as text, and zero-shot as passes"),
         ("", {}, "not paired: zero-shot is unfinished"),
     ],
 )
-def test_a_cell_is_paired_on_the_questions_in_common_or_says_why_not(softcot, sweep, questions, settings, note):
+def test_a_cell_is_paired_on_the_questions_in_common_or_says_why_not(
+    softcot, sweep, made_up, questions, settings, note
+):
     zero_shot, own = cells(command := sweep())
     finish(zero_shot, questions, [("a", 0)], **settings)
     finish(own, "dcba", [("a", 1)])
@@ -168,7 +230,7 @@ def test_a_users_own_file_is_refused_before_any_cell_runs(refused, sweep, tmp_pa
     assert (tmp_path / name).read_text() == mine and not (tmp_path / "results").exists()
 
 
-def test_its_own_files_are_replaced_but_not_with_a_users_notes(softcot, refused, sweep):
+def test_its_own_files_are_replaced_but_not_with_a_users_notes(softcot, refused, sweep, made_up):
     command = sweep(num_chains=[1, 2])
     for cell in cells(command):
         finish(cell, "ab", [("a", 1)] * 2)
@@ -190,7 +252,10 @@ def test_its_own_files_are_replaced_but_not_with_a_users_notes(softcot, refused,
         ({"data": {"train": "demo", "test": ["demo", "absent.csv"]}}, "There is no file"),
         ({"eval": {"num_chains": 3}}, "eval cannot hold num_chains"),
         ({"methods": {"lora": {"train": {"rank": 4}}}}, "has 'rank'"),
-        ({"train": {"max_steps": "few"}}, "invalid int value"),
+        ({"train": {"max_steps": "few"}}, "grid.yaml: argument --max_steps/--max-steps: invalid int value"),
+        ({"eval": {"breakdown": True}}, "eval cannot hold breakdown"),
+        ({"num_thoughts": list(range(1, 300)), "assistant": list(map(str, range(300)))}, "more than 1,000 rows"),
+        ({"num_chains": 10**9}, "num_chains"),
         ({"published": "absent.csv"}, "absent.csv"),
     ],
 )
@@ -224,8 +289,8 @@ def stand_in_data(tmp_path_factory):
 def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_data, tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)  # a folder here that has a model's name stands in for it
     monkeypatch.setitem(TASKS, "strategyqa", replace(TASKS["strategyqa"], cuts=SPLITS))
-    monkeypatch.setattr("softcot_hf.experiments.sweep.clear_device_cache", lambda **_: None)  # slower than a tiny cell
-    plan = make_plan(read_yaml(path), path, tmp_path)
+    monkeypatch.setattr("softcot_hf.experiments.cells.clear_device_cache", lambda **_: None)  # slower than a tiny cell
+    plan = Grid(read_yaml(path), tmp_path)
     for name in {plan.backbone, *(cell.assistant for cell in plan.cells if cell.assistant)}:
         shutil.copytree(tiny("qwen2" if "Qwen" in name else "gpt2" if "gpt2" in name else "llama"), name)
     softcot(
@@ -240,14 +305,14 @@ def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_d
     )
     points = json.loads(Path("out", f"{path.stem}.json").read_text())["points"]
     assert len(points) == len(plan.cells) * len(plan.num_chains)
-    assert any(point["published"] for point in points) == bool(plan.published)
+    assert any(point["published"] for point in points) == bool(plan.values.get("published"))
 
 
 def test_the_papers_files_have_a_cell_for_every_published_figure(tmp_path):
     covered = set()
     for path in EXAMPLES:
-        plan = make_plan(read_yaml(path), path, tmp_path)
-        for cell in plan.cells if plan.published else ():
+        plan = Grid(read_yaml(path), tmp_path)
+        for cell in plan.cells if plan.values.get("published") else ():
             covered |= {(plan.backbone, cell.assistant or "", cell.method, cell.task, str(n)) for n in plan.num_chains}
     with (ROOT / "examples/sweeps/paper/published.csv").open() as file:
         _, *rows = csv.reader(file)
@@ -256,6 +321,6 @@ def test_the_papers_files_have_a_cell_for_every_published_figure(tmp_path):
 
 def test_the_papers_files_sample_and_train_as_the_authors_do(tmp_path):
     paper = [path for path in EXAMPLES if path.parent.name == "paper" and path.stem != "gpt2"]
-    cells = [cell for path in paper for cell in make_plan(read_yaml(path), path, tmp_path).cells]
+    cells = [cell for path in paper for cell in Grid(read_yaml(path), tmp_path).cells]
     assert {(cell.eval["top_p"], cell.eval["penalize_prompt"]) for cell in cells} == {(1, False)}
     assert {cell.trained_on for cell in cells if cell.train and cell.task == "gsm8k"} == {"gsm8k-socratic"}
