@@ -90,18 +90,6 @@ def _group(index: int, row: Row, vote: Vote) -> Group:
     )
 
 
-def for_verifier(groups: Sequence[Group]) -> dict[str, Tensor]:
-    """What the verifier is fitted to, each `[questions, ...]`. It is empty if the engine gave no states."""
-    if not groups or groups[0].states is None:
-        return {}
-    return {
-        "rows": torch.tensor([group.row for group in groups]),
-        "scores": torch.tensor([group.scores for group in groups]),
-        "ballots": torch.tensor([group.answers for group in groups]),
-        "states": torch.stack([group.states for group in groups if group.states is not None]),
-    }
-
-
 @dataclass
 class GroupAdvantages:
     """A group whose chains differ in reward."""

@@ -44,8 +44,6 @@ _FLOOR = 0.1
 _LEVEL = 0.025  # of the one-sided test. The folds share their data, so it keeps about 5% of useless verifiers
 _QUESTIONS_AT_A_TIME = 256
 
-Marked = dict[str, Tensor]
-
 
 @dataclass(frozen=True)
 class Finding:
