@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import save
 from scipy import special
 from torch import Tensor
@@ -31,7 +31,7 @@ from ..scoring.row_scorers import RowScorers, as_labels
 from ..scoring.scorer import count_votes
 from ..utils.calibration import fit_chances, minimise
 from ..utils.processes import process_state
-from ..utils.storage import write_atomically
+from ..utils.storage import reading, write_atomically
 from .arguments import GROUP_SIZE, TrainingOptions
 from .groups import Group, group_solver, sample_groups
 
@@ -142,17 +142,15 @@ class StoredRounds:
         return _fit_to_groups(groups, ceil(len(groups) / 2), held_out)
 
     def _load(self, path: Path) -> list[Group]:
-        try:
-            with safe_open(path, "pt") as file:
-                if (metadata := file.metadata() or {}).get("identity") != self.identity:
-                    return []
-                stored = zip(json.loads(metadata["chains"]), file.get_tensor("states"), strict=True)
-                groups = [Group(*chains, states=states) for chains, states in stored]  # type: ignore[misc]
-        except FileNotFoundError:
+        if not path.exists():
             return []
-        except (SafetensorError, ValueError) as error:
-            raise ValueError(f"{path} is damaged ({error}). Delete it, and run the command again.") from error
-        return [group.score(self.scorers(self.rows[group.row]), self.rows[group.row]) for group in groups]
+        with reading(path, "Delete it, and run the command again."), safe_open(path, "pt") as file:
+            if (metadata := file.metadata() or {}).get("identity") != self.identity:
+                return []
+            stored = zip(json.loads(metadata["chains"]), file.get_tensor("states"), strict=True)
+            groups = [Group(*chains, states=states) for chains, states in stored]  # type: ignore[misc]
+            rows = [self.rows[group.row] for group in groups]
+        return [group.score(self.scorers(row), row) for group, row in zip(groups, rows, strict=True)]
 
 
 def _fit_to_groups(groups: Sequence[Group], validated: int, held_out: Sequence[Group] = ()) -> Finding:
