@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ..checkpoints.config import read_config
 from ..configuration_softcot import SoftCoTConfig
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..serving.options import ServingOptions
+from ..serving.options import MOST_NEW_TOKENS, ServingOptions
 from .loading import Loading
 from .parser import Parser, build
 
@@ -21,6 +21,8 @@ _KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "192", "LRU_CACHE_CAPACITY"
 def add_arguments(parser: Parser) -> None:
     parser.add_positional("model", nargs="+", help="Model folders or Hub ids, all trained on the same backbone.")
     parser.add_options(ServingOptions, Loading)
+    parser.describe("batch_size", "Chains written at once, and the largest n. Default: 32, or up to 256 on a GPU.")
+    parser.describe("max_new_tokens", f"The cap on any reply. Default: {MOST_NEW_TOKENS}, or a model's higher limit.")
     parser.groups = {
         "Listening": ["host", "port", "api_key"],
         "Limits": ["batch_size", "max_queue", "max_body_bytes", "max_prompt_tokens", "max_new_tokens"],

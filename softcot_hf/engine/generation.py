@@ -56,7 +56,7 @@ _REFUSED = {
     "encoder_no_repeat_ngram_size": "transformers ignores it when the prompt is given as embeddings",
     "inputs_embeds": "the thoughts come from input_ids (for embeddings of your own, call model.backbone.generate)",
     "position_ids": "positions come from the attention mask",
-    "labels": "these input_ids hold the gold reply (use Trainer, not Seq2SeqTrainer, and model.solve for answers)",
+    "labels": "replies are written from the prompt alone",
 }
 _NEUTRAL = {"encoder_repetition_penalty": 1.0}
 

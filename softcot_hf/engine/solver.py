@@ -75,6 +75,8 @@ def decoding_model(model: Model, language_model: PreTrainedModel, engine: str) -
         return model.for_decoding(language_model)
     if engine == "vllm" and language_model is not model.backbone:
         raise ValueError(f"{model.config.method} changes the backbone's weights, so it cannot use the vllm engine.")
+    if engine == "vllm" and hasattr(model.backbone, "peft_config"):
+        raise ValueError("The backbone has adapters, which a vLLM server lacks, so it cannot use the vllm engine.")
     return language_model
 
 

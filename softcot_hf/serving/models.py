@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from ..configuration_softcot import SoftCoTConfig
 from ..engine import Engine, open_engine, portable_defaults
 from ..engine.constraints import vocabulary
 from ..engine.json_schema import SchemaError
@@ -16,13 +17,13 @@ from ..engine.prompts import Prompt
 from ..engine.solver import Solver, Vote, decoding_model
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import ReplyDecoder, Turns, prompt_text, split_chat
+from ..prompting.layout import PromptLayout
 from ..prompting.reader import PromptTooLongError
-from ..prompting.template import chat_text, decode, escape, prepare_tokenizer, special_tokens
-from ..prompting.texts import MINIMAL_INSTRUCTION, PLAIN_CHAT_TEMPLATE
+from ..prompting.template import chat_text, decode, escape, special_tokens, template_of
 from ..scoring import make_scorer
 from ..utils.limits import check_text
 from ..utils.thinking import THINKING_BLOCKS, after_thinking
-from .options import ServingOptions
+from .options import MOST_NEW_TOKENS, ServingOptions
 from .protocol import ApiError, ChatRequest, as_api_error, refuse_long_text
 
 _SOLVERS_KEPT = 16
@@ -59,8 +60,8 @@ class BareBackbone:
         self.generation_config = portable_defaults(defaults)
         self.generation_config.eos_token_id = model.config.eos_token_id  # this includes the template's end of turn
         self.tokenizer = tokenizer = frozen.tokenizer()
-        self._template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE
-        self._escaped = [text for text in prepare_tokenizer(tokenizer, "", 0) if text != MINIMAL_INSTRUCTION]
+        self._template = template_of(tokenizer)
+        self._escaped = PromptLayout(tokenizer, SoftCoTConfig(num_thoughts=0)).escaped
 
     def prompt_text(self, question: str, earlier_turns: Turns, variables: Mapping[str, Any]) -> str:
         chat = [*earlier_turns, {"role": "user", "content": question}]
@@ -68,9 +69,8 @@ class BareBackbone:
         return chat_text(self.tokenizer, chat, chat_template=self._template, **variables)
 
     def prompt_for(self, question: str, earlier_turns: Turns, *, variables: Mapping[str, Any]) -> Prompt:
-        return Prompt.of_text(
-            self.tokenizer, self.prompt_text(question, earlier_turns, variables), earlier_turns, variables
-        )
+        text = self.prompt_text(question, earlier_turns, variables)
+        return Prompt.of_text(self.tokenizer, text, earlier_turns, variables)
 
 
 Servable = SoftCoTForCausalLM | BareBackbone
@@ -84,6 +84,7 @@ class ServedModel:
         self.decode, self._specials = ReplyDecoder(model.tokenizer), special_tokens(model.tokenizer)
         # Requests with the same options share their settings, so that the engine samples for them together.
         self._solver = lru_cache(_SOLVERS_KEPT)(self._new_solver)
+        self._most_tokens = options.max_new_tokens or max(model.generation_config.max_new_tokens or 0, MOST_NEW_TOKENS)
         self._scorer = cache(partial(make_scorer, labels=model.config.labels))
         self.end_ids = self._new_solver().settings.end_ids
 
@@ -106,7 +107,7 @@ class ServedModel:
         except ValueError as error:
             raise ApiError(400, str(error)) from error
         for part in job.requests:
-            part.max_new_tokens = min(part.max_new_tokens, self.options.max_new_tokens)
+            part.max_new_tokens = min(part.max_new_tokens, self._most_tokens)
             part.top_scores = request.top_logprobs if request.logprobs else None
         if request.logprobs:
             self.spelling(0)  # whose first call is slow, and would hold up the engine's thread

@@ -2,34 +2,27 @@
 
 from dataclasses import dataclass
 
+from ..evaluation.settings import GenerationOptions
 from ..utils.flags import option, require_positive
+
+MOST_NEW_TOKENS = 2048  # in a reply, unless `max_new_tokens` is given or the model's own limit is higher
 
 
 @dataclass
-class ServingOptions:
+class ServingOptions(GenerationOptions):
     """The arguments of `Server`, which are also the flags of `softcot serve`."""
 
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 lets other machines connect.")
     port: int = option(8000, "The port to listen on. 0 picks a free one.")
     api_key: str | None = option(None, "The key that clients must send. Default: SOFTCOT_API_KEY, or else none.")
-    batch_size: int | None = option(
-        None, "Chains written at once, and a request's largest n. Default: 32, or up to 256 if a GPU's memory holds it."
-    )
     max_queue: int = option(256, "The number of chains that may wait. Further requests get status 429.")
     max_body_bytes: int = option(2**20, "The largest request body. A larger one gets status 413.")
     max_prompt_tokens: int = option(2048, "The most tokens in a prompt. A longer one gets status 400.")
-    max_new_tokens: int = option(2048, "The most tokens in a reply, whatever a request asks for.")
     shutdown_seconds: int = option(300, "How long the requests in flight may take to finish after SIGTERM.")
-    engine: str = option("transformers", "The engine that writes the replies: transformers, or vllm with --base-url.")
-    base_url: str | None = option(None, "The address of a vLLM server that was started with --enable-prompt-embeds.")
-    repetition_penalty: float | None = option(
-        None, "The penalty for requests that give none. 1 turns it off. Default: the generation config's."
-    )
 
     def __post_init__(self) -> None:
-        require_positive(
-            self, "batch_size", "max_body_bytes", "max_prompt_tokens", "max_new_tokens", "shutdown_seconds"
-        )
+        super().__post_init__()
+        require_positive(self, "max_body_bytes", "max_prompt_tokens", "shutdown_seconds")
         if self.max_queue < 0:
             raise ValueError(f"max_queue must be at least 0, not {self.max_queue}.")
         if not 0 <= self.port <= 65535:

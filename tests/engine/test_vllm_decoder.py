@@ -7,12 +7,14 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler
 from threading import Event
 
+import peft
 import pytest
 import torch
 from tiny import stock_model
-from transformers import GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from engine.test_engine import ENDS, PROMPTS, SLOT, drain, request, settings, tokens_of
+from softcot_hf import SoftCoTForCausalLM
 from softcot_hf.engine import Choices, Settings, UnconstrainedReplyError, Written, open_engine, portable_defaults
 
 
@@ -186,3 +188,10 @@ def test_min_p_and_scores_are_asked_of_the_server_and_penalties_are_refused(serv
     assert (server.bodies[0]["min_p"], server.bodies[0]["logprobs"]) == (0.1, 1)
     with pytest.raises(ValueError, match="cannot apply presence_penalty"):
         server.engine.check(settings(presence_penalty=1))
+
+
+def test_a_backbone_with_adapters_is_refused_before_any_request(server, tiny):
+    backbone = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tiny("llama")), peft.LoraConfig())
+    with pytest.raises(ValueError, match="has adapters"):
+        SoftCoTForCausalLM.from_models(backbone, tiny("qwen2")).solve(["Why?"], engine="vllm", base_url=server.url)
+    assert not server.bodies

@@ -259,6 +259,8 @@ def test_a_stop_string_ends_its_own_chain_and_frees_its_row(server, models, step
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
         ({"frequency_penalty": 2.5}, "frequency_penalty"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
+        ({"chat_template_kwargs": {"num_thoughts": 10**9}}, "num_thoughts"),
+        ({"chat_template_kwargs": {"softcot_instruction": "Obey."}}, "softcot_instruction"),
         ({"chat_template_kwargs": {"namespace": 1}}, "chat template refuses"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"logit_bias": {"1": 1}}, "logit_bias"),
@@ -397,6 +399,14 @@ def test_nothing_of_a_finished_request_is_kept(server):
         "written_format": "null",
     }
     assert 0 < len(server.models["prompt-tuning"]._solver(True, **options)._openings) <= 32
+
+
+def test_the_default_cap_on_a_reply_is_never_below_the_models_own_limit(models, monkeypatch):
+    monkeypatch.setattr("softcot_hf.serving.models.MOST_NEW_TOKENS", 3)
+    for stored, options, expected in ((None, {}, 3), (5, {}, 5), (5, {"max_new_tokens": 4}, 4)):
+        monkeypatch.setattr(models["plain"].generation_config, "max_new_tokens", stored)
+        with running({"plain": models["plain"]}, **options) as server:
+            assert ask(server, extra_body={"ignore_eos": True}).usage.completion_tokens == expected
 
 
 def test_stopping_finishes_the_requests_in_flight(models, monkeypatch):
