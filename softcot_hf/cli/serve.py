@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from ..checkpoints.config import read_config
 from ..configuration_softcot import SoftCoTConfig
+from ..evaluation.model_loading import Loading
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..serving.options import MOST_NEW_TOKENS, ServingOptions
-from .loading import Loading
-from .parser import Parser, build
+from ..utils.flags import build
+from .parser import Parser
 
 # On a CPU, oneDNN and torch each keep 1,024 compiled kernels. Each number of rows in a step needs its own, so over a
 # server's first thousands of requests they would grow past 600 MiB. These sizes still hold a decoding batch's.
@@ -37,9 +38,9 @@ def run(arguments: Namespace) -> None:
         os.environ.setdefault(variable, size)
     if arguments.api_key is None:
         arguments.api_key = os.environ.get("SOFTCOT_API_KEY")
-    options = build(ServingOptions, arguments)
+    options = build(ServingOptions, vars(arguments))
     listen(options).close()  # report a port that is taken before the models load
-    server = Server(load(arguments.model, build(Loading, arguments), options.engine == "vllm"), options)
+    server = Server(load(arguments.model, build(Loading, vars(arguments)), options.engine == "vllm"), options)
     for name in ("uvicorn", "softcot_hf.serving"):
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))

@@ -25,9 +25,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from softcot_hf import SoftCoTForCausalLM
-from softcot_hf.cli.loading import Loading
 from softcot_hf.cli.serve import load
 from softcot_hf.engine import Request
+from softcot_hf.evaluation.model_loading import Loading
 from softcot_hf.serving import app
 from softcot_hf.serving.app import Completion
 from softcot_hf.serving.options import ServingOptions
