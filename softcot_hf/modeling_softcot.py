@@ -244,7 +244,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
                 `frequency_penalty`, and `penalize_prompt=False` to apply the repetition penalty to new tokens alone.
 
         Returns:
-            A `Solution` for each question, in order.
+            A `Solution` for each question, in order. A chain that breaks its `response_format` has an `error`.
         """
         if isinstance(questions, str) or any(isinstance(question, Mapping) for question in questions):
             raise TypeError("solve takes a list of questions or chats: model.solve([question]).")

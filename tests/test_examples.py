@@ -9,7 +9,7 @@ import pytest
 from conftest import ROOT
 
 from softcot_hf.methods.projectors import PROJECTORS
-from softcot_hf.scoring.row_scorers import function_scorer
+from softcot_hf.scoring import function_scorer
 
 
 @pytest.fixture(autouse=True)

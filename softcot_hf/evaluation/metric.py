@@ -46,10 +46,13 @@ class AnswerAccuracy(evaluate.Metric):
             except ValueError as error:
                 raise ValueError(f"references[{index}]: {error}") from None
             marks += scorer.mark([reply], {"answer": gold})
+        if not (scores := [mark.score for mark in marks if mark.score is not None]):
+            raise ValueError("No reply could be compared with its reference in time.")
         return {
-            "accuracy": sum(mark.score == 1 for mark in marks) / len(marks),
-            **({"chrf": sum(mark.score for mark in marks) / len(marks)} if scorer.metric else {}),
+            "accuracy": scores.count(1) / len(scores),
+            **({"chrf": sum(scores) / len(scores)} if scorer.metric else {}),
             "unparsed": sum(not mark.parsed for mark in marks) / len(marks),
+            **({"unjudged": 1 - len(scores) / len(marks)} if len(scores) < len(marks) else {}),
             **scorer.figures([(mark.answer, gold) for mark, gold in zip(marks, references, strict=True)]),
         }
 

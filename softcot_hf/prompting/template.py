@@ -88,10 +88,3 @@ def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]]
         return str(tokenizer.apply_chat_template(messages, **options))
     except (TemplateError, TypeError) as error:  # the second, for a variable of the wrong type
         raise ValueError(f"The model's chat template refuses this chat ({error}).") from error
-
-
-def prepare_tokenizer(tokenizer: PreTrainedTokenizerBase, instruction: str, num_thoughts: int) -> list[str]:
-    from ..configuration_softcot import SoftCoTConfig
-    from .layout import PromptLayout
-
-    return PromptLayout(tokenizer, SoftCoTConfig(instruction=instruction, num_thoughts=num_thoughts)).escaped

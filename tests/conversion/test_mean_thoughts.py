@@ -97,3 +97,13 @@ def test_eval_advises_no_export_where_the_thoughts_hold_a_sketch(softcot, tiny, 
     for printed in (softcot("eval", model, *flags), softcot("report", tmp_path / "out")):
         printed = " ".join(printed.split())
         assert "does not beat the mean thought" in printed and ("softcot export" in printed) != sketches
+
+
+def test_an_earlier_export_is_kept_when_another_replaces_it(model, tmp_path):
+    first = export_mean_thoughts(model, ROWS, tmp_path, limit=2)
+    export_mean_thoughts(model, ROWS, tmp_path, limit=2)
+    assert not list(tmp_path.glob("earlier-model-*"))
+    with pytest.warns(UserWarning, match="The earlier export is kept"):
+        export_mean_thoughts(model, ROWS, tmp_path)
+    (kept,) = tmp_path.glob("earlier-model-*")
+    assert AutoModel.from_pretrained(kept).method.prompt().equal(first.method.prompt())

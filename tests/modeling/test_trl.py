@@ -16,7 +16,7 @@ from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTr
 
 from softcot_hf import SoftCoTForCausalLM, fit_probes, tokenize_example
 from softcot_hf.data.generated import ticket_rows
-from softcot_hf.scoring.row_scorers import function_scorer
+from softcot_hf.scoring import function_scorer
 
 REPLIES = [[{"role": "assistant", "content": f"It is {number}."}] for number in range(len(QUESTIONS))]
 PAIRS = [{"prompt": chat(question), "completion": reply} for question, reply in zip(QUESTIONS, REPLIES, strict=True)]
