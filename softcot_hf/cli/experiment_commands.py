@@ -15,9 +15,10 @@ from ..experiments.comparison import CompareOptions, Comparison
 from ..experiments.comparison_report import REPORT_NAMES
 from ..experiments.grid import Grid
 from ..experiments.sweep import run_sweep
+from ..utils.flags import build
 from . import train
 from .loading import DATA_FLAGS, add_prompting, add_scorer
-from .parser import Command, Parser, as_flags, build, changed_fields, read_yaml
+from .parser import Command, Parser, as_flags, changed_fields, read_yaml
 from .result_commands import EVAL
 
 _COMPARE_DECODING = ("num_chains", "min_confidence", "max_new_tokens", "constrain_labels", "batch_size")
@@ -51,7 +52,7 @@ def _add_compare_arguments(parser: Parser) -> None:
 
 def _run_compare(arguments: Namespace) -> None:
     comparison = Comparison({name: value for name, value in vars(arguments).items() if name != "config"})
-    serve_flags = as_flags(changed_fields(replace(build(Loading, arguments), backbone=None, assistant=None)))
+    serve_flags = as_flags(changed_fields(replace(build(Loading, vars(arguments)), backbone=None, assistant=None)))
     with redirect_stdout(sys.stderr):  # so that stdout holds the report alone
         report = comparison.run(serve_flags)
         print(f"\nWrote {listed(REPORT_NAMES)} in {comparison.folder}.\n")

@@ -16,10 +16,10 @@ from ..evaluation.settings import DecodingOptions
 from ..evaluation.thoughts import inspect_thoughts
 from ..prompting.texts import CALIBRATION_QUESTIONS
 from ..scoring import KINDS
-from ..utils.flags import require_positive
+from ..utils.flags import build, require_positive
 from ..utils.limits import check_text
 from .loading import add_prompting
-from .parser import Command, Parser, build
+from .parser import Command, Parser
 
 _MAX_TOP = 1000
 _CONVERT_FLAGS = {
@@ -47,7 +47,7 @@ def _add_ask_arguments(parser: Parser) -> None:
 
 
 def _run_ask(arguments: Namespace) -> None:
-    options = build(DecodingOptions, arguments)
+    options = build(DecodingOptions, vars(arguments))
     check_text(arguments.question, "the question")
     given = {name: getattr(arguments, name) for name in ("kind", "seed", "num_thoughts", "constrain_labels")}
     (solution,) = load_model(vars(arguments)).solve([arguments.question], **given, **options.for_solver())
@@ -83,9 +83,9 @@ def _run_inspect(arguments: Namespace) -> None:
     check_text(arguments.question, "the question")
     others, rows = list(CALIBRATION_QUESTIONS), []
     if arguments.data:
-        rows = build(DataSource, arguments).rows("test")
+        rows = build(DataSource, vars(arguments)).rows("test")
         others = [row["question"] for row in rows[: arguments.limit]]
-    model = build(Loading, arguments).saved(arguments.model, embeddings_only=True)
+    model = build(Loading, vars(arguments)).saved(arguments.model, embeddings_only=True)
     if rows:
         show_first_row(model, rows[0], arguments.num_thoughts)
     thoughts = inspect_thoughts(model, arguments.question, others, arguments.num_thoughts, arguments.top)
@@ -116,7 +116,7 @@ def _add_export_arguments(parser: Parser) -> None:
 
 
 def _run_export(arguments: Namespace) -> None:
-    source, folder = build(DataSource, arguments), Path(arguments.output_dir).expanduser()
+    source, folder = build(DataSource, vars(arguments)), Path(arguments.output_dir).expanduser()
     chosen = {name: getattr(arguments, name) for name in ("split", "limit", "sample")}
     # A mistake shows before the models are fetched.
     require_positive(arguments, "limit", "sample")
@@ -124,7 +124,7 @@ def _run_export(arguments: Namespace) -> None:
     source.rows(arguments.split, keep_columns=True)
 
     count = {} if arguments.num_thoughts is None else {"num_thoughts": arguments.num_thoughts}
-    model = build(Loading, arguments).saved(arguments.model, **count, **prompting(vars(arguments)))
+    model = build(Loading, vars(arguments)).saved(arguments.model, **count, **prompting(vars(arguments)))
     facts = export_mean_thoughts(model, source, folder, **chosen).config.training or {}
     print(f"The thoughts are the mean over {facts['mean_over']}.")
     print(f"Saved in {folder}, as a prompt-tuning model that needs no assistant. To serve it:")

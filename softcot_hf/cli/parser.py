@@ -12,7 +12,7 @@ from dataclasses import fields
 from enum import Enum
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 from huggingface_hub.errors import StrictDataclassError
@@ -21,10 +21,8 @@ from tqdm.auto import tqdm
 from transformers import HfArgumentParser
 from transformers.utils import logging
 
-from ..utils import flags as option_flags
 from ..utils.limits import MAX_TEXT_CHARACTERS
 
-T = TypeVar("T")
 _WIDTH, _COLUMN = 120, 34  # of the help, and where its descriptions start
 
 
@@ -189,11 +187,6 @@ def _is_too_large(root: yaml.Node | None) -> bool:
         if not isinstance(node, yaml.ScalarNode):
             waiting += chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
     return size > MAX_TEXT_CHARACTERS
-
-
-def build(dataclass: type[T], arguments: Namespace) -> T:
-    """Make a dataclass from the flags that `add_options` gave it."""
-    return option_flags.build(dataclass, vars(arguments))
 
 
 def as_flags(values: dict[str, Any]) -> list[str]:

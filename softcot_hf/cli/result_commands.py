@@ -4,6 +4,7 @@ import shlex
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from transformers.hf_argparser import string_to_bool
 
@@ -15,9 +16,10 @@ from ..evaluation.settings import EvalOptions
 from ..evaluation.verdict import BASELINE, can_export
 from ..experiments.breakdown import run_breakdown
 from ..experiments.report import PAGE_NAME, Report
+from ..utils.flags import build
 from ..utils.processes import process_state
 from .loading import DATA_FLAGS, add_prompting, add_scorer
-from .parser import Command, Parser, as_flags, build, changed_fields
+from .parser import Command, Parser, as_flags, changed_fields
 
 _REPORT_FORMATS = {"text": Report.as_text, "markdown": Report.as_markdown}
 
@@ -59,24 +61,24 @@ def _run_eval(arguments: Namespace) -> None:
     if process_state().is_main_process:
         print(Report([arguments.output_dir]).as_text(brief=True))
         if can_export(summary):
-            print(f"\nTo do without the assistant: {_export_command(arguments)}")
+            print(f"\nTo do without the assistant: {_export_command(values)}")
         print(f"\nFor plots, and the chains side by side: softcot report {shlex.quote(arguments.output_dir)}")
 
 
-def _export_command(arguments: Namespace) -> str:
+def _export_command(values: dict[str, Any]) -> str:
     """The command that exports the mean thoughts, with every flag that decided them."""
-    chosen = changed_fields(build(EvalOptions, arguments))
-    flags = changed_fields(build(DataSource, arguments)) | changed_fields(build(Loading, arguments))
+    chosen = changed_fields(build(EvalOptions, values))
+    flags = changed_fields(build(DataSource, values)) | changed_fields(build(Loading, values))
     flags |= {name: chosen[name] for name in ("split", "limit", "sample", "num_thoughts") if name in chosen}
-    flags |= prompting(vars(arguments)) | {"output_dir": f"{Path(arguments.model).resolve().name}-mean"}
-    return shlex.join(["softcot", "export", arguments.model, *as_flags(flags)])
+    flags |= prompting(values) | {"output_dir": f"{Path(values['model']).resolve().name}-mean"}
+    return shlex.join(["softcot", "export", values["model"], *as_flags(flags)])
 
 
 def _baselines(arguments: Namespace) -> list[str]:
     """The methods to run where there is no trained model."""
     if arguments.rivals or not arguments.backbone:
         raise ValueError("Give a trained MODEL or, for the baselines alone, --backbone and no --rivals.")
-    chosen = build(EvalOptions, arguments).methods or [BASELINE]
+    chosen = build(EvalOptions, vars(arguments)).methods or [BASELINE]
     if trained := [name for name in chosen if ALL_METHODS[name].needs_projector]:
         raise ValueError(f"{trained[0]} needs a trained projector. Give its MODEL folder.")
     if "assist-cot" in chosen and not arguments.assistant:

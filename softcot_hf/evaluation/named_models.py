@@ -47,7 +47,8 @@ def load_model(arguments: Mapping[str, Any]) -> SoftCoTForCausalLM:
 
 def evaluate(model: SoftCoTForCausalLM, arguments: Mapping[str, Any], progress: bool = True) -> dict[str, Any]:
     """Call `evaluate_model` on what `load_model` gave, and return the summary."""
-    options = asdict(build(EvalOptions, arguments)) | {"scorer": arguments.get("scorer"), "progress": progress}
+    options = asdict(build(EvalOptions, arguments))
+    options |= {"scorer": arguments.get("scorer"), "progress": progress}
     others = [build(Loading, arguments).beside(model, name) for name in arguments.get("rivals", ())]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* test questions occur in the training data")  # the verdict says so

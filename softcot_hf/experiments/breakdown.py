@@ -1,5 +1,6 @@
 """`softcot eval --breakdown`: what each part of a model adds, from the instruction to the verifier."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ..engine.solver import Solver
@@ -15,6 +16,7 @@ from ..utils.processes import process_state
 from . import outputs
 from .grid import Arguments
 from .measurements import Measurement, Revote, measure, pair, warnings_of
+from .outputs import Point
 
 NUM_CHAINS, MIN_CONFIDENCE = 8, 0.8
 _NAMES = "breakdown.md", "breakdown.json", "breakdown.png"
@@ -34,22 +36,21 @@ def run_breakdown(arguments: Arguments) -> str:
     config, own, verifier = model.config, model.config.method, model.verifier
     count = options.num_chains if options.num_chains > 1 else NUM_CHAINS
     threshold = MIN_CONFIDENCE if options.min_confidence is None else options.min_confidence
-    Solver(
-        model, **options.for_solver() | {"num_chains": count, "min_confidence": verifier and threshold}
-    )  # may refuse
+    stopping = replace(options, num_chains=count, min_confidence=threshold if verifier else None)
+    Solver(model, **stopping.for_solver())  # which may refuse the vote
 
     greedy, votes = ResultFolder(folder / "greedy"), ResultFolder(folder / "vote")
     trained = Measurement("+ frame" if config.tune_frame else f"+ {own}", greedy, own)
     steps = [
-        config.instruction and Measurement("no instruction", greedy, NO_INSTRUCTION),
+        Measurement("no instruction", greedy, NO_INSTRUCTION) if config.instruction else None,
         Measurement(BASELINE, greedy, BASELINE),
-        config.tune_frame and Measurement("+ thoughts", greedy, NO_FRAME),
+        Measurement("+ thoughts", greedy, NO_FRAME) if config.tune_frame else None,
         trained,
         Measurement(f"+ vote of {count}", votes, own, Revote(count, weighted=False)),
-        verifier and Measurement("+ verifier", votes, own, Revote(count, verifier)),
-        verifier and Measurement(f"stopping at {threshold:g}", votes, own, Revote(count, verifier, threshold)),
+        Measurement("+ verifier", votes, own, Revote(count, verifier)) if verifier else None,
+        Measurement(f"stopping at {threshold:g}", votes, own, Revote(count, verifier, threshold)) if verifier else None,
     ]
-    rows: list[Measurement] = list(filter(None, steps))
+    rows = list(filter(None, steps))
     over = dict(zip(rows[1:], rows, strict=False))
     if model.assistant is not None:
         rows.append(Measurement("another question's thoughts", greedy, "shuffled"))
@@ -78,7 +79,8 @@ def _report(
     for row in rows:
         lead, base = (pairs[row].comparison, over[row].name) if row in over else (None, None)
         tokens, error = row.figures["tokens_per_answer"], row.figures.get("calibration_error")
-        parts.append(row.as_json() | {"name": row.name, "tokens": tokens, "over": base, "lead": lead})
+        own = {"name": row.name, "tokens": tokens, "calibration_error": error, "over": base, "lead": lead}
+        parts.append(row.as_json() | own)
         cells = {"method": row.name, scale.measure: scale.number(row.figures["accuracy"]), "lead": scale.paired(lead)}
         cells |= {"over": base or "", "tokens": f"{tokens:.0f}"}
         table.append(cells | {"calibration error": "" if error is None else f"{error:.3f}"})
@@ -89,12 +91,10 @@ def _report(
     if NO_FRAME in (row.method for row in rows):
         legend += ' The row "+ thoughts" is the trained model with its frame\'s offsets left out.'
     warnings = warnings_of(rows, list(pairs.values()))
-    points = [
-        outputs.Point(own.name, own.figures["tokens_per_answer"], own.figures["accuracy"]) for own in curves + rows
-    ]
-    drawn = {own.name: [(point.x, point.y) for point in points if point.series == own.name] for own in curves}
+    points = [Point(row.name, row.figures["tokens_per_answer"], row.figures["accuracy"]) for row in curves + rows]
+    drawn = {row.name: [(point.x, point.y) for point in points if point.series == row.name] for row in curves}
     figures = {"measure": scale.measure, "parts": parts, "curves": drawn, "warnings": warnings}
-    blocks: list[outputs.Block] = [outputs.table_of(table), legend, *warnings]
+    blocks = [outputs.table_of(table), legend, *warnings]
     plot = outputs.plot(points, "Tokens written for a question", scale, "{}")
     outputs.write_results("eval", folder, "breakdown", blocks, figures, {"breakdown.png": plot})
     return f"{outputs.as_text(blocks)}\n\nWrote {listed(_NAMES)} in {folder}."

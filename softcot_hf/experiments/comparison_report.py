@@ -57,7 +57,7 @@ def write_comparison(folder: Path, cells: list[Cell], plan: dict[str, Any], serv
     blocks = [table, legend, _effort(cells, plan), *warnings, *choice.explanation, how_to_ask]
     blocks.append(outputs.Commands(f"{shlex.join(serve)}\n{shlex.join(ask)}"))
 
-    names = {name: f"{name} (recommended)" if name == choice.chosen else name for name in seconds}
+    names = {name: f"{name} (chosen)" if name == choice.chosen else name for name in seconds}
     points = [
         outputs.Point(names[row.method], seconds[row.method], row.figures["accuracy"], row.interval) for row in rows
     ]
@@ -122,7 +122,7 @@ def _request(chosen: Cell) -> tuple[dict[str, Any], str]:
             f"It needs only the backbone, which is served beside any model as {name}. request.json holds the chat that "
             f"was tested, with any worked examples. Send all of it with each question. {caveat}{how}"
         )
-    request = {"user": "softcot compare", "model": name, "messages": messages}  # `user` is the file's signature
+    request: dict[str, Any] = {"user": "softcot compare", "model": name, "messages": messages}  # `user` signs the file
     request |= {"temperature": settings["temperature"] or 0, "max_tokens": settings["max_new_tokens"]}
     if settings["num_chains"] > 1:
         request |= {key: settings[key] for key in ("num_chains", "min_confidence") if settings[key]}

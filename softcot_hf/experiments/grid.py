@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 from pathlib import Path
@@ -191,4 +191,5 @@ def _tasks(entry: Any) -> Iterator[tuple[str | None, str]]:
     entry = _section(entry, "data", ("train", "test"))
     if not (tasks := _names(entry.get("test"), "data's test")):
         raise ValueError("each entry of data needs a test.")
-    return product(_names(entry.get("train"), "data's train") or [None], tasks)
+    sources: Sequence[str | None] = _names(entry.get("train"), "data's train")
+    return product(sources or [None], tasks)

@@ -27,11 +27,12 @@ class Revote:
     def __call__(self, sample: Sample, settings: dict[str, Any]) -> Sample:
         # A user's function is not needed here: its scores are stored, and a vote compares only the replies.
         scorer = Scorer() if settings["scorer"] else make_scorer(sample["kind"], settings["labels"])
-        if not (stored := with_chain_scores(sample, scorer.same)["chains"][: self.num_chains]):
+        if not (stored := with_chain_scores(sample, lambda *both: bool(scorer.same(*both)))["chains"]):
             return sample
         judged = {"confidence", "weight"} if self.weighted else set()
         chains = [Chain("", [], own["answer"], False, **{k: own[k] for k in judged & own.keys()}) for own in stored]
-        for count in round_ends(len(chains)) if self.min_confidence is not None else [len(chains)]:
+        most = min(len(chains), self.num_chains)
+        for count in [most] if self.min_confidence is None else round_ends(most):
             solution = decide(chains[:count], scorer, self.verifier)
             if (solution.confidence or 0) >= (self.min_confidence or 0):
                 break
@@ -68,13 +69,13 @@ class Measurement:
         figures = self.figures
         own = {"method": self.method, "measure": self.summary["measure"], "questions": len(self.scores)}
         own |= {"interval": self.interval, "reply_tokens": figures["tokens_per_answer"]}
-        shared = ("accuracy", "repeats", "truncated", "calibration_error", "prompt_tokens", "seconds_per_answer")
-        return own | {name: figures.get(name) for name in shared}
+        shared = ("accuracy", "repeats", "truncated", "prompt_tokens", "seconds_per_answer")
+        return own | {name: figures[name] for name in shared}
 
 
 def measure(measurements: Sequence[Measurement]) -> None:
     """Read and summarise each one's samples. Those that have one scorer share the range of its scores."""
-    read, scores = [], defaultdict(set)
+    read, scores = [], defaultdict[str | None, set[float]](set)
     for own in measurements:
         header = own.folder.header()
         settings = header["settings"]

@@ -22,11 +22,10 @@ from ..checkpoints.card import markdown_text
 from ..evaluation.scale import Scale
 from ..utils.storage import write_atomically, write_json
 
-Table = list[list[str]]  # the header, and then the rows
+Table = Sequence[Sequence[str]]  # the header, and then the rows
 Block = Table | str  # a part of a document. A plain string is a paragraph
 
 _LINE_WIDTH, _PANELS_PER_ROW, _MARKERS = 100, 3, "os^Dv*P<X"
-_PLOT_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}  # a name may hold a $
 _PNG_SIGNATURE, _MARKDOWN_SIGNATURE = "softcot", "<!-- Written by softcot {}. -->"
 _BYTES_AT_EACH_END = 4096  # of a text file, in which its signature is looked for
 
@@ -85,19 +84,19 @@ def _markdown(block: Block) -> str:
     return "\n".join([header, "|---" * len(block[0]) + "|", *rows])
 
 
-@rc_context(_PLOT_STYLE)
+@rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})  # a name may hold a $
 def plot(points: Sequence[Point], x_label: str, scale: Scale, y_label: str = "{}, with a 95% interval") -> bytes:
     """The points as a PNG, in their panels. A series looks the same in each. `y_label` may hold the scale's title."""
     panels, series = (list(dict.fromkeys(getattr(point, key) for point in points)) for key in ("panel", "series"))
     columns, rows = min(_PANELS_PER_ROW, len(panels)), ceil(len(panels) / _PANELS_PER_ROW)
-    figure, key = Figure((5.6 * columns + 2, 4.2 * rows), dpi=120, layout="constrained"), {}
+    figure, key = Figure((5.6 * columns + 2, 4.2 * rows), dpi=120, layout="constrained"), dict[str, Any]()
     for number, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, number, title=textwrap.fill(panel, 50))
-        axes.set(xlabel=x_label, ylabel=y_label.format(scale.title))
+        axes = figure.add_subplot(rows, columns, number, sharey=next(iter(figure.axes), None))
+        axes.set(title=textwrap.fill(panel, 50), xlabel=x_label, ylabel=y_label.format(scale.title))
         key |= _draw(axes, [point for point in points if point.panel == panel and point.y is not None], series)
         if scale.in_percent:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(key.values(), key.keys(), frameon=False, loc="outside right center")
+    figure.legend(key.values(), list(key), frameon=False, loc="outside right upper")
     figure.savefig(image := io.BytesIO(), format="png", metadata={"Software": _PNG_SIGNATURE})
     return image.getvalue()
 
@@ -117,7 +116,8 @@ def _draw(axes: Axes, points: Sequence[Point], series: list[str]) -> dict[str, A
         (lines[name],) = axes.plot(places, [own.y for own in line], f"{_MARKERS[number % len(_MARKERS)]}-{colour}")
         axes.vlines(places, lows, highs, linewidth=1, color=colour)
     if categories:
-        axes.set_xticks(range(len(categories)), categories, rotation=30, ha="right")
+        axes.set_xticks(range(len(categories)), categories, rotation=20 if len("".join(categories)) > 40 else 0)
+    axes.set_xlim((-0.5, len(categories) - 0.5) if categories else (0, None))
     return lines
 
 

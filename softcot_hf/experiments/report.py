@@ -4,6 +4,8 @@ import base64
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -49,9 +51,9 @@ class Report:
             "that the paired test detects, corrected for the comparisons in its own run. ? shows an unfinished run."
         )
         self.overview: list[Block] = [_overview(evaluations, self.scale), legend]
-        self.between = (
-            [Heading("Between folders"), table_of([_pair_row(*own) for own in found]), _PAIRS_LEGEND] if pairs else []
-        )
+        self.between: list[Block] = []
+        if pairs:
+            self.between = [Heading("Between folders"), table_of([_pair_row(*own) for own in found]), _PAIRS_LEGEND]
 
     def as_text(self, brief: bool = False) -> str:
         """`brief` leaves out the table of methods by tasks, which says nothing more of one folder."""
@@ -182,19 +184,16 @@ def _changes(evaluation: Evaluation, max_questions: int) -> list[dict[str, Any]]
             if {seed for seed, _ in gains} >= seeds and (gain := round(fmean(gains.values()), 12)):
                 outcome, clearest = ("won", max) if gain > 0 else ("lost", min)
                 changed[name, outcome].append(clearest(gains, key=gains.__getitem__))
-    # The ids are mostly numbers. A second pass holds in memory only the chains that are shown.
-    shown = {
-        key: sorted(own, key=lambda place: (len(place[1]), place[1]))[:max_questions] for key, own in changed.items()
-    }
-    wanted = {(method, *place) for (name, _), own in shown.items() for place in own for method in (name, BASELINE)}
-    samples = {
-        key: own for own in evaluation.folder.samples() if (key := (own["method"], own["seed"], own["id"])) in wanted
-    }
-    return [
-        {"method": name, "outcome": outcome, "count": len(changed[name, outcome])}
-        | {"pairs": [(samples[BASELINE, *place], samples[name, *place]) for place in places]}
-        for (name, outcome), places in shown.items()
-    ]
+    groups: list[dict[str, Any]] = []
+    for (name, outcome), places in changed.items():
+        places.sort(key=lambda place: (len(place[1]), place[1]))  # the ids are mostly numbers
+        pairs = [((BASELINE, *place), (name, *place)) for place in places[:max_questions]]
+        groups.append({"method": name, "outcome": outcome, "count": len(places), "pairs": pairs})
+
+    # A second pass, so that only the chains to be shown are held in memory.
+    key_of, wanted = itemgetter("method", "seed", "id"), {key for own in groups for key in chain(*own["pairs"])}
+    samples = {key_of(sample): sample for sample in evaluation.folder.samples() if key_of(sample) in wanted}
+    return [own | {"pairs": [itemgetter(*pair)(samples) for pair in own["pairs"]]} for own in groups]
 
 
 def run_text(run: Any) -> str:

@@ -163,7 +163,7 @@ def _table_row(own: Measurement, row: Row, scale: Scale) -> dict[str, str]:
 def _plot(rows: Sequence[Row], axis: str, scale: Scale) -> bytes:
     """The scores against one setting, with a panel for each task."""
     points = []
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row[axis] if isinstance(row[axis], int) else 0):  # names keep their order
         series, x = _label(row, rows, axis, "task"), None if row[axis] is None else str(row[axis])
         points.append(outputs.Point(series, x, row["accuracy"], row["interval"], row["task"]))
     return outputs.plot(points, _AXES[axis], scale)

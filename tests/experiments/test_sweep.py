@@ -103,6 +103,15 @@ def test_the_table_and_its_json_carry_the_warnings(softcot, sweep, data, tmp_pat
         assert "different instructions" in text and "1 of 3 questions are too long for zero-shot" in text
 
 
+def test_a_cell_that_diverged_is_measured_and_named(softcot, sweep):
+    train = {"recipe": "gold", "max_steps": 30, "eval_strategy": "no", "learning_rate": 1e38}
+    test = {"limit": 2, "max_new_tokens": 2, "min_confidence": 0.5}
+    softcot(*(command := sweep(methods=["lora"], train=train, eval=test, num_chains=2)))
+    figures = json.loads((command[3] / "grid.json").read_text())
+    assert [point["reply_tokens"] for point in figures["points"]] == [4, 4]  # neither can stop when sure
+    assert cells(command)[1].model in figures["warnings"][-1]
+
+
 def test_a_baseline_that_was_never_asked_has_no_score_and_rewards_are_no_percentages(softcot, sweep, made_up):
     zero_shot, own = cells(command := sweep())
     finish(zero_shot, "abcdefgh", [("a", 0)], scorer="paid")
