@@ -117,7 +117,7 @@ def _draw(axes: Axes, points: Sequence[Point], series: list[str]) -> dict[str, A
         axes.vlines(places, lows, highs, linewidth=1, color=colour)
     if categories:
         axes.set_xticks(range(len(categories)), categories, rotation=20 if len("".join(categories)) > 40 else 0)
-    axes.set_xlim((-0.5, len(categories) - 0.5) if categories else (0, None))
+    axes.set(xlim=(-0.5, len(categories) - 0.5) if categories else (0, None))
     return lines
 
 
