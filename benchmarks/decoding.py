@@ -89,12 +89,12 @@ def constrained(model: SoftCoTForCausalLM, questions: list[str], args: Namespace
         "properties": {"action": {"type": "string", "maxLength": 40}, "result": {"type": "number"}},
     }
     schema = {"type": "array", "items": step | {"required": ["action", "result"]}, "minItems": args.tokens}
-    held: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
-    solve(model, ["Why?"], max_new_tokens=1, **held)  # which reads the vocabulary, once for a model
+    json_only: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    solve(model, ["Why?"], max_new_tokens=1, **json_only)  # which reads the vocabulary, once for a model
     work = partial(solve, model, questions[: args.questions], max_new_tokens=args.tokens)
-    free, ours = (measure(partial(work, **options), args.device) for options in ({"eos_token_id": None}, held))
+    free, ours = (measure(partial(work, **options), args.device) for options in ({"eos_token_id": None}, json_only))
     share = tokens(ours.result) / ours.seconds / (tokens(free.result) / free.seconds)
-    print(f"  free: {free}. Held to a schema: {ours}, at {share:.0%} of the speed")
+    print(f"  free: {free}. Constrained to a schema: {ours}, at {share:.0%} of the speed")
 
 
 def overhead(model: SoftCoTForCausalLM, questions: list[str], args: Namespace) -> None:

@@ -32,7 +32,7 @@ AUTO_CLASS_ARGUMENTS = (
 _CALLS = ("forward", "_compiled_call_impl")
 _FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _FBGEMM_OUTPUTS = 6 * 2**20  # in one call. With more, as a head has for 128 rows, it is four times slower
-# Operators that only launch kernels, besides those that torch marks as views or as pointwise. Any other may read from
+# Operators that only launch kernels, besides those that torch tags as views or as pointwise. Any other may read from
 # the device inside, where no guard can see it, as 8-bit products and those of experts do.
 _RECORDABLE = {
     *("mm", "addmm", "bmm", "embedding", "index_put_", "index_select", "_flash_attention_forward"),

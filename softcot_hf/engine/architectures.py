@@ -33,7 +33,7 @@ _PACKING_TRIAL_TOKENS, _EMBEDDING_TRIAL_TOKENS = 12, 4
 _EMBEDDING_TOLERANCE = 0.02  # of the logits. Both passes of that trial do the same arithmetic, in any dtype
 # Embeddings that are changed by these shares make every later rounding fall anew, in fp32 or TF32 and in fewer bits.
 _FULL_PRECISION_NUDGE, _LOW_PRECISION_NUDGE = 2**-14, 2**-7
-# In bf16, SmolLM2-135M's right paths have 0.9 times the error that this causes, and a scale 1.41 times too large 4.6.
+# In bf16, SmolLM2-135M's right paths have 1.0 times the error that this causes, and a scale 1.41 times too large 6.6.
 _ALLOWED_ERRORS = 2.5
 
 _SLOW_PATH = "takes transformers' own, slower path"

@@ -21,9 +21,9 @@ from .memory import POOL_SPARE, available_bytes
 from .spans import Spans, attend_on_cpu, causal_mask, places
 
 GROWTH = 64  # places that a region has to spare, so packing is needed at most once in so many steps
-PIECE_TOKENS = 1024  # of one prompt in one pass, which bounds the attention's mask
+PIECE_TOKENS = 2048  # of one prompt in one pass, which bounds the attention's mask
 _LEAST_SPARE = 1.15  # a pool with less is enlarged, or it would soon be packed again
-_FREE_MEMORY_FACTOR = 2  # this many times a layer's new size must be free, which leaves room for activations
+_FREE_MEMORY_FACTOR = 3  # this many times a layer's new keys must be free, which leaves room for activations
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +53,7 @@ class KeyPool:
     def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store new keys and values, and return all of the layer's."""
         if layer not in self.layers or self.layers[layer][0].shape[0] != self.size:
-            self.layers[layer] = self._empty(v), self._empty(v)
+            self.layers[layer] = self._empty_layer(v)
         keys, values = self.layers[layer]
         if not k.dtype is v.dtype is keys.dtype:
             k, v = k.to(keys.dtype), v.to(keys.dtype)
@@ -106,14 +106,15 @@ class KeyPool:
         for region, room in zip(regions, rooms, strict=True):
             region.start, region.room, self.end = self.end, room, self.end + room
 
-    def _empty(self, like: Tensor) -> Tensor:
+    def _empty_layer(self, like: Tensor) -> tuple[Tensor, Tensor]:
         shape = self.size, *like.shape[1:]
         if like.is_cpu and _FREE_MEMORY_FACTOR * prod(shape) * like.itemsize > available_bytes():
             raise torch.OutOfMemoryError("The machine or container is out of memory. The cache does not fit.")
         # Zeros, because a CPU takes the memory only once it is written, too late for that check.
         if spans.rows_run_together(like.device):
-            return like.new_zeros(shape)
-        return like.new_zeros(shape[1], self.size, shape[2]).transpose(0, 1)  # a CPU reads one head at a time
+            return like.new_zeros(shape), like.new_zeros(shape)
+        both = like.new_zeros(2, shape[1], self.size, shape[2]).transpose(1, 2)  # a CPU reads one head at a time
+        return both[0], both[1]
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .attention import shared_length
+from ..prompting.layout import common_start
 from .pool import KeyPool, Region
 from .request import Request
 
@@ -32,7 +32,7 @@ class PrefixCache:
         ids, slot_id, least = request.ids, request.settings.slot_id, known + _WORTH_A_PASS if self.embeds else 1
         others = [other for other in [*self.recent, *(own.ids for own in waiting)] if other is not ids]
         self.recent.append(ids)
-        common = max((shared_length([ids, other]) for other in others if other[:least] == ids[:least]), default=0)
+        common = max((len(common_start([ids, other])) for other in others), default=0)
         if not others and not self.embeds and (waiting or len(request.seeds) > 1):  # all the chains are one question's
             common = len(ids)
         common = min(common, ids.index(slot_id) if slot_id in ids else len(ids) - 1)  # slots differ in their thoughts

@@ -396,7 +396,7 @@ def test_only_as_many_chains_start_as_the_free_memory_holds(model, monkeypatch, 
 
 def test_memory_that_others_take_meanwhile_halves_the_batch(model, monkeypatch):
     requests = [request(model, ids) for ids in PROMPTS]
-    monkeypatch.setattr(pool, "available_bytes", lambda: 2 * 3 * 2 * 8 * 4 * (len(PROMPTS[-1]) + 16))  # for 3 rows
+    monkeypatch.setattr(pool, "available_bytes", lambda: 3 * 3 * 2 * 8 * 4 * (len(PROMPTS[-1]) + 16))  # for 3 rows
     with pytest.warns(UserWarning, match="batch_size=2"):
         assert decoded(open_engine(model), requests) == expected(model, requests)
 

@@ -26,6 +26,7 @@ from softcot_hf.engine.pool import KeyPool, Region
 from softcot_hf.engine.running import RunningChain
 from softcot_hf.engine.states import read_chain
 from softcot_hf.evaluation.model_loading import Loading
+from softcot_hf.methods import softcot
 from softcot_hf.training import trainer
 from softcot_hf.training.divergence import DivergedError, StopIfDiverged
 
@@ -289,7 +290,7 @@ def test_flash_attention_that_fails_its_trial_gives_way_to_padded_batches(fault,
 def use_meta(monkeypatch):
     """A meta tensor has no values, so reading one raises. PyTorch's own flash attention checks its arguments there."""
     meta = torch.device("meta")
-    for module in (upstream, graphs, prefill):
+    for module in (upstream, graphs, prefill, softcot):
         monkeypatch.setattr(module, "input_device", lambda _: meta)
     for module in (architectures, kernels, loss):
         monkeypatch.setattr(module, "passes_trial", lambda *_: True)

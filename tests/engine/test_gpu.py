@@ -9,6 +9,7 @@ from random import Random
 import plain
 import pytest
 import torch
+from accelerate.utils.memory import clear_device_cache
 from plain import QUESTIONS, prompt
 from tiny import stock_model
 from transformers import AutoModel, TrainerCallback
@@ -65,6 +66,20 @@ def test_the_fast_paths_are_taken_and_give_the_models_own_probabilities_and_stat
             assert (torch.tensor(chain.log_probs) - wanted).abs().max() < 0.1
             states = read_chain(model, asked.embeds(), chain.token_ids)
             assert (chain.states - states).norm() < 0.05 * states.norm()
+
+
+def test_a_kept_graph_is_replayed_after_another_models_graph_is_freed(monkeypatch):
+    first, second, recorded, record = in_bf16("llama"), in_bf16("qwen3"), [], graphs.record
+    monkeypatch.setattr(graphs, "record", lambda *given: recorded.append(1) or record(*given))
+
+    def reply(model):
+        return decoded(open_engine(model), [asking(model, PROMPTS[0], settings(eos_token_id=None), steps=12)])
+
+    reply(first), reply(second)
+    wanted = reply(second)
+    del first
+    clear_device_cache(garbage_collection=True)
+    assert reply(second) == wanted and len(recorded) == 2 * (DEVICE == "cuda")
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
