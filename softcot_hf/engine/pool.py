@@ -141,9 +141,8 @@ class Step(Packing):
         output, own_total = self._spans.attend_row_by_row(q, keys, values, scale, window, self.prefix is not None)
         if self.prefix is None:
             return output
-        if (key := ("prefix", q.dtype, window)) not in self.shared:
-            self.shared[key] = self._prefix_mask(q.dtype, window)
-        mask = self.shared[key]
+        if (mask := self.shared.get(("prefix", q.dtype, window))) is None:
+            mask = self.shared["prefix", q.dtype, window] = self._prefix_mask(q.dtype, window)
         before, total = attend_on_cpu(q, *self.prefix.layers[layer], (0, mask.shape[1]), mask, scale)
         # One softmax over both parts weights each part's output by its share of the exponentials.
         share = (total - own_total).sigmoid_()[..., None]
