@@ -169,6 +169,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         mask, pad_id = kwargs.pop("attention_mask", None), self.tokenizer.pad_token_id
         if mask is None:  # as in transformers, a pad token that is also the end token counts as text
             mask = torch.ones_like(prompt) if pad_id == self.tokenizer.eos_token_id else prompt != pad_id
+        if self.thoughts_enabled:
+            self.layout.refuse_stored_form(prompt, mask)
         rows, cache = unpadded(prompt, mask), cache_among(kwargs)
         if labels is not None:
             if labels.shape != prompt.shape:
@@ -434,6 +436,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             padding = mask == 0  # it neither predicts nor is predicted
             inputs.labels = on_host(labels).masked_fill(slots | padding | padding.roll(1, 1), IGNORED)
 
+        if self.thoughts_enabled:
+            self.layout.refuse_stored_form(ids, mask)
         # A method that needs slots must have them, unless the input continues a cache.
         if self.thoughts_enabled and ((self.method.needs_slots and not cached) or slots.any()):
             inputs.questions, inputs.count = read_questions(self.method, ids, mask)
@@ -481,12 +485,12 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
         A tokenizer that is loaded from the model's folder writes the stored number, which the user may have changed.
         """
-        stored, wanted, markers = self.stored_num_thoughts, self.config.num_thoughts, self.method.num_markers
-        return wanted + markers if stored and stored != wanted and count == stored + markers else None
+        wanted = self.config.num_thoughts + self.method.num_markers
+        return wanted if 0 < count == self.layout.stored_slots != wanted else None
 
     def _mask_surplus_slots(self, ids: Tensor, mask: Tensor | None) -> Any:
         """The mask, without the first slots of a prompt that has more than the model was told to use."""
-        if self.stored_num_thoughts in (None, self.config.num_thoughts):
+        if not self._slots_meant(self.layout.stored_slots):
             return mask
         real = torch.ones_like(ids) if mask is None else mask
         slots = (ids == self.slot_id) & real.bool()
@@ -495,7 +499,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if meant > count and not self.method.has_curriculum:  # whose earlier stages have fewer
             raise ValueError(
                 f"The model is set to {self.config.num_thoughts} thoughts, and these input_ids have the "
-                f"{self.stored_num_thoughts} of its folder's tokenizer. Build them with `model.tokenizer`."
+                f"{count} slots of its folder's tokenizer. Build them with `model.tokenizer`."
             )
         return real * ~(slots & (slots.cumsum(1) <= count - meant))
 

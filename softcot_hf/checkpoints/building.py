@@ -14,7 +14,7 @@ from ..engine.int8 import check_int8
 from ..engine.loss import after_head
 from ..methods import METHODS, method_class, method_of, settings_of, special_projectors
 from ..prompting.examples import end_of_turn_id
-from ..prompting.layout import PromptLayout, stored_num_thoughts
+from ..prompting.layout import PromptLayout
 from ..prompting.reader import QuestionReader, context_length
 from ..scoring import check_kind
 from ..upstream import AUTO_CLASS_ARGUMENTS, input_device, keep_4bit_trainable
@@ -94,9 +94,8 @@ def stored_model(
     models = _load(frozen, config, loading["embeddings_only"])
     check_frozen(config, frozen, models, allow_other_weights)
 
-    model = model_class(config)
-    model.stored_num_thoughts = stored_num_thoughts(tokenizer)
-    _assemble(model, frozen, models, tokenizer, loading["quantization"]).build_method()
+    model = _assemble(model_class(config), frozen, models, tokenizer, loading["quantization"])
+    model.build_method()
     model.load_state_dict(weights)
     model.generation_config = generation_config or read_generation_config(repo, hub)
     model.name_or_path = config.name_or_path = repo

@@ -146,7 +146,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
             f"This needs the `softcot_hf` library. In a clone of its repository, run `pip install {package}`. Then:",
             f"```python\n{_snippet(config, name)}```",
             "## Training",
-            _table(training) if training else "No training is recorded.",
+            _table(training) if training else "Only `softcot train` and `ProjectorTrainer` record their settings here.",
         ]
     )
 

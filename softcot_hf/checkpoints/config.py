@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from math import isclose
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -11,7 +12,15 @@ from transformers import PreTrainedModel
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import chosen_attention
 from .causes import explained
-from .frozen import Frozen, Source, adapters_fingerprint, embedding_sample, portable_fingerprint
+from .fingerprints import (
+    adapters_fingerprint,
+    embedding_sample,
+    has_changed,
+    model_settings,
+    portable_fingerprint,
+    weight_samples,
+)
+from .frozen import Frozen, Source
 
 # What `from_pretrained` may change.
 _CHANGEABLE = (
@@ -54,8 +63,9 @@ def check_types(stored: dict[str, Any]) -> None:
 def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> tuple[Source, dict[str, Any]]:
     """Where a frozen model loads from, and the options that pin it there."""
     name = getattr(config, f"{role}_name_or_path")
+    changes = {"config_changes": (getattr(config, f"{role}_weights") or {}).get("config_changes", {})}
     if override is not None and override != name:
-        return override, {}
+        return override, changes
     if name is None:
         raise ValueError(
             f"This model does not name its {role}, which was a local folder, had adapters or was built in memory. "
@@ -63,7 +73,7 @@ def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> 
         )
     location = getattr(config, f"{role}_location") or {}
     pinned = {key: location[key] for key in Frozen.LOCATION if key in location}
-    return name, pinned | {"revision": getattr(config, f"{role}_revision")}
+    return name, pinned | changes | {"revision": getattr(config, f"{role}_revision")}
 
 
 def record_frozen(config: SoftCoTConfig, parts: list[Frozen], models: list[PreTrainedModel]) -> None:
@@ -91,12 +101,26 @@ def check_frozen(
         is_same = _has_same_weights(config, part, model)
         if not is_same and not allow_other_weights:
             raise ValueError(
-                f"The {part.role} {part.name!r} has other weights than the one that this model was trained with, so "
-                f"its answers would be wrong. Pass that one as `{part.role}=...` (--{part.role}), or train again. To "
-                "use this one all the same, pass `allow_other_weights=True` (--allow-other-weights)."
+                f"The {part.role} {part.name!r} has other weights or settings than the one that this model was trained "
+                f"with, so its answers would be wrong. Pass that one as `{part.role}=...` (--{part.role}), or train "
+                "again. To use this one all the same, pass `allow_other_weights=True` (--allow-other-weights)."
             )
         if not is_same or not name:
             _record(config, part, model)
+        part.samples = part.samples or weight_samples(model)
+
+
+def record_changes(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None:
+    """If a frozen model was edited after it was loaded, say so in the config. Loading then asks for the edited one."""
+    stored = getattr(config, f"{part.role}_weights") or {}
+    if has_changed(model, part.samples) or stored.get("adapters") not in (None, adapters_fingerprint(model)):
+        warnings.warn(
+            f"The {part.role} has been changed, and it is not saved with this model. Save it yourself, and pass it as "
+            f"`{part.role}=...` when you load this model.",
+            stacklevel=4,
+        )
+        part.in_memory = True
+        _record(config, part, model)
 
 
 def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None:
@@ -109,8 +133,9 @@ def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None
     }
     facts["fingerprint"] = None if part.in_memory and weights else part.files_fingerprint
     facts["weights"] = {"fingerprint": weights, "embeddings": embedding_sample(model), "in_memory": part.in_memory}
-    if adapters := adapters_fingerprint(model):
-        facts["weights"]["adapters"] = adapters
+    rare = {"adapters": adapters_fingerprint(model), "config_changes": part.config_changes(model)}
+    facts["weights"] |= {name: fact for name, fact in rare.items() if fact}
+    part.samples = weight_samples(model)
     config.update({f"{part.role}_{key}": value for key, value in facts.items()})
 
 
@@ -119,6 +144,8 @@ def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedMode
     revision, files = getattr(config, f"{part.role}_revision"), getattr(config, f"{part.role}_fingerprint")
     stored = getattr(config, f"{part.role}_weights") or {}
     if stored.get("adapters") not in (None, adapters_fingerprint(model)):
+        return False
+    if part.in_memory and not stored.get("config_changes", {}).items() <= model_settings(model.config).items():
         return False
     if not part.in_memory and not stored.get("in_memory"):
         location = getattr(config, f"{part.role}_location") or {}

@@ -1,10 +1,9 @@
-"""Loading the backbone and the assistant, and telling their weights from others under the same name."""
+"""Loading the backbone and the assistant."""
 
 import copy
 import os
 import re
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,12 +23,12 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import CONFIG_NAME, cached_file, logging
-from xxhash import xxh3_64
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, logging
 
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import optional_file
 from .causes import UnsafeWeightsError, explained
+from .fingerprints import folder_fingerprint, memory_fingerprint, model_settings
 from .sentence_encoders import sentence_settings
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -42,8 +41,6 @@ LOADING_OPTIONS = (
 )
 _ROLES = ("backbone", "assistant")
 _PICKLES = re.compile(r"pytorch_model.*\.bin")
-_CHUNK_BYTES = 2**24
-_VALUES_PER_TENSOR, _EMBEDDING_VALUES = 4096, 16
 
 
 @dataclass
@@ -67,7 +64,8 @@ class Frozen:
         elif not isinstance(self.source, str | os.PathLike | PreTrainedModel):
             raise TypeError(f"The {self.role} must be a Hub id, a folder or a model, not {type(self.source).__name__}.")
         self.given_tokenizer = self.options.pop("tokenizer", None)
-        self.revision = self.options.pop("revision", None)
+        self.revision, stored_changes = self.options.pop("revision", None), self.options.pop("config_changes", {})
+        self.samples: dict[str, Tensor] = {}  # of its weights as they were loaded
         # Trust in a projector's repo does not extend to the repos that it names.
         self.options.setdefault("trust_remote_code", False)
         name = self.source.name_or_path if isinstance(self.source, PreTrainedModel) else os.path.expanduser(self.source)
@@ -84,10 +82,16 @@ class Frozen:
             with self._explained():
                 path = cached_file(name, CONFIG_NAME, **self._file_options())
                 if path is None:
-                    raise OSError(f"It has no {CONFIG_NAME}.")
+                    is_adapter = optional_file(name, ADAPTER_CONFIG_NAME, **self._file_options())
+                    advice = " It is an adapter, so load it with peft and pass the `PeftModel`." if is_adapter else ""
+                    raise OSError(f"It has no {CONFIG_NAME}.{advice}")
                 self._folder = Path(path).absolute().parent
                 self.revision = None if local else _commit(path) or self.revision
                 self.config = AutoConfig.from_pretrained(name, **self._hub_options())
+                # A stored model may ask for a setting such as `rope_parameters`, but for nothing that could run code.
+                self.options = {
+                    key: stored_changes[key] for key in stored_changes.keys() & model_settings(self.config)
+                } | self.options
         if self.config.model_type == SoftCoTConfig.model_type or self.config.is_encoder_decoder:
             raise ValueError(f"The {self.role} must be a plain causal language model, and {self.name!r} is not.")
 
@@ -125,6 +129,16 @@ class Frozen:
         find_file = partial(optional_file, self.name, **self._file_options())
         with self._explained():
             return sentence_settings(find_file, self.own_tokenizer.model_max_length)
+
+    def config_changes(self, model: PreTrainedModel) -> dict[str, Any]:
+        """How the loaded model's settings differ from those that its name would give, as far as that can be told."""
+        named = self.config
+        if isinstance(self.source, PreTrainedModel) and self.name:
+            with suppress(OSError, ValueError):
+                named = AutoConfig.from_pretrained(self.name, **self._hub_options() | {"local_files_only": True})
+        stock, own = model_settings(named), model_settings(model.config)
+        changes = {name: own[name] for name in stock.keys() & own.keys() if own[name] != stock[name]}
+        return changes if own.get("num_hidden_layers") != 0 else {}  # which `embeddings_only` sets
 
     def use_for(self, takes_encoder: bool) -> None:
         """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
@@ -272,61 +286,3 @@ def _embeddings_only(name: str | None, config: PreTrainedConfig, options: dict[s
         return AutoModel.from_pretrained(name, config=config, **options)
     finally:
         logging.set_verbosity(verbosity)
-
-
-def folder_fingerprint(folder: Path) -> str:
-    """Hash the weight files, which are the same for every dtype, device and quantization, and in any copy."""
-    digest = xxh3_64()
-    for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
-        with path.open("rb") as file:
-            while chunk := file.read(_CHUNK_BYTES):
-                digest.update(chunk)
-    return digest.hexdigest()
-
-
-def memory_fingerprint(model: PreTrainedModel) -> str:
-    """Hash a sample of each weight. A model that was handed over loaded may differ from its files."""
-    return _digest(_sample(weight) for weight in model.parameters() if _is_plain(weight))
-
-
-def portable_fingerprint(model: PreTrainedModel, with_head: bool) -> str | None:
-    """Hash a sample of each weight that we use, whatever its name and its file, and alike in bf16 and fp32.
-
-    It is None where loading has changed the weights or left some out: in fp16, quantized, offloaded or without layers.
-    """
-    named = (model if with_head else model.base_model).named_parameters()
-    weights = [weight for name, weight in named if not name.startswith("pooler.")]  # an encoder's may be random
-    is_exact = all(_is_plain(weight) and weight.dtype in (torch.float32, torch.bfloat16) for weight in weights)
-    if not is_exact or getattr(model, "is_quantized", False) or (with_head and not model.can_generate()):
-        return None
-    return _digest(sorted(set(map(_sample, weights))))
-
-
-def adapters_fingerprint(model: PreTrainedModel) -> str | None:
-    """Hash a sample of each weight that peft has added, which quantizing leaves alone. It is None without any."""
-    adapters = set(getattr(model, "peft_config", ()))
-    weights = (
-        [weight for name, weight in model.named_parameters() if adapters & set(name.split("."))] if adapters else []
-    )
-    return _digest(map(_sample, filter(_is_plain, weights))) if weights else None
-
-
-def embedding_sample(model: PreTrainedModel) -> list[float]:
-    """A few entries of the embedding table, which any dtype only rounds, and quantization leaves alone."""
-    table = model.get_input_embeddings().weight
-    if not _is_plain(table) or not table.is_floating_point():
-        return []
-    return table.detach().flatten()[:: table.numel() // _EMBEDDING_VALUES + 1].float().tolist()
-
-
-def _is_plain(weight: Tensor) -> bool:
-    return not weight.is_meta and type(weight.data) is torch.Tensor
-
-
-def _sample(weight: Tensor) -> bytes:
-    values = weight.detach().flatten()[:: max(1, weight.numel() // _VALUES_PER_TENSOR)]
-    return values.to("cpu", torch.bfloat16).float().numpy().tobytes()
-
-
-def _digest(parts: Iterable[bytes]) -> str:
-    return xxh3_64(b"".join(parts)).hexdigest()

@@ -22,7 +22,7 @@ from .frozen import Frozen, Source
 from .hub import prepare_repo, push_model
 from .model_folder import load_trained_weights, load_when_nested, weights_fingerprint
 from .other_trainers import Body, ignore_slots
-from .saving import built_weights, save_model
+from .saving import built_weights, method_settings, save_model
 
 MODEL_CLASSES: dict[str, Any] = {}  # by method, for those that have a class name of their own
 
@@ -54,7 +54,6 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         super().__init__(config)
         self.given_settings: set[str] = set()  # those that the user chose
         self.training_questions: set[str] = set()  # hashes, so that evaluation can warn of a leak
-        self.stored_num_thoughts: int | None = None  # that the tokenizer in the model's folder writes
         # Each of these three holds for the weights of one fingerprint, and lapses when they change.
         self._first_weights: str | None = None
         self._recorded_weights: str | None = None  # that `config.training` describes
@@ -293,7 +292,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         for part in self.method.children():
             if not isinstance(part, PreTrainedModel):  # a tuned copy lies where the backbone does
                 part.to(input_device(self.backbone))
-        self.built_weights = built_weights(self)
+        self.built_weights, self.built_settings = built_weights(self), method_settings(self.config)
         self.eval()
 
     @property
@@ -365,7 +364,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     @classmethod
     def _for_method(cls, config: SoftCoTConfig) -> Any:
         wanted = MODEL_CLASSES.get(config.method, MODEL_CLASSES["softcot"])
-        return (cls if cls.default_method == wanted.default_method else wanted)(config)
+        return (wanted if cls in MODEL_CLASSES.values() else cls)(config)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`.to(dtype)`, `.half()` and their kin all come here. They move the trained weights, but never round them."""

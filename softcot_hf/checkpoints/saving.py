@@ -1,5 +1,7 @@
 """Writing a model's folder, and making sure beforehand that whatever trains will be in it."""
 
+import copy
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -7,10 +9,25 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
+from transformers.utils import CONFIG_NAME
 
+from ..configuration_softcot import SoftCoTConfig
+from ..methods import method_of, settings_of
+from ..methods.interface import weight_shapes
 from .card import CARD_NAME, updated_card
-from .model_folder import ASSISTANT_TOKENIZER_FOLDER, QUESTIONS_NAME, VERIFIER_NAME, all_finite, saving_to, with_variant
+from .config import read_config, record_changes
+from .model_folder import (
+    ASSISTANT_TOKENIZER_FOLDER,
+    QUESTIONS_NAME,
+    VERIFIER_NAME,
+    all_finite,
+    files_in,
+    holds_our_model,
+    saving_to,
+    with_variant,
+)
 
+_OF_WEIGHTS = ("format_version", "training", "sampling_temperature")  # which variants of one model may differ in
 _REMEDIES = (
     "Only `model.method` is trained and stored. To adapt the backbone, use method='lora', or give `from_models` a "
     "backbone that you have already tuned. For layers of your own, use `register_projector`."
@@ -25,10 +42,12 @@ def save_model(model: PreTrainedModel, folder: Path, tags: Iterable[str] = (), *
             "The trained weights hold NaN or infinity, so they were not saved. Training has diverged: go back to "
             "an earlier checkpoint, and lower the learning rate."
         )
-    model.layout.refresh()
-    if frame := model.method.frame:
-        frame.check_tokens(frame.tokens)
+    refuse_unloadable(model)
+    for role, part in model.frozen.items():
+        record_changes(model.config, part, getattr(model, role))
     model.drop_outdated_record()
+    # A file of safetensors holds no tied weights.
+    kwargs["state_dict"] = {name: own.clone() for name, own in (kwargs.get("state_dict") or model.state_dict()).items()}
     fingerprint, variant = model.weights_fingerprint(), kwargs.get("variant")
     with saving_to(folder, variant) as staging:
         card = updated_card(folder, model.config, fingerprint, str(folder), tags=list(tags))
@@ -42,11 +61,45 @@ def save_model(model: PreTrainedModel, folder: Path, tags: Iterable[str] = (), *
         if verifier := model.verifier:
             save_file(vars(verifier), staging / with_variant(VERIFIER_NAME, variant), {"weights": fingerprint})
         model.method.save_extra_files(staging)
+        if variant and holds_our_model(folder):
+            _keep_only_variant(staging, folder, variant)
+
+
+def _keep_only_variant(staging: Path, folder: Path, variant: str) -> None:
+    """Let a variant add its weights to a folder, and change nothing of the model that is there."""
+    old, new = (read_config(place, {}, {}).to_dict() for place in (folder, staging))
+    if other := [name for name in SoftCoTConfig.__annotations__ if old[name] != new[name] and name not in _OF_WEIGHTS]:
+        raise ValueError(
+            f"A variant shares the config in {folder}, whose {other[0]} differs. Save it in another folder."
+        )
+    for name in files_in(staging):
+        if not name.endswith(f".{variant}.safetensors"):
+            (staging / name).unlink()
+    shutil.copyfile(folder / CONFIG_NAME, staging / CONFIG_NAME)
+
+
+def method_settings(config: SoftCoTConfig) -> dict[str, Any]:
+    return {name: copy.deepcopy(getattr(config, name)) for name in ("method", *settings_of(config.method))}
+
+
+def refuse_unloadable(model: PreTrainedModel) -> None:
+    """Raise if the config, as it is now, would not build the model's method again."""
+    model.layout.refresh()
+    model.method.check_parts()
+    built, config = model.built_settings, copy.copy(model.config)
+    if changed := [name for name, value in method_settings(config).items() if value != built.get(name)]:
+        with torch.random.fork_rng([]):
+            fresh = method_of(config)(config, model.method.frozen)
+        if weight_shapes(fresh) != weight_shapes(model.method):
+            raise ValueError(
+                f"The config's {', '.join(changed)} changed after the model was built, and no longer fits its weights, "
+                "so it could not be loaded. Set that back, or give it to `from_models`."
+            )
 
 
 def built_weights(model: PreTrainedModel) -> dict[str, torch.Size | None]:
     """The name of each weight that loading the model would give it, with its shape if it is one that is stored."""
-    stored = {f"method.{name}": weight.shape for name, weight in model.method.state_dict().items()}
+    stored = weight_shapes(model.method, "method.")
     return {name: stored.get(name) for name, _ in model.named_parameters(remove_duplicate=False)}
 
 

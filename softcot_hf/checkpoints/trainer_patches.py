@@ -18,8 +18,10 @@ from typing import Any
 from ..configuration_softcot import SoftCoTConfig
 from ..upstream import use_one_gpu
 from .card import CARD_NAME, add_metadata
+from .config import check_frozen, read_config
 from .hub import prepare_repo, push_checkpoint, repo_name
-from .saving import refuse_unsaved_weights
+from .model_folder import holds_our_model
+from .saving import refuse_unloadable, refuse_unsaved_weights
 
 _CHECKED_EXAMPLES = 8
 
@@ -63,7 +65,7 @@ def _without_token(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _prepared(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep a Trainer off `DataParallel`, give trl its reference model, and refuse now what could not be trained."""
+    """Keep a Trainer off `DataParallel`, and give trl its reference model."""
 
     def run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.args.n_gpu > 1:
@@ -71,12 +73,31 @@ def _prepared(stock: Callable[..., Any]) -> Callable[..., Any]:
             trainer._train_batch_size = trainer.args.train_batch_size
         _give_reference(trainer)
         if stock.__name__ == "train":
-            model, rows = trainer.model, trainer.train_dataset
-            refuse_unsaved_weights(getattr(model, "_orig_mod", model))
-            model.method.check_examples(islice(() if rows is None else rows, _CHECKED_EXAMPLES), model.given_settings)
-        return stock(trainer, *args, **kwargs)
+            _check_training(trainer, args[0] if args else kwargs.get("resume_from_checkpoint"))
+            return stock(trainer, *args, **kwargs)
+        own = copy.deepcopy(trainer.model.generation_config)  # to which a Seq2SeqTrainer adds a length of 20
+        try:
+            return stock(trainer, *args, **kwargs)
+        finally:
+            vars(trainer.model.generation_config).update(vars(own))
 
     return run
+
+
+def _check_training(trainer: Any, checkpoint: Any) -> None:
+    """Refuse now what could not be trained or saved, and a checkpoint that is another model's."""
+    from transformers.trainer_utils import get_last_checkpoint  # which imports peft
+
+    model, rows = getattr(trainer.model, "_orig_mod", trainer.model), trainer.train_dataset
+    refuse_unsaved_weights(model)
+    refuse_unloadable(model)
+    model.method.check_examples(islice(() if rows is None else rows, _CHECKED_EXAMPLES), model.given_settings)
+    checkpoint = get_last_checkpoint(trainer.args.output_dir) if checkpoint is True else checkpoint
+    if checkpoint and holds_our_model(Path(checkpoint)):
+        stored, own = read_config(checkpoint, {}, {}), model.config
+        if (stored.method, stored.projector_init) != (own.method, own.projector_init):
+            raise ValueError(f"{checkpoint} has another method or projector than this model, so it cannot be resumed.")
+        check_frozen(stored, list(model.frozen.values()), [getattr(model, role) for role in model.frozen], False)
 
 
 def _give_reference(trainer: Any) -> None:

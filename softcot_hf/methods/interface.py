@@ -279,6 +279,11 @@ class Method(nn.Module):
 
     # Saving.
 
+    def check_parts(self) -> None:
+        """Raise if a part has been changed in a way that saving and loading would lose."""
+        if self.frame:
+            self.frame.check_tokens(self.frame.tokens)
+
     def save_extra_files(self, folder: Path) -> None:
         """Write what other libraries need to load the model."""
 
@@ -288,6 +293,10 @@ class Method(nn.Module):
 
 # A projector that reads the assistant in a way of its own has a class of its own, which stands in for its method's.
 SPECIAL_PROJECTORS: dict[str, type[Method]] = {}
+
+
+def weight_shapes(module: nn.Module, prefix: str = "") -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in module.state_dict(prefix=prefix).items()}
 
 
 def set_training_mode(module: Module, mode: bool) -> Module:

@@ -4,6 +4,7 @@
 2. The projector, which is one affine map, turns each state into a thought.
 """
 
+import copy
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,8 +32,9 @@ from .interface import (
     Method,
     Question,
     Setting,
+    weight_shapes,
 )
-from .projectors import PROJECTORS, FittedProjector, ScaledProjector
+from .projectors import PROJECTORS, AffineProjector, FittedProjector, ScaledProjector
 
 STATE_CACHE_BYTES = 2**29  # on the assistant's device, so that no step waits for a copy
 _REGISTER = " A projector of your own needs `register_projector` first."
@@ -75,7 +77,10 @@ class ProjectorMethod(Method):
         states = self.states(questions, count)  # step 1
         states = states.to(next(self.projector.parameters(), states))
         with torch.autocast(states.device.type, enabled=False):  # the projector is always fp32
-            return self.projector(states)  # step 2
+            thoughts = self.projector(states)  # step 2
+        if list(thoughts.shape) != (wanted := [*states.shape[:-1], self.width]):
+            raise ValueError(f"The projector must give thoughts of the shape {wanted}, not {list(thoughts.shape)}.")
+        return thoughts
 
     def states(self, questions: Sequence[Question], count: int) -> Tensor:
         """The assistant's states, `[len(questions), sets, count, assistant hidden]`."""
@@ -99,19 +104,38 @@ class ProjectorMethod(Method):
                 self.projector.regress(states, thoughts)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Another projector is taken only if a saved model could build it again."""
         if name == "projector" and hasattr(self, "projector"):
             known = next((known for known, own in PROJECTORS.items() if type(value) is own), None)
             if known is None:
                 raise TypeError(f"A {type(value).__name__} cannot be the projector, as it would not load.{_REGISTER}")
-            if _shapes(value) != _shapes(self._new_projector(known)):
-                raise ValueError(
-                    f"This projector's weights differ in name or shape from those of {type(value).__name__}"
-                    f"({self.assistant_width}, {self.width}), which is how a saved model builds it again."
-                )
-            self.config.projector_init, self.assigned_shapes = known, _shapes(value)
-            value.to(input_device(self.frozen.backbone), torch.float32).train(self.training)
+            self._check_projector(value.to(input_device(self.frozen.backbone), torch.float32), known)
+            self.config.projector_init, self.assigned_shapes = known, weight_shapes(value, "projector.")
+            value.train(self.training)
         super().__setattr__(name, value)
+
+    def check_parts(self) -> None:
+        super().check_parts()
+        if not isinstance(self.projector, AffineProjector):
+            self._check_projector(self.projector, self.config.projector_init)
+
+    @torch.no_grad()
+    def _check_projector(self, projector: nn.Module, name: str) -> None:
+        """A saved model builds its projector from the two widths alone. That one must compute what this one does."""
+        with torch.random.fork_rng([]):
+            fresh, states = (
+                self._new_projector(name).eval(),
+                torch.randn(2, 1, self.config.num_thoughts, self.assistant_width),
+            )
+        if is_alike := weight_shapes(fresh) == weight_shapes(projector):
+            fresh.load_state_dict(projector.state_dict())
+            is_alike = torch.allclose(
+                fresh(states), copy.deepcopy(projector).cpu().float().eval()(states), equal_nan=True
+            )
+        if not is_alike:
+            raise ValueError(
+                f"This projector differs in its layers or settings from {type(fresh).__name__}({self.assistant_width}, "
+                f"{self.width}), which is how a saved model builds it again. Make those the defaults of its class."
+            )
 
     def _new_projector(self, name: str) -> nn.Module:
         if PROJECTORS[name] is not FittedProjector:
@@ -178,7 +202,3 @@ class SoftCoT(ProjectorMethod):
         if keep:
             self.cached_states |= {key: found[key] for key in keys[: self._room(count)]}
         return found
-
-
-def _shapes(module: nn.Module) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in module.state_dict(prefix="projector.").items()}

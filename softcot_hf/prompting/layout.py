@@ -15,11 +15,12 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from torch import Tensor
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from ..configuration_softcot import MAX_THOUGHTS, SoftCoTConfig
 from ..utils.limits import check_text
-from .examples import Turns, prompt_text
+from .examples import Turns, prompt_text, unpadded
 from .template import (
     WORD_JOINER,
     chat_text,
@@ -131,6 +132,8 @@ class PromptLayout:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: SoftCoTConfig, num_markers: int = 0) -> None:
         self.tokenizer, self.config, self.num_markers, self._written = tokenizer, config, num_markers, ""
+        # A tokenizer that is loaded from a model's folder goes on writing these, whatever the config comes to say.
+        self._stored_form, self.stored_slots = self._form() if _END_OF_PRELUDE in template_of(tokenizer) else (None, 0)
         tokenizer.add_tokens([AddedToken(SLOT_TOKEN, special=True, normalized=False)], special_tokens=True)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
@@ -154,8 +157,24 @@ class PromptLayout:
         start_ids = list(map(self._ids_before_a_word, starts))
         self.lead_ids = common_start([ids[::-1] for ids in start_ids])[::-1]
         self.opening_ids = start_ids[0][: len(start_ids[0]) - len(self.lead_ids)]
+        self._own_form = self._stored_form and self._form()[0]
         self._turn_separators: tuple[str, str, str] | None = None
         self._written = self._settings()
+
+    def refuse_stored_form(self, ids: Tensor, mask: Tensor) -> None:
+        """Raise for prompts that a stored tokenizer wrote, if the model has been given other settings since."""
+        if not self._stored_form or not self._own_form or self._stored_form == self._own_form:
+            return
+        forms = sorted([self._own_form, self._stored_form], key=lambda form: -len("".join(form)))
+        for text in (_one_slot(decode(self.tokenizer, row)) for row in unpadded(ids, mask)):
+            if (
+                next((form for form in forms if text.startswith(form[0]) and form[1] in text), None)
+                == self._stored_form
+            ):
+                raise ValueError(
+                    "This prompt has the settings that are stored in the model's folder, and the model has been given "
+                    "others. Build it with `model.tokenizer`, and give a pipeline `tokenizer=model.tokenizer`."
+                )
 
     def as_in_prompt(self, question: str) -> str:
         """The question as a prompt holds it, so that the assistant reads the same in `solve` as in training."""
@@ -213,6 +232,12 @@ class PromptLayout:
         opened = range(len(opening) if prompt[:start][: len(opening)] == opening else 0)
         lead = range(len(common_start([prompt[start:], self.lead_ids])))
         return {place: place for place in opened} | {start + place: len(opening) + place for place in lead}
+
+    def _form(self) -> tuple[tuple[str, str], int]:
+        """The text before and after the question in a chat of one turn, and its number of slots."""
+        text = self._as_decoded(chat_text(self.tokenizer, [{"role": "user", "content": _QUESTION}]))
+        before, _, after = _one_slot(text).rpartition(_QUESTION)
+        return (before, after), text.count(SLOT_TOKEN)
 
     def _settings(self) -> str:
         return repr([self.tokenizer.chat_template, *(getattr(self.config, name) for name in PROMPT_SETTINGS)])
@@ -316,15 +341,13 @@ class PromptLayout:
         return end[max([0, *(end.rfind(special) for special in special_tokens(self.tokenizer))]) :].strip()
 
 
+def _one_slot(text: str) -> str:
+    return re.sub(f"(?:{re.escape(SLOT_TOKEN)})+", SLOT_TOKEN, text)
+
+
 def common_start(rows: Sequence[list[int]]) -> list[int]:
     """The leading tokens that all the rows have in common."""
     return list(os.path.commonprefix(rows))
-
-
-def stored_num_thoughts(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The default number of thoughts in a template that a `PromptLayout` wrote, whose first line has its settings."""
-    found = re.search(r'[{ ]"num_thoughts": (\d+)', template_of(tokenizer).partition("\n")[0])
-    return int(found[1]) if found else None
 
 
 def is_laid_out(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -61,10 +61,10 @@ def test_a_weight_that_a_save_would_lose_is_refused_before_any_step(tiny, tmp_pa
 
 
 def test_a_peft_model_is_a_frozen_backbone_whose_adapters_are_asked_for_again(tiny, tmp_path):
-    def adapted(seed):
+    def adapted(seed, **settings):
         backbone = AutoModelForCausalLM.from_pretrained(tiny("llama"))
         torch.manual_seed(seed)
-        return peft.get_peft_model(backbone, peft.LoraConfig(**LORA))
+        return peft.get_peft_model(backbone, peft.LoraConfig(**LORA, **settings))
 
     model = SoftCoTForCausalLM.from_models(backbone := adapted(0), tiny("qwen2"))
     batch = prompts(model, QUESTIONS[:1])
@@ -75,7 +75,7 @@ def test_a_peft_model_is_a_frozen_backbone_whose_adapters_are_asked_for_again(ti
     assert logits(AutoModel.from_pretrained(tmp_path, backbone=adapted(0))).equal(logits(model))
     with pytest.raises(ValueError, match="had adapters"):
         AutoModel.from_pretrained(tmp_path)
-    for other in (tiny("llama"), adapted(1)):
+    for other in (tiny("llama"), adapted(1), adapted(0, lora_alpha=64)):
         with pytest.raises(ValueError, match="has other weights"):
             AutoModel.from_pretrained(tmp_path, backbone=other)
 
@@ -114,6 +114,44 @@ def test_a_variant_stands_beside_the_folders_other_weights(model, tmp_path):
     model.save_pretrained(tmp_path, variant="later")
     assert logits(AutoModel.from_pretrained(tmp_path, variant="later")).equal(logits(model))
     assert logits(loaded := AutoModel.from_pretrained(tmp_path)).equal(first) and loaded.verifier
+    model.config.instruction = "Other."
+    with pytest.raises(ValueError, match="whose instruction differs"):
+        model.save_pretrained(tmp_path, variant="other")
+    assert logits(AutoModel.from_pretrained(tmp_path)).equal(first)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_changes_to_the_backbones_config_are_stored(tiny, tmp_path, in_memory):
+    changes = {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}
+    backbone = AutoModelForCausalLM.from_pretrained(tiny("llama"), **changes) if in_memory else tiny("llama")
+    model = SoftCoTForCausalLM.from_models(backbone, tiny("qwen2"), backbone_kwargs={} if in_memory else changes)
+    model.save_pretrained(tmp_path)
+    assert model.config.backbone_weights["config_changes"] == changes
+    assert logits(AutoModel.from_pretrained(tmp_path)).equal(logits(model))
+    with pytest.raises(ValueError, match="other weights or settings"):
+        AutoModel.from_pretrained(tmp_path, backbone=AutoModelForCausalLM.from_pretrained(tiny("llama")))
+
+
+@pytest.mark.parametrize("role", ["backbone", "assistant"])
+def test_a_frozen_model_that_was_edited_is_asked_for_and_one_that_was_cast_is_not(model, tmp_path, role):
+    model.half().float().save_pretrained(tmp_path / "cast")
+    assert AutoModel.from_pretrained(tmp_path / "cast").config.backbone_weights["in_memory"] is False
+    getattr(model, role).model.layers[0].mlp.down_proj.weight.data *= 1.5
+    with pytest.warns(UserWarning, match=f"The {role} has been changed"):
+        model.save_pretrained(tmp_path / "edited")
+    with pytest.raises(ValueError, match=f"The {role} .* has other weights"):
+        AutoModel.from_pretrained(tmp_path / "edited")
+    assert getattr(AutoModel.from_pretrained(tmp_path / "edited", **{role: getattr(model, role)}), role) is getattr(
+        model, role
+    )
+
+
+@pytest.mark.parametrize(("name", "value"), [("tune_frame", True), ("projector_init", "fitted"), ("method", "lora")])
+def test_a_config_that_no_longer_fits_the_weights_is_not_saved(model, tmp_path, name, value):
+    setattr(model.config, name, value)
+    model.config.lora_rank = 2
+    with pytest.raises(ValueError, match=f"config's .*{name}.* changed after"):
+        model.save_pretrained(tmp_path)
 
 
 def test_every_saved_file_has_the_umasks_mode(tiny, tmp_path):

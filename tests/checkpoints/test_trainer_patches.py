@@ -45,3 +45,16 @@ def test_with_several_gpus_the_stock_trainer_trains_on_one(model, tmp_path):
     model.register_forward_pre_hook(lambda _, __, inputs: sizes.append(len(inputs["input_ids"])), with_kwargs=True)
     trainer.train()
     assert sizes == [2, 2] and not model.is_untrained
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"), [({"backbone": "mistral"}, "backbone"), ({"projector_init": "plain"}, "projector")]
+)
+def test_another_models_checkpoint_is_not_resumed(pair, tmp_path, other, cause):
+    def trainer(model):
+        rows, args = [tokenize_example(model.tokenizer, "Why?", "7")], TrainingArguments(str(tmp_path), max_steps=1)
+        return Trainer(model, args, train_dataset=rows, data_collator=DataCollatorForSeq2Seq(model.tokenizer))
+
+    trainer(pair()).train()
+    with pytest.raises(ValueError, match=cause):
+        trainer(pair(**other)).train(resume_from_checkpoint=True)

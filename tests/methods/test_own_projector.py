@@ -15,8 +15,8 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 class MLP(nn.Sequential):
-    def __init__(self, in_features, out_features, width=8):
-        super().__init__(nn.Linear(in_features, width), nn.GELU(), nn.Linear(width, out_features))
+    def __init__(self, in_features, out_features, width=8, activation=nn.GELU):
+        super().__init__(nn.Linear(in_features, width), activation(), nn.Linear(width, out_features))
 
 
 @pytest.fixture
@@ -61,8 +61,9 @@ def test_a_part_that_would_not_load_again_cannot_be_assigned(registered, model):
     before = logits(model)
     with pytest.raises(TypeError, match=r"A Linear cannot be the projector.*register_projector"):
         model.projector = nn.Linear(48, 32)
-    with pytest.raises(ValueError, match=r"differ in name or shape from those of MLP\(48, 32\)"):
-        model.projector = MLP(48, 32, width=9)
+    for other in (MLP(48, 32, width=9), MLP(48, 32, activation=nn.Tanh)):
+        with pytest.raises(ValueError, match=r"differs in its layers or settings from MLP\(48, 32\)"):
+            model.projector = other
     for name in ("backbone", "assistant", "tokenizer"):
         with pytest.raises(AttributeError, match=f"{name} cannot be replaced"):
             setattr(model, name, model.reader.assistant_tokenizer if name == "tokenizer" else nn.Identity())
@@ -102,3 +103,18 @@ def test_thoughts_that_do_not_fit_the_slots_are_refused(model, call):
         run(**batch, thoughts=torch.zeros(2, 3, 32))
     with model.disable_thoughts(), pytest.raises(ValueError, match="need slots to fill"):
         run(**batch, thoughts=torch.zeros(2, 4, 32))
+
+
+class Tied(nn.Sequential):
+    def __init__(self, in_features, out_features):
+        super().__init__(nn.Linear(in_features, out_features), *[nn.Linear(out_features, out_features)] * 2)
+
+
+def test_tied_weights_are_saved_and_a_wrong_width_is_named(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(PROJECTORS, "tied", Tied)
+    monkeypatch.setitem(PROJECTORS, "same", nn.Identity)
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), projector_init="tied")
+    model.save_pretrained(tmp_path)
+    assert logits(AutoModel.from_pretrained(tmp_path)).equal(logits(model))
+    with pytest.raises(ValueError, match=r"shape \[1, 1, 4, 32\], not \[1, 1, 4, 48\]"):
+        logits(SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), projector_init="same"))

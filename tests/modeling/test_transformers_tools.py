@@ -32,11 +32,12 @@ def test_a_compiled_model_gives_the_plain_loss_and_gradients(pair, skip_logits):
 def test_predict_with_generate_gives_replies_that_never_saw_the_gold_ones(model, tmp_path):
     args = Seq2SeqTrainingArguments(str(tmp_path), predict_with_generate=True, per_device_eval_batch_size=3)
     trainer = Seq2SeqTrainer(model, args, data_collator=DataCollatorForSeq2Seq(model.tokenizer))
+    before = model.generation_config.to_diff_dict()
     output = trainer.predict(examples(model), max_new_tokens=4, do_sample=False)
     for question, written in zip(QUESTIONS, output.predictions.tolist(), strict=True):
         expected = plain.greedy(model, prompt(model, question), question, 4)
         assert written[: len(expected)] == expected
-    assert output.metrics["test_loss"] > 0
+    assert output.metrics["test_loss"] > 0 and model.generation_config.to_diff_dict() == before
 
 
 @pytest.mark.parametrize("how", ["loading", "config"])
@@ -78,3 +79,20 @@ def test_too_many_thoughts_are_refused_at_once(model, saved):
     ):
         with pytest.raises(ValueError, match="from 0 to 4096"):
             attempt()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"system_prompt": "In French."}, {"instruction": ""}, {"instruction": "Sum."}, {"thought_position": "reply"}],
+)
+def test_the_folders_own_tokenizer_is_refused_for_a_model_that_was_loaded_with_other_settings(pair, tmp_path, settings):
+    pair(instruction="Add up.").save_pretrained(tmp_path)
+    model = AutoModel.from_pretrained(tmp_path, **settings)
+    stored = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        chat("Why?"), add_generation_prompt=True, return_tensors="pt"
+    )
+    for call in (model, model.generate):
+        with pytest.raises(ValueError, match=r"stored in the model's folder.*model\.tokenizer"):
+            call(**stored)
+    ids = prompt(model, "Why?")
+    assert_close(model(torch.tensor([ids])).logits[0], plain.logits(model, ids, "Why?"), **CLOSE)
