@@ -1,11 +1,6 @@
 """The flags that several commands share: prompting a model, and scoring its replies."""
 
-from argparse import Namespace
-from typing import Any
-
 from ..configuration_softcot import DEFAULT_PROMPT_DATE
-from ..evaluation import model_loading
-from ..evaluation.model_loading import PROMPTING, Loading  # noqa: F401
 from ..utils.flags import json_object
 from .parser import Parser
 
@@ -30,12 +25,10 @@ def add_prompting(parser: Parser, saved: bool) -> None:
     )
 
 
-def prompting(arguments: Namespace) -> dict[str, Any]:
-    """Those of `add_prompting`'s flags that were given."""
-    return model_loading.prompting(vars(arguments))
-
-
 def add_scorer(parser: Parser) -> None:
     parser.add_argument(
-        "--scorer", metavar="FILE.py:NAME", help="Your own function that scores replies. Default: the kind's scorer."
+        "--scorer",
+        nargs="+",
+        metavar="FILE.py:NAME",
+        help="Your own functions that score replies. Default: the kind's scorer.",
     )
