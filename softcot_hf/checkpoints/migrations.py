@@ -88,9 +88,9 @@ def grpo_state_in_optimizer(checkpoint: Path, rows: int) -> tuple[dict[str, Tens
 
 def upgrade_result_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings of a result folder, with those that it left out."""
-    rivals = {name: _PROMPT_DEFAULTS | rival for name, rival in settings.get("rivals", {}).items()}
-    upgraded = _RESULT_SETTINGS | settings | {"rivals": rivals}
-    ran_softcot = "projector" in settings or _FIRST_METHOD in set(settings.get("methods", ())) - rivals.keys()
+    others = {name: _PROMPT_DEFAULTS | own for name, own in settings.get("rivals", {}).items()}
+    upgraded = _RESULT_SETTINGS | settings | {"rivals": others}
+    ran_softcot = "projector" in settings or _FIRST_METHOD in set(settings.get("methods", ())) - others.keys()
     upgraded.setdefault("method", _FIRST_METHOD if ran_softcot else None)
     if upgraded.get("verbatim_examples") is False:
         del upgraded["verbatim_examples"]  # `methods_to_answer_again` deals with it, so it is no mismatch

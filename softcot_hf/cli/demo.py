@@ -11,8 +11,7 @@ from transformers import AutoModel
 from ..data.generated import SYSTEM_PROMPT, ticket_rows
 from ..evaluation.evaluate import evaluate_model
 from ..evaluation.results import ResultFolder
-from ..experiments.report import run_text
-from ..experiments.runs import Run
+from ..experiments.report import Report
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..training import ProjectorTrainingArguments, train_projector
 from ..training.run_folder import saved_settings
@@ -90,7 +89,7 @@ def run(arguments: Namespace) -> None:
     device, others = _train(model, demo, saved, arguments.max_steps), []
     if name := demo.other_method:
         print(f"\nTraining {name} alike, for comparison", flush=True)
-        settings = {"num_thoughts": model.config.num_thoughts, "system_prompt": demo.system_prompt}
+        settings: dict[str, Any] = {"num_thoughts": model.config.num_thoughts, "system_prompt": demo.system_prompt}
         others.append(SoftCoTForCausalLM.from_models(model.backbone, method=name, **settings))
         _train(others[0], demo, folder / name, arguments.max_steps)
 
@@ -100,14 +99,14 @@ def run(arguments: Namespace) -> None:
     print("\n3/3 Answering held-out problems, with the thoughts and without", flush=True)
     options = {"limit": arguments.limit, "max_new_tokens": arguments.max_new_tokens, "rivals": others}
     options |= {"train_data": demo.train, "num_examples": 12} if others else {}
-    summary = evaluate_model(model, demo.test, results.path, methods=[*demo.baselines, "softcot", "mean"], **options)
+    evaluate_model(model, demo.test, results.path, methods=[*demo.baselines, "softcot", "mean"], **options)
     first = {sample["method"]: sample for sample in results.samples() if sample["id"] == "1"}
     print(f"\nThe first test problem: {first['softcot']['question']} (answer: {first['softcot']['gold']})")
     for name in (demo.baselines[-1], "softcot"):
         text = "".join(chain["text"] for chain in first[name]["chains"]).strip()
         print(f"  {name} ({'right' if first[name]['correct'] else 'wrong'}):\n{textwrap.indent(text, '    ')}")
     caveat = textwrap.fill(f"{demo.caveat} To test your own case: softcot train, then softcot eval.", 100)
-    print(f"\n{run_text(Run(results, summary, 'demo'))}\n\n{caveat}")
+    print(f"\n{Report([results.path]).as_text(brief=True)}\n\n{caveat}")
 
 
 def _train(model: SoftCoTForCausalLM, demo: Demo, folder: Path, steps: int) -> Any:

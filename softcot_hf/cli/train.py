@@ -11,9 +11,9 @@ from ..data.source import DataSource
 from ..evaluation.model_loading import PROMPTING, Loading
 from ..methods import METHODS
 from ..methods.interface import Setting
-from ..training import ProjectorTrainer, ProjectorTrainingArguments
+from ..training import ProjectorTrainingArguments
 from ..training.arguments import TrainingOptions
-from ..training.new_model import METHOD_SETTINGS, check_training, train_new_model
+from ..training.new_model import METHOD_SETTINGS, train_new_model
 from ..training.recipes import RECIPES
 from .loading import DATA_FLAGS, add_prompting, add_scorer
 from .parser import Parser
@@ -65,14 +65,6 @@ def add_arguments(parser: Parser) -> None:
     rates = _defaults({name: method.learning_rate for name, method in METHODS.items()})
     parser.describe("learning_rate", f"The peak learning rate. Default: {rates}.")
     parser.groups = dict(_GROUPS)
-
-
-def check(arguments: Namespace) -> None:
-    check_training(vars(arguments))
-
-
-def train(arguments: Namespace) -> ProjectorTrainer:
-    return train_new_model(vars(arguments))
 
 
 def run(arguments: Namespace) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..data.rows import Row
-from ..data.source import Data, DataSource, as_source, rows_fingerprint
+from ..data.source import Data, DataSource, as_source
 from ..data.splits import find_leaks, hold_out_rows, training_hashes
 from ..data.tasks import TASKS, MissingSplitError
 from ..engine import DEFAULT_MAX_NEW_TOKENS
@@ -19,7 +19,7 @@ from ..prompting.texts import with_instruction
 from ..scoring import UserScorer
 from ..scoring.row_scorers import RowScorers, as_labels
 from ..utils.processes import process_state, wait_for_everyone
-from ..utils.storage import refuse_other_settings, sole_run, write_json
+from ..utils.storage import sole_run, write_json
 from .baselines import ALL_METHODS, EvaluatedMethod, ZeroShot
 from .preview import show_first_row
 from .results import SUMMARY_NAME, ResultFolder
@@ -144,28 +144,6 @@ def evaluate_model(
         if is_main:
             write_json(folder.path / SUMMARY_NAME, summary)
     return summary
-
-
-def rescore_results(folder: ResultFolder, source: DataSource, options: EvalOptions, scorer: UserScorer | None) -> None:
-    """Mark a finished folder's replies again, as `evaluate_model` does, but without loading the models.
-
-    Args:
-        folder: The result folder.
-        source: The data that it was measured on.
-        options: The options that it was measured with.
-        scorer: The user's function, if it has one.
-    """
-    stored = folder.stored_settings()
-    labels = stored["labels"] or []
-    all_rows = source.rows(options.split, scorer is not None)
-    all_rows = all_rows if source.kind else as_labels(all_rows, labels)
-    rows, scorers = options.choose(all_rows), RowScorers(all_rows, labels, scorer)
-    now = {"data": rows_fingerprint(rows), "scorer": scorers.settings()["scorer"]}
-    refuse_other_settings(folder.path, {name: stored[name] for name in now}, now, "Choose another --output-dir.")
-    with sole_run(folder.path):
-        rescore(folder, scorers, rows)
-        folder.update_about(scorer_fingerprint=scorers.function and scorers.function.fingerprint)
-        write_json(folder.path / SUMMARY_NAME, summarise(folder))
 
 
 def _solver(

@@ -37,8 +37,6 @@ def best_instruction(
     model: SoftCoTForCausalLM, rows: Sequence[Row], scorer: UserScorer | None = None, **options: Any
 ) -> str:
     """The best instruction on these rows, outside a run. `options` are those of `GenerationOptions`."""
-    if isinstance(model, Sampler):
-        return _best(model, rows, Path(str(scorer)))
     with TemporaryDirectory() as folder:
         return _best(
             Sampler(model, RowScorers(rows, (), scorer), TrainingOptions(**options), False), rows, Path(folder)

@@ -46,10 +46,6 @@ def make_plan(
     return TrainingPlan(recipes, reason, plan_method(model, rows, labels, recipes[0], suited, saved))
 
 
-def pick_recipe(rows: Sequence[Row], method: str, asked: str | None, saved: dict[str, Any]) -> tuple[str, str]:
-    return (asked, "it was asked for") if asked else choose_recipe(rows, method)
-
-
 def _pick_recipes(
     model: SoftCoTForCausalLM, rows: Sequence[Row], asked: list[str], saved: dict[str, Any]
 ) -> tuple[list[str], str]:

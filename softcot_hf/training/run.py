@@ -31,7 +31,7 @@ from ..prompting.examples import IGNORED
 from ..prompting.template import decode
 from ..scoring import UserScorer
 from ..scoring.row_scorers import RowScorers, as_labels
-from .arguments import TrainingOptions, arguments_for, asked_length, rows_per_step
+from .arguments import ProjectorTrainingArguments, TrainingOptions, arguments_for, asked_length, rows_per_step
 from .divergence import DivergedError
 from .instructions import instruction_for
 from .plan import THEN, TrainingPlan, make_plan
@@ -40,7 +40,7 @@ from .recipes.equations import OWN_CHAINS
 from .run_folder import RunFolder
 from .sampling import Sampler
 from .stages import Stages, keep_as_checkpoint
-from .time_limit import TimeLimit, estimate_seconds, training_seconds
+from .time_limit import TimeLimit, estimate_seconds
 from .trainer import ProjectorTrainer, held_out_losses
 from .training_rows import read_validation_rows, split_rows
 from .validation import Validation
@@ -173,9 +173,7 @@ class TrainingRun:
             if not hasattr(self.model, "hf_device_map"):
                 self.model.to(self.args.device)  # the Trainer would do so too late for reading and sampling
             if self.folder.trains_again:
-                self._say(
-                    f"The rows have changed, so this trains again. {self.folder.path} keeps its model until then."
-                )
+                self._say(f"The rows have changed, so this trains again. {self.folder.path} keeps its model meanwhile.")
             self._say(self.plan.describe(self.model))
             self._choose_prompt(checkpoint)
             validation = self._validation()
@@ -277,8 +275,6 @@ class TrainingRun:
         if recipe.imitates_gold and trainer.eval_dataset and (losses := held_out_losses(trainer)):
             loss = losses[kept_step] if kept_step in losses else trainer.evaluate()["eval_loss"]
             facts["held_out_loss"] = round(loss, 4)
-        if self.options.train_minutes:
-            facts["seconds"] = round(training_seconds(self.folder.path), 1)
         model.eval()
         recipe.finish(kept_step, self.held_out.rows)
         facts |= recipe.facts
@@ -333,14 +329,9 @@ class TrainingRun:
 
 def _set_learning_rate(model: SoftCoTForCausalLM, args: TrainingArguments) -> None:
     """Give the method's own rate to arguments that have none. The stock ones cannot tell that, and get a warning."""
-    if getattr(args, "has_default_rate", False):
-        args.learning_rate = model.method.learning_rate
-    elif (
-        not hasattr(args, "has_default_rate")
-        and args.learning_rate == TrainingArguments.learning_rate != model.method.learning_rate
-    ):
-        warnings.warn(
-            f"The learning rate is the Trainer's default, {args.learning_rate:g}. For {model.config.method}, "
-            f"`softcot train` uses {model.method.learning_rate:g}.",
-            stacklevel=3,
-        )
+    rate = model.method.learning_rate
+    if isinstance(args, ProjectorTrainingArguments):
+        args.learning_rate = rate if args.has_default_rate else args.learning_rate
+    elif args.learning_rate == TrainingArguments.learning_rate != rate:
+        said = f"The learning rate is the Trainer's default, {args.learning_rate:g}."
+        warnings.warn(f"{said} For {model.config.method}, `softcot train` uses {rate:g}.", stacklevel=3)

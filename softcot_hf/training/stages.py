@@ -51,6 +51,8 @@ class Stages:
             args, has_checkpoint = trainer.args, recipe.folder.last_checkpoint([self.folders[number]])
             if number and args.save_total_limit and args.should_save and has_checkpoint:
                 shutil.rmtree(self.folders[number - 1], ignore_errors=True)  # its checkpoints are older than the limit
+        if self.limit:
+            trainer.facts["seconds"] = round(max(self.limit.by_step.values()), 1)
         return trainer, kept_step
 
     def _trainer(self, recipe: Recipe, number: int, resuming: bool) -> ProjectorTrainer:

@@ -82,11 +82,6 @@ def _time_pass(model: SoftCoTForCausalLM, tokens: int) -> float:
     return min(seconds)
 
 
-def training_seconds(folder: Path) -> float:
-    """The time that went into the last checkpoint of a run that had a time limit."""
-    return max(_recorded(folder).values(), default=0.0)
-
-
 class TimeLimit(TrainerCallback):
     """Ends a stage when its share of the time is up, and lowers the learning rate so that it reaches 0 just then.
 

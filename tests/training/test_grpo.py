@@ -99,9 +99,9 @@ def test_an_update_follows_the_plain_policy_gradient_with_truncated_ratios(new, 
             objective += min(torch.tensor(-errors[n % len(errors)]).exp(), 2) * (reward - fmean(rewards)) * own
     names, weights = zip(*before.method.named_parameters(), strict=True)
     gradients = torch.autograd.grad(objective, weights)
-    paced = [own * (1 if name == "frame.weight" else 0.012) for name, own in zip(names, gradients, strict=True)]
-    norm = torch.cat([gradient.flatten() for gradient in paced]).norm()
-    for name, weight, gradient in zip(names, weights, paced, strict=True):
+    scaled = [own * (1 if name == "frame.weight" else 0.012) for name, own in zip(names, gradients, strict=True)]
+    norm = torch.cat([gradient.flatten() for gradient in scaled]).norm()
+    for name, weight, gradient in zip(names, weights, scaled, strict=True):
         expected = 2 * SGD["learning_rate"] * gradient / norm
         assert (model.state_dict()[name] - weight - expected).norm() < 0.01 * expected.norm(), name
 
@@ -218,6 +218,7 @@ def test_with_a_time_limit_the_rounds_shrink_to_fit_and_fill_it(new, tmp_path, m
 @pytest.mark.parametrize("method", ["prompt-tuning", "lora"])
 def test_the_other_methods_learn_by_it(softcot, guess_command, tmp_path, method):
     flags = ["--method", method, "--max-steps=12", "--instruction=", "--learning-rate=1e-2", "--logging-steps=1"]
+    flags += ["--thought-words="]  # the backbone knows only thoughts that are near a pause
     softcot(*guess_command, tmp_path / "out", *flags)
     logs = json.loads((tmp_path / "out/checkpoint-12/trainer_state.json").read_text())["log_history"]
     scores = [entry["score"] for entry in logs if "score" in entry]

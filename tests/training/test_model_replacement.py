@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoints.test_publishing import hub  # noqa: F401 (it is a fixture)
 from cli.test_file_safety import contents
 from plain import QUESTIONS, prompts
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -98,6 +99,11 @@ def test_a_refused_command_changes_nothing(softcot, refused, tickets, tiny, tmp_
     assert contents(out) == before
 
 
+def test_probes_go_on_by_grpo(softcot, tickets, tmp_path):
+    softcot(*tickets, "--recipe", "gold", "grpo", "--questions-per-round=2", "--num-samples=2")
+    assert sketched(tmp_path / "out")[:2] == ["card", "fee"]
+
+
 def test_a_short_trial_is_extended_to_the_default_length(softcot, tickets, kill_after):
     softcot(*tickets)
     begun = kill_after(99)
@@ -160,6 +166,17 @@ def test_a_model_that_cannot_be_compared_is_kept_in_a_subfolder(first_is_best, p
     (earlier,) = tmp_path.glob("out/earlier-model*")
     assert torch.equal(weight(earlier), pair().projector.weight) and str(earlier) in capsys.readouterr().out
     assert torch.equal(weight(tmp_path / "out"), weight(tmp_path / "out/checkpoint-3"))
+
+
+def test_nothing_is_pushed_until_the_old_model_is_safe(hub, first_is_best, tmp_path, kill_after):  # noqa: F811
+    pushing = {"max_steps": 4, "eval_strategy": "no", "push_to_hub": True, "hub_model_id": "user/m"}
+    kill_after(1)
+    with pytest.raises(KeyboardInterrupt):
+        first_is_best(**pushing)
+    assert not hub.history()
+    first_is_best(**pushing)
+    assert hub.files()["model.safetensors"] == (tmp_path / "out/model.safetensors").read_bytes()
+    assert list(tmp_path.glob("out/earlier-model*")) and not [name for name in hub.files() if "earlier" in name]
 
 
 def test_held_out_rows_that_the_folders_model_was_trained_on_do_not_count(first_is_best, data, tmp_path):

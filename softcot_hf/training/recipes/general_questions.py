@@ -91,8 +91,9 @@ def general_questions(count: int) -> list[str]:
 
 def general_examples(model: SoftCoTForCausalLM, count: int, **options: Any) -> list[Example]:
     """The replies are greedy, so a resumed run has the same ones. Every process takes those of the first."""
+    options["max_new_tokens"] = _REPLY_TOKENS
     with model.disable_thoughts():
-        solutions = model.solve(QUESTIONS[:count], **options | {"max_new_tokens": _REPLY_TOKENS}) if count else []
+        solutions = model.solve(QUESTIONS[:count], **options) if count else []
     examples = {}
     for question, solution in zip(QUESTIONS, broadcast_object_list(solutions), strict=False):
         if (chain := solution.chains[0]).text.strip():
