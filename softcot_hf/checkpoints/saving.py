@@ -23,6 +23,7 @@ from .model_folder import (
     all_finite,
     files_in,
     holds_our_model,
+    keep_earlier_model,  # noqa: F401 (it is moving here)
     saving_to,
     with_variant,
 )

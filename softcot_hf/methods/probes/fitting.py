@@ -125,12 +125,11 @@ class ProbesPlan(MethodPlan):
             return None
         return f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly."
 
-    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row], saved: Mapping[str, Any]) -> int | None:
+    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row], _: Any = None) -> int | None:
         """If a right sketch is the whole reply, the backbone has only to learn to copy it."""
         if not model.config.sketch_fields:
             return None
-        began_so = 0 < saved.get("max_steps", 0) <= COPYING_STEPS
-        copies = began_so or AnswersToSketch(rows, self.kind, self.labels).are_whole_replies(model.method)
+        copies = AnswersToSketch(rows, self.kind, self.labels).are_whole_replies(model.method)
         return COPYING_STEPS if copies else None
 
 
