@@ -108,8 +108,7 @@ class Comparison:
         may_change = ("output_dir", "device_map", *DataSource.__dataclass_fields__)
         settings = {name: value for name, value in self.arguments.items() if name not in may_change}
         settings |= {"methods": self.trained, "used_recipe": self.recipe}
-        if isinstance(scorers := settings["scorer"], list):
-            settings["scorer"] = " ".join(scorers)
+        settings["scorer"] = settings["scorer"] and " ".join(settings["scorer"])
         settings |= {"data": rows_fingerprint(self.rows), "test_data": rows_fingerprint(self.test_rows)}
         self.plan = stored or {"settings": settings, "instruction": self.arguments["instruction"]}
         begun = {name: value for name, value in self.plan["settings"].items() if stored and name in settings}

@@ -194,7 +194,3 @@ def _changes(evaluation: Evaluation, max_questions: int) -> list[dict[str, Any]]
     key_of, wanted = itemgetter("method", "seed", "id"), {key for own in groups for key in chain(*own["pairs"])}
     samples = {key_of(sample): sample for sample in evaluation.folder.samples() if key_of(sample) in wanted}
     return [own | {"pairs": [itemgetter(*pair)(samples) for pair in own["pairs"]]} for own in groups]
-
-
-def run_text(run: Any) -> str:
-    return Report([run.folder.path]).as_text(brief=True)
