@@ -183,13 +183,15 @@ def structure(model: PreTrainedModel) -> list[Any]:
     return found
 
 
-def weights_state(model: PreTrainedModel, with_values: bool = False) -> list[Any]:
+def weights_state(model: PreTrainedModel, with_values: bool = False, tensors: Sequence[Tensor] = ()) -> list[Any]:
     """Return a value that changes when a weight is moved or replaced, or with autocast or an adapter's settings.
 
     `with_values`, it also changes when a weight is changed in place. But a change through `.data` leaves no trace.
+    If `tensors` are given, the model's other weights do not count.
     """
-    found: list[Any] = [model, torch.is_autocast_enabled(input_device(model).type)]
-    for tensor in (*model.parameters(), *model.buffers()):
+    device = input_device(model).type
+    found: list[Any] = [ref(model), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)]
+    for tensor in tensors or (*model.parameters(), *model.buffers()):
         found += tensor.data_ptr(), tensor.dtype, with_values and not tensor.is_inference() and tensor._version
     adapters = (layer for layer in model.modules() if "merged_adapters" in vars(layer))  # peft changes these in place
     return found + [repr((layer.merged_adapters, vars(layer).get("scaling"))) for layer in adapters]

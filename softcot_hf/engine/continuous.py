@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,7 +52,6 @@ class ContinuousDecoder(LocalDecoder):
         super().__init__(model, batch_size)
         self.batch: Batch | None = None
         self.sums, self.prefixes = StateSums(), PrefixCache()
-        self.prefix_weights: Any = None  # the state of the weights that the prefixes were computed from
 
     def accepts(self, settings: Settings) -> bool:
         if options := settings.beyond_sampling():
@@ -80,8 +79,8 @@ class ContinuousDecoder(LocalDecoder):
     def advance(self) -> None:
         if not (batch := self.batch):
             batch = self.batch = Batch(self.model, self.batch_size)
-            if (weights := weights_state(batch.packed, with_values=True)) != self.prefix_weights:
-                self.prefixes, self.prefix_weights = PrefixCache(), weights
+            if (weights := weights_state(batch.packed, with_values=True)) != self.prefixes.weights:
+                self.prefixes = PrefixCache(weights)
         if any(chain.stopped for chain in self.running):
             batch.regions = [own for own, chain in zip(batch.regions, self.running, strict=True) if not chain.stopped]
             self.running = [chain for chain in self.running if not chain.stopped]
@@ -90,9 +89,8 @@ class ContinuousDecoder(LocalDecoder):
             self.waiting.appendleft([self.running.pop()])
         last_tokens = [chain.tokens[-1] for chain in self.running]
         if joining := self._admit_prompts(batch):
-            output = batch.join(last_tokens, joining, min(len(self.running) + len(self.waiting), self.batch_size))
-            self.prefixes.guess(batch.packed, joining[-1].embeds, batch.pool, batch.regions[-1])
-            self._write(self.running, *output)
+            expected_rows = min(len(self.running) + len(self.waiting), self.batch_size)
+            self._write(self.running, *batch.join(last_tokens, joining, expected_rows))
         # With fewer bits, a step on several tokens rounds differently enough to change the reply.
         elif len(self.running) == 1 and has_full_precision(self.model) and (draft := look_up_draft(self.running[0])):
             self._check_draft(batch, draft)

@@ -30,7 +30,7 @@ Recordings = dict[tuple[int, int], tuple["FixedStep", Callable[[], Output]]]  # 
 
 _SIZES, _LARGER_SIZES = (1, 16, 64, 128, 256, 384), 256  # rows; past these, the multiples of the last number
 _FEWEST_KEYS = 1024  # that a recording allows a row. Longer rows take the next power of two
-_PLAIN_STEPS = 3  # of each shape before it is recorded, which costs as much as several steps
+_PLAIN_STEPS = 2  # of each shape before it is recorded, which costs as much as several steps
 _SMALL_POOL = 4096  # places that are taken at once, since a resized pool needs new recordings, and kept while idle
 
 _recording = threading.Lock()  # a process may record only one graph at a time
@@ -120,7 +120,7 @@ class Graphs:
         weights, pool, recorded = _idle.pop(model, (None, KeyPool(), {}))
         self.pool, self.recorded = (pool, recorded) if weights == self.weights else (KeyPool(), {})
         self.pool.limit, self.pool.least = limit, min(_SMALL_POOL, limit // 4) if self.usable else 0
-        self.resizes, self.plain_steps = self.pool.resizes, Counter[tuple[int, int]]()
+        self.resizes, self.steps = self.pool.resizes, Counter[tuple[int, int]]()
 
     @property
     def usable(self) -> bool:
@@ -136,18 +136,20 @@ class Graphs:
         if not self.usable:
             return plain_step()
         if self.resizes != self.pool.resizes:  # the recordings point to memory that has been freed
-            self.recorded, self.plain_steps, self.resizes = {}, Counter(), self.pool.resizes
+            self.recorded, self.resizes = {}, self.pool.resizes
         rows = next((size for size in _SIZES if size >= len(tokens)), -(-len(tokens) // _LARGER_SIZES) * _LARGER_SIZES)
         shape = rows, max(_FEWEST_KEYS, 1 << max(region.length for region in regions).bit_length())
+        self.steps[shape] += 1
+        # Even if the shape has been recorded. A replay rounds differently, and no result may depend on earlier calls.
+        if self.steps[shape] <= _PLAIN_STEPS:
+            return plain_step()
         if shape in self.recorded:
             return self._replay(shape, tokens, regions)
-        self.plain_steps[shape] += 1
-        output = plain_step()
-        if self.plain_steps[shape] < _PLAIN_STEPS:
-            return output
+        expected, _ = plain_step()
         try:
             self._record(shape)
-            check_logits(self.model, self._replay(shape, tokens, regions)[0], output[0])  # on other inputs
+            output = self._replay(shape, tokens, regions)  # on other inputs than it was recorded with
+            check_logits(self.model, output[0], expected)
         except Exception as error:
             if should_reduce_batch_size(error):
                 raise

@@ -12,20 +12,18 @@ from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from math import gcd
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..upstream import copy_modules, int8_product
+from ..upstream import copy_modules, derived_from, int8_product, weights_state
 
 _BLOCK = 32
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))  # these are multiplied in one call
 _ROUTERS = ("gate", "router")  # these are small, and rounding them would change the choice of experts
 
-_copies: WeakKeyDictionary[PreTrainedModel, PreTrainedModel] = WeakKeyDictionary()
 _building = threading.Lock()
 
 
@@ -40,16 +38,21 @@ def check_int8(model: PreTrainedModel) -> None:
 
 
 def int8_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """Return the model with its frozen linear layers in int8. The copy is made once, and shares all other weights."""
+    """Return the model with its frozen linear layers in int8, and all its other weights shared.
+
+    The copy is made once, and again only if the model's modules or its frozen weights have changed.
+    """
     with _building, torch.no_grad(), torch.autocast("cpu", enabled=False):
-        if model not in _copies:
+        known, frozen = derived_from(model), [weight for weight in model.parameters() if not weight.requires_grad]
+        state = weights_state(model, with_values=True, tensors=frozen)
+        if known.get("int8 weights") != state:
             check_int8(model)
             copy = copy_modules(model)
             copy.is_quantized, head = True, copy.get_output_embeddings()
             for parent in list(copy.modules()):
                 _quantize_children(parent, head)
-            _copies[model] = copy.eval()
-        return _copies[model]
+            known |= {"int8 weights": state, "int8 copy": copy.eval()}
+        return known["int8 copy"]
 
 
 def shared_product(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor] | None:

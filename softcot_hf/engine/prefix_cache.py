@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,48 +23,50 @@ Match = tuple[KeyPool | None, int]  # a prefix, and how many of its tokens a pro
 class PrefixCache:
     """The latest few prefixes. A prompt is matched by its embeddings, because a tuned frame changes those alone."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Any = None) -> None:
+        self.weights = weights  # the `weights_state` that its keys and values belong to
         self.embeds: dict[KeyPool, Tensor] = {}  # of each prefix, with the last one used at the end
         self.recent: deque[list[int]] = deque(maxlen=NEIGHBOURS)
 
     def match(self, packed: PreTrainedModel, request: Request, embeds: Tensor, waiting: Sequence[Request]) -> Match:
-        """Return the longest start of a prompt that is held. What it shares with its neighbours is computed first."""
+        """Return the longest start of a prompt that is kept. What it shares with its neighbours is computed first."""
         prefix, known = self._longest(embeds[:-1])  # the last token is always read, for its logits
-        ids, slot_id, least = request.ids, request.settings.slot_id, known + _WORTH_A_PASS if self.embeds else 1
-        others = [other for other in [*self.recent, *(own.ids for own in waiting)] if other is not ids]
-        self.recent.append(ids)
-        common = max((len(common_start([ids, other])) for other in others), default=0)
-        if not others and not self.embeds and (waiting or len(request.seeds) > 1):  # all the chains are one question's
-            common = len(ids)
-        common = min(common, ids.index(slot_id) if slot_id in ids else len(ids) - 1)  # slots differ in their thoughts
-        if common >= least:
-            self.add(packed, embeds[:common], prefix, 0, known)
-            return self._longest(embeds[:-1])
-        return prefix, known
+        length = self._common_length(request, waiting)
+        self.recent.append(request.ids)
+        if length < (known + _WORTH_A_PASS if self.embeds else 1):
+            return prefix, known
+        self._add(packed, embeds[:length], prefix, known)
+        return self._longest(embeds[:-1])
 
-    def guess(self, packed: PreTrainedModel, embeds: Tensor, pool: KeyPool, region: Region) -> None:
-        """If there is no prefix yet, keep the start of a prompt that has just been read, for those that come later."""
-        if not self.embeds:
-            self.add(packed, embeds[:_LONGEST_GUESS], pool, region.start, min(len(embeds), _LONGEST_GUESS))
+    def drop_long(self) -> None:
+        self.embeds = {prefix: kept for prefix, kept in self.embeds.items() if len(kept) <= _LONGEST_WHILE_IDLE}
 
-    def add(self, packed: PreTrainedModel, embeds: Tensor, origin: KeyPool | None, start: int, known: int) -> None:
-        """Copy a new prefix's first `known` tokens from `start` in another pool, and compute the others."""
+    def _common_length(self, request: Request, waiting: Sequence[Request]) -> int:
+        """How many of a prompt's first tokens other prompts are likely to have. Slots differ in their thoughts."""
+        ids, slot_id = request.ids, request.settings.slot_id
+        # Its own repeats do not count, or they would be read in other pieces than it was, and round differently.
+        others = [other for other in [*self.recent, *(later.ids for later in waiting)] if other != ids]
+        if others or self.embeds:
+            length = max((len(common_start([ids, other])) for other in others), default=0)
+        else:  # the first prompt serves its question's other chains, and is a guess at what later prompts start with
+            length = len(ids) if waiting or len(request.seeds) > 1 else _LONGEST_GUESS
+        return min(length, ids.index(slot_id) if slot_id in ids else len(ids) - 1)
+
+    def _add(self, packed: PreTrainedModel, embeds: Tensor, origin: KeyPool | None, known: int) -> None:
+        """Copy a new prefix's first `known` tokens from another, and compute the others."""
         prefix = KeyPool(len(embeds))
         if origin:
-            prefix.copy(origin, [start], [0], [known])
+            prefix.copy(origin, [0], [0], [known])
         prefix.read(packed, Region(len(embeds), length=known), embeds[known:])
         # Attention spreads NaN even from masked places, so one prompt's overflow would reach every other.
         if all(part.isfinite().all() for part in prefix.layers[max(prefix.layers)]):
             self.embeds = dict([*self.embeds.items(), (prefix, embeds.clone())][-_MOST_PREFIXES:])
 
-    def drop_long(self) -> None:
-        self.embeds = {prefix: own for prefix, own in self.embeds.items() if len(own) <= _LONGEST_WHILE_IDLE}
-
     def _longest(self, embeds: Tensor) -> Match:
         if not self.embeds:
             return None, 0
-        equal = ((own[: len(embeds)] == embeds[: len(own)]).all(1) for own in self.embeds.values())
-        lengths = dict(zip(self.embeds, torch.stack([own.cumprod(0).sum() for own in equal]).tolist(), strict=True))
+        equal = [(kept[: len(embeds)] == embeds[: len(kept)]).all(1) for kept in self.embeds.values()]
+        lengths = dict(zip(self.embeds, torch.stack([row.cumprod(0).sum() for row in equal]).tolist(), strict=True))
         prefix = max(reversed(lengths), key=lengths.__getitem__)
         self.embeds[prefix] = self.embeds.pop(prefix)
         return prefix, lengths[prefix]

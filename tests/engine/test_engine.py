@@ -228,6 +228,17 @@ def test_the_common_start_is_read_once_however_requests_arrive(model, kernel, to
     assert found == wanted and sum(tokens_read) == 100 * frames + 6 * (5 + 1)
 
 
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_request_that_is_repeated_on_an_idle_engine_is_computed_exactly_as_before(model, kernel, earlier):
+    asked, other = framed(model, 2, wants_log_probs=True)
+    asked = request(model, [*asked.ids[:100], *range(40), SLOT, 3], asked.settings, wants_log_probs=True)
+    engine, found = open_engine(model), []
+    for one in [*[other] * earlier, asked, asked, asked]:
+        engine.add(one)
+        found.append(drain(engine)[-1].log_probs)
+    assert found[-3] == found[-2] == found[-1] and len(found[-1]) == 8
+
+
 @pytest.mark.parametrize("change", ["in place", "through data", "moved"])
 def test_a_kept_start_is_not_used_with_other_weights(model, change):
     engine, requests, weight = open_engine(model), framed(model, 2), model.model.layers[0].self_attn.v_proj.weight
@@ -433,12 +444,13 @@ def test_a_reply_is_exactly_one_of_the_choices(model, options):
     seeds = range(6 if options.do_sample else 1)
     requests = [request(model, ids, options, [9 * len(ids) + n for n in seeds], constraint=choices) for ids in PROMPTS]
     free = request(model, PROMPTS[0], options)
-    *held, (unheld,) = decoded(open_engine(model), [*requests, free])
-    replies, allowed = {tuple(chain) for chains in held for chain in chains}, {(*ids, 2) for ids in choices.token_ids}
+    *constrained, (unconstrained,) = decoded(open_engine(model), [*requests, free])
+    replies = {tuple(chain) for chains in constrained for chain in chains}
+    allowed = {(*ids, 2) for ids in choices.token_ids}
     assert replies == allowed if options.do_sample else replies <= allowed
-    assert tuple(unheld) not in allowed
+    assert tuple(unconstrained) not in allowed
     if not options.config.num_beams:
-        assert held == expected(model, requests)
+        assert constrained == expected(model, requests)
 
 
 def test_two_engines_and_the_plain_model_run_at_once(model):

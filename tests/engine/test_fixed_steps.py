@@ -148,6 +148,13 @@ def test_a_lone_request_records_once_and_later_ones_not_at_all(recordings):
     assert len(recordings) == 1
 
 
+def test_a_seeded_run_is_exactly_the_same_whether_or_not_it_finds_recordings(recordings):
+    model, options = stock_model("llama"), settings(do_sample=True, eos_token_id=None)
+    requests = [request(model, ids, options, wants_log_probs=True) for ids in PROMPTS[:2]]
+    first, second = (list(open_engine(model).decode(requests)) for _ in range(2))
+    assert first == second and len(first[0][1][0].log_probs) == 8 and len(recordings) == 1
+
+
 @pytest.mark.parametrize(("change", "count"), [("in place", 1), ("moved", 2), ("hook", 2), ("adapter", 2)])
 def test_a_kept_recording_never_gives_the_old_weights_tokens(change, count, recordings):
     model = stock_model("llama")

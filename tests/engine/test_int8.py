@@ -37,6 +37,25 @@ def test_logits_are_close_and_the_users_model_is_unchanged(model_type, dtype):
     assert torch.equal(model(IDS).logits, before) and int8_copy(model) is int8_copy(model)
 
 
+@pytest.mark.parametrize("change", ["loaded", "replaced", "unfrozen", "hook", "merged"])
+def test_the_copy_follows_a_model_that_changes_after_its_first_use(change):
+    model = stock_model("llama", initializer_range=0.05)
+    if change == "merged":
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(lora_alpha=64, target_modules=["down_proj"], init_lora_weights=False)
+        model = peft.inject_adapter_in_model(config, model)
+    layer = model.model.layers[0].mlp.down_proj
+    int8_copy(model)
+    {
+        "loaded": lambda: layer.load_state_dict({"weight": -layer.weight}),
+        "replaced": lambda: setattr(layer.weight, "data", -layer.weight),
+        "unfrozen": lambda: layer.weight.requires_grad_(True).data.neg_(),
+        "hook": lambda: model.model.norm.register_forward_hook(lambda *given: -given[2]),
+        "merged": lambda: layer.merge(),
+    }[change]()
+    assert 1e-4 < error(int8_copy(model)(IDS).logits.detach(), model(IDS).logits.detach()) < 0.05
+
+
 def test_an_outlier_does_not_swamp_the_other_channels():
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(256, 64).requires_grad_(False), torch.randn(9, 256)
@@ -80,6 +99,7 @@ def test_adapters_go_on_learning_beside_the_int8_layers(tiny):
     quick = model.for_decoding(model.language_model)
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight) * weight.requires_grad
+    assert model.for_decoding(model.language_model) is quick
     assert (
         error(quick(IDS).logits, model.language_model(IDS).logits)
         < 0.05
