@@ -80,9 +80,12 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     folder = Path(arguments.output_dir)
     saved, results = folder / "model", ResultFolder(folder / "results")
-    is_tickets = saved_settings(saved).get("system_prompt", SYSTEM_PROMPT) == SYSTEM_PROMPT
+    stored = saved_settings(saved, with_length=True)
+    is_tickets = stored.get("system_prompt", SYSTEM_PROMPT) == SYSTEM_PROMPT
     demo = _DEMOS[arguments.task or (TICKETS if is_tickets else WORD_PROBLEMS)]
     vars(arguments).update({name: value for name, value in demo.defaults.items() if getattr(arguments, name) is None})
+    if stored.get("max_steps", arguments.max_steps) != arguments.max_steps:  # its results would be another model's
+        raise ValueError(f"{folder} holds a demo of {stored['max_steps']} steps. Choose another --output-dir.")
 
     print(f"1/3 Training a projector from {arguments.assistant} to {arguments.backbone}", flush=True)
     model = SoftCoTForCausalLM.from_models(arguments.backbone, arguments.assistant, system_prompt=demo.system_prompt)
