@@ -12,13 +12,8 @@ from transformers import TrainingArguments, set_seed
 
 from ..checkpoints.config import read_config
 from ..checkpoints.hub import prepare_repo, repo_name
-from ..checkpoints.model_folder import (
-    VERIFIER_NAME,
-    holds_our_model,
-    keep_earlier_model,
-    read_generation_config,
-    stored_questions,
-)
+from ..checkpoints.model_folder import VERIFIER_NAME, holds_our_model, read_generation_config, stored_questions
+from ..checkpoints.saving import keep_earlier_model
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
 from ..data.splits import sample_rows, training_hashes
 from ..engine import DEFAULT_MAX_NEW_TOKENS
@@ -193,7 +188,7 @@ class TrainingRun:
 
     def _make_recipes(self) -> None:
         has_default_length = getattr(self.args, "has_default_length", False) and not self.options.train_minutes
-        most_steps = self.plan.method.enough_steps(self.model, self.trained.rows, {}) if has_default_length else None
+        most_steps = self.plan.method.enough_steps(self.model, self.trained.rows) if has_default_length else None
         self.recipes: list[Recipe] = []
         for name in self.plan.recipes:
             earlier = sum(recipe.stages for recipe in self.recipes)

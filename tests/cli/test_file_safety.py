@@ -329,5 +329,5 @@ def test_a_mistake_in_a_name_or_a_text_gives_one_line(refused, train, saved, tmp
     deep, model = "[" * 5000 + "]" * 5000, shutil.copytree(saved, tmp_path / "model")
     (model / "config.json").write_text(deep)
     assert "nested too deeply" in refused("ask", model, "Why?")
-    assert "not valid YAML" in refused("ask", "--config", model / "config.json")
+    assert "cannot be read as YAML" in refused("ask", "--config", model / "config.json")
     assert "expected a JSON object" in refused("ask", saved, "Why?", "--chat-template-kwargs", deep)
