@@ -28,9 +28,11 @@ _ANOTHER_LETTER = re.compile(
 _NO_LETTER = re.compile(r"(?i)\(?(?:none|neither|either|both|not|unknown|unclear|n/a|all of)\b")
 _MENTIONED_LETTER = re.compile(r"(?<!\w)\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|(?<![\w(])(?<![-+*/] )([A-J])\)")
 _OPENING_LETTER = re.compile(r"\s{0,9}(?:\(?([A-Z])(?:[):]|\.(?! ?[A-Z]\.))|\(?([A-Za-z])\)?\.?\s{0,9}\Z)")
-_OPTIONS = re.compile(r"(?:^[-* ]{0,4}\(?[A-Z][).:] [^\n]*+\n{0,2}){2,}", re.MULTILINE)
+_OPTION_LINE = r"^[-* ]{0,4}\(?[A-Z][).:]"
+_OPTIONS = re.compile(rf"(?:{_OPTION_LINE} [^\n]*+\n{{0,2}}){{2,}}", re.MULTILINE)
 _END_OF_CLAUSE = re.compile(r"\n|[.!?] |。| (?:because|since|as|but|while|whereas|so)\b")
-_REJECTED = re.compile(r"\)? is (?:wrong|incorrect|false|not)\b")
+_REJECTED = re.compile(r"\)? (?:(?:is|would be) (?:wrong|incorrect|false|not|too)|does not|(?:is|does)n['’]t)\b")
+_OFFERED_OPTION = re.compile(rf"{_OPTION_LINE}(?!{_REJECTED.pattern}).*\n?", re.MULTILINE)
 _AFTER_REJECTION = re.compile(r"(?:\bnot|n't|\bnor) (?:option |choice )?\Z")
 
 _TRUTH = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
@@ -74,6 +76,12 @@ def _mentioned_letters(clause: str) -> set[str | None]:
     }
 
 
+def _picked_option(options: re.Match[str]) -> str:
+    """A list of the options picks none of them, unless it rejects all but one."""
+    offered = _OFFERED_OPTION.findall(options[0])
+    return offered[0] if len(offered) == 1 else ""
+
+
 class ChoiceScorer(StatementScorer):
     """`(b)`, `B)` and `B` are equal. A reply that offers two letters gives no answer."""
 
@@ -86,7 +94,7 @@ class ChoiceScorer(StatementScorer):
         )
 
     def unstated(self, text: str) -> str | None:
-        text = _OPTIONS.sub("", text.replace("**", ""))  # a list of the options picks none of them
+        text = _OPTIONS.sub(_picked_option, text.replace("**", ""))
         clauses = [letters for clause in _END_OF_CLAUSE.split(text) if (letters := _mentioned_letters(clause))]
         opening = _OPENING_LETTER.match(text)
         if opening and not _REJECTED.match(text, opening.end()):

@@ -23,6 +23,7 @@ REJECTION = (
     r"(?=[.!]|\s*+\Z)"
 )
 _DENIES = re.compile(rf"{DENIAL}[ :]|(?P<backwards>{REJECTION})")
+_CONTRASTS = re.compile(r"(?:,|,? and|,? but) not | \(not | (?:rather than|instead of) ")
 _OFFERS = re.compile(rf"{_OR}(?: ?\}}|,)?\s(?!\W{{0,3}}approx|about|roughly|equivalently|in )")
 _BREAK = r"\n|[.!?;:] |。| (?:because|since|as|but|so|when|if|while)\b"
 _CLAUSE_START, _CLAUSE_END = re.compile(_BREAK), re.compile(rf"{_BREAK}|, |\Z")
@@ -53,6 +54,12 @@ def denials(text: str) -> Iterator[tuple[str, str, int]]:
             yield _clause_before(text, match.start()).rpartition(", ")[2], "", match.end()
         else:
             yield "", *_after(text, match.end())
+
+
+def contrasts(text: str) -> Iterator[tuple[str, str, int]]:
+    """Each denial that follows what it is contrasted with, as in "12, not 13"."""
+    for match in deque(_CONTRASTS.finditer(text), maxlen=_MOST_FINDINGS):
+        yield _clause_before(text, match.start()), *_after(text, match.end())
 
 
 def hedges(text: str) -> Iterator[tuple[str, str, int]]:

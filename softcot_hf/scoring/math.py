@@ -203,6 +203,8 @@ class MathScorer(StatementScorer):
 
     def normalise(self, answer: str) -> str | None:
         answer = answer.strip().removeprefix("\\boxed ")
+        if not re.search(r"[(\[\]]", answer):  # the bracket closes a remark, as in "12 (not 13)"
+            answer = answer.removesuffix(")")
         delimited = _DELIMITED.fullmatch(answer)
         return " ".join((_inside(delimited) if delimited else answer).split()) or None
 

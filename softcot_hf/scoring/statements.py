@@ -7,9 +7,10 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import ClassVar, TypeVar
 
-from .hedges import LISTS_BOXES, denials, hedges
+from .hedges import LISTS_BOXES, contrasts, denials, hedges
 from .scorer import Scorer
 
 T = TypeVar("T")
@@ -153,8 +154,15 @@ class StatementScorer(Scorer):
     def find(self, text: str) -> str | None:
         for part in reply_parts(text, self.statement):
             if (answer := self._in_part(part)) is not None:
-                return answer if answer and self._stands(answer, part) else None
+                candidates = chain([answer], self._in_place_of(answer, part))
+                return next((own for own in candidates if own and self._stands(own, part)), None)
         return None
+
+    def _in_place_of(self, answer: str, part: str) -> Iterator[str | None]:
+        """What the reply gives in place of `answer`. "She has 12, not 13" ends with 13, but gives 12."""
+        for before, after, _ in reversed(list(contrasts(part))):
+            if self._agree(self._opening_answer(after), answer):
+                yield self._in_part(before)
 
     def _in_part(self, part: str) -> str | None:
         answers: list[str] = []

@@ -80,6 +80,18 @@ def test_a_denial_scores_nothing_and_a_correction_counts(kind):
         assert paid(kind, gold, corrected) == corrected
 
 
+@pytest.mark.parametrize("kind", ["number", "math"])
+@pytest.mark.parametrize("contrast", [", not @", " tins, not @.", " and not @.", " (not @).", " rather than @."])
+def test_a_contrast_gives_what_comes_before_it(kind, contrast):
+    for _, gold, other, third in cases(kind):
+        right, *wrong = (
+            f"She has {given}{contrast.replace('@', denied)}"
+            for given, denied in ((gold, other), (other, gold), (gold, gold), (f"{third} or {gold}", other))
+        )
+        wrong += [f"{right}\nThe answer is {other}.", f"{right}\nThe answer is not {third}."]
+        assert paid(kind, gold, [right, *wrong]) == [right]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_copy_of_the_question_scores_nothing_and_may_come_before_the_answer(kind):
     for _, gold, other, _ in cases(kind):
@@ -122,6 +134,20 @@ def test_a_copy_of_the_options_picks_none():
         options = separator.join(f"({letter}) {word}" for letter, word in zip("ABCD", WORDS, strict=False))
         assert not any(is_correct(options, letter, "choice") for letter in "ABCD")
         assert is_correct(f"The options:\n{options}\nI pick (C).", "C", "choice")
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("B) 14\nA) is too small", "B"),
+        ("(A) doesn't fit.\n\n(B) 14\n\n(C) would be too large.", "B"),
+        ("B) 14\nA) 12", None),
+        ("A) is wrong\nB) is too small", None),
+        ("A) 1\nB) is not defined\nC) 3\nD) 4", None),
+    ],
+)
+def test_a_list_of_options_that_rejects_all_but_one_picks_that_one(reply, answer):
+    assert make_scorer("choice").extract(reply) == answer
 
 
 @pytest.mark.parametrize(
