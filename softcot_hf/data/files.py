@@ -34,6 +34,7 @@ _VALUE_BYTES = 100  # about what Python needs for a value, however short
 
 _SHORT_FLOATS = {pyarrow.float32(): np.float32, pyarrow.float16(): np.float16}
 _TEXT_TYPES = (pyarrow.string(), pyarrow.large_string(), pyarrow.binary(), pyarrow.large_binary())
+_CODEC_SIGNATURES = (0xFD2FB528, 0x184D2204)  # of Zstandard and LZ4
 _HEADER_LINES = 20  # the header is within so many lines of the top
 _USUAL_NAMES = frozenset(columns.QUESTION_NAMES + columns.ANSWER_NAMES + columns.CLASS_NAMES + columns.CHAT_NAMES)
 
@@ -83,40 +84,52 @@ def _read_bytes(path: Path) -> bytes:
         return file.read()
 
 
-def _within_limit(path: Path, parts: Iterable[T], size_of: Callable[[T], int]) -> Iterator[T]:
-    """Pass on the parts of a table, and stop as soon as their sizes add up to more than the limit."""
-    total, limit = 0, max(MAX_UNPACKED_BYTES, MAX_EXPANSION * path.stat().st_size)
+def _within_limit(path: Path, parts: Iterable[T], size_of: Callable[[T], int]) -> list[T]:
+    """Collect the parts of a table, and stop as soon as their sizes add up to more than the limit."""
+    collected, total, limit = [], 0, max(MAX_UNPACKED_BYTES, MAX_EXPANSION * path.stat().st_size)
     for part in parts:
         if (total := total + size_of(part)) > limit:
             raise ValueError(f"{path} unpacks to more than {limit:,} bytes, which is the limit.")
-        yield part
+        collected.append(part)
+    return collected
 
 
 def check_unpacked_size(path: Path) -> None:
     """Refuse a Parquet or Arrow file that is past the limit, without unpacking it whole. Other files pass."""
     measures = {".parquet": _parquet_sizes, ".arrow": _arrow_sizes}
-    if measure := measures.get(suffix := file_format(path)):
+    suffix = file_format(path)
+    if suffix in measures:
         with _reading(path, suffix[1:].title(), ArrowException, OSError):
-            list(_within_limit(path, measure(BufferReader(_read_bytes(path))), int))
+            _within_limit(path, measures[suffix](_read_bytes(path)), int)
 
 
-def _parquet_sizes(source: BufferReader) -> Iterator[int]:
+def _parquet_sizes(data: bytes) -> Iterator[int]:
     """First the sizes that the footer states. It leaves out repeats of a text, so those are then counted."""
-    footer = parquet.read_metadata(source)
-    groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-    chunks = [(group.column(i), column) for group in groups for i, column in enumerate(footer.schema)]
-    for chunk, column in chunks:
-        yield chunk.total_uncompressed_size + chunk.num_values * (_VALUE_BYTES + column.length)
-    # Delta encoding cannot be read as a dictionary, so it is unpacked a few rows at a time.
-    deltas = {column.path for chunk, column in chunks if any(name.endswith("BYTE_ARRAY") for name in chunk.encodings)}
-    file = parquet.ParquetFile(source, read_dictionary=list({column.path for column in footer.schema} - deltas))
-    for number in range(len(groups)):
-        for batch in file.iter_batches(32 if deltas else 2**16, row_groups=[number]):
+    footer = parquet.read_metadata(BufferReader(data))
+    dictionaries, row_bytes = {column.path for column in footer.schema}, 1
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        for number, column in enumerate(footer.schema):
+            chunk = group.column(number)
+            yield chunk.total_uncompressed_size + chunk.num_values * (_VALUE_BYTES + column.length)
+            if any(name.endswith("BYTE_ARRAY") for name in chunk.encodings):  # these cannot be read as a dictionary
+                dictionaries.discard(column.path)
+            if "DELTA_BYTE_ARRAY" in chunk.encodings:  # each text may repeat the whole of the one before it
+                row_bytes = max(row_bytes, chunk.total_uncompressed_size * chunk.num_values // max(1, group.num_rows))
+    yield row_bytes  # a row cannot be unpacked in pieces
+    file = parquet.ParquetFile(BufferReader(data), read_dictionary=list(dictionaries))
+    batch_size = min(2**16, 1 + MAX_UNPACKED_BYTES // 4 // row_bytes)
+    for number in range(footer.num_row_groups):
+        for batch in file.iter_batches(batch_size, row_groups=[number]):
             yield _unpacked_size(batch.to_struct_array(), value_bytes=0)
 
 
-def _arrow_sizes(source: BufferReader) -> Iterator[int]:
-    return (_unpacked_size(batch.to_struct_array(), _VALUE_BYTES) for batch in ipc.open_stream(source))
+def _arrow_sizes(data: bytes) -> Iterator[int]:
+    """First the sizes that compressed buffers state, in the 8 bytes before a codec's signature. Then each batch's."""
+    words = np.frombuffer(data, "<u8", len(data) // 8)
+    stated = words[:-1][np.isin(words[1:].astype(np.uint32), _CODEC_SIGNATURES)]
+    yield from stated[stated < 2**48].tolist()  # a larger one is other data that has the signature by chance
+    for batch in ipc.open_stream(data):
+        yield _unpacked_size(batch.to_struct_array(), _VALUE_BYTES)
 
 
 def _unpacked_size(array: pyarrow.Array, value_bytes: int) -> int:
@@ -271,11 +284,11 @@ def _read_sheets(path: Path) -> dict[str, list[list[Any]]]:
     data = io.BytesIO(_read_bytes(path))
     # openpyxl passes on whatever its zip and XML parsers raise, and warns of styles, which change no value.
     with _reading(path, "Excel", Exception), warnings.catch_warnings(action="ignore"):
-        list(_within_limit(path, zipfile.ZipFile(data).infolist(), lambda part: part.file_size))
+        _within_limit(path, zipfile.ZipFile(data).infolist(), lambda part: part.file_size)
         sheets = openpyxl.load_workbook(data, read_only=True, data_only=True).worksheets
         for sheet in sheets:
             sheet.reset_dimensions()  # which some programs write wrongly
-        rows = list(_within_limit(path, ((sheet.title, row) for sheet in sheets for row in sheet.rows), size_of))
+        rows = _within_limit(path, ((sheet.title, row) for sheet in sheets for row in sheet.rows), size_of)
         return {s.title: [list(map(_cell_value, row)) for title, row in rows if title == s.title] for s in sheets}
 
 
@@ -321,7 +334,7 @@ def _table_records(lines: Lines, source: Path) -> Records:
         advice = NO_HEADER if any(map(looks_like_data, header)) else "Rename one."
         raise ValueError(f"{source} has more than one column named {quoted(twice[0])}. {advice}")
     # Every row gets all the header's columns, however few cells it has.
-    for number, (line, cells) in enumerate(list(_within_limit(source, lines, lambda _: _VALUE_BYTES * len(header))), 1):
+    for number, (line, cells) in enumerate(_within_limit(source, lines, lambda _: _VALUE_BYTES * len(header)), 1):
         where = f"row {number} (line {line})"
         if _has_text(cells[len(header) :]):
             raise ValueError(

@@ -20,11 +20,11 @@ def write_parquet(path, column, **options):
     parquet.write_table(pyarrow.table({"question": column}), path, compression="zstd", store_schema=False, **options)
 
 
-def write_saved(path):
+def write_saved(path, batches=10, rows=10, codec="zstd"):
     datasets.Dataset.from_dict({"question": ["a"]}).save_to_disk(path)
-    table, options = pyarrow.table({"question": [TEXT] * 10}), ipc.IpcWriteOptions(compression="zstd")
+    table, options = pyarrow.table({"question": [TEXT] * rows}), ipc.IpcWriteOptions(compression=codec)
     with ipc.new_stream(next(path.glob("*.arrow")), table.schema, options=options) as stream:
-        for _ in range(10):
+        for _ in range(batches):
             stream.write_table(table)
 
 
@@ -65,6 +65,26 @@ def test_a_small_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypat
     WRITERS[name](tmp_path / name)
     with pytest.raises(ValueError, match=r"unpacks to more than [\d,]+ bytes, which is the limit"):
         DataSource(tmp_path / name).rows("test")
+
+
+@pytest.mark.parametrize("name", ["zstd", "lz4", "row.parquet"])
+def test_one_huge_batch_or_row_is_refused_before_it_is_unpacked(tmp_path, monkeypatch, name):
+    if name == "row.parquet":
+        write_parquet(tmp_path / name, [[TEXT] * 400], use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    else:
+        write_saved(tmp_path / name, batches=1, rows=400, codec=name)
+    monkeypatch.setattr(files, "MAX_UNPACKED_BYTES", LIMIT)
+    monkeypatch.setattr(files, "_unpacked_size", lambda *_, **__: pytest.fail("It was unpacked."))
+    with pytest.raises(ValueError, match="which is the limit"):
+        DataSource(tmp_path / name).rows("test")
+
+
+def test_delta_encoded_lists_and_compressed_batches_within_the_limit_are_read(tmp_path):
+    table = pyarrow.table({"question": ["Which?"] * 9, "options": [["ash", "aspen"]] * 9, "answer": ["aspen"] * 9})
+    parquet.write_table(table, tmp_path / "a.parquet", use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    assert [row["answer"] for row in DataSource(tmp_path / "a.parquet").rows("test")] == ["B"] * 9
+    write_saved(tmp_path / "saved", batches=2, rows=3)
+    assert [row["question"] for row in DataSource(tmp_path / "saved").rows("test", keep_columns=True)] == [TEXT] * 6
 
 
 def test_questions_that_share_a_long_passage_count_it_each_time(monkeypatch):
