@@ -3,6 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
+from ..utils.flags import build
 from .columns import FIELDS
 from .source import Data, DataSource
 
@@ -48,22 +49,10 @@ def load_task(
         A data set with the strings `id`, `question`, `answer`, `rationale` (None where there is none) and `kind`. It
         also has `aliases`, `earlier_turns` and `completion` if any row does. It can itself be used as a source.
     """
+    rows = build(DataSource, {"data": source, **locals()}).rows(split)
+
     from datasets import Dataset, Features, Value
 
-    rows = DataSource(
-        source,
-        data_dir=None if data_dir is None else os.fspath(data_dir),
-        question_column=question_column,
-        answer_column=answer_column,
-        rationale_column=rationale_column,
-        kind=kind,
-        subset=subset,
-        question_template=question_template,
-        first_position=first_position,
-        ignore_columns=ignore_columns,
-        label_separator=label_separator,
-        decimal_mark=decimal_mark,
-    ).rows(split)
     text = Value("string")
     optional = {"aliases": [text], "earlier_turns": [{"role": text, "content": text}], "completion": text}
     features = dict.fromkeys(FIELDS, text) | {key: optional[key] for key in optional if any(key in row for row in rows)}

@@ -8,9 +8,10 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from ..scoring import label_set, make_scorer
+from ..scoring.scorer import shown
 from ..scoring.statements import closing_brace
-from .columns import bare_name, find_column, find_columns, is_number
-from .values import ClassName, as_python, as_text, is_list, is_nested, parse_cell, quoted, read_each
+from .columns import Roles, bare_name, find_column, find_columns, is_number
+from .values import ClassName, Record, as_python, as_text, is_list, is_nested, parse_cell, read_each
 
 _FINAL_ANSWER = re.compile(r"^#### ?(?=[^#\n]+\Z)", re.MULTILINE)  # as in GSM8K
 _CALCULATOR_NOTE = re.compile(r"<<([^<>\n]{0,200})>>")
@@ -145,7 +146,7 @@ def _find_separator(texts: list[str], places: list[str], is_json: bool) -> str |
         for text, place in zip(texts, places, strict=True):
             if text in ambiguous:
                 raise ValueError(
-                    f"{place}: {quoted(text)} may be one label, or several joined by {sign!r}. "
+                    f"{place}: {shown(text)} may be one label, or several joined by {sign!r}. "
                     f"Give --label-separator {sign!r} for several, or --kind label for one."
                 )
     return None
@@ -188,14 +189,17 @@ class Options:
         return int(match[1]) - first if match and 0 <= int(match[1]) - first < len(self.texts) else None
 
 
-def options_from_columns(record: Mapping[str, Any], columns: list[str]) -> Options:
-    texts = [as_text(record.get(column), "option") for column in columns]
+def record_options(roles: Roles, record: Record) -> Options:
+    """A record's options, from a column for each or from the one column that holds them all."""
+    if not roles.option_columns:
+        return _read_options(record.get(roles.options or ""))
+    texts = [as_text(record.get(column), "option") for column in roles.option_columns]
     while texts and not texts[-1]:  # this question has fewer options than others
         texts.pop()
-    return Options(texts, columns[: len(texts)])
+    return Options(texts, roles.option_columns[: len(texts)])
 
 
-def read_options(value: Any) -> Options:
+def _read_options(value: Any) -> Options:
     """Options from a list, an object, or one text that lists them."""
     value = parse_cell(value)
     if is_list(value) and len(value) and all(isinstance(item, Mapping) for item in value):
@@ -266,7 +270,7 @@ def chosen_options(pairs: Sequence[tuple[Options, str]], first_position: int | N
     if len(set(map(tuple, complete.values()))) > 1:
         for_text = ", or --kind number to keep the answers as they are" if None not in by_text else ""
         raise ValueError(
-            f"an answer such as {quoted(pairs[0][1])} could be {' or '.join(complete)}. "
+            f"an answer such as {shown(pairs[0][1])} could be {' or '.join(complete)}. "
             f"Give --first-position 0 or --first-position 1{for_text}."
         )
     mixed = [text if label is None else label for label, text in zip(by_label, by_text, strict=True)]

@@ -8,12 +8,13 @@ import shlex
 from collections import Counter, defaultdict
 
 from ..scoring import infer_kind, label_set, make_scorer
+from ..scoring.scorer import shown
 from ..utils.thinking import THINKING_BLOCKS
 from . import columns
 from .columns import bare_name, find_columns, is_class_column, is_number
 from .rows import Table
 from .splits import row_key
-from .values import ClassName, errors_at, is_chat, is_nested, parse_cell, prompt_texts, quoted, read_each, single_values
+from .values import ClassName, errors_at, is_chat, is_nested, parse_cell, prompt_texts, read_each, single_values
 
 _IDENTIFIER = re.compile(r"^(?:_|Unnamed: |$)|(?:\b|_|[a-z](?=I))(?:id|ID|Id|idx|url|type|hash)s?$")
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # Chinese and Japanese put no space between words
@@ -56,7 +57,7 @@ def _check_is_not_rendered(question: str) -> None:
     """Refuse a prompt that is ready for a model to go on from, since the chat template would wrap it again."""
     if _RENDERED_CHAT.match(question) or question.rpartition("\n")[2] in THINKING_BLOCKS:
         raise ValueError(
-            f"the question {quoted(question)} is a rendered chat, or ends in a begun reply. Give the chat as a list of "
+            f"the question {shown(question)} is a rendered chat, or ends in a begun reply. Give the chat as a list of "
             "turns that ends with the user's. To keep the text as the user's words, give a --question-template."
         )
 
@@ -92,7 +93,7 @@ def _check_ratings(table: Table) -> None:
         if rows := rejected or different:
             raise ValueError(
                 f"{table.places[rows[0]]}: the column {table.spellings[key]!r} seems to rate the replies, and is "
-                f"{quoted(cells[rows[0]])} here, so rejected replies would be imitated. Keep only the good rows. "
+                f"{shown(cells[rows[0]])} here, so rejected replies would be imitated. Keep only the good rows. "
                 f"If all are good, give {_flag(table, 'ignore-columns', key)}."
             )
 
@@ -102,7 +103,7 @@ def _check_answer_column(table: Table, column: str) -> None:
     answers, name = table.column_texts(column), table.spellings[column]
     others = [key for key in table.unused_columns if not _is_metadata(table, key)]
     if len(answers) > 1 and (len(set(answers)) == 1 or set(answers) <= _VERDICTS):
-        cause = f"is {' or '.join(map(quoted, sorted(set(answers))))} in every row"
+        cause = f"is {' or '.join(map(shown, sorted(set(answers))))} in every row"
         candidates = [key for key in others if _varies_in_words(table, key)]
     else:
         cause, bare = "is not the only one named like an answer", bare_name(column)
@@ -124,7 +125,7 @@ def _check_unseen_columns(table: Table) -> None:
     if unseen:
         raise ValueError(
             f"{table.places[min(unseen.values())]}: the model would not see "
-            f"{', '.join(quoted(table.spellings[key]) for key in unseen)}, which the question may need. To use a "
+            f"{', '.join(shown(table.spellings[key]) for key in unseen)}, which the question may need. To use a "
             "column, name it in --question-template, or give it as --question-column, --answer-column or "
             f"--rationale-column. To leave it out, give {_flag(table, 'ignore-columns', *unseen)}."
         )
@@ -210,7 +211,7 @@ def _inferred_kind(table: Table, answered: list[tuple[str, str]]) -> str:
             return "label"
         if table.needs_answer:
             raise ValueError(
-                f"{answered[0][1]}: the {len(counts)} different answers, such as {quoted(answered[0][0])}, may be "
+                f"{answered[0][1]}: the {len(counts)} different answers, such as {shown(answered[0][0])}, may be "
                 "classes or amounts. Give --kind label or --kind number."
             )
     if kind in (*_PLAIN_KINDS, "json"):
@@ -227,7 +228,7 @@ def _inferred_kind(table: Table, answered: list[tuple[str, str]]) -> str:
             is_class = kind == "label" and usual != "number" and counts[answer] > 1  # such as maybe beside yes and no
             if kinds[answer] != usual and not is_class:
                 raise ValueError(
-                    f"{place}: the answer {quoted(answer)} is not of the kind {usual}, as most are. Correct it, or "
+                    f"{place}: the answer {shown(answer)} is not of the kind {usual}, as most are. Correct it, or "
                     f"give --kind {kind} to compare all answers as {kind}."
                 )
     if table.needs_answer and kind == "text":
@@ -247,7 +248,7 @@ def _check_is_one_task(table: Table, kinds: dict[str, str]) -> None:
         answers = [table.rows[number]["answer"] for number in group]
         if len(group) >= _FEWEST_ROWS_OF_A_TASK and (kind := infer_kind(answers)) in (*_PLAIN_KINDS, "math", "json"):
             raise ValueError(
-                f"{table.places[group[0]]}: {len(group)} answers, such as {quoted(answers[0])}, are of the kind {kind} "
+                f"{table.places[group[0]]}: {len(group)} answers, such as {shown(answers[0])}, are of the kind {kind} "
                 "and others are not, as if tasks were mixed. Give each row's kind in a column named kind, or give a "
                 "--scorer, or --kind text to compare all answers as text."
             )

@@ -23,9 +23,10 @@ import numpy as np
 import pyarrow
 from pyarrow import ArrowException, BufferReader, compute, ipc, parquet
 
+from ..scoring.scorer import shown
 from . import columns
 from .columns import NO_HEADER, bare_name, column_key, find_column, is_number, looks_like_data
-from .values import JSON_DECODER, TOO_DEEP, ArrowStruct, ClassName, Record, Records, T, is_chat, numbered, quoted
+from .values import JSON_DECODER, TOO_DEEP, ArrowStruct, ClassName, Record, Records, T, is_chat, numbered
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx")
 MAX_UNPACKED_BYTES = 2**30
@@ -332,7 +333,7 @@ def _table_records(lines: Lines, source: Path) -> Records:
     keys = list(map(column_key, header))
     if twice := [key for key, count in Counter(keys).items() if key and count > 1]:
         advice = NO_HEADER if any(map(looks_like_data, header)) else "Rename one."
-        raise ValueError(f"{source} has more than one column named {quoted(twice[0])}. {advice}")
+        raise ValueError(f"{source} has more than one column named {shown(twice[0])}. {advice}")
     # Every row gets all the header's columns, however few cells it has.
     for number, (line, cells) in enumerate(_within_limit(source, lines, lambda _: _VALUE_BYTES * len(header)), 1):
         where = f"row {number} (line {line})"

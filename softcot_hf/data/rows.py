@@ -1,11 +1,13 @@
 """From records with any columns to rows of question, answer and rationale."""
 
-import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from ..scoring import KINDS, infer_kind, label_set, make_scorer
+from ..scoring.json import JsonScorer
+from ..scoring.scorer import shown
 from ..utils.limits import check_text
 from ..utils.thinking import after_thinking
 from . import answers as gold
@@ -13,7 +15,7 @@ from . import columns as names
 from . import files, values
 from .answers import Options
 from .columns import ColumnOptions, bare_name, column_key, is_class_column, is_number, missing_column_message
-from .values import ClassName, Record, Records, Row, Turn, as_lines, as_text, is_list, is_nested, parse_cell, quoted
+from .values import ClassName, Record, Records, Row, Turn, as_lines, as_text, is_list, is_nested, parse_cell
 
 __all__ = ["Row", "Table"]
 
@@ -25,12 +27,7 @@ _TOTAL = re.compile(r"(?:grand |sub-? ?)?totals?:?|(?:sum|summe|gesamt|合计|�
 class Table:
     """A source's records, and the rows that are made from them. A row's `kind` is "" unless the record names one.
 
-    Args:
-        records: The records, each with its place in the source.
-        source: The source's name, for messages.
-        columns: What the user says about the columns.
-        kind: The kind of answer, if it is known.
-        keep_columns: Add each record to its row as `columns`, for a user's scorer. A row then needs no answer.
+    `source` is a name for messages. `kind` is None unless it is known, and `keep_columns` is as in `DataSource.rows`.
     """
 
     def __init__(
@@ -44,7 +41,7 @@ class Table:
         with values.errors_at(source):
             self.roles = names.find_roles(self.records, self.spellings, columns, self.needs_answer)
         self._refuse_totals()
-        options = values.read_each(self._options, self.places, self.records)
+        options = values.read_each(partial(gold.record_options, self.roles), self.places, self.records)
         exchanges = values.read_each(self._exchange, self.places, self.records, options)
         self._set_rating_aside([reply for _, _, reply in exchanges])
         self.has_label_sets = self._unpack_answers()
@@ -83,7 +80,7 @@ class Table:
             may_be_a_sum = record is self.records[-1] or is_number(str(record.get(roles.answer or "")))
             if may_be_a_sum and _TOTAL.fullmatch(cell):
                 raise ValueError(
-                    f"{place}: {quoted(cell)} looks like a row of totals. Delete this row. If it is a question, give "
+                    f"{place}: {shown(cell)} looks like a row of totals. Delete this row. If it is a question, give "
                     f"--question-template '{{{roles.question or 'question'}}}'."
                 )
 
@@ -116,9 +113,10 @@ class Table:
             and infer_kind(cells) == "label"
         )
         sets = gold.label_sets(parsed, self.places, separator, self.kind is not None) if has_classes else None
-        for i, record in enumerate(self.records):
-            if column in record and (sets or not _is_json_text(cells[i])):  # JSON text stays as it was typed
-                record[column] = (sets or parsed)[i]
+        for record, cell, value in zip(self.records, cells, sets or parsed, strict=True):
+            is_json_text = isinstance(cell, str) and may_be_nested and not sets and JsonScorer().normalise(cell)
+            if column in record and not is_json_text:  # which stays as it was typed
+                record[column] = value
         return sets is not None
 
     def _has_json_answers(self) -> bool:
@@ -141,11 +139,6 @@ class Table:
                     f"Give --kind json for one, or --kind {kind} for several."
                 )
         return False
-
-    def _options(self, record: Record) -> Options:
-        if self.roles.option_columns:
-            return gold.options_from_columns(record, self.roles.option_columns)
-        return gold.read_options(record.get(self.roles.options or ""))
 
     def _row(self, record: Record, exchange: Exchange) -> Row:
         roles = self.roles
@@ -197,7 +190,7 @@ class Table:
         is_prompt = column in names.PROMPT_NAMES or "prompt" in column
         if begun and (is_prompt or begun not in exchange[2] or after_thinking(begun) is None):
             raise ValueError(
-                f"the chat ends in a begun reply, {quoted(begun)}, from which the model cannot go on. Remove that "
+                f"the chat ends in a begun reply, {shown(begun)}, from which the model cannot go on. Remove that "
                 "turn. If it is a finished reply, put it in a column named completion."
             )
         return exchange
@@ -243,7 +236,7 @@ class Table:
                 row["rationale"], row["answer"] = row["rationale"] or split[0] or None, split[1]
             elif are_solutions and not statement and values.is_sentence(row["answer"]):
                 raise ValueError(
-                    f"{place}: {quoted(row['answer'])} states no answer, as other rows' solutions do. Add one in "
+                    f"{place}: {shown(row['answer'])} states no answer, as other rows' solutions do. Add one in "
                     "\\boxed{} or remove the row, or give --kind text to compare whole solutions."
                 )
 
@@ -263,13 +256,13 @@ class Table:
                     chosen = gold.chosen_options(pairs, self.columns.first_position)
             elif self.needs_answer:
                 raise ValueError(
-                    f"{self.places[answered[0]]}: most answers, such as {quoted(pairs[0][1])}, are not an option's "
+                    f"{self.places[answered[0]]}: most answers, such as {shown(pairs[0][1])}, are not an option's "
                     "letter, position or text. Name the right column with --answer-column, or give --kind text or "
                     "--kind number to keep the answers as they are."
                 )
         for i, index in zip(answered, chosen, strict=False):
             if index is None:
-                answer, count = quoted(self.rows[i]["answer"]), len(options[i].texts)
+                answer, count = shown(self.rows[i]["answer"]), len(options[i].texts)
                 raise ValueError(f"{self.places[i]}: the answer {answer} is not one of the {count} options.")
             self.rows[i]["answer"] = chr(ord("A") + index)
 
@@ -292,14 +285,6 @@ def _with_columns(original: Record, columns: ColumnOptions) -> Record:
 def _why_empty(role: str, column: str | None, record: Record) -> str:
     is_missing = column is not None and column not in record
     return missing_column_message(role, column or "", list(record)) if is_missing else f"the {role} is empty."
-
-
-def _is_json_text(cell: Any) -> bool:
-    try:
-        json.loads(cell)
-    except (ValueError, TypeError, RecursionError):
-        return False
-    return True
 
 
 def _list_questions(records: Records, source: str) -> tuple[list[Record], list[str]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..scoring import KINDS, check_kind
+from ..utils.flags import option
 from .checks import check_answers, check_columns, settle_decimal_mark, settle_kinds
 from .columns import ColumnOptions
 from .files import SUFFIXES, file_format, read_records
@@ -27,10 +28,6 @@ else:
     Data = str  # `HfArgumentParser` makes a flag of this type, and `datasets` is slow to import
 
 SPLITS = ("train", "validation", "test")
-
-
-def _option(default: Any, help: str, **argument: Any) -> Any:
-    return field(default=default, metadata={"help": help, **argument})
 
 
 @dataclass
@@ -55,23 +52,23 @@ class DataSource:
     data: Data = field(
         metadata={"help": f"A task's name, a file ({' '.join(SUFFIXES)}, also as .gz), a folder or a Hub data set."}
     )
-    data_dir: str | None = _option(None, "A folder with copies of the named tasks. Default: download from the Hub.")
-    question_column: str = _option("question", "The column of questions. Default: find it by its name.")
-    answer_column: str = _option("answer", "The column of answers. Default: find it by its name.")
-    rationale_column: str | None = _option(None, "The column of worked solutions. Default: find it by its name.")
-    kind: str | None = _option(None, f"How answers are compared: {', '.join(KINDS)}. Default: infer it from them.")
-    subset: str | None = _option(
+    data_dir: str | None = option(None, "A folder with copies of the named tasks. Default: download from the Hub.")
+    question_column: str = option("question", "The column of questions. Default: find it by its name.")
+    answer_column: str = option("answer", "The column of answers. Default: find it by its name.")
+    rationale_column: str | None = option(None, "The column of worked solutions. Default: find it by its name.")
+    kind: str | None = option(None, f"How answers are compared: {', '.join(KINDS)}. Default: infer it from them.")
+    subset: str | None = option(
         None, "A Hub data set's config, or an Excel file's sheet. Default: the default config, or the only table."
     )
-    question_template: str | None = _option(
+    question_template: str | None = option(
         None, "Join columns into the question, as in '{Body} {Question}'. Default: the question with its context."
     )
-    first_position: int | None = _option(
+    first_position: int | None = option(
         None, "Whether answers that are an option's position count from 0 or 1. Default: infer it.", choices=(0, 1)
     )
-    ignore_columns: list[str] | None = _option(None, "Columns to leave out, as if the data did not have them.")
-    label_separator: str | None = _option(None, "What joins the labels in one cell, such as '#'. Default: infer it.")
-    decimal_mark: str | None = _option(
+    ignore_columns: list[str] | None = option(None, "Columns to leave out, as if the data did not have them.")
+    label_separator: str | None = option(None, "What joins the labels in one cell, such as '#'. Default: infer it.")
+    decimal_mark: str | None = option(
         None, "Whether . or , comes before the decimals of an answer. Default: infer it.", choices=(".", ",")
     )
 
@@ -108,15 +105,9 @@ class DataSource:
         return path is not None and not (path.is_dir() and has_splits(path, self.subset))
 
     def rows(self, split: str, keep_columns: bool = False) -> list[Row]:
-        """Read and check a split.
+        """Read and check a split, with the fields that `load_task` gives.
 
-        Args:
-            split: `train`, `test`, or `validation`, which is the part of `train` that training holds out.
-            keep_columns: Add each record as `columns`, for a user's scorer. A row then needs no answer.
-
-        Returns:
-            Dicts of `id`, `question`, `answer`, `rationale` and `kind`, with `aliases`, `earlier_turns` and
-            `completion` where the data has them.
+        `keep_columns` adds each record to its row as `columns`, for a user's scorer. A row then needs no answer.
         """
         if split not in SPLITS:
             raise ValueError(f"Unknown split {split!r}. Choose from {', '.join(SPLITS)}.")
@@ -130,9 +121,9 @@ class DataSource:
             label_separator=self.label_separator,
             ignored=tuple(self.ignore_columns or ()),
         )
-        records = self._records("train" if split == "validation" else split, label, columns.named)
         if kind is not None:
             check_kind(kind)
+        records = self._records("train" if split == "validation" else split, label, columns.named)
         table = Table(records, label, columns, kind, keep_columns)
         if task is None:  # a task's columns are known
             check_columns(table)

@@ -89,11 +89,6 @@ def hold_out_rows(rows: Rows, size: int | None = None) -> tuple[list[int], list[
     return [row for row, key in enumerate(keys) if key not in held], list(held.values())
 
 
-def hold_out(questions: Sequence[str], size: int | None = None) -> tuple[list[int], list[int]]:
-    """`hold_out_rows` for bare questions."""
-    return hold_out_rows([{"question": question} for question in questions], size)
-
-
 def sample_rows(rows: Sequence[dict[str, Any]], count: int | None) -> list[dict[str, Any]]:
     """A fixed random sample of `count` rows, in their order. The first rows would not do, as a file may be sorted."""
     if count is None or count >= len(rows):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..scoring.scorer import shown
 from ..utils.limits import MAX_TEXT_CHARACTERS, check_text
 
 MAX_DEPTH = 100
@@ -70,11 +71,6 @@ def read_each(read: Callable[..., T], places: Iterable[str], *columns: Iterable[
         with errors_at(place):
             results.append(read(*cells))
     return results
-
-
-def quoted(text: str) -> str:
-    """A user's text for a message: short, and on one line."""
-    return repr(text if len(text) <= 60 else f"{text[:60]}...")
 
 
 def is_list(value: Any) -> bool:
@@ -210,7 +206,7 @@ def with_thinking(reply: str, reasoning: str) -> str:
 def _read_turn(role: Any, content: Any) -> Turn:
     role = as_text(role, "role")
     if role.lower() not in _ROLES:
-        raise ValueError(f"a turn has the role {quoted(role)}. Only system, user and assistant turns can be read.")
+        raise ValueError(f"a turn has the role {shown(role)}. Only system, user and assistant turns can be read.")
     if is_list(content):
         if not all(isinstance(part, Mapping) and part.get("type", "text") == "text" for part in content):
             raise ValueError("a turn holds something other than text, such as an image or a tool call.")

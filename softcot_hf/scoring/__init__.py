@@ -61,33 +61,19 @@ def make_scorer(kind: str, labels: Sequence[str] | None = None) -> Scorer:
         The scorer.
     """
     check_kind(kind)
-    return SCORERS[kind](labels)
+    return LabelScorer(labels) if kind == "label" else SCORERS[kind]()
 
 
 def infer_kind(answers: Iterable[str]) -> str:
-    """Choose a kind for a column of gold answers.
-
-    Args:
-        answers: Every row's answer, repeats included, because labels are recognised by repeating.
-
-    Returns:
-        The first of `KINDS` that fits the column, or else `text`.
-    """
+    """The first of `KINDS` that fits a column of gold answers, or else `text`. Keep repeats: they show labels."""
     column = [answer.strip() for answer in answers]
     return next((kind for kind in SCORERS if make_scorer(kind).fits(column)), "text")
 
 
 def gold_reply(answer: str, rationale: str | None, kind: str | None = None) -> str:
-    """Write the reply to train on.
+    """The reply to train on: the rationale and `The answer is X.`, or with no rationale a bare text, label or JSON.
 
-    Args:
-        answer: The gold answer.
-        rationale: The reasoning that comes before it.
-        kind: One of `KINDS`. With None, the form of the answer decides. So it does with `number`, because that is
-            a model's kind until it is given another.
-
-    Returns:
-        The rationale and `The answer is X.` With no rationale, a text, a label or JSON is the whole reply.
+    With no `kind`, the form of the answer decides. So it does with `number`, which is a model's kind until it has one.
     """
     if kind not in (None, "number"):
         return make_scorer(kind).reply(answer, rationale)

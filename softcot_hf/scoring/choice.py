@@ -4,12 +4,11 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .number import NUMBER, plain_numbers
 from .scorer import Row, gold_answers, shown
-from .statements import NO_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, first_group, last
+from .statements import END_OF_SENTENCE, NO_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, first_group, last
 from .text import TextScorer, unwrap
 
 _ALONE = r"(?![^\W\u3040-\u9fff\uac00-\ud7af]|['’-]|\.[A-Z]\.)"  # Chinese, Japanese and Korean need no space after it
@@ -53,7 +52,6 @@ _NEGATION = re.compile(
     r"(?: (?:a|an|the|about|be|very|really|at all|think|it|it's|is|this))*[\s*`\"'“-]+\Z"
 )
 _ALTERNATIVE = re.compile(r"[\s*`\"'”“]*(?:[,;/|&]|,? ?(?:or|and))?[\s*`\"'”“]*")
-_END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
 _LOOKS_LIKE_LABEL = re.compile(r"(?![\[{])[^\n=;]{1,80}")
 
 
@@ -61,7 +59,7 @@ def _sole_letter(match: re.Match[str] | None) -> str | None:
     """The matched letter, or `NO_ANSWER` if a second one is offered with it."""
     if match is None:
         return None
-    letter = (first_group(match) or "").upper()
+    letter = first_group(match).upper()
     another = _ANOTHER_LETTER.match(match.string, match.end())
     return NO_ANSWER if another and another[1] != letter else letter
 
@@ -89,9 +87,9 @@ class ChoiceScorer(StatementScorer):
     advice = "Write one letter from A to Z, or choose another kind."
 
     def stated(self, statement: Statement) -> str | None:
-        return (
-            NO_ANSWER if _NO_LETTER.match(statement.opening) else _sole_letter(_STATED_LETTER.match(statement.opening))
-        )
+        if _NO_LETTER.match(statement.opening):
+            return NO_ANSWER
+        return _sole_letter(_STATED_LETTER.match(statement.opening))
 
     def unstated(self, text: str) -> str | None:
         text = _OPTIONS.sub(_picked_option, text.replace("**", ""))
@@ -114,10 +112,6 @@ class ChoiceScorer(StatementScorer):
         return bool(letters) and "" not in letters and (max(letters) <= "J" or min(letters) <= "D")
 
 
-def _truth(match: re.Match[str] | None) -> str | None:
-    return _TRUTH.get((first_group(match) or "").lower())
-
-
 class YesNoScorer(StatementScorer):
     """`True` equals `yes`, and `False` equals `no`."""
 
@@ -125,13 +119,15 @@ class YesNoScorer(StatementScorer):
     advice = "Write yes, no, true or false, or choose the kind label."
 
     def stated(self, statement: Statement) -> str | None:
-        return NO_ANSWER if _YES_AND_NO.match(statement.opening) else _truth(_OPENING_YES_NO.match(statement.opening))
+        if _YES_AND_NO.match(statement.opening):
+            return NO_ANSWER
+        return self.normalise(first_group(_OPENING_YES_NO.match(statement.opening)))
 
     def unstated(self, text: str) -> str | None:
         opening = text.lstrip(" \n*\"'")
         if _YES_AND_NO.match(opening):
             return None
-        return _truth(_OPENING_YES_NO.match(opening) or last(_MENTIONED_YES_NO.finditer(text)))
+        return self.normalise(first_group(_OPENING_YES_NO.match(opening) or last(_MENTIONED_YES_NO.finditer(text))))
 
     def normalise(self, answer: str) -> str | None:
         return _TRUTH.get(answer.strip().lower().rstrip("."))
@@ -147,21 +143,13 @@ def label_key(label: str) -> str:
 
 
 def label_set(answers: Iterable[str]) -> list[str]:
-    """Collect the labels in a column.
-
-    Args:
-        answers: Every row's answer.
-
-    Returns:
-        The commonest spelling of each label, sorted.
-    """
+    """The commonest spelling of each label in a column of answers, sorted."""
     counts = Counter(answer.strip() for answer in answers if answer.strip())
     rarest_first = sorted(counts, key=lambda label: (counts[label], label))
     return sorted({label_key(label): label for label in rarest_first}.values())
 
 
-@dataclass(frozen=True)
-class _Mention:
+class _Mention(NamedTuple):
     label: str
     start: int
     end: int
@@ -180,7 +168,6 @@ class LabelScorer(StatementScorer):
     )
 
     def __init__(self, labels: Sequence[str] | None = None) -> None:
-        super().__init__(labels)
         if isinstance(labels, str):
             raise ValueError(f"The labels must be a list, not the string {shown(labels)}.")
         self._spellings = {label_key(label): label for label in labels or ()}
@@ -223,7 +210,7 @@ class LabelScorer(StatementScorer):
         line = statement.text[:WINDOW].lstrip(" \n:*").partition("\n")[0]
         if label := self._spellings.get(label_key(line)):
             return label
-        sentence = _END_OF_SENTENCE.split(statement.opening, maxsplit=1)[0]
+        sentence = END_OF_SENTENCE.split(statement.opening, maxsplit=1)[0]
         mentions = self._mentions(sentence)
         if mentions and mentions[0].start == 0:
             first, others = mentions[0], mentions[1:]
@@ -236,7 +223,7 @@ class LabelScorer(StatementScorer):
     def unstated(self, text: str) -> str | None:
         lines = text.strip().split("\n")
         alone = {label for line in lines if (label := self._spellings.get(label_key(line)))}
-        opening, *later = (self._spellings.get(label_key(own)) for own in _END_OF_SENTENCE.split(lines[0]))
+        opening, *later = (self._spellings.get(label_key(own)) for own in END_OF_SENTENCE.split(lines[0]))
         if alone:
             return alone.pop() if len(alone) == 1 else None
         return opening if opening and set(later) <= {opening, None} else self._sole_label(text)
@@ -283,18 +270,10 @@ class LabelScorer(StatementScorer):
             return {}
         written = label_set(label for pair in pairs for label in pair if label)
         spellings = {label_key(label): label for label in written} | self._spellings
-        counts = Counter(
-            (
-                spellings.get(label_key(gold), gold),
-                spellings[label_key(answer)] if answer and self.normalise(answer) else None,
-            )
-            for answer, gold in pairs
-        )
-        uses: Counter[str] = Counter()  # as a gold answer plus as an answer, which is F1's denominator
-        for (gold, answer), count in counts.items():
-            uses[gold] += count
-            if answer is not None:
-                uses[answer] += count
+        golds = [spellings.get(label_key(gold), gold) for _, gold in pairs]
+        answers = [spellings[label_key(answer)] if answer and self.normalise(answer) else None for answer, _ in pairs]
+        counts = Counter(zip(golds, answers, strict=True))
+        uses = Counter(label for label in (*golds, *answers) if label is not None)  # F1's denominator
         confusions = [[gold, answer, count] for (gold, answer), count in counts.most_common() if gold != answer]
         return {
             "macro_f1": sum(2 * counts[label, label] / uses[label] for label in uses) / len(uses),

@@ -27,7 +27,7 @@ class _Span(NamedTuple):
 
 
 def _spans(text: str) -> Iterator[_Span]:
-    """Each outermost object or array, with its depth. One that is cut off runs to the end, so no piece of it counts."""
+    """Each outermost object or array, then an empty span. One that is cut off runs to the end, so no piece counts."""
     position = 0
     while opening := _OPENING.search(text, position):
         before, depth, deepest, position = text[position : opening.start()], 0, 0, len(text)
@@ -38,6 +38,7 @@ def _spans(text: str) -> Iterator[_Span]:
                 position = token.end()
                 break
         yield _Span(text[opening.start() : position], deepest, before)
+    yield _Span("", 0, text[position:])
 
 
 def _number(written: str) -> int | float:
@@ -57,7 +58,7 @@ def _canonical(text: str) -> str | None:
 
 
 def _is_taken_back(answer: str, spans: list[_Span]) -> bool:
-    """Whether the answer is denied, or listed beside another value, where it last stands. The last span is empty."""
+    """Whether the answer is denied, or listed beside another value, where it last stands."""
     values = [_canonical(span.text) for span in spans]
     if (index := last(index for index, value in enumerate(values) if value == answer)) is None:
         return False
@@ -93,7 +94,6 @@ class JsonScorer(Scorer):
             return whole
         for part in reply_parts(text):
             spans = list(_spans(part))
-            spans.append(_Span("", 0, part[sum(len(span.before + span.text) for span in spans) :]))
             if answer := self._in_prose(part, spans):
                 return None if _is_taken_back(answer, spans) else answer
         return None
@@ -106,7 +106,7 @@ class JsonScorer(Scorer):
             position += len(own.before + own.text)
         if stated_at:
             rest = text[stated_at.end() :].lstrip(" \n:*")
-            fence, span = FENCE.match(rest), next((own.text for own in _spans(rest)), "")
+            fence, span = FENCE.match(rest), next(_spans(rest)).text
             scalar = statements(text[stated_at.start() :])[-1].text.strip().partition("\n")[0].strip(" .*`")
             if answer := _canonical(fence[1] if fence else span if span and rest.startswith(span) else scalar):
                 return answer

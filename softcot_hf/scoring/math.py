@@ -9,7 +9,7 @@ from fractions import Fraction
 from . import math_process
 from .number import SCALES, NumberScorer, without_float_noise
 from .scorer import Mark, Row, gold_answers
-from .statements import WINDOW, Statement, StatementScorer, last, statements
+from .statements import WINDOW, Statement, StatementScorer, first_group, last, statements
 
 MAX_LENGTH = 1000  # characters of an expression that is given to math-verify
 _MOST_CANDIDATES = 4  # of the earlier answers that share a key, a vote compares an answer with so many
@@ -58,7 +58,7 @@ _too_slow: set[str] = set()  # expressions on which math-verify ran out of time
 
 
 def _inside(match: re.Match[str]) -> str:
-    return next(filter(None, match.groups())).strip()
+    return first_group(match).strip()
 
 
 def _spelling(expression: str) -> str:
@@ -68,10 +68,6 @@ def _spelling(expression: str) -> str:
 
 def _has_words(text: str) -> bool:
     return bool(_WORD.search(_COMMAND.sub(" ", text)))
-
-
-def _terms(text: str) -> list[int]:
-    return [int(digits) for digits in re.findall(r"\d+", text)]
 
 
 def _variables(expression: str) -> set[str]:
@@ -130,7 +126,8 @@ def _same_value(gold: str, answer: str) -> bool | None:
         return True
     if any(map(_NO_QUOTIENT.search, spellings)):
         if all(_NO_QUOTIENT.fullmatch(text) or _FRACTION.match(text) for text in spellings):
-            return _terms(spellings[0]) == _terms(spellings[1])  # 3:10 may also be a ratio
+            terms = [list(map(int, re.findall(r"\d+", text))) for text in spellings]
+            return terms[0] == terms[1]  # 3:10 may also be a ratio
         if sorted(_NO_QUOTIENT.findall(spellings[0])) != sorted(_NO_QUOTIENT.findall(spellings[1])):
             return False
     if gold.count("'") != answer.count("'"):  # math-verify drops primes, so that f'(x) would be f(x)

@@ -11,7 +11,7 @@ import numpy as np
 from text_to_num import alpha2digit
 
 from .scorer import Mark, Row
-from .statements import NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
+from .statements import END_OF_SENTENCE, NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
 
 MAX_DIGITS = 200
 
@@ -57,7 +57,6 @@ _DEGREES = re.compile(r"\^ ?(?:\{\\circ\}|\\circ)")
 _BEFORE = re.compile(r"[\s$€£₹¥(~≈+]{0,6}(?:Rs\.? ?|USD ?|[A-Za-z] ?= ?\$?)?")
 _MINUS_WORD = re.compile(r"\b(?i:minus|negative) (?=\d)")
 _END_OF_CLAUSE = re.compile(r"\n|[.,] |\s\((?=[^()]{0,99}=)")
-_END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
 _ARITHMETIC = re.compile(r"(?:[\d\s.,$%(){}+\-*/x×÷·^=]|\\times|\\cdot|\\div){0,200}= {0,3}\$?")
 # What stands between two numbers of a list or a range: the first one's unit, and a separator.
 _BETWEEN_GUESSES = re.compile(
@@ -206,7 +205,7 @@ class NumberScorer(StatementScorer):
         if in_words and _NOT_A_COUNT.match(rest):
             return None
         if _OPERATION.match(rest) or _GOES_ON.match(rest):
-            worked_out = re.match(r"[^\n=≈]{0,80}(?:=|≈|\\approx)([^\n]*)", _END_OF_SENTENCE.split(rest)[0])
+            worked_out = re.match(r"[^\n=≈]{0,80}(?:=|≈|\\approx)([^\n]*)", END_OF_SENTENCE.split(rest)[0])
             return (worked_out and _whole_value(_opening_number(worked_out[1].rpartition("=")[2]))) or NO_ANSWER
         following = NUMBER.search(match.string, match.end())
         if _are_guesses(match, following) and not self.same(_value(following) or "", match[0]):
@@ -217,7 +216,7 @@ class NumberScorer(StatementScorer):
         """The number in a statement that does not open with one: "Final answer: There are 190 seats." """
         if not (statement.final or statement.enclosed):
             return None
-        sentence = _END_OF_SENTENCE.split(plain_numbers(statement.opening), maxsplit=1)[0]
+        sentence = END_OF_SENTENCE.split(plain_numbers(statement.opening), maxsplit=1)[0]
         numbers = [_whole_value(match) for match in NUMBER.finditer(sentence.rpartition("=")[2])]
         if None in numbers:
             return NO_ANSWER
@@ -227,7 +226,7 @@ class NumberScorer(StatementScorer):
         *_, earlier, match = None, None, *deque(NUMBER.finditer(plain_numbers(text)), maxlen=2)
         if earlier and _are_guesses(earlier, match) and not _RESULT.search(_rest(earlier)):
             return None
-        ending = _END_OF_SENTENCE.split(text.rstrip()[-WINDOW:])[-1]
+        ending = END_OF_SENTENCE.split(text.rstrip()[-WINDOW:])[-1]
         if not re.search(r"\d", ending):
             # Small number words are mostly no answer: "no one knows", or "18 dollars. That pays for the two of them".
             least = 20 if match else 2 if " " in ending.strip() else 0

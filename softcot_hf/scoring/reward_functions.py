@@ -74,8 +74,9 @@ class _Reward:
                 results = _LOOP_THREAD.submit(_LOOP.run, _gather(results)).result()
         except (Exception, SystemExit) as error:  # a function that runs a model's code may meet exit()
             raise self._error(row, f"raised {_describe(error)}") from error
-        values = [own.get("score", own) if isinstance(own, dict) else own for own in results]
-        values = values if self.is_verl else results[0]
+        values = results[0]
+        if self.is_verl:  # it was called for each reply
+            values = [own.get("score", own) if isinstance(own, dict) else own for own in results]
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(replies):
             raise self._error(row, f"returned {shown(values)}, not a list of {len(replies)} scores")
@@ -151,7 +152,6 @@ class FunctionScorer(Scorer):
     """A reply's score is the sum of the functions' rewards. It votes with all its text after the thinking."""
 
     def __init__(self, functions: Sequence[RewardFunction]) -> None:
-        super().__init__()
         self._rewards = list(map(_Reward, functions))
         self.name = " + ".join(reward.name for reward in self._rewards)
         source = "".join(reward.source for reward in self._rewards)

@@ -17,10 +17,8 @@ _JSON_KINDS = ("json", "labels")
 class RowScorers:
     """Gives each row its scorer when called: the user's function if there is one, or else that of the row's kind.
 
-    Args:
-        rows: All the rows. If they ask for written replies, such as queries or descriptions, all are scored by chrF.
-        known: Labels that a model already has. The answers of rows of the kind label are added to them.
-        function: What `function_scorer` takes.
+    If the rows ask for written replies, such as queries or descriptions, all are scored by chrF. `known` are the labels
+    that a model already has, to which the rows' own are added.
     """
 
     def __init__(self, rows: Iterable[Row] = (), known: Iterable[str] = (), function: UserScorer | None = None) -> None:
@@ -53,17 +51,15 @@ class RowScorers:
     def instruction(self, row: Row) -> str:
         """What an untrained model is told about the form of the answer."""
         told = self._of_kind(row["kind"]).instruction()
-        return f"{told} {self._json_form}" if row["kind"] in _JSON_KINDS and self.json_schema else told
+        if row["kind"] not in _JSON_KINDS or not self.json_schema:
+            return told
+        form = outline(self.json_schema)
+        optional = ", in which a key with ? may be left out" if '"?: ' in form else ""
+        return f"{told} Use this form{optional}: {form}"
 
     def settings(self) -> dict[str, Any]:
         """The settings to store. A function is recorded by its name alone, and is never imported from a folder."""
         return {"labels": self.labels, "scorer": self.function and self.function.name}
-
-    @cached_property
-    def _json_form(self) -> str:
-        form = outline(self.json_schema or {})
-        optional = ", in which a key with ? may be left out" if '"?: ' in form else ""
-        return f"Use this form{optional}: {form}"
 
     def _of_kind(self, kind: str) -> Scorer:
         if kind not in self._scorers:

@@ -36,10 +36,10 @@ def _details(name: str, values: list[Any]) -> Schema:
         return {"enum": sorted(counts)} if is_closed else {}
     if name != "object":
         return {}
-    order = TopologicalSorter({key: () for value in values for key in value})
     keys = list(dict.fromkeys(key for value in values for key in value))
     if len(keys) > _MOST_CHOICES:
         return {"additionalProperties": infer_schema([item for value in values for item in value.values()])}
+    order = TopologicalSorter(dict.fromkeys(keys, ()))
     for earlier, later in (pair for value in values for pair in pairwise(value)):
         order.add(later, earlier)
     forms = {key: infer_schema([value[key] for value in values if key in value]) for key in keys}

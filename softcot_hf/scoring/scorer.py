@@ -90,9 +90,6 @@ class Scorer:
     metric: ClassVar[str | None] = None  # the text metric that gives a near miss part of a point, if there is one
     advice: ClassVar[str] = "Correct it, or choose another kind."  # ends the message about an unreadable gold answer
 
-    def __init__(self, labels: Sequence[str] | None = None) -> None:
-        self.labels = labels
-
     def find(self, text: str) -> str | None:
         """The answer in the text that follows a reply's thinking."""
         return text.strip()

@@ -38,6 +38,7 @@ STATEMENT = re.compile(
     r"|(?:答案|答え|正解|정답)\*{0,2}(?:[是为為は은][:：]?|[:：])",
     re.MULTILINE,
 )
+END_OF_SENTENCE = re.compile(r"\n|[.!?] |。")
 _QUESTION_HEADING = re.compile(r"\n[*# ]{0,6}((?:Question|Problem|Q)(?: \d{1,3})?)\*{0,2}:")
 _NEXT_TURN = re.compile(
     r"(?<=\S)\s{0,9}(?:\n[*# ]{0,6}(?i:human|user)(?:(?: \d{1,3})?\*{0,2}:|\n)"
@@ -80,8 +81,8 @@ def last(items: Iterable[T]) -> T | None:
     return next(iter(deque(items, maxlen=1)), None)
 
 
-def first_group(match: re.Match[str] | None) -> str | None:
-    return next(filter(None, match.groups()), None) if match else None
+def first_group(match: re.Match[str] | None) -> str:
+    return next(filter(None, match.groups()), "") if match else ""
 
 
 def closing_brace(text: str) -> int | None:
@@ -112,7 +113,7 @@ def statements(reply: str, pattern: re.Pattern[str] = STATEMENT) -> list[Stateme
             text, enclosed, end_of_box = text[:end], True, match.end() + end
             end_of_last = end_of_box + 1
         elif match["key"]:
-            text, enclosed = first_group(_JSON_VALUE.match(text)) or "", True
+            text, enclosed = first_group(_JSON_VALUE.match(text)), True
         elif _OPEN_TEXT.search(reply[max(0, match.start() - 50) : match.start()]):
             text = text.replace("}", "", 1)
         found.append(Statement(text, enclosed, bool(match["final"] or match["tag"]), listed and enclosed))

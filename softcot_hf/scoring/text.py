@@ -238,14 +238,10 @@ class ChrfScorer(TextScorer):
 
     def score_reply(self, reply: str, row: Row) -> Mark:
         exact = super().score_reply(reply, row)
-        answer = self.extract(reply) or exact.answer
-        if exact.score or answer is None or _is_sequence(row) or _evades(after_thinking(reply) or "", answer, row):
+        answer, text = self.extract(reply) or exact.answer, after_thinking(reply) or ""
+        if exact.score or answer is None or _is_sequence(row) or _evades(text, answer, row):
             return Mark(answer, exact.score, answer is not None)
-        return Mark(answer, self._similarity(answer, reply, row), True)
-
-    def _similarity(self, answer: str, reply: str, row: Row) -> float:
-        """The best chrF of the answer, the whole reply and the last statement, since a long answer's end is unsure."""
-        text = after_thinking(reply) or ""
+        # A long answer's end is unsure, so the whole reply and its last statement are tried too.
         readings = {answer, text, *(statement.text for statement in statements(text)[:1])}
         best = max(_CHRF.sentence_score(reading, gold_answers(row)).score for reading in readings)
-        return min(best / 100, _NEAR_MISS)
+        return Mark(answer, min(best / 100, _NEAR_MISS), True)
