@@ -36,22 +36,12 @@ from .engine.solver import Solver
 from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
 from .methods.interface import Inputs
-from .methods.slots import build_prompts, checked_thoughts, fill_slots, read_questions, refuse_too_few_slots
-from .methods.thought_queue import ThoughtQueue
-from .prompting.examples import (
-    HOST_COPIES,
-    IGNORED,
-    Example,
-    Turns,
-    padded,
-    split_chat,
-    tokenize_texts,
-    unpadded,
-    without_replies,
-)
+from .methods.slots import checked_thoughts, fill_slots, mask_in_use, read_inputs, read_questions, refuse_too_few_slots
+from .methods.thought_queue import ThoughtQueue, build_prompts
+from .prompting.examples import HOST_COPIES, Example, Turns, padded, prompts_in, split_chat, tokenize_texts, unpadded
 from .prompting.reader import check_length
 from .scoring import make_scorer
-from .upstream import declare_causal_lm, embed_tokens, on_host, to_device
+from .upstream import declare_causal_lm, embed_tokens, to_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
@@ -100,7 +90,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         """
         if skip_logits is None:
             skip_logits = self.training and num_items_in_batch is not None
-        inputs = self._read_inputs(input_ids, attention_mask, labels, kwargs, row_weights, num_items_in_batch)
+        inputs = self._read_inputs(input_ids, attention_mask, labels, kwargs)
+        inputs.row_weights, inputs.num_items = row_weights, num_items_in_batch
 
         # Steps 1 and 2: the assistant reads the questions, and the projector turns its states into thoughts.
         thoughts, penalty = self._thoughts(inputs, thoughts, scores_reply=labels is not None)
@@ -164,44 +155,20 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         labels, kwargs["generation_config"] = kwargs.pop("labels", None), generation_config
         refuse_unsupported(self.generation_config, kwargs)
         prompt = kwargs.pop("input_ids", None) if inputs is None else inputs
-        if prompt is None or prompt.ndim != 2 or not prompt.numel():
-            raise ValueError("generate needs `input_ids` of shape [batch, length], which hold the question.")
-        mask, pad_id = kwargs.pop("attention_mask", None), self.tokenizer.pad_token_id
-        if mask is None:  # as in transformers, a pad token that is also the end token counts as text
-            mask = torch.ones_like(prompt) if pad_id == self.tokenizer.eos_token_id else prompt != pad_id
-        if self.thoughts_enabled:
-            self.layout.refuse_stored_form(prompt, mask)
-        rows, cache = unpadded(prompt, mask), cache_among(kwargs)
-        if labels is not None:
-            if labels.shape != prompt.shape:
-                raise ValueError("`labels` must have the shape of `input_ids`, as in a batch of training examples.")
-            rows = without_replies(rows, unpadded(labels, mask))
-            prompt = padded(rows, pad_id)[0].to(prompt)
-        check_length(max(map(len, rows)) + 1, self.backbone.config, "backbone")
+        prompt, mask = prompts_in(self.tokenizer, prompt, kwargs.pop("attention_mask", None), labels)
+        cache = cache_among(kwargs)
 
-        has_slots = self.slot_id in rows[0]
-        if self.thoughts_enabled and (self.config.num_thoughts or any(self.slot_id in row for row in rows)):
-            if cache is not None and cache.get_seq_length() and not has_slots:
-                raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
-            count = self._slots_meant(rows[0].count(self.slot_id)) if thoughts is None else None
-            rows, thoughts = fill_slots(self.method, rows, count, thoughts)
-            check_length(max(map(len, rows)) + 1, self.backbone.config, "backbone")
-        elif thoughts is not None:
-            raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
-        else:
-            rows = [[token for token in row if token != self.slot_id] for row in rows]
+        # Steps 1 to 3, which may change the number of slots.
+        ids, mask, thoughts = self._with_thoughts(prompt, mask, thoughts, is_continued=_cached_length(kwargs) > 0)
+        embeds = self.embed(ids, thoughts, mask)
 
-        # Decoding needs the padding on the left. But a cache may hold a start that the padding comes after.
-        if cache is not None and cache.get_seq_length() and labels is None and rows == unpadded(prompt, mask):
-            ids, mask = prompt, mask.long()
-        else:
-            ids, mask = (part.to(prompt.device) for part in padded(rows, pad_id, prompt.shape[1]))
-        model, embeds = self.for_decoding(self.language_model), self.embed(ids, thoughts, mask)
+        # Step 4: the backbone writes. A cache that the caller has kept may hold another start than this prompt's.
         if cache is not None:
             is_tuned = self.thoughts_enabled and (self.method.frame or self.method.tunes_backbone)
             plain_length = 0 if is_tuned else int((ids != self.slot_id).all(0).cumprod(0).sum())
             cut_to_prompt(cache, self.language_model, embeds, mask, plain_length)
             note_inputs(cache, self.language_model, embeds, mask)
+        model = self.for_decoding(self.language_model)
         given = {"prompt": prompt, "ids": ids, "embeds": embeds, "mask": mask}
         output = generate_from_embeds(model, self.generation_config, self.slot_id, **given, **kwargs)
         if cache is None and not isinstance(output, Tensor):
@@ -253,22 +220,18 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         count = self.config.num_thoughts if num_thoughts is None else num_thoughts
         bare = not self.thoughts_enabled or bool(self.config.num_thoughts and not count)
         labels = (self.config.labels or []) if constrain_labels else None
-        generation |= {
-            "min_confidence": min_confidence,
-            "use_verifier": use_verifier,
-            "response_format": response_format,
-        }
-        solver = Solver(self, num_chains, batch_size, bare=bare, labels=labels, **generation)
+        generation |= {"min_confidence": min_confidence, "use_verifier": use_verifier}
+        solver = Solver(
+            self, num_chains, batch_size, bare=bare, labels=labels, response_format=response_format, **generation
+        )
         scorer = make_scorer(kind or solver.kind, self.config.labels)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0
-        prompts = build_prompts(
-            self.method, self._thought_queue, list(map(split_chat, questions)), 0 if bare else count
-        )
+        chats = list(map(split_chat, questions))
+        prompts = build_prompts(self.method, self._thought_queue, chats, 0 if bare else count)
         jobs = [solver.job(prompt, (seed, index)) for index, prompt in enumerate(prompts)]
-        finished = tqdm(
-            solver.run(jobs, [scorer] * len(jobs)), "Solving", len(jobs), unit="question", disable=not progress
-        )
+        finished = solver.run(jobs, [scorer] * len(jobs))
+        finished = tqdm(finished, "Solving", len(jobs), unit="question", disable=not progress)
         return [solution for _, solution in sorted(finished, key=lambda pair: pair[0])]
 
     @contextmanager
@@ -290,7 +253,9 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         Returns:
             `[batch, slots, hidden]`.
         """
-        questions, count = read_questions(self.method, input_ids, self._mask_surplus_slots(input_ids, attention_mask))
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        rows = unpadded(input_ids, mask_in_use(self.method, input_ids, mask, with_thoughts=True))
+        questions, count = read_questions(self.method, rows)
         refuse_too_few_slots(self.method, questions, count)
         return self.method.thoughts(questions, count)[:, 0]
 
@@ -304,26 +269,16 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         Returns:
             `[batch, length, hidden]`.
         """
-        has_slots = bool((input_ids == self.slot_id).any())
-        if not (has_slots or (self.thoughts_enabled and self.method.needs_slots)):
-            return self.embed(input_ids, None)
-        if not self.thoughts_enabled or self._mask_surplus_slots(input_ids, attention_mask) is not attention_mask:
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        if not torch.equal(mask_in_use(self.method, input_ids, mask, self.thoughts_enabled), mask):
             count = self.config.num_thoughts * self.thoughts_enabled
             raise ValueError(f"Embeddings cannot mask out slots that are not used. Prompt with num_thoughts={count}.")
-        return self.embed(input_ids, self.soft_thoughts(input_ids, attention_mask), attention_mask)
+        has_thoughts = self.thoughts_enabled and (self.method.needs_slots or (input_ids == self.slot_id).any())
+        return self.embed(input_ids, self.soft_thoughts(input_ids, mask) if has_thoughts else None, mask)
 
     @without_cudnn_attention()
     def hidden_states(self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
-        """`forward` without the head. `model.base_model` calls this, for trainers that run the two apart, as trl's do.
-
-        Args:
-            input_ids: As for `forward`.
-            attention_mask: As for `forward`.
-            **kwargs: Passed to the backbone's body.
-
-        Returns:
-            The body's output, whose `last_hidden_state` is what `get_output_embeddings()` reads.
-        """
+        """`forward` without the head, for trainers that run the two apart, as trl's do through `model.base_model`."""
         inputs = self._read_inputs(input_ids, attention_mask, None, kwargs)
         thoughts, _ = self._thoughts(inputs, kwargs.pop("thoughts", None), scores_reply=True)
         return self._run_backbone(inputs, self.embed(inputs.input_ids, thoughts, inputs.mask), kwargs, with_head=False)
@@ -405,42 +360,18 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
     @property
     def judges_replies(self) -> bool:
         """Whether the method itself gives each reply a confidence."""
-        return self.method.judges_replies(self.config)
+        return self.method.judges_replies
 
     @torch.compiler.disable
     def _read_inputs(
-        self,
-        input_ids: Tensor | None,
-        mask: Tensor | None,
-        labels: Tensor | None,
-        kwargs: dict[str, Any],
-        row_weights: Tensor | None = None,
-        num_items: Tensor | int | None = None,
+        self, input_ids: Tensor | None, mask: Tensor | None, labels: Tensor | None, kwargs: dict[str, Any]
     ) -> Inputs:
-        """Check a batch, and find its questions. That is done on the host, so that no device is waited for later."""
+        """Check a batch, and find its questions. If it is trained on, check the model too, and note the questions."""
         if input_ids is None or kwargs.pop("inputs_embeds", None) is not None:
             raise ValueError("The thoughts come from `input_ids`. For `inputs_embeds`, call model.backbone.")
         self.require_whole_backbone()
-        self.layout.refresh()
         kwargs.pop(HOST_COPIES, None)
-        cached = 0 if (cache := cache_among(kwargs)) is None else int(cache.get_seq_length())
-        ids, shape = on_host(input_ids), (len(input_ids), cached + input_ids.shape[1])
-        whole = ids.new_ones(shape) if mask is None else on_host(mask)
-        if whole.shape != shape:
-            raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
-        slots, mask = ids == self.slot_id, whole[:, cached:]
-        mask = self._mask_surplus_slots(ids, mask) if self.thoughts_enabled else mask * ~slots
-        inputs = Inputs(ids, mask, whole[:, :cached], None, row_weights, num_items)
-        check_length(int((inputs.cached_mask.sum(1) + mask.sum(1)).max()), self.backbone.config, "backbone")
-        if labels is not None:
-            padding = mask == 0  # it neither predicts nor is predicted
-            inputs.labels = on_host(labels).masked_fill(slots | padding | padding.roll(1, 1), IGNORED)
-
-        if self.thoughts_enabled:
-            self.layout.refuse_stored_form(ids, mask)
-        # A method that needs slots must have them, unless the input continues a cache.
-        if self.thoughts_enabled and ((self.method.needs_slots and not cached) or slots.any()):
-            inputs.questions, inputs.count = read_questions(self.method, ids, mask)
+        inputs = read_inputs(self.method, input_ids, mask, labels, _cached_length(kwargs), self.thoughts_enabled)
         if torch.is_grad_enabled() and (self.training or labels is not None):
             refuse_unsaved_weights(self)
         if torch.is_grad_enabled() and self.training:
@@ -480,28 +411,33 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
             return replace(output, loss=weighted_loss(output.logits, labels, inputs.row_weights, inputs.num_items))
         return output
 
-    def _slots_meant(self, count: int) -> int | None:
-        """The slots that a prompt with so many should have, if that is another number.
+    def _with_thoughts(
+        self, prompt: Tensor, mask: Tensor, thoughts: Tensor | None, is_continued: bool
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """For `generate`, the ids with the slots that are to be filled, their mask, and the thoughts."""
+        rows = given_rows = unpadded(prompt, mask)
+        check_length(max(map(len, rows)) + 1, self.backbone.config, "backbone")
+        if self.thoughts_enabled:
+            self.layout.refuse_stored_form(prompt, mask)
+        if self.thoughts_enabled and (self.config.num_thoughts or any(self.slot_id in row for row in rows)):
+            if is_continued and self.slot_id not in rows[0]:
+                raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
+            rows, thoughts = fill_slots(self.method, rows, thoughts)
+        elif thoughts is not None:
+            raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
+        else:
+            rows = [[token for token in row if token != self.slot_id] for row in rows]
 
-        A tokenizer that is loaded from the model's folder writes the stored number, which the user may have changed.
-        """
-        wanted = self.config.num_thoughts + self.method.num_markers
-        return wanted if 0 < count == self.layout.stored_slots != wanted else None
+        # Decoding needs the padding on the left. But a cache may hold a start that the padding comes after.
+        if is_continued and rows == given_rows:
+            return prompt, mask.long(), thoughts
+        ids, mask = padded(rows, self.layout.tokenizer.pad_token_id, prompt.shape[1])
+        return ids.to(prompt.device), mask.to(prompt.device), thoughts
 
-    def _mask_surplus_slots(self, ids: Tensor, mask: Tensor | None) -> Any:
-        """The mask, without the first slots of a prompt that has more than the model was told to use."""
-        if not self._slots_meant(self.layout.stored_slots):
-            return mask
-        real = torch.ones_like(ids) if mask is None else mask
-        slots = (ids == self.slot_id) & real.bool()
-        if (meant := self._slots_meant(count := int(slots[0].sum()))) is None:
-            return mask
-        if meant > count and not self.method.has_curriculum:  # whose earlier stages have fewer
-            raise ValueError(
-                f"The model is set to {self.config.num_thoughts} thoughts, and these input_ids have the "
-                f"{count} slots of its folder's tokenizer. Build them with `model.tokenizer`."
-            )
-        return real * ~(slots & (slots.cumsum(1) <= count - meant))
+
+def _cached_length(kwargs: dict[str, Any]) -> int:
+    cache = cache_among(kwargs)
+    return 0 if cache is None else int(cache.get_seq_length())
 
 
 class PromptTuningForCausalLM(SoftCoTForCausalLM):

@@ -90,10 +90,8 @@ def _read_as_chat(model: SoftCoTForCausalLM, instruction: str, reply: str) -> No
     template = dated_template(tokenizer, config.prompt_date)
     chat = chat_text(tokenizer, [{"role": "user", "content": asked}], chat_template=template)
     config.assistant_instruction, between, rest = _split(chat, "assistant_instruction", "")
-    config.layout = (config.layout or {}) | {
-        "assistant_before_question": between,
-        "assistant_before_thoughts": rest + reply,
-    }
+    separators = {"assistant_before_question": between, "assistant_before_thoughts": rest + reply}
+    config.layout = (config.layout or {}) | separators
 
 
 def _read(path: Path) -> dict[str, Tensor]:

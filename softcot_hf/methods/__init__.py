@@ -1,6 +1,6 @@
 """The trained methods. Shared code reaches them through this module and the interface alone."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -71,16 +71,6 @@ def settings_of(method: str) -> dict[str, Setting]:
     return {name: setting for own in classes for name, setting in own.settings.items()}
 
 
-def special_projector_for(
-    method: str, rows: Sequence[Row], recipe: str, is_open: Collection[str] = tuple(SoftCoT.settings)
-) -> tuple[str, str] | None:
-    """The special projector that these rows call for, if any, and the reason. `is_open` are the open settings."""
-    for name, own in special_projectors(method).items():
-        if reason := own.reason_to_choose(rows, commonest_kind(rows), recipe, is_open):
-            return name, reason
-    return None
-
-
 def plan_method(
     model: PreTrainedModel,
     rows: Sequence[Row],
@@ -93,19 +83,21 @@ def plan_method(
 
     `settings` are those that the `recipe` trains best with, and `saved` those of a run that is being resumed.
     """
-    config, is_open = model.config, model.open_settings
+    config, is_open, kind = model.config, model.open_settings, commonest_kind(rows)
     if model.assistant is None:
-        return MethodPlan(commonest_kind(rows), labels, settings)
+        return MethodPlan(kind, labels, settings)
     if "projector_init" not in is_open:
         asked = "it was asked for" if model.assistant.can_generate() else "the assistant is an encoder"
         projector, reason = config.projector_init, asked if model.is_untrained else "the model has it"
     elif saved:
         projector, reason = saved["projector_init"], "the run in this folder began with it"
     else:
-        usual = settings.get("projector_init", METHODS[config.method].settings["projector_init"].default)
-        special = special_projector_for(config.method, rows, recipe, is_open)
-        projector, reason = special or (usual, "it suits the recipe")
+        usual = METHODS[config.method].settings["projector_init"].default
+        projector, reason = settings.get("projector_init", usual), "it suits the recipe"
+        for name, special in special_projectors(config.method).items():
+            if own_reason := special.reason_to_choose(rows, kind, recipe, is_open):
+                projector, reason = name, own_reason
     plan_class = method_class(config.method, projector).plan_class
-    plan = plan_class(commonest_kind(rows), labels, settings | {"projector_init": projector}, reason)
+    plan = plan_class(kind, labels, settings | {"projector_init": projector}, reason)
     plan.prepare(model, rows, recipe, saved)
     return plan

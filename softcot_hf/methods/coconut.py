@@ -16,7 +16,7 @@ from transformers import DynamicCache, PreTrainedModel
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.loss import checkpointed_layers, weighted_loss
 from ..engine.spans import without_cudnn_attention
-from ..prompting.examples import IGNORED, unpadded
+from ..prompting.examples import IGNORED, padded, unpadded
 from ..upstream import embed_tokens, with_cache
 from .interface import NUM_THOUGHTS, FrozenModels, Inputs, Question, Setting
 from .lora import TunedMethod
@@ -85,7 +85,7 @@ class Coconut(TunedMethod):
         """What fills the `count` slots after each row, and the reading so far, which lacks the last two."""
         if count <= self.num_markers:
             raise ValueError(f"Coconut needs a slot for each marker and each thought, and this prompt has {count}.")
-        ids, mask = _padded([[*row, 0] for row in rows], "left")  # the start marker takes the last place
+        ids, mask = padded([[*row, 0] for row in rows], 0)  # the start marker takes the last place
         start, end = self.markers().to(self.tuned.dtype)[:, None, None].expand(-1, len(rows), 1, -1)
         body, reading = self.tuned.base_model, _Reading(self.tuned, len(rows))
         embeds = torch.cat([embed_tokens(self.tuned, ids[:, :-1]), start], 1)
@@ -109,14 +109,9 @@ class Coconut(TunedMethod):
         if any(set(target[:start]) - {IGNORED} for target, start in zip(targets, starts, strict=True)):
             return super().fast_loss(inputs, embeds)  # the prompt has labels too
 
-        labels, mask = _padded([row[start:] for row, start in zip(targets, starts, strict=True)], "right", IGNORED)
+        rest_labels = [torch.tensor(row[start:]) for row, start in zip(targets, starts, strict=True)]
+        labels = pad_sequence(rest_labels, batch_first=True, padding_value=IGNORED)
+        mask = pad_sequence(list(map(torch.ones_like, rest_labels)), batch_first=True)
         rests = [row[real.bool()][start:] for row, real, start in zip(embeds, inputs.mask, starts, strict=True)]
         logits = reading.read(self.tuned, pad_sequence(rests, batch_first=True), mask).logits
         return weighted_loss(logits, labels, torch.ones(len(rests)), inputs.num_items)
-
-
-def _padded(rows: list[list[int]], side: str, fill: int = 0) -> tuple[Tensor, Tensor]:
-    """The rows as one tensor, and its mask."""
-    tensors = [torch.tensor(row) for row in rows]
-    mask = pad_sequence([torch.ones_like(row) for row in tensors], True, 0, side)
-    return pad_sequence(tensors, True, fill, side), mask

@@ -51,11 +51,15 @@ class Setting:
 
 
 NUM_THOUGHTS = Setting(4, int, "The number of thoughts.", minimum=1)
-THOUGHT_POSITION = Setting(
-    "question", str, "Put the thoughts after the question, or at the start of the reply.", choices=("question", "reply")
-)
-TUNE_FRAME = Setting(False, bool, "Also learn an offset for each of the prompt's fixed tokens before the question.")
-THOUGHT_WORDS = Setting(None, str, "The text that the thoughts start as, one token for each, in place of a pause.")
+# Of the methods that put learned thoughts in a frozen backbone's prompt.
+THOUGHT_SETTINGS = {
+    "num_thoughts": NUM_THOUGHTS,
+    "thought_position": Setting(
+        "question", str, "Put the thoughts after the question, or before the reply.", choices=("question", "reply")
+    ),
+    "tune_frame": Setting(False, bool, "Also learn an offset for each fixed token of the prompt before the question."),
+    "thought_words": Setting(None, str, "The text that the thoughts start as, a token for each, in place of a pause."),
+}
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ class Inputs:
     input_ids: Tensor
     mask: Tensor  # of the `input_ids`
     cached_mask: Tensor  # of the tokens before them, which are in a cache
-    labels: Tensor | None  # which leave out the slots and the padding
+    labels: Tensor | None = None  # which leave out the slots and the padding
     row_weights: Tensor | None = None
     num_items: Tensor | int | None = None  # what the summed loss is divided by, if not by the number of labels
     questions: Sequence[Question] = ()  # none, if the rows have no slots
@@ -179,11 +183,6 @@ class Method(nn.Module):
         return False
 
     @classmethod
-    def judges_replies(cls, config: SoftCoTConfig) -> bool:
-        """Whether it has a `confidence` of its own."""
-        return False
-
-    @classmethod
     def stored_values(cls, config: SoftCoTConfig) -> list[str]:
         """The fields of which it stores values from the training rows. They are not published unless that is asked."""
         return []
@@ -194,6 +193,11 @@ class Method(nn.Module):
     def language_model(self) -> PreTrainedModel:
         """The model that reads the prompt and writes the reply."""
         return self.frozen.backbone
+
+    @property
+    def judges_replies(self) -> bool:
+        """Whether it has a `confidence` of its own."""
+        return False
 
     def question(self, text: str, earlier_turns: Turns = ()) -> Question:
         """A question as this method would read it from a prompt."""

@@ -1,13 +1,12 @@
 """Prompt tuning: N learned vectors in the slots, the same for every question."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..configuration_softcot import SoftCoTConfig
-from .interface import NUM_THOUGHTS, THOUGHT_POSITION, THOUGHT_WORDS, TUNE_FRAME, FrozenModels, Method, Question
+from .interface import THOUGHT_SETTINGS, FrozenModels, Method, Question
 from .vectors import Vectors
 
 
@@ -16,12 +15,7 @@ class PromptTuning(Method):
 
     name = "prompt-tuning"
     description = "# Tuned prompt\n\nThe same learned vectors follow every question."
-    settings: ClassVar = {
-        "num_thoughts": NUM_THOUGHTS,
-        "thought_position": THOUGHT_POSITION,
-        "tune_frame": TUNE_FRAME,
-        "thought_words": THOUGHT_WORDS,
-    }
+    settings = THOUGHT_SETTINGS
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__(config, frozen)

@@ -1,29 +1,66 @@
-"""The slots of a prompt: which question they are for, and how many of them there must be."""
+"""Reading the ids that `forward` and `generate` are given: their questions, and the slots that the thoughts fill."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from ..engine.prompts import Prompt
-from ..prompting.examples import Turns, unpadded
+from ..prompting.examples import IGNORED, unpadded
 from ..prompting.reader import check_length
 from ..prompting.template import decode
-from .interface import Method, Question
-from .thought_queue import DeferredThoughts, ThoughtQueue
+from ..upstream import on_host
+from .interface import Inputs, Method, Question
 
 _warned: WeakSet[Method] = WeakSet()  # of a prompt without slots
 
 
-def read_questions(method: Method, input_ids: Tensor, mask: Tensor | None) -> tuple[Sequence[Question], int]:
-    """The questions that these prompts hold, and the number of slots."""
-    rows = unpadded(input_ids, mask)
+def read_inputs(
+    method: Method, input_ids: Tensor, mask: Tensor | None, labels: Tensor | None, cached: int, with_thoughts: bool
+) -> Inputs:
+    """Check a batch that follows `cached` tokens. That is done on the host, so that no device is waited for later."""
+    ids, shape = on_host(input_ids), (len(input_ids), cached + input_ids.shape[1])
+    mask = ids.new_ones(shape) if mask is None else on_host(mask)
+    if mask.shape != shape:
+        raise ValueError("attention_mask must be [batch, length], and cover any cached tokens too.")
+    inputs = Inputs(ids, mask_in_use(method, ids, mask[:, cached:], with_thoughts), mask[:, :cached])
+    check_length(int((inputs.cached_mask.sum(1) + inputs.mask.sum(1)).max()), method.frozen.backbone.config, "backbone")
+
+    slots, padding = ids == method.layout.slot_id, inputs.mask == 0
+    if labels is not None:  # padding neither predicts nor is predicted
+        inputs.labels = on_host(labels).masked_fill(slots | padding | padding.roll(1, 1), IGNORED)
+    # A method that needs slots must have them, unless the input continues a cache.
+    if with_thoughts and (slots.any() or (method.needs_slots and not cached)):
+        inputs.questions, inputs.count = read_questions(method, unpadded(ids, inputs.mask))
+    return inputs
+
+
+def mask_in_use(method: Method, ids: Tensor, mask: Tensor, with_thoughts: bool) -> Tensor:
+    """The mask, without the slots that get no thought. A prompt that has other settings than the model's is refused."""
+    slots = (ids == method.layout.slot_id) & mask.bool()
+    if not with_thoughts:
+        return mask * ~slots
+    method.layout.refuse_stored_form(ids, mask)
+    count = int(slots[0].sum())
+    surplus = count - _slots_meant(method, count)
+    if surplus < 0 and not method.has_curriculum:  # whose earlier stages have fewer
+        raise ValueError(
+            f"The model is set to {method.config.num_thoughts} thoughts, and these input_ids have the "
+            f"{count} slots of its folder's tokenizer. Build them with `model.tokenizer`."
+        )
+    return mask * ~(slots & (slots.cumsum(1) <= surplus))
+
+
+def read_questions(method: Method, rows: list[list[int]]) -> tuple[Sequence[Question], int]:
+    """The questions that these unpadded prompts hold, and the number of slots."""
     texts, count = method.layout.questions(rows)
-    return [_question(method, text, row) for text, row in zip(texts, rows, strict=True)], count
+    return [question_in(method, row, text) for row, text in zip(rows, texts, strict=True)], count
+
+
+def question_in(method: Method, ids: list[int], text: str) -> Question:
+    earlier = method.layout.earlier_in(ids) if method.reads_earlier_turns else ""
+    return Question(text, ids[: ids.index(method.layout.slot_id)], earlier)
 
 
 def refuse_too_few_slots(method: Method, questions: Sequence[Question], count: int) -> None:
@@ -35,69 +72,43 @@ def refuse_too_few_slots(method: Method, questions: Sequence[Question], count: i
         )
 
 
-def build_prompts(
-    method: Method,
-    queue: ThoughtQueue,
-    chats: Sequence[tuple[str, Turns]],
-    num_thoughts: int | None,
-    fixed_slots: bool = False,
-    variables: Mapping[str, Any] | None = None,
-) -> list[Prompt]:
-    """What `SoftCoTForCausalLM.prompt_for` gives, for each question and its earlier turns."""
-    layout, config = method.layout, method.frozen.backbone.config
-    layout.refresh()
-    prompts = [Prompt.build(layout.tokenizer, text, turns, num_thoughts, variables) for text, turns in chats]
-    for prompt in prompts:
-        check_length(len(prompt.ids) + 1, config, "backbone")
-    if not prompts or not (count := prompts[0].ids.count(layout.slot_id)):
-        return prompts
-
-    pairs = zip(chats, prompts, strict=True)
-    questions: Sequence[Question] = [_question(method, layout.as_in_prompt(text), own.ids) for (text, _), own in pairs]
-    if not fixed_slots:
-        with queue.lock:  # a server's threads take turns, which bounds the assistant's memory
-            questions = method.count_slots(questions, count)
-    for prompt, question in zip(prompts, questions, strict=True):
-        prompt.ids = _with_slots(prompt.ids, layout.slot_id, question.slots or count)
-        check_length(len(prompt.ids) + 1, config, "backbone")
-        prompt.thoughts = DeferredThoughts(queue, method, question, question.slots or count)
-        if method.judges_replies(method.config) and not fixed_slots:
-            prompt.confidence = partial(method.confidence, question)
-    return prompts
-
-
-def fill_slots(
-    method: Method, rows: list[list[int]], count: int | None, given: Tensor | None
-) -> tuple[list[list[int]], Tensor]:
+def fill_slots(method: Method, rows: list[list[int]], given: Tensor | None) -> tuple[list[list[int]], Tensor]:
     """For `generate`, give unpadded prompts the slots that they need, and compute their thoughts unless `given`.
 
-    Each gets `count` slots, or else keeps its own. Returns the rows, and the thoughts for all their slots in order.
+    Returns the rows, and the thoughts for all their slots in order.
     """
-    layout, slot_id = method.layout, method.layout.slot_id
-    if any(slot_id in row for row in rows):
-        texts, own_count = layout.questions(rows)
-        questions: Sequence[Question] = [_question(method, text, row) for text, row in zip(texts, rows, strict=True)]
+    layout = method.layout
+    if any(layout.slot_id in row for row in rows):
+        questions, count = read_questions(method, rows)
     else:
         if method not in _warned:
             _warned.add(method)
             warnings.warn(
                 "The prompt has no slots, so all of it is taken as the question and the thoughts go at its end. The "
                 "projector was trained on chats: use apply_chat_template, or disable_thoughts() for the bare backbone.",
-                stacklevel=4,
+                stacklevel=5,
             )
         questions = [Question(decode(layout.tokenizer, row, skip_special_tokens=True).strip(), row) for row in rows]
-        own_count = method.config.num_thoughts + method.num_markers if given is None else given.shape[-2]
-        rows = [[*row, *[slot_id] * own_count] for row in rows]
+        count = method.config.num_thoughts + method.num_markers if given is None else given.shape[-2]
+        rows = [[*row, layout.slot_id] for row in rows]
 
-    count = count or own_count
-    questions = method.count_slots(questions, count) if given is None else questions
     if given is not None:
-        thoughts = checked_thoughts(given, len(rows), count, method.width)
-    elif any(question.slots for question in questions):
-        thoughts = torch.cat([method.thoughts([own], own.slots or count)[0, 0] for own in questions])
-    else:
-        thoughts = method.thoughts(questions, count)[:, 0]
-    return [_with_slots(row, slot_id, own.slots or count) for row, own in zip(rows, questions, strict=True)], thoughts
+        return [with_slots(method, row, count) for row in rows], checked_thoughts(given, len(rows), count, method.width)
+    count = _slots_meant(method, count)
+    questions = method.count_slots(questions, count)
+    rows = [with_slots(method, row, own.slots or count) for row, own in zip(rows, questions, strict=True)]
+    if any(question.slots for question in questions):
+        return rows, torch.cat([method.thoughts([own], own.slots or count)[0, 0] for own in questions])
+    return rows, method.thoughts(questions, count)[:, 0]
+
+
+def with_slots(method: Method, ids: list[int], count: int) -> list[int]:
+    """The prompt with `count` slots in place of its own. It must leave the backbone room for a reply."""
+    slot_id = method.layout.slot_id
+    first = ids.index(slot_id)
+    ids = [*ids[:first], *[slot_id] * count, *ids[first + ids.count(slot_id) :]]
+    check_length(len(ids) + 1, method.frozen.backbone.config, "backbone")
+    return ids
 
 
 def checked_thoughts(thoughts: Tensor, rows: int, count: int, width: int) -> Tensor:
@@ -112,11 +123,7 @@ def checked_thoughts(thoughts: Tensor, rows: int, count: int, width: int) -> Ten
     return thoughts.expand(rows, -1, -1)
 
 
-def _question(method: Method, text: str, ids: list[int]) -> Question:
-    earlier = method.layout.earlier_in(ids) if method.reads_earlier_turns else ""
-    return Question(text, ids[: ids.index(method.layout.slot_id)], earlier)
-
-
-def _with_slots(ids: list[int], slot_id: int, count: int) -> list[int]:
-    first = ids.index(slot_id)
-    return [*ids[:first], *[slot_id] * count, *ids[first + ids.count(slot_id) :]]
+def _slots_meant(method: Method, count: int) -> int:
+    """A tokenizer from the model's folder writes the stored number of slots, which stands for the model's own."""
+    is_stored = 0 < count == method.layout.stored_slots
+    return method.config.num_thoughts + method.num_markers if is_stored and method.config.num_thoughts else count

@@ -22,18 +22,7 @@ from ..engine.prefill import last_states, questions_at_a_time
 from ..engine.spans import rows_run_together, without_cudnn_attention
 from ..prompting.texts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, PLACEHOLDER
 from ..upstream import input_device
-from .interface import (
-    NUM_THOUGHTS,
-    SPECIAL_PROJECTORS,
-    THOUGHT_POSITION,
-    THOUGHT_WORDS,
-    TUNE_FRAME,
-    FrozenModels,
-    Method,
-    Question,
-    Setting,
-    weight_shapes,
-)
+from .interface import SPECIAL_PROJECTORS, THOUGHT_SETTINGS, FrozenModels, Method, Question, Setting, weight_shapes
 from .projectors import PROJECTORS, AffineProjector, FittedProjector, ScaledProjector
 
 STATE_CACHE_BYTES = 2**29  # on the assistant's device, so that no step waits for a copy
@@ -56,14 +45,10 @@ class ProjectorMethod(Method):
     """A method whose thoughts come from an assistant, through a projector."""
 
     roles = ("backbone", "assistant")
-    settings: ClassVar = {
-        "num_thoughts": NUM_THOUGHTS,
+    settings: ClassVar = THOUGHT_SETTINGS | {
         "assistant_instruction": Setting(ASSISTANT_INSTRUCTION, str, "What the assistant reads before the question."),
         "placeholder": Setting(PLACEHOLDER, str, "The text whose tokens the assistant reads, one for each thought."),
         "projector_init": Setting("scaled", str, "The projector. plain is the paper's.", None, PROJECTORS, _REGISTER),
-        "thought_position": THOUGHT_POSITION,
-        "tune_frame": TUNE_FRAME,
-        "thought_words": THOUGHT_WORDS,
         "layout": Setting(None, dict),
     }
 
@@ -122,15 +107,12 @@ class ProjectorMethod(Method):
     def _check_projector(self, projector: nn.Module, name: str) -> None:
         """A saved model builds its projector from the two widths alone. That one must compute what this one does."""
         with torch.random.fork_rng([]):
-            fresh, states = (
-                self._new_projector(name).eval(),
-                torch.randn(2, 1, self.config.num_thoughts, self.assistant_width),
-            )
+            fresh = self._new_projector(name).eval()
+            states = torch.randn(2, 1, self.config.num_thoughts, self.assistant_width)
         if is_alike := weight_shapes(fresh) == weight_shapes(projector):
             fresh.load_state_dict(projector.state_dict())
-            is_alike = torch.allclose(
-                fresh(states), copy.deepcopy(projector).cpu().float().eval()(states), equal_nan=True
-            )
+            own = copy.deepcopy(projector).cpu().float().eval()
+            is_alike = torch.allclose(fresh(states), own(states), equal_nan=True)
         if not is_alike:
             raise ValueError(
                 f"This projector differs in its layers or settings from {type(fresh).__name__}({self.assistant_width}, "

@@ -15,7 +15,6 @@ from ..prompting.examples import Example, ExampleText, end_of_turn_id, tokenize_
 from ..prompting.reader import PromptTooLongError, check_length
 
 _CHARACTERS = 2**18  # in a batch for the tokenizer, which takes hundreds of bytes of memory for each
-
 _NO_ANSWER = "?"  # stands in for the reply of a row that only a scorer judges, whose example is never trained on
 
 
@@ -37,9 +36,8 @@ def commonest_kind(rows: Sequence[Row]) -> str:
 def tokenize_rows(model: PreTrainedModel, rows: Sequence[Row], progress: bool) -> Rows:
     """The rows that fit the backbone. None is cut."""
     fitting, too_long = Rows([], []), list[tuple[int, PromptTooLongError]]()
-    for batch in _texts_in_batches(
-        model, tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2), too_long
-    ):
+    counted = tqdm(rows, "Tokenizing", unit="row", disable=not progress, delay=2)
+    for batch in _texts_in_batches(model, counted, too_long):
         examples = iter(tokenize_texts(model.tokenizer, [text for _, texts in batch for text in texts]))
         for number, texts in batch:
             stages = list(islice(examples, len(texts)))

@@ -86,14 +86,25 @@ def padded(rows: Sequence[Sequence[int]], pad_id: int, least_length: int = 0) ->
     return ids, (torch.arange(length, 0, -1) <= torch.tensor(list(map(len, rows)))[:, None]).long()
 
 
-def without_replies(rows: list[list[int]], labels: list[list[int]]) -> list[list[int]]:
-    """The prompts of unpadded training examples, each of which ends where its labels start."""
-    starts = [next((place for place, label in enumerate(own) if label != IGNORED), len(own)) for own in labels]
-    if not all(starts):
-        raise ValueError(
-            "These `labels` cover the prompt, so the gold reply cannot be cut off. Use `tokenize_example`."
-        )
-    return [row[:start] for row, start in zip(rows, starts, strict=True)]
+def prompts_in(
+    tokenizer: PreTrainedTokenizerBase, ids: Tensor | None, mask: Tensor | None, labels: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The prompts that `generate` is given, and their mask. A training example is cut where its `labels` start."""
+    if ids is None or ids.ndim != 2 or not ids.numel():
+        raise ValueError("generate needs `input_ids` of shape [batch, length], which hold the question.")
+    if mask is None:  # as in transformers, a pad token that is also the end token counts as text
+        is_end = tokenizer.pad_token_id == tokenizer.eos_token_id
+        mask = torch.ones_like(ids) if is_end else ids != tokenizer.pad_token_id
+    if labels is None:
+        return ids, mask
+    if labels.shape != ids.shape:
+        raise ValueError("`labels` must have the shape of `input_ids`, as in a batch of training examples.")
+    before_reply = (mask * (labels != IGNORED)).cumsum(1) == 0
+    rows = unpadded(ids, mask * before_reply)
+    if not all(rows):
+        raise ValueError("These `labels` cover the prompt, so the gold reply cannot be cut off. Use tokenize_example.")
+    prompts, mask = padded(rows, tokenizer.pad_token_id)
+    return prompts.to(ids), mask.to(ids)
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase) -> int:

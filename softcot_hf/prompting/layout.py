@@ -124,10 +124,7 @@ _PRELUDE = """\
 class PromptLayout:
     """Gives the backbone's tokenizer the slot token and the template, and reads the prompts that those write.
 
-    Args:
-        tokenizer: The backbone's tokenizer. It is changed in place.
-        config: The model's settings.
-        num_markers: Slots beside the thoughts, for a method that encloses them.
+    The tokenizer is changed in place. `num_markers` are the slots beside the thoughts, for a method that encloses them.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: SoftCoTConfig, num_markers: int = 0) -> None:
@@ -163,14 +160,13 @@ class PromptLayout:
 
     def refuse_stored_form(self, ids: Tensor, mask: Tensor) -> None:
         """Raise for prompts that a stored tokenizer wrote, if the model has been given other settings since."""
+        self.refresh()
         if not self._stored_form or not self._own_form or self._stored_form == self._own_form:
             return
         forms = sorted([self._own_form, self._stored_form], key=lambda form: -len("".join(form)))
         for text in (_one_slot(decode(self.tokenizer, row)) for row in unpadded(ids, mask)):
-            if (
-                next((form for form in forms if text.startswith(form[0]) and form[1] in text), None)
-                == self._stored_form
-            ):
+            matching = [form for form in forms if text.startswith(form[0]) and form[1] in text]
+            if matching[:1] == [self._stored_form]:  # the longer form wins, since it may hold the shorter
                 raise ValueError(
                     "This prompt has the settings that are stored in the model's folder, and the model has been given "
                     "others. Build it with `model.tokenizer`, and give a pipeline `tokenizer=model.tokenizer`."

@@ -35,8 +35,7 @@ class QuestionReader:
         self._specials = special_tokens(assistant_tokenizer)
         start = assistant_tokenizer.encode("a")[:1]
         self._start = start if start == [assistant_tokenizer.bos_token_id] else []
-        self._placeholder: tuple[str | None, list[int]] = None, []
-        self._placeholder_ids()
+        self._placeholder_ids()  # which refuses an empty one now
 
     def escape(self, text: str) -> str:
         """Keep the assistant's tokenizer from reading any of `text` as a special token."""
@@ -60,12 +59,6 @@ class QuestionReader:
         return ids
 
     def _placeholder_ids(self) -> list[int]:
-        text, ids = self._placeholder
-        if text != self.config.placeholder:  # which training may choose
-            text, ids = self._placeholder = (
-                self.config.placeholder,
-                encode(self.assistant_tokenizer, self.config.placeholder or ""),
-            )
-        if not ids:
-            raise ValueError(f"The placeholder {text!r} gives the assistant no token to read.")
+        if not (ids := encode(self.assistant_tokenizer, self.config.placeholder or "")):
+            raise ValueError(f"The placeholder {self.config.placeholder!r} gives the assistant no token to read.")
         return ids

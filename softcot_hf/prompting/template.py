@@ -11,8 +11,6 @@ from transformers import PreTrainedTokenizerBase
 from .texts import PLAIN_CHAT_TEMPLATE
 
 WORD_JOINER = "\u2060"
-
-
 # Takes the place of transformers' own `strftime_now`. Jinja cannot format a date, so the parts are written out.
 _FIXED_DATE = """\
 {%- macro strftime_now(format) -%}

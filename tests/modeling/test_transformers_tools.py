@@ -91,7 +91,7 @@ def test_the_folders_own_tokenizer_is_refused_for_a_model_that_was_loaded_with_o
     stored = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         chat("Why?"), add_generation_prompt=True, return_tensors="pt"
     )
-    for call in (model, model.generate):
+    for call in (model, model.generate, model.soft_thoughts, model.prompt_embeds):
         with pytest.raises(ValueError, match=r"stored in the model's folder.*model\.tokenizer"):
             call(**stored)
     ids = prompt(model, "Why?")

@@ -73,11 +73,7 @@ def read_fields(config: SoftCoTConfig) -> list[Field]:
 def stored_value_fields(config: SoftCoTConfig) -> list[str]:
     """The JSON fields of which the config holds values, or keys that are data, from the training rows.
 
-    Args:
-        config: A model's config.
-
-    Returns:
-        Their names, such as `email` or `order[].size`. `*` stands for a key that is data. Labels do not count.
+    They are named like `email` or `order[].size`, where `*` stands for a key that is data. Labels do not count.
     """
     names = []
     for field in read_fields(config) if config.kind != "labels" else ():

@@ -113,12 +113,8 @@ class _Outline:
         anchor = max(fields, key=merit)
         if merit(anchor)[0] < _USUAL * len(items):
             return []
-        changes: dict[str, Any] = {
-            "probe": "span",
-            "is_anchor": True,
-            "is_number": _are_numbers(self.uses[anchor.path]),
-        }
-        return [replace(field, **changes) if field is anchor else field for field in fields]
+        as_span = replace(anchor, probe="span", is_anchor=True, is_number=_are_numbers(self.uses[anchor.path]))
+        return [as_span if field is anchor else field for field in fields]
 
 
 def _span_field(path: Path, uses: list[_Use]) -> Field | None:

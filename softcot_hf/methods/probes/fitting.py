@@ -199,9 +199,7 @@ class AnswersToSketch:
 
     def _gold_sketches(self, layout: PromptLayout, fields: Sequence[Field]) -> list[tuple[str, str]]:
         """Each row's text, and its sketch by probes that make no mistake."""
-        splitter, texts = (
-            AnswerSplitter(fields),
-            self._texts(layout, any(field.reads_earlier_turns for field in fields)),
-        )
+        splitter = AnswerSplitter(fields)
+        texts = self._texts(layout, any(field.reads_earlier_turns for field in fields))
         pairs = zip(texts, self.values, strict=True)
         return [(text, sketch(fields, splitter.found(text, answer), text)) for text, answer in pairs]

@@ -85,9 +85,8 @@ def regress(
             weight_slope.addmm_(slope.T, inputs)
             bias_slope += slope.sum(0)
             total += loss.detach()
-        move.grad = (
-            weight_slope.addr_(bias_slope, centre, alpha=-1).mul_(scale).add_(move, alpha=penalty * _WEIGHT_SCALE**2)
-        )
+        move.grad = weight_slope.addr_(bias_slope, centre, alpha=-1).mul_(scale)
+        move.grad.add_(move, alpha=penalty * _WEIGHT_SCALE**2)
         shift.grad = bias_slope
         one_pass_done()
         return total

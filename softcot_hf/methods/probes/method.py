@@ -88,10 +88,6 @@ class Probes(Method):
         return bool(config.sketch_fields)
 
     @classmethod
-    def judges_replies(cls, config: SoftCoTConfig) -> bool:
-        return bool(config.sketch_confidence)
-
-    @classmethod
     def stored_values(cls, config: SoftCoTConfig) -> list[str]:
         return stored_value_fields(config)
 
@@ -100,6 +96,10 @@ class Probes(Method):
         if recipe == "gold" and "placeholder" in is_open and kind in NEVER_REASONED and has_fields(rows, kind):
             return "the answers have values that recur or that stand in their questions"
         return None
+
+    @property
+    def judges_replies(self) -> bool:
+        return bool(self.config.sketch_confidence)
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         """A sketch that is too long for the slots is cut, and ends in `...`."""
@@ -113,14 +113,7 @@ class Probes(Method):
         return torch.stack(thoughts)[:, None]
 
     def sketches(self, questions: Sequence[str | Sequence[Mapping[str, Any]]]) -> list[str]:
-        """Give what the probes alone would reply.
-
-        Args:
-            questions: Each is a string, or a chat that ends with the user's turn.
-
-        Returns:
-            A label, a text or JSON for each. `...` stands for what the backbone would have to write.
-        """
+        """What the probes alone would reply to each question or chat. `...` is what the backbone would write."""
         return [text for _, text in self._summaries([self.question(*split_chat(own)) for own in questions])]
 
     def training_texts(
@@ -219,17 +212,14 @@ class Probes(Method):
 
         sketches = self.projector.sketcher.fit(readings(), answers, progress)
         unseen = {text: own.text for text, own in sketches.items()}
-        pairs = [
-            (text, answer) for text, answer in zip(map(text_of, questions), answers, strict=True) if text in unseen
-        ]
+        texts = map(text_of, questions)
+        pairs = [(text, answer) for text, answer in zip(texts, answers, strict=True) if text in unseen]
         certainties = [sketches[text].certainty for text, _ in pairs]
         right = [self._gives(unseen[text], text, answer) for text, answer in pairs]
         others = torch.stack(self._means(CALIBRATION_QUESTIONS))
         calibration, directions = SketchCalibration.fit(certainties, right, torch.stack(list(means.values())), others)
-        self.config.sketch_confidence, self.projector.sketcher.directions = (
-            asdict(calibration),
-            directions.to(self.projector.weight.device),
-        )
+        self.config.sketch_confidence = asdict(calibration)
+        self.projector.sketcher.directions = directions.to(self.projector.weight.device)
         # A map that has learned keeps the units that it learned in.
         if len(means) >= len(CALIBRATION_QUESTIONS) and not self.projector.weight.any():
             self.projector.standardise(list(means.values()))
@@ -286,9 +276,8 @@ class Probes(Method):
     def _tokens(self, question: Question) -> Tokens:
         config, tokenizer = self.config, self.reader.assistant_tokenizer
         prefix = with_instruction(config.assistant_instruction or "", "") or config.assistant_prefix or ""
-        return tokenize(
-            self.frozen.assistant, tokenizer, prefix, question.text, question.earlier, config.assistant_length
-        )
+        most_tokens = config.assistant_length
+        return tokenize(self.frozen.assistant, tokenizer, prefix, question.text, question.earlier, most_tokens)
 
 
 def _mean(reading: Reading) -> Tensor:

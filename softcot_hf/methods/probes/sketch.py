@@ -70,8 +70,8 @@ class AnswerSplitter:
             if field.probe == "span":
                 own.sort(key=lambda value: value.span or ())
             elif field.probe == "some" and own:
-                held = {value.value for value in own}
-                own[:] = [Found(value) for value in field.values if value in held]
+                present = {value.value for value in own}
+                own[:] = [Found(value) for value in field.values if value in present]
         return found
 
     def without_guesses(self, question: str, answer: Any, path: Path = ()) -> Any:
@@ -102,7 +102,7 @@ class AnswerSplitter:
                 part.span = _free_span(part.value, question, taken, anchors.get(item))
             if part.span and field.is_anchor:
                 anchors[item] = part.span
-                # An anchor also marks an item whose value is spelt otherwise, such as "pizzas" for "pizza".
+                # An anchor also starts an item whose value is spelt otherwise, such as "pizzas" for "pizza".
                 is_exact = copied(question, part.span, field.is_number) == as_json(part.value)
                 part.to_choose = None if is_exact else as_json(part.value)
         for part in parts:
