@@ -21,15 +21,8 @@ from ..upstream import AUTO_CLASS_ARGUMENTS, input_device, keep_4bit_trainable
 from .config import check_frozen, read_config, record_frozen, stored_source
 from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
 from .migrations import upgrade_model
-from .model_folder import (
-    ASSISTANT_TOKENIZER_FOLDER,
-    finish_saving,
-    read_generation_config,
-    read_tokenizer,
-    read_verifier,
-    read_weights,
-    stored_questions,
-)
+from .model_folder import read_generation_config, read_tokenizer, read_verifier, read_weights, stored_questions
+from .saving import finish_saving
 
 ModelClass = Callable[[SoftCoTConfig], PreTrainedModel]
 Sources = tuple[Source | None, Source | None]  # of the backbone and the assistant
@@ -39,7 +32,7 @@ def new_model(
     model_class: ModelClass, method: str, sources: Sources, shared: dict[str, Any], kwargs: dict[str, Any]
 ) -> PreTrainedModel:
     """What `from_models` does. `shared` has the settings that every method takes, and `kwargs` all else."""
-    chosen, loading = method_class(method), _loading_options(kwargs)
+    chosen, quantization, embeddings_only = method_class(method), _quantization(kwargs), kwargs.pop("embeddings_only")
     if sources[1] is None and "assistant" in chosen.roles:
         raise ValueError(f"{chosen.name} needs an assistant.")
     names = dict.fromkeys(name for other in METHODS for name in settings_of(other))
@@ -56,11 +49,11 @@ def new_model(
     elif "thought_words" in given and "projector_init" in chosen.settings:
         given.setdefault("projector_init", "fitted")  # whose slots can each start as a word of their own
     config = _new_config(method, given)
-    tokenizer, models = frozen[0].tokenizer(), _load(frozen, config, loading["embeddings_only"])
+    tokenizer, models = frozen[0].tokenizer(), load_models(frozen, method_of(config), embeddings_only)
     record_frozen(config, frozen, models)
     config.name_or_path = config.backbone_name_or_path or ""
 
-    model = _assemble(model_class(config), frozen, models, tokenizer, loading["quantization"])
+    model = _assemble(model_class(config), frozen, models, tokenizer, quantization)
     _adopt_generation_config(model)
     model.given_settings = set(given)
     model.start_afresh()
@@ -71,7 +64,7 @@ def stored_model(
     model_class: ModelClass, repo: str, place: dict[str, Any], sources: Sources, kwargs: dict[str, Any]
 ) -> PreTrainedModel:
     """What `from_pretrained` does. `place` has the `revision` and the `subfolder` of the trained model."""
-    loading, variant = _loading_options(kwargs), kwargs.pop("variant", None)
+    quantization, embeddings_only = _quantization(kwargs), kwargs.pop("embeddings_only")
     generation_config, allow_other_weights = kwargs.pop("generation_config"), kwargs.pop("allow_other_weights")
     for name in AUTO_CLASS_ARGUMENTS:
         kwargs.pop(name, None)
@@ -80,21 +73,18 @@ def stored_model(
     given = kwargs.keys() & {"num_thoughts", "kind"}
     config = read_config(repo, hub, kwargs)
     (chosen := method_of(config)).check_config(config)
-    weights = read_weights(repo, hub, variant)
+    weights = read_weights(repo, hub, variant := kwargs.pop("variant", None))
     upgrade_model(config, weights)
 
     overrides = zip(chosen.roles, sources, strict=False)
     frozen = find_frozen({role: stored_source(config, role, override) for role, override in overrides}, kwargs)
-    tokenizer = read_tokenizer(repo, hub, places_slots=True) or frozen[0].tokenizer()  # a push may have had none
+    tokenizer = read_tokenizer(repo, hub, "backbone") or frozen[0].tokenizer()  # a push may have had none
     if config.stores_assistant_tokenizer and frozen[1].given_tokenizer is None:
-        inner = hub | {"subfolder": Path(hub["subfolder"], ASSISTANT_TOKENIZER_FOLDER).as_posix()}
-        if (own := read_tokenizer(repo, inner, places_slots=False)) is None:
-            raise OSError(f"{repo} lacks its folder {ASSISTANT_TOKENIZER_FOLDER}. Copy or download it again.")
-        frozen[1].given_tokenizer = own
-    models = _load(frozen, config, loading["embeddings_only"])
+        frozen[1].given_tokenizer = read_tokenizer(repo, hub, "assistant")
+    models = load_models(frozen, chosen, embeddings_only)
     check_frozen(config, frozen, models, allow_other_weights)
 
-    model = _assemble(model_class(config), frozen, models, tokenizer, loading["quantization"])
+    model = _assemble(model_class(config), frozen, models, tokenizer, quantization)
     model.build_method()
     model.load_state_dict(weights)
     model.generation_config = generation_config or read_generation_config(repo, hub)
@@ -105,12 +95,12 @@ def stored_model(
     return model
 
 
-def _loading_options(kwargs: dict[str, Any]) -> dict[str, Any]:
-    if (quantization := kwargs["quantization"]) not in (None, "int8"):
+def _quantization(kwargs: dict[str, Any]) -> str | None:
+    if (quantization := kwargs.pop("quantization")) not in (None, "int8"):
         raise ValueError(
             f"quantization must be 'int8' or None, not {quantization!r}. For bitsandbytes, pass `quantization_config`."
         )
-    return {name: kwargs.pop(name) for name in ("quantization", "embeddings_only")}
+    return quantization
 
 
 def _new_config(method: str, given: dict[str, Any]) -> SoftCoTConfig:
@@ -120,11 +110,6 @@ def _new_config(method: str, given: dict[str, Any]) -> SoftCoTConfig:
     chosen.check_config(config)
     check_kind(config.kind)
     return config
-
-
-def _load(frozen: list[Frozen], config: SoftCoTConfig, embeddings_only: bool) -> list[PreTrainedModel]:
-    method = method_of(config)
-    return load_models(frozen, embeddings_only and not method.tunes_backbone, method.takes_encoder)
 
 
 def _assemble(

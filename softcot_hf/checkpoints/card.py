@@ -66,23 +66,18 @@ def read_card(folder: Path, name: str = CARD_NAME) -> ModelCard:
         ) from error
 
 
-def updated_card(
-    folder: Path, config: SoftCoTConfig, fingerprint: str, name: str, keep_text: bool = True, tags: Sequence[str] = ()
-) -> str:
+def updated_card(folder: Path, config: SoftCoTConfig, fingerprint: str, name: str, keep_text: bool = True) -> str:
     """The folder's card, with our part describing the model that loads as `name` and has weights of `fingerprint`."""
-    card, on_hub = read_card(folder), hub_models(config)
+    card, sources = read_card(folder), dict.fromkeys([config.backbone_name_or_path, config.assistant_name_or_path])
+    on_hub = [source for source in sources if source and not os.path.isabs(source)]  # the Hub rejects a path here
     card.data["base_model"] = on_hub or None
     card.data["base_model_relation"] = ("finetune" if config.lora_rank == 0 else "adapter") if on_hub else None
     card.data["library_name"], card.data["pipeline_tag"] = "transformers", "text-generation"
-    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or ()), *TAGS, *tags]))
+    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or ()), *TAGS]))
     text = card.text if keep_text else ""
     if fingerprint not in text:  # results that were measured on other weights
         text = _section("results").sub("", text)
     return _content(card, _put(text, "about", _about(config, name), first=True))
-
-
-def write_card(folder: Path, config: SoftCoTConfig, fingerprint: str, repo_id: str | None, keep_text: bool) -> None:
-    write_atomically(folder / CARD_NAME, updated_card(folder, config, fingerprint, repo_id or str(folder), keep_text))
 
 
 def join_cards(folder: Path, other: Path) -> None:
@@ -114,12 +109,6 @@ def add_metadata(folder: Path, tags: str | Sequence[str] | None, **fields: Any) 
     for name, value in fields.items():
         card.data[name] = value or card.data.get(name)
     write_atomically(folder / CARD_NAME, str(card))
-
-
-def hub_models(config: SoftCoTConfig) -> list[str]:
-    """The frozen models that are on the Hub, which rejects a path in a card's metadata."""
-    names = dict.fromkeys([config.backbone_name_or_path, config.assistant_name_or_path])
-    return [name for name in names if name and not os.path.isabs(name)]
 
 
 def _about(config: SoftCoTConfig, name: str) -> str:
@@ -160,10 +149,8 @@ def _snippet(config: SoftCoTConfig, name: str) -> str:
         loader = "SoftCoTForCausalLM"
         imports = f"from softcot_hf import {loader}\nfrom transformers import AutoTokenizer"
     if "projector_init" in method.settings and config.projector_init not in BUILT_IN_PROJECTORS:
-        registration = (
-            f"register_projector({json.dumps(config.projector_init)}, ...)  # the class that it was trained with"
-        )
-        imports = f"from softcot_hf import register_projector\n{imports}\n\n{registration}"
+        call = f"register_projector({json.dumps(config.projector_init)}, ...)  # the class that it was trained with"
+        imports = f"from softcot_hf import register_projector\n{imports}\n\n{call}"
     return _SNIPPET.format(imports=imports, name=name, loader=loader, copies=copies, question=question)
 
 

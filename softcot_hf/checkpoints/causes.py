@@ -13,8 +13,14 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..upstream import cause_of
+
+_PICKLES = (
+    ' If it has only pickled weights (pytorch_model.bin), and you trust it, pass {"use_safetensors": False} in '
+    "`backbone_kwargs` or `assistant_kwargs`."
+)
 
 
 @contextmanager
@@ -36,7 +42,9 @@ def _cause(error: OSError, name: str, local_files_only: bool) -> str:
         causes.append(earlier)
     refusal = next((cause for cause in causes if isinstance(cause, HfHubHTTPError)), None)
     status = refusal and refusal.response.status_code
-    if os.path.isdir(name) or isinstance(error, UnsafeWeightsError):
+    if SAFE_WEIGHTS_NAME in detail:
+        detail += _PICKLES
+    if os.path.isdir(name):
         return detail
     if isinstance(refusal, GatedRepoError):
         how = "with the account of your token" if status == 403 else "then run `hf auth login` or pass `token`"
@@ -59,11 +67,3 @@ def _cause(error: OSError, name: str, local_files_only: bool) -> str:
     if any(isinstance(cause, LocalEntryNotFoundError) for cause in causes):
         return f"it is not in the cache, and the Hub could not be reached ({cause_of(causes[-1])})."
     return detail
-
-
-class UnsafeWeightsError(OSError):
-    def __init__(self, role: str) -> None:
-        super().__init__(
-            "it has only pickled weights (pytorch_model.bin), and frozen models load from safetensors. If you trust "
-            f'it, pass {role}_kwargs={{"use_safetensors": False}}, or save a copy of it with `save_pretrained`.'
-        )

@@ -20,7 +20,7 @@ from .fingerprints import (
     portable_fingerprint,
     weight_samples,
 )
-from .frozen import Frozen, Source
+from .frozen import LOCATION_OPTIONS, Frozen, Source
 
 # What `from_pretrained` may change.
 _CHANGEABLE = (
@@ -39,7 +39,7 @@ def read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[
                 stored, _ = SoftCoTConfig.get_config_dict(repo, **hub)
             if stored.get("model_type") != SoftCoTConfig.model_type:
                 raise ValueError(f"{repo} is not a SoftCoT model: it has no config.json of that type. Train one first.")
-            check_types(stored)
+            _check_types(stored)
         except (TypeError, AttributeError) as error:
             raise ValueError(f"The config.json in {repo} is damaged ({error}). Copy or download it again.") from error
         config = SoftCoTConfig(**stored)
@@ -52,7 +52,7 @@ def read_config(repo: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[
     return SoftCoTConfig(**config.to_diff_dict())  # checks the changes, and drops the loading options
 
 
-def check_types(stored: dict[str, Any]) -> None:
+def _check_types(stored: dict[str, Any]) -> None:
     """Raise a TypeError if a stored field holds another type of value than the config declares."""
     for name, declared in SoftCoTConfig.__annotations__.items():
         options = get_args(declared) if isinstance(declared, UnionType) else [declared]
@@ -72,7 +72,7 @@ def stored_source(config: SoftCoTConfig, role: str, override: Source | None) -> 
             f"Pass your copy of it as `{role}=...` (--{role})."
         )
     location = getattr(config, f"{role}_location") or {}
-    pinned = {key: location[key] for key in Frozen.LOCATION if key in location}
+    pinned = {key: location[key] for key in LOCATION_OPTIONS if key in location}
     return name, pinned | changes | {"revision": getattr(config, f"{role}_revision")}
 
 
@@ -125,18 +125,18 @@ def record_changes(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) 
 
 def _record(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> None:
     weights = portable_fingerprint(model, with_head=part.role == "backbone")
-    # Its name would load it without its adapters.
-    facts: dict[str, Any] = {
-        "name_or_path": None if adapters_fingerprint(model) else part.name,
+    adapters = adapters_fingerprint(model)
+    always = {"fingerprint": weights, "embeddings": embedding_sample(model), "in_memory": part.in_memory}
+    rare = {"adapters": adapters, "config_changes": part.config_changes(model)}
+    facts = {
+        "name_or_path": None if adapters else part.name,  # its name would load it without its adapters
         "revision": part.revision,
         "location": part.location or None,
+        "fingerprint": None if part.in_memory and weights else part.files_fingerprint,
+        "weights": always | {name: fact for name, fact in rare.items() if fact},
     }
-    facts["fingerprint"] = None if part.in_memory and weights else part.files_fingerprint
-    facts["weights"] = {"fingerprint": weights, "embeddings": embedding_sample(model), "in_memory": part.in_memory}
-    rare = {"adapters": adapters_fingerprint(model), "config_changes": part.config_changes(model)}
-    facts["weights"] |= {name: fact for name, fact in rare.items() if fact}
-    part.samples = weight_samples(model)
     config.update({f"{part.role}_{key}": value for key, value in facts.items()})
+    part.samples = weight_samples(model)
 
 
 def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedModel) -> bool:
@@ -149,9 +149,8 @@ def _has_same_weights(config: SoftCoTConfig, part: Frozen, model: PreTrainedMode
         return False
     if not part.in_memory and not stored.get("in_memory"):
         location = getattr(config, f"{part.role}_location") or {}
-        if (revision and (part.revision, part.location) == (revision, location)) or (
-            files and files == part.files_fingerprint
-        ):
+        is_same_commit = revision and (part.revision, part.location) == (revision, location)
+        if is_same_commit or (files and files == part.files_fingerprint):
             return True
     if stored.get("fingerprint") and (weights := portable_fingerprint(model, with_head=part.role == "backbone")):
         return weights == stored["fingerprint"]

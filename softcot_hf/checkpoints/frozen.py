@@ -1,16 +1,16 @@
 """Loading the backbone and the assistant."""
 
 import copy
+import json
 import os
 import re
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
-from huggingface_hub import is_offline_mode, list_repo_files, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -26,10 +26,10 @@ from transformers import (
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file, logging
 
 from ..configuration_softcot import SoftCoTConfig
+from ..methods.interface import Method
 from ..upstream import optional_file
-from .causes import UnsafeWeightsError, explained
+from .causes import explained
 from .fingerprints import folder_fingerprint, memory_fingerprint, model_settings
-from .sentence_encoders import sentence_settings
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
@@ -39,61 +39,52 @@ LOADING_OPTIONS = (
     *("dtype", "device_map", "max_memory", "offload_folder", "offload_buffers", "quantization_config"),
     *("attn_implementation", "experts_implementation", "use_kernels"),
 )
+LOCATION_OPTIONS = ("subfolder", "variant")  # these say where in its repo a model is
 _ROLES = ("backbone", "assistant")
-_PICKLES = re.compile(r"pytorch_model.*\.bin")
+_ENCODER_PROMPTS = ("classification", "Classification", "query")  # the first that an encoder has suits labelling best
 
 
-@dataclass
 class Frozen:
     """A frozen model: where it comes from, and how to load it."""
 
-    LOCATION: ClassVar = ("subfolder", "variant")  # the options that say where in its repo it is
-
-    role: str
-    source: Source
-    options: dict[str, Any]
-    name: str | None = field(init=False)
-    revision: str | None = field(init=False)
-    config: PreTrainedConfig = field(init=False)
-    as_encoder: bool = field(default=False, init=False)
-
-    def __post_init__(self) -> None:
+    def __init__(self, role: str, source: Source, options: dict[str, Any]) -> None:
         """Read the config alone, so that a mistake in either model shows before any weights are fetched."""
-        if hasattr(self.source, "get_base_model"):  # a `PeftModel`
-            self.source = _with_adapters_inside(self.source, self.role)
-        elif not isinstance(self.source, str | os.PathLike | PreTrainedModel):
-            raise TypeError(f"The {self.role} must be a Hub id, a folder or a model, not {type(self.source).__name__}.")
-        self.given_tokenizer = self.options.pop("tokenizer", None)
-        self.revision, stored_changes = self.options.pop("revision", None), self.options.pop("config_changes", {})
+        if hasattr(source, "get_base_model"):  # a `PeftModel`
+            source = _with_adapters_inside(source, role)
+        elif not isinstance(source, str | os.PathLike | PreTrainedModel):
+            raise TypeError(f"The {role} must be a Hub id, a folder or a model, not {type(source).__name__}.")
+        self.role, self.source, self.in_memory = role, source, isinstance(source, PreTrainedModel)
+        self.given_tokenizer, self.revision = options.pop("tokenizer", None), options.pop("revision", None)
+        stored_changes = options.pop("config_changes", {})
+        self.options = {"trust_remote_code": False} | options  # trust in a projector's repo does not extend to this one
+        self.location = {key: options[key] for key in LOCATION_OPTIONS if options.get(key)}
         self.samples: dict[str, Tensor] = {}  # of its weights as they were loaded
-        # Trust in a projector's repo does not extend to the repos that it names.
-        self.options.setdefault("trust_remote_code", False)
-        name = self.source.name_or_path if isinstance(self.source, PreTrainedModel) else os.path.expanduser(self.source)
-        local = os.path.isdir(name)
-        self.in_memory = isinstance(self.source, PreTrainedModel)
-        self._folder = Path(name).absolute() if local else None
-        self.location = {key: self.options[key] for key in self.LOCATION if self.options.get(key)}
-        self.name = os.path.abspath(name) if local else name or None
-        if isinstance(self.source, PreTrainedModel):
-            self.config = self.source.config
-            if self.name and not local and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", self.name):
-                self.revision = self.revision or _commit(try_to_load_from_cache(self.name, CONFIG_NAME))
+
+        name = source.name_or_path if isinstance(source, PreTrainedModel) else os.path.expanduser(source)
+        self._folder = Path(name).absolute() if os.path.isdir(name) else None
+        self.name: str | None = os.path.abspath(name) if self._folder else name or None
+        if isinstance(source, PreTrainedModel):
+            self.config = source.config
+            if not self._folder and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", name):
+                self.revision = self.revision or _commit(try_to_load_from_cache(name, CONFIG_NAME))
         else:
             with self._explained():
-                path = cached_file(name, CONFIG_NAME, **self._file_options())
-                if path is None:
-                    is_adapter = optional_file(name, ADAPTER_CONFIG_NAME, **self._file_options())
-                    advice = " It is an adapter, so load it with peft and pass the `PeftModel`." if is_adapter else ""
-                    raise OSError(f"It has no {CONFIG_NAME}.{advice}")
-                self._folder = Path(path).absolute().parent
-                self.revision = None if local else _commit(path) or self.revision
-                self.config = AutoConfig.from_pretrained(name, **self._hub_options())
-                # A stored model may ask for a setting such as `rope_parameters`, but for nothing that could run code.
-                self.options = {
-                    key: stored_changes[key] for key in stored_changes.keys() & model_settings(self.config)
-                } | self.options
+                self.config = self._read_config(name)
+            # A stored model may ask for a setting such as `rope_parameters`, but for nothing that could run code.
+            allowed = stored_changes.keys() & model_settings(self.config)
+            self.options = {key: stored_changes[key] for key in allowed} | self.options
         if self.config.model_type == SoftCoTConfig.model_type or self.config.is_encoder_decoder:
-            raise ValueError(f"The {self.role} must be a plain causal language model, and {self.name!r} is not.")
+            raise ValueError(f"The {role} must be a plain causal language model, and {self.name!r} is not.")
+
+    def _read_config(self, name: str) -> PreTrainedConfig:
+        """Also find its folder, and pin a model on the Hub to the commit that the config came from."""
+        if (path := cached_file(name, CONFIG_NAME, **self._file_options())) is None:
+            is_adapter = optional_file(name, ADAPTER_CONFIG_NAME, **self._file_options())
+            advice = " It is an adapter, so load it with peft and pass the `PeftModel`." if is_adapter else ""
+            raise OSError(f"It has no {CONFIG_NAME}.{advice}")
+        self.revision = None if self._folder else _commit(path) or self.revision
+        self._folder = Path(path).absolute().parent
+        return AutoConfig.from_pretrained(name, **self._hub_options())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -124,11 +115,16 @@ class Frozen:
         return both_ways or not getattr(config, "is_causal", True)
 
     def sentence_settings(self) -> dict[str, Any]:
-        if not self.name:
-            return {}
-        find_file = partial(optional_file, self.name, **self._file_options())
-        with self._explained():
-            return sentence_settings(find_file, self.own_tokenizer.model_max_length)
+        """An encoder's prompt, and how many tokens it reads, as sentence-transformers stores them."""
+        whole, body = map(self._read_json, ("config_sentence_transformers.json", "sentence_bert_config.json"))
+        prompts, names = whole.get("prompts") or {}, (whole.get("default_prompt_name"), *_ENCODER_PROMPTS)
+        prefix = next((prompts[name] for name in names if name in prompts), None)
+        # Its later releases leave the length to the tokenizer, where a huge number means none.
+        longest = self.own_tokenizer.model_max_length
+        length = body.get("max_seq_length") or (longest if (whole or body) and longest < 2**31 else None)
+        if length is not None and not (isinstance(length, int | float) and length >= 1 and length % 1 == 0):
+            raise ValueError(f"The assistant's max_seq_length must be a whole number, at least 1, not {length!r:.40}.")
+        return {"assistant_prefix": prefix or None, "assistant_length": length and int(length)}
 
     def config_changes(self, model: PreTrainedModel) -> dict[str, Any]:
         """How the loaded model's settings differ from those that its name would give, as far as that can be told."""
@@ -140,12 +136,11 @@ class Frozen:
         changes = {name: own[name] for name in stock.keys() & own.keys() if own[name] != stock[name]}
         return changes if own.get("num_hidden_layers") != 0 else {}  # which `embeddings_only` sets
 
-    def use_for(self, takes_encoder: bool) -> None:
-        """Say whether the method can read an encoder. If not, one that has a causal head in transformers gets that."""
-        self.as_encoder = takes_encoder and self.is_encoder
+    def refuse_encoder(self) -> None:
+        """For a role that needs a causal model. An encoder will do only if transformers has a causal head for it."""
         would_see_replies = self._is_bidirectional and self.role == "backbone"
         can_stand_in = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not would_see_replies
-        if self.is_encoder and not takes_encoder and not can_stand_in:
+        if self.is_encoder and not can_stand_in:
             raise ValueError(
                 f"The {self.role} {self.name!r} is an encoder, which can only be the assistant of the method softcot, "
                 "with the projector that it chooses for one. Choose a causal language model."
@@ -169,21 +164,17 @@ class Frozen:
             # mistral-common's tokenizer takes neither a new token nor a chat template.
             return AutoTokenizer.from_pretrained(self.name, mistral_format=False, **self._hub_options())
 
-    def model(self, embeddings_only: bool = False) -> PreTrainedModel:
+    def model(self, embeddings_only: bool = False, takes_encoder: bool = False) -> PreTrainedModel:
         if isinstance(self.source, PreTrainedModel):
             return self.source
         options = {"use_safetensors": True, **self.options, "revision": self.revision}
         if options.get("dtype") in (None, "auto"):
             options["dtype"] = fast_dtype(self.config.dtype, options.get("device_map"))
         with self._explained():
-            try:
-                if embeddings_only:
-                    return _embeddings_only(self.name, self.config, options)
-                return (AutoModel if self.as_encoder else AutoModelForCausalLM).from_pretrained(self.name, **options)
-            except OSError as error:
-                if options["use_safetensors"] and self._has_only_pickles():
-                    raise UnsafeWeightsError(self.role) from error
-                raise
+            if embeddings_only:
+                return _embeddings_only(self.name, self.config, options)
+            auto_class = AutoModel if takes_encoder and self.is_encoder else AutoModelForCausalLM
+            return auto_class.from_pretrained(self.name, **options)
 
     def generation_config(self) -> GenerationConfig:
         try:
@@ -199,14 +190,14 @@ class Frozen:
     def _explained(self) -> AbstractContextManager[None]:
         return explained(self.role, self.name, bool(self.options.get("local_files_only")))
 
-    def _has_only_pickles(self) -> bool:
-        assert self._folder and self.name
-        names = {path.name for path in self._folder.iterdir()}
-        is_safe, options = any(name.endswith(".safetensors") for name in names), self._file_options()
-        if not (is_safe or os.path.isabs(self.name) or is_offline_mode() or options.get("local_files_only")):
-            files = list_repo_files(self.name, revision=self.revision, token=options.get("token"))
-            names = {Path(file).name for file in files if Path(file).parent == Path(options.get("subfolder") or "")}
-        return not any(name.endswith(".safetensors") for name in names) and any(map(_PICKLES.fullmatch, names))
+    def _read_json(self, name: str) -> dict[str, Any]:
+        """One of its files, or nothing if it has no such file."""
+        with self._explained():
+            path = self.name and optional_file(self.name, name, **self._file_options())
+        try:
+            return dict(json.loads(Path(path).read_bytes()).items()) if path else {}
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise ValueError(f"The {self.role}'s {name} is not a JSON object ({error}).") from error
 
     def _file_options(self) -> dict[str, Any]:
         names = (*HUB_OPTIONS, "subfolder")
@@ -234,13 +225,14 @@ def find_frozen(sources: dict[str, tuple[Source, dict[str, Any]]], kwargs: dict[
     return parts
 
 
-def load_models(parts: list[Frozen], embeddings_only: bool, takes_encoder: bool = False) -> list[PreTrainedModel]:
+def load_models(parts: list[Frozen], method: type[Method], embeddings_only: bool) -> list[PreTrainedModel]:
     backbone, *others = parts
-    for part in parts:
-        part.use_for(takes_encoder and part is not backbone)
+    for part in [backbone] if method.takes_encoder else parts:
+        part.refuse_encoder()
     if any(map(backbone.is_same, others)):
         return [backbone.model()] * 2
-    return [backbone.model(embeddings_only), *(other.model() for other in others)]
+    first = backbone.model(embeddings_only and not method.tunes_backbone)
+    return [first, *(other.model(takes_encoder=method.takes_encoder) for other in others)]
 
 
 def fast_dtype(stored: Any, device_map: Any = None) -> torch.dtype | str:

@@ -11,26 +11,20 @@ from typing import Any
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..configuration_softcot import SoftCoTConfig
 from ..data.tasks import TASKS
 from ..methods import method_of
-from .card import CARD_NAME, join_cards, write_card
+from .card import CARD_NAME, add_metadata, join_cards, updated_card
 from .model_folder import MODEL_FILES, QUESTIONS_NAME, files_in, stored_model_type
+from .saving import save_model
 
+_TRAINER_STATE, _GRPO_STATE = "trainer_state.json", "grpo_state.safetensors"
 # In a checkpoint, these are all that resuming needs beside the model. `training_args.bin` holds local paths.
-_TRAINER_STATE = "trainer_state.json"
-TRAINER_FILES = (
-    _TRAINER_STATE,
-    "optimizer.pt",
-    "scheduler.pt",
-    "scaler.pt",
-    "rng_state*.pth",
-    "grpo_state.safetensors",
-)
-# An earlier push may have left these.
-_REPLACED_FILES = [*MODEL_FILES, "training_run.json"]
+TRAINER_FILES = (_TRAINER_STATE, _GRPO_STATE, "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+_REPLACED_FILES = [*MODEL_FILES, "training_run.json"]  # which an earlier push may have left
 
 
 def prepare_repo(
@@ -65,16 +59,15 @@ def prepare_repo(
 
 
 def push_model(
-    save: Callable[[Path], None],
-    fingerprint: str,
+    model: PreTrainedModel,
     repo_id: str,
-    *,
     token: bool | str | None,
     revision: str | None,
-    card: Path | None,
+    card: str | os.PathLike[str] | None,
+    tags: list[str] | None,
     **commit: Any,
 ) -> Any:
-    """Upload what `save(folder)` writes, to a repo that `prepare_repo` has passed.
+    """Upload the model to a repo that `prepare_repo` has passed.
 
     The card keeps the user's own text, from the repo's card and from `card`. `commit` goes to `upload_folder`.
     """
@@ -91,10 +84,12 @@ def push_model(
         if on_hub := _download(api, repo_id, revision, CARD_NAME, Path(name)):
             shutil.copyfile(on_hub, folder / CARD_NAME)
         if card:
-            join_cards(folder, card)
-        save(folder)
+            join_cards(folder, Path(card))
+        save_model(model, folder)
+        add_metadata(folder, tags)
         _remove_local_facts(folder)
-        write_card(folder, SoftCoTConfig.from_pretrained(folder), fingerprint, repo_id, keep_text=True)
+        public = updated_card(folder, SoftCoTConfig.from_pretrained(folder), model.weights_fingerprint(), repo_id)
+        (folder / CARD_NAME).write_text(public, encoding="utf-8")
         return api.upload_folder(
             repo_id=repo_id, folder_path=folder, revision=revision, delete_patterns=_REPLACED_FILES, **commit
         )

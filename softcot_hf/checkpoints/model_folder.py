@@ -1,12 +1,10 @@
-"""A model's folder: reading the trained weights, and writing without harm to what it already holds."""
+"""A model's folder: which files it has, and reading them."""
 
 import hashlib
 import json
 import os
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,6 @@ from ..configuration_softcot import SoftCoTConfig
 from ..engine.voting import Verifier
 from ..prompting.layout import is_laid_out
 from ..upstream import cause_of, optional_file
-from ..utils.storage import writing_to
 
 QUESTIONS_NAME, VERIFIER_NAME = "training_questions.txt", "verifier.safetensors"
 ASSISTANT_TOKENIZER_FOLDER = "assistant_tokenizer"
@@ -32,16 +29,15 @@ _TOKENIZER_FILES = (
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
 # The files that one model has and the next may not.
-_OPTIONAL_FILES = (
+OPTIONAL_FILES = (
     *(QUESTIONS_NAME, VERIFIER_NAME, "adapter_config.json", "adapter_model.safetensors", *_TOKENIZER_FILES),
     *(f"{ASSISTANT_TOKENIZER_FOLDER}/{name}" for name in _TOKENIZER_FILES),
 )
 # All that a save may replace, but for README.md, which keeps the text that it has.
 MODEL_FILES = (
     *(CONFIG_NAME, "model.safetensors", "generation_config.json", "softcot_remote.py", "training_args.bin"),
-    *_OPTIONAL_FILES,
+    *OPTIONAL_FILES,
 )
-_STALE_LIST = "_stale.json"  # in a staging folder that is whole: the earlier model's files that the new one lacks
 _REMEDY = "Copy or download it again, or load an earlier checkpoint."
 
 
@@ -71,60 +67,6 @@ def refuse_foreign_files(folder: Path) -> None:
         )
 
 
-@contextmanager
-def saving_to(folder: Path, variant: str | None = None) -> Iterator[Path]:
-    """Give an empty folder to write in. Its files move to `folder` only once all of them are whole.
-
-    Moving `config.json` decides the save. A kill before that leaves the old model, and after it, `finish_saving`
-    completes the new one.
-    """
-    if folder.is_file():
-        raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
-    if (model_type := stored_model_type(folder)) not in (None, SoftCoTConfig.model_type):
-        raise FileExistsError(f"{folder} holds a {model_type} model, which saving would destroy. Give another folder.")
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        finish_saving(folder)
-        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
-        try:
-            yield staging
-            for path in staging.rglob("*.safetensors"):  # which only their owner could read
-                shutil.copymode(staging / CONFIG_NAME, path)
-            # A variant stands beside the folder's other weights, and leaves them their files.
-            stale = [name for name in _OPTIONAL_FILES if model_type and not variant and not (staging / name).exists()]
-            (staging / _STALE_LIST).write_text(json.dumps(stale), encoding="utf-8")
-            (staging / CONFIG_NAME).replace(folder / CONFIG_NAME)
-        finally:
-            finish_saving(folder)
-            (staging / _STALE_LIST).unlink(missing_ok=True)  # first, or a half-deleted folder would look decided
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def keep_earlier_model(folder: Path) -> Path:
-    """Copy the folder's model, which is about to be replaced, to a subfolder that nothing deletes."""
-    with saving_to(kept := folder / f"earlier-model-{weights_fingerprint(read_weights(folder, {}))}") as staging:
-        for name in (name for name in (*MODEL_FILES, "README.md") if (folder / name).exists()):
-            (staging / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(folder / name, staging / name)
-    return kept
-
-
-def finish_saving(folder: Path) -> None:
-    """Move the remaining files of a save that has been decided. Several processes may do so at once."""
-    for stale_list in folder.glob(f"{STAGING_PREFIX}*/{_STALE_LIST}"):
-        staging = stale_list.parent
-        if (staging / CONFIG_NAME).exists():
-            continue
-        with suppress(FileNotFoundError):  # another process has finished it
-            for name in set(json.loads(stale_list.read_bytes())) & set(_OPTIONAL_FILES):
-                (folder / name).unlink(missing_ok=True)
-            for name in set(files_in(staging)) - {_STALE_LIST}:
-                (folder / name).parent.mkdir(exist_ok=True)
-                with suppress(FileNotFoundError):
-                    (staging / name).replace(folder / name)
-        shutil.rmtree(staging, ignore_errors=True)
-
-
 def with_variant(name: str, variant: str | None) -> str:
     """A weights file's name, as transformers writes it for a `variant`."""
     return name.replace(".safetensors", f".{variant}.safetensors") if variant else name
@@ -136,9 +78,13 @@ def stored_questions(folder: str | os.PathLike[str], hub_options: dict[str, Any]
     return set(Path(path).read_text("utf-8", "replace").split()) if path and os.path.exists(path) else set()
 
 
-def read_tokenizer(repo: str, hub_options: dict[str, Any], places_slots: bool) -> PreTrainedTokenizerBase | None:
-    """The folder's tokenizer, or None if it has no file of one. One that lacks a part would write other prompts."""
+def read_tokenizer(repo: str, hub_options: dict[str, Any], role: str) -> PreTrainedTokenizerBase | None:
+    """A frozen model's tokenizer. The backbone's may be missing, but with a part of it the prompts would differ."""
+    if role == "assistant":
+        hub_options = hub_options | {"subfolder": Path(hub_options["subfolder"], ASSISTANT_TOKENIZER_FOLDER).as_posix()}
     found = {name: path for name in _MAIN_TOKENIZER_FILES if (path := optional_file(repo, name, **hub_options))}
+    if not found and role == "assistant":
+        raise OSError(f"{repo} lacks its folder {ASSISTANT_TOKENIZER_FOLDER}. {_REMEDY}")
     if not found:
         return None
     try:
@@ -149,7 +95,7 @@ def read_tokenizer(repo: str, hub_options: dict[str, Any], places_slots: bool) -
         raise OSError(f"{what} is missing or damaged ({cause_of(error)}). {_REMEDY}") from error
     if "tokenizer_config.json" not in found:
         raise OSError(f"{repo} has no tokenizer_config.json, which names the tokenizer's special tokens. {_REMEDY}")
-    if places_slots and not is_laid_out(tokenizer):
+    if role == "backbone" and not is_laid_out(tokenizer):
         raise OSError(f"The chat_template.jinja in {repo} is missing or damaged, and the prompts need it. {_REMEDY}")
     return tokenizer
 
@@ -185,9 +131,7 @@ def read_verifier(repo: str, hub_options: dict[str, Any], variant: str | None) -
         with safe_open(path, "pt") as file:
             return Verifier(**load_file(path)), file.metadata()["weights"]
     except (SafetensorError, TypeError, KeyError) as error:
-        raise OSError(
-            f"The verifier's file {path} is truncated or damaged ({error}). Copy or download it again."
-        ) from error
+        raise OSError(f"The verifier's file {path} is truncated or damaged ({error}). {_REMEDY}") from error
 
 
 def weights_fingerprint(weights: dict[str, Tensor]) -> str:
@@ -214,25 +158,6 @@ def load_trained_weights(method: nn.Module, weights: Mapping[str, Tensor], stric
     if strict and result.unexpected_keys:
         raise ValueError(f"The weights hold {result.unexpected_keys[0]!r}, so they belong to another sort of model.")
     return result._replace(missing_keys=[])
-
-
-def load_when_nested(model: nn.Module) -> None:
-    """Let a module that holds `model` load the state dict that it gave. torch would look for each part's own keys."""
-    model.register_load_state_dict_pre_hook(_load_own_keys)
-    model.register_load_state_dict_post_hook(_excuse_parts)
-
-
-def _load_own_keys(model: Any, state: dict[str, Tensor], prefix: str, metadata: Any, _: bool, *reports: Any) -> None:
-    own = {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
-    missing, unexpected, _errors = reports
-    if own:
-        result = model.load_state_dict(own, strict=False, assign=metadata.get("assign_to_params_buffers", False))
-        unexpected += [prefix + name for name in result.unexpected_keys]
-    model.missing_when_nested = [*missing, *([] if own else model.state_dict(prefix=prefix))]
-
-
-def _excuse_parts(model: Any, result: Any) -> None:
-    result.missing_keys[:] = vars(model).pop("missing_when_nested")
 
 
 def _is_json_object(path: str) -> bool:

@@ -16,12 +16,13 @@ from ..methods.interface import FrozenModels, Method, set_training_mode
 from ..prompting.layout import PromptLayout
 from ..prompting.reader import QuestionReader
 from ..upstream import input_device
+from ..utils.storage import write_atomically
 from .building import new_model, stored_model
-from .card import write_card
+from .card import CARD_NAME, updated_card
 from .frozen import Frozen, Source
+from .hooks import Body, excuse_parts, ignore_slots, load_own_keys
 from .hub import prepare_repo, push_model
-from .model_folder import load_trained_weights, load_when_nested, weights_fingerprint
-from .other_trainers import Body, ignore_slots
+from .model_folder import load_trained_weights, weights_fingerprint
 from .saving import built_weights, method_settings, save_model
 
 MODEL_CLASSES: dict[str, Any] = {}  # by method, for those that have a class name of their own
@@ -60,7 +61,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         self.fitted_verifier: tuple[Verifier, str] | None = None
         self.post_init()
         self.register_forward_pre_hook(ignore_slots, with_kwargs=True)
-        load_when_nested(self)
+        self.register_load_state_dict_pre_hook(load_own_keys)
+        self.register_load_state_dict_post_hook(excuse_parts)
 
     @classmethod
     def from_models(
@@ -107,16 +109,9 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             The model, in eval mode. It works as it is, with defaults for the settings that were not given.
             Until its weights have changed, `train_projector` may choose those from the data.
         """
-        shared: dict[str, Any] = {
-            "instruction": instruction,
-            "system_prompt": system_prompt,
-            "prompt_date": prompt_date,
-        }
-        shared |= {
-            "chat_template_kwargs": chat_template_kwargs,
-            "labels": labels,
-            "kind": kind or ("label" if labels else None),
-        }
+        kind = kind or ("label" if labels else None)
+        shared: dict[str, Any] = {"instruction": instruction, "system_prompt": system_prompt, "kind": kind}
+        shared |= {"chat_template_kwargs": chat_template_kwargs, "prompt_date": prompt_date, "labels": labels}
         kwargs |= {"num_thoughts": num_thoughts, "quantization": quantization, "embeddings_only": embeddings_only}
         return new_model(cls._for_method, method or cls.default_method, (backbone, assistant), shared, kwargs)
 
@@ -156,10 +151,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         """
         kwargs |= {"quantization": quantization, "embeddings_only": embeddings_only}
         kwargs |= {"generation_config": generation_config, "allow_other_weights": allow_other_weights}
-        repo, place = (
-            os.path.expanduser(pretrained_model_name_or_path),
-            {"revision": revision, "subfolder": subfolder or ""},
-        )
+        repo = os.path.expanduser(pretrained_model_name_or_path)
+        place = {"revision": revision, "subfolder": subfolder or ""}
         return stored_model(cls._for_method, repo, place, (backbone, assistant), kwargs)
 
     def save_pretrained(  # type: ignore[override]
@@ -218,17 +211,9 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         Returns:
             The commit's `CommitInfo`.
         """
-        return push_model(
-            lambda folder: save_model(self, folder, tags or ()),
-            self.weights_fingerprint(),
-            prepare_repo(self.config, repo_id, private, token, create_pr),
-            token=token,
-            revision=revision,
-            card=Path(card) if card else None,
-            commit_message=commit_message or "Upload model",
-            commit_description=commit_description,
-            create_pr=create_pr,
-        )
+        commit = {"commit_message": commit_message or "Upload model", "commit_description": commit_description}
+        repo_id = prepare_repo(self.config, repo_id, private, token, create_pr)
+        return push_model(self, repo_id, token, revision, card, tags, create_pr=create_pr, **commit)
 
     def write_card(self, folder: str | os.PathLike[str], repo_id: str | None = None, keep_text: bool = True) -> None:
         """Write or refresh this model's part of `README.md`.
@@ -239,7 +224,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             keep_text: Whether to keep the text outside the generated parts.
         """
         self.drop_outdated_record()
-        write_card(Path(folder), self.config, self.weights_fingerprint(), repo_id, keep_text)
+        card = updated_card(Path(folder), self.config, self.weights_fingerprint(), repo_id or str(folder), keep_text)
+        write_atomically(Path(folder, CARD_NAME), card)
 
     def weights_fingerprint(self) -> str:
         """A short hash of the trained weights."""

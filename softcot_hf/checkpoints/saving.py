@@ -1,8 +1,11 @@
 """Writing a model's folder, and making sure beforehand that whatever trains will be in it."""
 
 import copy
+import json
 import shutil
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +17,26 @@ from transformers.utils import CONFIG_NAME
 from ..configuration_softcot import SoftCoTConfig
 from ..methods import method_of, settings_of
 from ..methods.interface import weight_shapes
+from ..utils.storage import writing_to
 from .card import CARD_NAME, updated_card
 from .config import read_config, record_changes
 from .model_folder import (
     ASSISTANT_TOKENIZER_FOLDER,
+    MODEL_FILES,
+    OPTIONAL_FILES,
     QUESTIONS_NAME,
+    STAGING_PREFIX,
     VERIFIER_NAME,
     all_finite,
     files_in,
     holds_our_model,
-    keep_earlier_model,  # noqa: F401 (it is moving here)
-    saving_to,
+    read_weights,
+    stored_model_type,
+    weights_fingerprint,
     with_variant,
 )
 
+_STALE_LIST = "_stale.json"  # in a staging folder that is whole: the earlier model's files that the new one lacks
 _OF_WEIGHTS = ("format_version", "training", "sampling_temperature")  # which variants of one model may differ in
 _REMEDIES = (
     "Only `model.method` is trained and stored. To adapt the backbone, use method='lora', or give `from_models` a "
@@ -35,7 +44,7 @@ _REMEDIES = (
 )
 
 
-def save_model(model: PreTrainedModel, folder: Path, tags: Iterable[str] = (), **kwargs: Any) -> None:
+def save_model(model: PreTrainedModel, folder: Path, **kwargs: Any) -> None:
     """What `save_pretrained` does on this machine. `kwargs` are those of transformers."""
     refuse_unsaved_weights(model)
     if not all_finite(model.state_dict().values()):
@@ -51,7 +60,7 @@ def save_model(model: PreTrainedModel, folder: Path, tags: Iterable[str] = (), *
     kwargs["state_dict"] = {name: own.clone() for name, own in (kwargs.get("state_dict") or model.state_dict()).items()}
     fingerprint, variant = model.weights_fingerprint(), kwargs.get("variant")
     with saving_to(folder, variant) as staging:
-        card = updated_card(folder, model.config, fingerprint, str(folder), tags=list(tags))
+        card = updated_card(folder, model.config, fingerprint, str(folder))
         (staging / CARD_NAME).write_text(card, encoding="utf-8")
         PreTrainedModel.save_pretrained(model, staging, **kwargs)
         model.tokenizer.save_pretrained(staging)
@@ -64,6 +73,60 @@ def save_model(model: PreTrainedModel, folder: Path, tags: Iterable[str] = (), *
         model.method.save_extra_files(staging)
         if variant and holds_our_model(folder):
             _keep_only_variant(staging, folder, variant)
+
+
+@contextmanager
+def saving_to(folder: Path, variant: str | None = None) -> Iterator[Path]:
+    """Give an empty folder to write in. Its files move to `folder` only once all of them are whole.
+
+    Moving `config.json` decides the save. A kill before that leaves the old model, and after it, `finish_saving`
+    completes the new one.
+    """
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file. Give a folder to save the model in.")
+    if (model_type := stored_model_type(folder)) not in (None, SoftCoTConfig.model_type):
+        raise FileExistsError(f"{folder} holds a {model_type} model, which saving would destroy. Give another folder.")
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        finish_saving(folder)
+        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
+        try:
+            yield staging
+            for path in staging.rglob("*.safetensors"):  # which only their owner could read
+                shutil.copymode(staging / CONFIG_NAME, path)
+            # A variant stands beside the folder's other weights, and leaves them their files.
+            stale = [name for name in OPTIONAL_FILES if model_type and not variant and not (staging / name).exists()]
+            (staging / _STALE_LIST).write_text(json.dumps(stale), encoding="utf-8")
+            (staging / CONFIG_NAME).replace(folder / CONFIG_NAME)
+        finally:
+            finish_saving(folder)
+            (staging / _STALE_LIST).unlink(missing_ok=True)  # first, or a half-deleted folder would look decided
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def keep_earlier_model(folder: Path) -> Path:
+    """Copy the folder's model, which is about to be replaced, to a subfolder that nothing deletes."""
+    with saving_to(kept := folder / f"earlier-model-{weights_fingerprint(read_weights(folder, {}))}") as staging:
+        for name in (name for name in (*MODEL_FILES, CARD_NAME) if (folder / name).exists()):
+            (staging / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(folder / name, staging / name)
+    return kept
+
+
+def finish_saving(folder: Path) -> None:
+    """Move the remaining files of a save that has been decided. Several processes may do so at once."""
+    for stale_list in folder.glob(f"{STAGING_PREFIX}*/{_STALE_LIST}"):
+        staging = stale_list.parent
+        if (staging / CONFIG_NAME).exists():
+            continue
+        with suppress(FileNotFoundError):  # another process has finished it
+            for name in set(json.loads(stale_list.read_bytes())) & set(OPTIONAL_FILES):
+                (folder / name).unlink(missing_ok=True)
+            for name in set(files_in(staging)) - {_STALE_LIST}:
+                (folder / name).parent.mkdir(exist_ok=True)
+                with suppress(FileNotFoundError):
+                    (staging / name).replace(folder / name)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _keep_only_variant(staging: Path, folder: Path, variant: str) -> None:

@@ -9,7 +9,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import wraps
+from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -33,8 +33,10 @@ def patch_trainer(module: ModuleType) -> None:
         "create_model_card": create_model_card,
         "push_to_hub": push_to_hub,
         "_push_from_checkpoint": push_from_checkpoint,
-        "_save": _without_token(module.Trainer._save),
-        **{name: _prepared(getattr(module.Trainer, name)) for name in ("train", "evaluate", "predict")},
+        "_save": partial(_save_without_token, module.Trainer._save),
+        "train": partial(_train, module.Trainer.train),
+        "evaluate": partial(_evaluate, module.Trainer.evaluate),
+        "predict": partial(_evaluate, module.Trainer.predict),
     }
     for name, own in patches.items():
         setattr(module.Trainer, name, _for_our_models(own, getattr(module.Trainer, name)))
@@ -53,64 +55,56 @@ def _is_ours(model: Any) -> bool:
     return isinstance(getattr(model, "config", None), SoftCoTConfig)
 
 
-def _without_token(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def save(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        token, trainer.args.hub_token = trainer.args.hub_token, None  # the arguments are pickled into the folder
-        try:
-            stock(trainer, *args, **kwargs)
-        finally:
-            trainer.args.hub_token = token
-
-    return save
+def _save_without_token(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    token, trainer.args.hub_token = trainer.args.hub_token, None  # the arguments are pickled into the folder
+    try:
+        stock(trainer, *args, **kwargs)
+    finally:
+        trainer.args.hub_token = token
 
 
-def _prepared(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep a Trainer off `DataParallel`, and give trl its reference model."""
-
-    def run(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if trainer.args.n_gpu > 1:
-            use_one_gpu(trainer.args)
-            trainer._train_batch_size = trainer.args.train_batch_size
-        _give_reference(trainer)
-        if stock.__name__ == "train":
-            _check_training(trainer, args[0] if args else kwargs.get("resume_from_checkpoint"))
-            return stock(trainer, *args, **kwargs)
-        own = copy.deepcopy(trainer.model.generation_config)  # to which a Seq2SeqTrainer adds a length of 20
-        try:
-            return stock(trainer, *args, **kwargs)
-        finally:
-            vars(trainer.model.generation_config).update(vars(own))
-
-    return run
+def _evaluate(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    _prepare(trainer)
+    own = copy.deepcopy(trainer.model.generation_config)  # to which a Seq2SeqTrainer adds a length of 20
+    try:
+        return stock(trainer, *args, **kwargs)
+    finally:
+        vars(trainer.model.generation_config).update(vars(own))
 
 
-def _check_training(trainer: Any, checkpoint: Any) -> None:
-    """Refuse now what could not be trained or saved, and a checkpoint that is another model's."""
+def _train(stock: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """First refuse what could not be trained or saved, and a checkpoint that is another model's."""
     from transformers.trainer_utils import get_last_checkpoint  # which imports peft
 
+    _prepare(trainer)
     model, rows = getattr(trainer.model, "_orig_mod", trainer.model), trainer.train_dataset
     refuse_unsaved_weights(model)
     refuse_unloadable(model)
     model.method.check_examples(islice(() if rows is None else rows, _CHECKED_EXAMPLES), model.given_settings)
+    checkpoint = args[0] if args else kwargs.get("resume_from_checkpoint")
     checkpoint = get_last_checkpoint(trainer.args.output_dir) if checkpoint is True else checkpoint
     if checkpoint and holds_our_model(Path(checkpoint)):
         stored, own = read_config(checkpoint, {}, {}), model.config
         if (stored.method, stored.projector_init) != (own.method, own.projector_init):
             raise ValueError(f"{checkpoint} has another method or projector than this model, so it cannot be resumed.")
         check_frozen(stored, list(model.frozen.values()), [getattr(model, role) for role in model.frozen], False)
+    return stock(trainer, *args, **kwargs)
 
 
-def _give_reference(trainer: Any) -> None:
-    """trl loads a reference model by name, which for a new model is the bare backbone. Use a frozen copy instead."""
+def _prepare(trainer: Any) -> None:
+    """Keep a Trainer off `DataParallel`, and give trl a frozen copy as its reference model.
+
+    trl loads that by name, which for a new model is the bare backbone.
+    """
+    if trainer.args.n_gpu > 1:
+        use_one_gpu(trainer.args)
+        trainer._train_batch_size = trainer.args.train_batch_size
     reference, model = getattr(trainer, "ref_model", None), trainer.model
     if reference is not None and not _is_ours(trainer.accelerator.unwrap_model(reference)):
-        frozen = [part for part in (model.backbone, model.assistant) if part is not None]
+        frozen = [getattr(model, role) for role in model.frozen]
         weights = [tensor for part in frozen for tensor in (*part.parameters(), *part.buffers())]
-        shared = {
-            id(part): part
-            for part in (*frozen, *weights, model.tokenizer, model.backbone.config, model.reader, model.frozen)
-        }
-        reference = copy.deepcopy(model, shared).requires_grad_(False).eval()
+        shared = *frozen, *weights, model.tokenizer, model.backbone.config, model.reader, model.frozen
+        reference = copy.deepcopy(model, {id(part): part for part in shared}).requires_grad_(False).eval()
         trainer.ref_model = trainer.accelerator.prepare_model(reference, evaluation_mode=True)
 
 
@@ -151,7 +145,7 @@ def push_to_hub(
     """Save the model, and push its files. `license`, `language`, `tags` and `dataset_tags` go in the card."""
     trainer.save_model(_internal_call=True)
     trainer.create_model_card(**card_fields)
-    commit = _push_model(trainer, commit_message, token, revision, private)
+    commit = _push_model(trainer, commit_message=commit_message, token=token, revision=revision, private=private)
     if blocking:
         return commit
     (done := Future[Any]()).set_result(commit)  # a few MB need no thread
@@ -166,7 +160,7 @@ def push_from_checkpoint(trainer: Any, checkpoint_folder: str) -> None:
     message = f"Training in progress, step {step}"
     try:
         if not getattr(trainer, "awaits_verdict", False):
-            _push_model(trainer, message)
+            _push_model(trainer, commit_message=message)
         if args.hub_strategy in ("checkpoint", "all_checkpoints"):
             place = "last-checkpoint" if args.hub_strategy == "checkpoint" else folder.name
             commit = {"commit_message": f"{message}, checkpoint", "revision": args.hub_revision}
@@ -176,21 +170,12 @@ def push_from_checkpoint(trainer: Any, checkpoint_folder: str) -> None:
         warnings.warn(f"Step {step} was not pushed, and training goes on: {error}", stacklevel=2)
 
 
-def _push_model(
-    trainer: Any,
-    message: str | None,
-    token: str | None = None,
-    revision: str | None = None,
-    private: bool | None = None,
-) -> Any:
+def _push_model(trainer: Any, **given: Any) -> Any:
+    """Push with the `given` options of the model's `push_to_hub`. For any that is None, the Trainer's stands."""
     if not trainer.is_world_process_zero():
         return None
     args, card = trainer.args, Path(trainer.args.output_dir, CARD_NAME)
-    return trainer.model.push_to_hub(
-        trainer.hub_model_id or repo_name(args),
-        commit_message=message,
-        private=args.hub_private_repo if private is None else private,
-        token=token or args.hub_token,
-        revision=revision or args.hub_revision,
-        card=card if card.exists() else None,
-    )
+    options = {"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision}
+    options |= {name: value for name, value in given.items() if value is not None}
+    repo_id = trainer.hub_model_id or repo_name(args)
+    return trainer.model.push_to_hub(repo_id, card=card if card.exists() else None, **options)

@@ -8,13 +8,8 @@ from pathlib import Path
 import torch
 
 from ..checkpoints.config import read_config
-from ..checkpoints.model_folder import (
-    holds_our_model,
-    keep_earlier_model,
-    read_weights,
-    refuse_foreign_files,
-    weights_fingerprint,
-)
+from ..checkpoints.model_folder import holds_our_model, read_weights, refuse_foreign_files, weights_fingerprint
+from ..checkpoints.saving import keep_earlier_model
 from ..configuration_softcot import SoftCoTConfig
 from ..data.source import Data, DataSource, as_source
 from ..evaluation.baselines import Mean

@@ -95,7 +95,7 @@ def test_running_out_of_memory_halves_the_batch(model, monkeypatch):
     expected, run = tokens(model.solve(QUESTIONS, max_new_tokens=12)), Step.run
 
     def short_of_memory(step, *arguments):
-        if len(step.runs) > 2:
+        if len(step.regions) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return run(step, *arguments)
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import compress
+from math import inf
 from typing import Any, ClassVar
 
 import torch
@@ -165,9 +165,9 @@ class Probes(Method):
         """That of the sketch, if the reply keeps to it. A reply that departs from it gets half of the lesser chance."""
         if not self.config.sketch_confidence or self.projector.sketcher.directions is None:
             return None
-        next(self._summaries([question]))
+        [(mean, _)] = self._summaries([question])
         calibration = SketchCalibration(**self.config.sketch_confidence)
-        own, mean = question.notes["sketch"], question.notes["mean"]
+        own = question.notes["sketch"]
         chance = calibration.confidence(own.certainty, mean, self.projector.sketcher.directions)
         scorer = make_scorer(self.config.kind, self.config.labels)
         if (answer := scorer.extract(reply)) is None:
@@ -185,11 +185,11 @@ class Probes(Method):
             self._tokens(question)
 
     def count_slots(self, questions: Sequence[Question], count: int) -> Sequence[Question]:
-        if self._always_fits(count):
+        if self._longest_sketch <= room_for_sketch(count):
             return questions
         counted, around = [], len(encode(self.layout.tokenizer, BEFORE_SKETCH)) + CLOSING
-        for question, summary in zip(questions, self._summaries(questions), strict=True):
-            length = len(self.sketch_ids(summary[1]))
+        for question, (_, text) in zip(questions, self._summaries(questions), strict=True):
+            length = len(self.sketch_ids(text))
             counted.append(replace(question, slots=length + around if length > room_for_sketch(count) else 0))
         return counted
 
@@ -236,34 +236,26 @@ class Probes(Method):
         self.projector.sketcher, self.fields, self.splitter = sketcher, sketcher.fields, AnswerSplitter(sketcher.fields)
         self.reads_earlier_turns = any(field.reads_earlier_turns for field in self.fields)
         self.for_training = {}
-        self._longest_label: int | None = None  # in tokens
-
-    def _always_fits(self, count: int) -> bool:
-        """Whether that is known without reading a question, as it is for labels."""
-        if any(field.path or field.probe == "span" for field in self.fields):
-            return False
-        if self._longest_label is None:
+        # In tokens. It is known for labels alone, whose slots then need no counting.
+        self._longest_sketch: float = inf
+        if not any(field.path or field.probe == "span" for field in self.fields):
             labels = (sketch([field], [[Found(value)]], "") for field in self.fields for value in field.values)
-            self._longest_label = max((len(self.sketch_ids(label)) for label in labels), default=0)
-        return self._longest_label <= room_for_sketch(count)
+            self._longest_sketch = max((len(self.sketch_ids(label)) for label in labels), default=0)
 
     def _for_training(self, question: Question) -> Summary:
         if (text := text_of(question)) in self.for_training:
             return self.for_training[text]
-        summary = next(self._summaries([question]))  # alone, so that a resumed run rounds alike
+        [summary] = self._summaries([question])  # alone, so that a resumed run rounds alike
         if len(self.for_training) < _CACHED_QUESTIONS:
             self.for_training[text] = summary
         return summary
 
-    def _summaries(self, questions: Sequence[Question]) -> Iterator[Summary]:
+    def _summaries(self, questions: Sequence[Question]) -> list[Summary]:
         """A question keeps what was read of it, so that it is not read again."""
-        unread = [not question.notes for question in questions]
-        readings = self._readings(compress(questions, unread))
-        for question, is_unread in zip(questions, unread, strict=True):
-            if is_unread:
-                reading = next(readings)
-                question.notes.update(mean=_mean(reading), sketch=self.projector.sketcher(reading))
-            yield question.notes["mean"], question.notes["sketch"].text
+        unread = [question for question in questions if not question.notes]
+        for question, reading in zip(unread, self._readings(unread), strict=True):
+            question.notes.update(mean=_mean(reading), sketch=self.projector.sketcher(reading))
+        return [(question.notes["mean"], question.notes["sketch"].text) for question in questions]
 
     def _means(self, texts: Sequence[str]) -> list[Tensor]:
         return list(map(_mean, self._readings(map(self.question, texts))))
