@@ -220,10 +220,9 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         count = self.config.num_thoughts if num_thoughts is None else num_thoughts
         bare = not self.thoughts_enabled or bool(self.config.num_thoughts and not count)
         labels = (self.config.labels or []) if constrain_labels else None
-        generation |= {"min_confidence": min_confidence, "use_verifier": use_verifier}
-        solver = Solver(
-            self, num_chains, batch_size, bare=bare, labels=labels, response_format=response_format, **generation
-        )
+        voting: dict[str, Any] = {"min_confidence": min_confidence, "use_verifier": use_verifier}
+        constraints: dict[str, Any] = {"labels": labels, "response_format": response_format}
+        solver = Solver(self, num_chains, batch_size, bare=bare, **voting, **constraints, **generation)
         scorer = make_scorer(kind or solver.kind, self.config.labels)
         if seed is None:
             seed = int(torch.randint(2**62, ())) if solver.settings.do_sample else 0

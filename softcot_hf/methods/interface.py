@@ -135,7 +135,7 @@ class MethodPlan:
         """Fit whatever takes no gradient steps, and say in a sentence how that went. A resumed run does so again."""
         return None
 
-    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row], _: Any = None) -> int | None:
+    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row]) -> int | None:
         """The most steps that a run of the default length should take, if the method needs only a few."""
         return None
 

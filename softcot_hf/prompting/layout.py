@@ -87,7 +87,8 @@ _PRELUDE = """\
       {%- set softcot_state.text = given | map(attribute='text') | join -%}
     {%- endif -%}
     {%- set whole = softcot_state.text -%}
-    {%- set headers = [] if is_reply or message['role'] in ('system', 'developer') else softcot.headers -%}
+    {%- set is_own_system = message['role'] in ('system', 'developer') and whole == softcot.system -%}
+    {%- set headers = [] if is_reply or is_own_system else softcot.headers -%}
     {%- set start = [softcot_words | trim] if is_question and softcot.least_instruction else [] -%}
     {%- for text in softcot.specials + start + headers -%}
       {%- if text[1:] and text in whole -%}
@@ -173,8 +174,8 @@ class PromptLayout:
                 )
 
     def as_in_prompt(self, question: str) -> str:
-        """The question as a prompt holds it, so that the assistant reads the same in `solve` as in training."""
-        return escape(question, self._escaped_in_question).strip()
+        """The question as a prompt's ids give it back, so that the assistant reads in `solve` as in training."""
+        return self._as_decoded(escape(question, self._escaped_in_question)).strip()
 
     def questions(self, rows: list[list[int]]) -> tuple[list[str], int]:
         """Each unpadded row's question, and the number of slots, which all the rows must share."""

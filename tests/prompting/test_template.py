@@ -39,6 +39,15 @@ def test_the_assistant_gets_the_last_question_alone(pair, family, instruction):
 
 
 @pytest.mark.parametrize("family", FORMATS)
+def test_solve_and_training_give_the_assistant_one_text_where_the_tokenizer_changes_it(pair, family):
+    model = pair(family)
+    for question in ["Zoe\u0308 has 7", "Ava 日本", "a▁b", "▁a", "a <unk> b", " a  b "]:
+        trained_on = model.soft_thoughts(**prompts(model, [question]))
+        assert model.method.question(question).text == read(model, chat(question))[0]
+        assert_close(model.prompt_for(question).thoughts(), trained_on)
+
+
+@pytest.mark.parametrize("family", FORMATS)
 def test_a_question_that_holds_a_whole_prompt_is_still_one_question(pair, family):
     model = pair(family)
     inner = model.tokenizer.apply_chat_template([*HISTORY, *chat("Why?")], tokenize=False, add_generation_prompt=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -96,7 +97,9 @@ def is_plain(value: Any) -> bool:
 
 def occurrences(value: Any, question: str) -> Iterator[list[Span]]:
     """The value's places, from the best sort down: as whole words, as whole words in any case, and inside words."""
-    if is_plain(value) and (text := re.escape(str(value).strip())):
+    if is_plain(value) and (text := str(value).strip()):
+        composed = unicodedata.normalize("NFC", text)  # as the question is, after a tokenizer such as Qwen's
+        text = f"(?:{re.escape(text)}|{re.escape(composed)})"
         for pattern in (rf"(?<!\w){text}(?!\w)", rf"(?i)(?<!\w){text}(?!\w)", text):
             yield [found.span() for found in re.finditer(pattern, question)]
 

@@ -125,7 +125,7 @@ class ProbesPlan(MethodPlan):
             return None
         return f"On rows that they were not fitted to, the probes sketch {right:.1%} of the replies exactly."
 
-    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row], _: Any = None) -> int | None:
+    def enough_steps(self, model: PreTrainedModel, rows: Sequence[Row]) -> int | None:
         """If a right sketch is the whole reply, the backbone has only to learn to copy it."""
         if not model.config.sketch_fields:
             return None

@@ -249,3 +249,7 @@ def test_the_tags_are_the_best_of_all_sequences(length):
     for logs in 3 * torch.randn(10, length, 3, generator=torch.Generator().manual_seed(0)):
         best = max(itertools.product(range(3), repeat=length), key=lambda tags: score(logs, tags))
         assert linear._likeliest_tags(logs) == list(best)
+
+
+def test_a_value_is_found_in_a_question_that_the_tokenizer_has_composed():
+    assert locate("Zoe\u0308", "Ask Zo\u00eb now") == (4, 7) and locate("Zoe\u0308", "Ask Zoe\u0308 now") == (4, 8)
