@@ -46,7 +46,6 @@ Int8Product = Callable[[Tensor, float], Tensor]
 
 # For each model, its `structure` when it was last looked at, and what has been derived from it since that changed.
 _derived: WeakKeyDictionary[PreTrainedModel, tuple[list[Any], dict[Any, Any]]] = WeakKeyDictionary()
-_originals: WeakKeyDictionary[PreTrainedModel, ref[PreTrainedModel]] = WeakKeyDictionary()
 
 
 def input_device(model: PreTrainedModel) -> torch.device:
@@ -102,36 +101,25 @@ def with_cache(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
 
 
 def module_copy(model: PreTrainedModel, *changes: Change) -> PreTrainedModel:
-    """Return an adapted copy of the model's modules on the same weights, so that the user's model is never changed.
+    """Return a copy of the model's modules on the same weights, which `changes` have adapted in place.
 
     The copy is built once, and again only if the model's modules, hooks or config have changed. It lives as long as
     the model does. Nothing in it changes while it runs, so threads can share it.
-
-    Args:
-        model: The user's model. A copy that was made here stands for the model that it was made from.
-        *changes: Functions that adapt a new copy in place.
-
-    Returns:
-        The copy, in eval mode, with the changes made.
     """
-    if changes not in (known := derived_from(model := _original(model))):
+    if changes not in (known := derived_from(model)):
         copied = copy_modules(model)
         for change in changes:
             change(copied)
-        _originals[copied], known[changes] = ref(model), copied
+        known[changes] = copied
     return known[changes]
 
 
 def derived_from(model: PreTrainedModel) -> dict[Any, Any]:
     """Return a cache that is emptied whenever the model's modules, hooks or config change."""
-    present = structure(model := _original(model))
+    present = structure(model)
     if model not in _derived or _derived[model][0] != present:
         _derived[model] = present, {}
     return _derived[model][1]
-
-
-def _original(model: PreTrainedModel) -> PreTrainedModel:
-    return (model in _originals and _originals[model]()) or model
 
 
 def copy_modules(model: PreTrainedModel) -> PreTrainedModel:
@@ -221,26 +209,8 @@ def logits_at(positions: Sequence[int]) -> dict[str, Any]:
     return {"logits_to_keep": list(positions)}
 
 
-def flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    most_queries: int,
-    most_keys: int,
-    scale: float,
-    causal: bool,
-    window: int | None,
-    used: Tensor | None,
-) -> Tensor:
-    """The operator behind `varlen_attn`, which takes no `seqused_k` before torch 2.13, and may choose cuDNN after."""
-    rows = q, k, v, query_starts, key_starts, most_queries, most_keys
-    options = {"scale": scale, "seqused_k": used}
-    options |= {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    return torch.ops.aten._flash_attention_forward(*rows, 0.0, causal and not window, False, **options)[0]
-
-
+# The operator behind `varlen_attn`, which takes no `seqused_k` before torch 2.13, and may choose cuDNN after.
+flash_attention = torch.ops.aten._flash_attention_forward
 # The kernel of `scaled_dot_product_attention` on a CPU. It also gives the log-sum-exp of each query's scores.
 cpu_attention = torch._scaled_dot_product_flash_attention_for_cpu
 

@@ -39,12 +39,13 @@ def _row_by_row(q, k, v, query_starts, key_starts, most_queries, most_keys, scal
     return torch.cat(outputs)
 
 
-def flash_attention(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, causal, window, used):
-    """As the documentation of `varlen_attn` describes it."""
-    sides = (window - 1, 0) if window else (-1, 0 if causal else -1)
-    if used is None:
-        return _row_by_row(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, sides, used)
-    return _unrecorded(q, k, v, query_starts, key_starts, used, [most_queries, most_keys, *sides], scale)
+def flash_attention(*rows, dropout_p, is_causal, return_debug_mask, scale, seqused_k, **window):
+    """As the documentation of `varlen_attn` describes it. `rows` are q, k, v, the starts and the largest lengths."""
+    assert not dropout_p and not return_debug_mask
+    sides = window.get("window_size_left", -1), window.get("window_size_right", 0 if is_causal else -1)
+    if seqused_k is None:
+        return [_row_by_row(*rows, scale, sides, None)]
+    return [_unrecorded(*rows[:5], seqused_k, [*rows[5:], *sides], scale)]
 
 
 class Recorder(upstream.TorchDispatchMode):

@@ -8,7 +8,6 @@ import torch
 from transformers import PreTrainedModel
 
 from .architectures import check_embeddings
-from .constraints import Choices, UnconstrainedReplyError
 from .continuous import ContinuousDecoder
 from .decoder import Decoder
 from .generation import StockDecoder, generate_from_embeds, refuse_unsupported
@@ -18,12 +17,9 @@ from .running import RunningChain
 
 __all__ = [
     "DEFAULT_MAX_NEW_TOKENS",
-    "Choices",
     "Engine",
-    "Event",
     "Request",
     "Settings",
-    "UnconstrainedReplyError",
     "Written",
     "check_embeddings",
     "generate_from_embeds",
@@ -62,15 +58,9 @@ class Engine:
             decoder.check_states()
 
     def add(self, request: Request, stream: bool = True, first: bool = False) -> int:
-        """Queue a request. It starts in a later `step`, as soon as there is room.
+        """Queue a request, ahead of the others if `first`, and return the id that its events will carry.
 
-        Args:
-            request: The prompt and its settings.
-            stream: Whether tokens are wanted as they come. If False, a chain may come whole in one event.
-            first: Put it ahead of those that are waiting.
-
-        Returns:
-            The request's id, which its events carry.
+        It starts in a later `step`, as soon as there is room. Without `stream`, a chain may come whole in one event.
         """
         request.check()
         decoder = self._decoder_for(request.settings)
@@ -85,11 +75,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Event]:
-        """Write more tokens, usually one for each running chain.
-
-        Returns:
-            What happened, which may be nothing. A request's failure is an event too, and the others go on.
-        """
+        """Write more tokens, usually one for each chain. A request's failure is an event too, and the others go on."""
         events = []
         for event in [event for decoder in self.decoders if self._open[decoder] for event in decoder.step()]:
             if event.request_id in self._unfinished:
@@ -116,14 +102,10 @@ class Engine:
             decoder.wake()
 
     def decode(self, requests: Sequence[Request]) -> Iterator[tuple[int, list[Written]]]:
-        """Decode a list of requests to their ends. However this stops, it leaves the engine empty.
+        """Yield each request's index and its chains as it finishes. However this stops, it leaves the engine empty.
 
-        Args:
-            requests: The requests. If one fails, those already running finish first, and then its error is raised.
-                Those that the caller appends meanwhile go ahead of the ones that are waiting.
-
-        Returns:
-            Each request's index and its chains, in the order in which the requests finish.
+        If a request fails, those already running finish first, and then its error is raised. Requests that the caller
+        appends meanwhile go ahead of the ones that are waiting.
         """
         if self.busy:
             raise RuntimeError("decode needs an engine with no unfinished requests. Open another engine.")
@@ -167,18 +149,10 @@ def open_engine(
     base_url: str | None = None,
     served_name: str | None = None,
 ) -> Engine:
-    """Open an engine for a language model.
+    """Open an engine that writes `batch_size` chains at a time. Default: as many as a GPU's memory holds, or else 64.
 
-    Args:
-        model: The language model. With vLLM it may have no layers.
-        batch_size: How many chains are written at a time. Default: on a GPU, as many as its free memory holds.
-            Otherwise 64.
-        engine: "transformers" decodes on this machine. "vllm" uses a server started with `--enable-prompt-embeds`.
-        base_url: The vLLM server's address.
-        served_name: The model that the vLLM server must serve. Default: the name that `model` was loaded from.
-
-    Returns:
-        An engine with no requests.
+    "transformers" decodes on this machine. "vllm" uses the server at `base_url`, which must serve the model under
+    `served_name`, or else under the name that it was loaded from. The model here then needs no layers.
     """
     if batch_size is not None and batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, not {batch_size}.")

@@ -6,10 +6,10 @@ own logits on a short packed input.
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -118,8 +118,9 @@ def sliding_windows(model: PreTrainedModel) -> list[int | None]:
 
 
 def rope_depends_on_length(model: PreTrainedModel) -> bool:
-    parameters = getattr(model.config.get_text_config(), "rope_parameters", None)
-    return not _LENGTH_DEPENDENT_ROPE.isdisjoint(_rope_types(parameters))
+    parameters = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    return any(rope.get("rope_type") in _LENGTH_DEPENDENT_ROPE for rope in (parameters, *by_layer_type))
 
 
 def _unsupported_feature(model: PreTrainedModel) -> str | None:
@@ -178,25 +179,14 @@ def run_packed(packed: PreTrainedModel, row: Tensor, other: Tensor, known: int) 
     return found
 
 
-def _rope_types(parameters: Any) -> Iterator[str | None]:
-    """Some models have one set of parameters, and others a set for each type of layer."""
-    if isinstance(parameters, dict):
-        yield parameters.get("rope_type")
-        for nested in parameters.values():
-            yield from _rope_types(nested)
-
-
 @torch.no_grad()
 @without_cudnn_attention()
 def check_embeddings(model: PreTrainedModel) -> None:
     """Raise a ValueError unless the model reads any embeddings, and reads those of tokens as it reads their ids.
 
     It takes three short forward passes, and changes neither the model nor the random state.
-
-    Args:
-        model: A causal language model. One with no output head, as loaded for a vLLM server, is not checked.
     """
-    if not model.can_generate():
+    if not model.can_generate():  # it has no output head, as when it is loaded for a vLLM server
         return
     copied, refusal = copy_modules(model), f"The {model.config.model_type} architecture cannot read soft thoughts"
 

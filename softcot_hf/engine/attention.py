@@ -63,7 +63,8 @@ class Packing:
         # Where each segment's keys lie, if those from earlier passes are put after this one's.
         self.ranges, first = dict[Segment, range](), 0
         for part in self.new + self.earlier:
-            self.ranges[part] = range(first, first := first + part.end - part.start)
+            self.ranges[part] = range(first, first + part.end - part.start)
+            first = self.ranges[part].stop
 
     def indices(self, segment: Segment) -> list[int]:
         """Return the indices in this pass of the tokens of a segment's row, without those of an earlier pass."""
@@ -137,12 +138,6 @@ class Packing:
 def take_rows(tensor: Tensor, indices: Sequence[int]) -> Tensor:
     """`tensor[indices]`, which would wait for the device."""
     return tensor.index_select(0, upstream.to_device(torch.tensor(indices, dtype=torch.long), tensor.device))
-
-
-def shared_length(rows: Sequence[Sequence[int]]) -> int:
-    """Count the leading tokens that all the rows have in common."""
-    columns = zip(*rows, strict=False)
-    return next((i for i, column in enumerate(columns) if len(set(column)) > 1), min(map(len, rows)))
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -56,29 +56,30 @@ class Constraint(ABC):
         """Raise a ValueError if a reply would need one of these tokens."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Choices(Constraint):
-    """Exactly one of these replies, in the very tokens that training writes. One may be the start of another.
+    """Exactly one of these replies, in the very tokens that training writes. One may be the start of another."""
 
-    Args:
-        texts: The replies as text, which a vLLM server takes.
-        token_ids: The same replies as tokens, without the end token.
-        decode: Turns tokens into text. A vLLM server may spell a reply with other tokens, and this recognizes it.
-    """
-
-    texts: Sequence[str]
-    token_ids: Sequence[Sequence[int]]
-    decode: Callable[[list[int]], str] | None = None
+    texts: Sequence[str]  # which a vLLM server takes
+    token_ids: Sequence[Sequence[int]]  # without the end token
+    decode: Callable[[list[int]], str] | None = None  # recognizes a reply that a vLLM server spells with other tokens
 
     def __post_init__(self) -> None:
         if not self.texts or len(self.texts) != len(self.token_ids) or not all(self.token_ids):
             raise ValueError("Choices needs at least one text, and at least one token id for each text.")
         # At worst a token for each byte, one for a leading space, and the end token.
-        object.__setattr__(self, "most_tokens", max(len(text.encode()) for text in self.texts) + 2)
+        self.most_tokens = max(len(text.encode()) for text in self.texts) + 2
+        self._trie: _Trie = {}
+        for ids in self.token_ids:
+            node = self._trie
+            for token in [*ids, None]:
+                node = node.setdefault(token, {})
 
     def allowed(self, replies: Sequence[list[int]], progress: Sequence[Progress], end_ids: set[int]) -> np.ndarray:
-        following = [self._following(reply) or [None] for reply in replies]
-        pairs = [(row, i) for row, own in enumerate(following) for n in own for i in (end_ids if n is None else [n])]
+        pairs = []
+        for row, reply in enumerate(replies):
+            for token in self._following(reply) or [None]:
+                pairs += [(row, end) for end in end_ids] if token is None else [(row, token)]
         rows, tokens = np.array(pairs).T
         bits = np.zeros((len(replies), tokens.max() // 8 + 1), np.uint8)
         np.bitwise_or.at(bits, (rows, tokens // 8), (1 << tokens % 8).astype(np.uint8))
@@ -107,15 +108,6 @@ class Choices(Constraint):
         for token in reply:
             node = node.get(token, {})
         return node
-
-    @cached_property
-    def _trie(self) -> _Trie:
-        root: _Trie = {}
-        for ids in self.token_ids:
-            node = root
-            for token in [*ids, None]:
-                node = node.setdefault(token, {})
-        return root
 
 
 class JsonGrammar(Constraint):

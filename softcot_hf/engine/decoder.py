@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections import deque
-from functools import cached_property
 from itertools import islice
 from statistics import fmean
 
@@ -73,12 +72,8 @@ class LocalDecoder(Decoder):
         """Drop what has been computed for the running chains."""
 
     def check_states(self) -> None:
-        if not self._has_states:
+        if not watched_layers(self.model):
             raise ValueError(f"The verifier cannot find the layers of the {self.model.config.model_type} model.")
-
-    @cached_property
-    def _has_states(self) -> bool:
-        return bool(watched_layers(self.model))
 
     def step(self) -> list[Event]:
         while self.waiting and all(chain.stopped for chain in self.waiting[0]):

@@ -5,6 +5,7 @@
 
 import copy
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 from threading import Thread
@@ -56,7 +57,6 @@ _REFUSED = {
     "encoder_no_repeat_ngram_size": "transformers ignores it when the prompt is given as embeddings",
     "inputs_embeds": "the thoughts come from input_ids (for embeddings of your own, call model.backbone.generate)",
     "position_ids": "positions come from the attention mask",
-    "labels": "replies are written from the prompt alone",
 }
 _NEUTRAL = {"encoder_repetition_penalty": 1.0}
 
@@ -70,12 +70,7 @@ def _option(name: str, defaults: GenerationConfig, options: dict[str, Any]) -> A
 
 
 def refuse_unsupported(defaults: GenerationConfig, options: dict[str, Any]) -> None:
-    """Raise a ValueError for an option of `generate` that would ignore the thoughts.
-
-    Args:
-        defaults: The model's generation config.
-        options: The caller's arguments for `generate`.
-    """
+    """Raise a ValueError for an option of `generate`, given or among the defaults, that would ignore the thoughts."""
     for name, reason in _REFUSED.items():
         value = _option(name, defaults, options)
         if isinstance(value, Tensor) or (value and value != _NEUTRAL.get(name)):
@@ -99,20 +94,10 @@ def generate_from_embeds(
     mask: Tensor,
     **options: Any,
 ) -> Any:
-    """Call `backbone.generate` on embeddings, for any architecture.
+    """Call `backbone.generate` on embeddings, for any architecture, with `defaults` as its generation config.
 
-    Args:
-        backbone: The language model.
-        defaults: The generation config to use in place of the backbone's own.
-        slot_id: The id that stands for a thought. It is never generated.
-        prompt: The ids that the caller gave, which the sequences and a streamer start with.
-        ids: `[batch, length]`, the ids of `embeds`, padded on the left.
-        embeds: `[batch, length, hidden]`, what the backbone reads.
-        mask: `[batch, length]`, 0 for padding.
-        **options: Options of `generate`.
-
-    Returns:
-        What `generate` returns.
+    `ids` and `mask` belong to `embeds`, and are padded on the left. `prompt` is the ids that the caller gave, which
+    the sequences and a streamer start with. `slot_id` is never generated.
     """
     if (added := ids.shape[1] - prompt.shape[1]) > 0:
         for name in ("max_length", "min_length"):
@@ -187,8 +172,7 @@ class StockDecoder(LocalDecoder):
             self.embeds = self._fill_batch()
             if not self.running:
                 return
-            whole = _needs_own_search(self.running[0].request.settings)
-            write = partial(_write_whole if whole else _write_by_token, self.model, list(self.running), self.embeds)
+            write = self._write_whole if _needs_own_search(self.running[0].request.settings) else self._write_by_token
             if any(chain.stream for chain in self.running):
                 self.steps = _in_steps(write)
             else:
@@ -233,63 +217,53 @@ class StockDecoder(LocalDecoder):
         # They share max_new_tokens too, or a prompt near the end of the context would be run past it.
         return options, extras, settings.slot_id, request.max_new_tokens, unpadded and len(request.ids)
 
+    def _write_by_token(self, report: Report) -> None:
+        """Let `generate` run the model while `next_tokens` chooses, and report after each token."""
+        settings = self.running[0].request.settings
+        config, extras = copy.deepcopy(settings.config), dict(settings.extras)
+        # The criteria are run here, because `generate` does not tell which chains they ended.
+        criteria = StoppingCriteriaList(extras.pop("stopping_criteria", None) or ())
+        if config.stop_strings:
+            criteria.append(StopStringCriteria(extras["tokenizer"], config.stop_strings))
+        timer = MaxTimeCriteria(config.max_time) if config.max_time else None
+        config.update(do_sample=False, stop_strings=None, max_time=None, **dict.fromkeys(_SAMPLING))
+        chooser = _TokenChooser(self.running, criteria, timer, report)
+        extras["logits_processor"] = [*(extras.get("logits_processor") or ()), chooser.choose]
+        self._generate(config, extras | {"stopping_criteria": StoppingCriteriaList([chooser])})
+
+    def _write_whole(self, report: Report) -> None:
+        """Let `generate` choose the tokens, and report once, when the replies are complete."""
+        chains, settings = self.running, self.running[0].request.settings
+        config, extras = copy.deepcopy(settings.config), dict(settings.extras)
+        extras["logits_processor"] = [partial(_apply_rules_to_beams, chains), *(extras.get("logits_processor") or ())]
+        with torch.random.fork_rng(range(torch.accelerator.device_count()), enabled=settings.do_sample):
+            if settings.do_sample:
+                torch.manual_seed(chains[0].request.seeds[chains[0].number])
+            replies = self._generate(config, extras).tolist()
+        stop = StopStringCriteria(extras["tokenizer"], config.stop_strings) if config.stop_strings else None
+        replies = [_without_padding(reply, settings.end_ids, config.pad_token_id, stop) for reply in replies]
+        pairs = zip(chains, replies, strict=True)
+        events = (chain.write(reply, ended=len(reply) < chain.request.max_new_tokens) for chain, reply in pairs)
+        report(list(filter(None, events)))
+
+    @torch.no_grad()
+    def _generate(self, config: GenerationConfig, extras: dict[str, Any]) -> Tensor:
+        """Call `generate` on the running chains' prompts, and return the new tokens, `[chains, length]`."""
+        request = self.running[0].request
+        config.update(max_length=None, max_new_tokens=request.max_new_tokens, return_dict_in_generate=False)
+        config.repetition_penalty = None  # `apply_rules` does it
+        if config.pad_token_id is None:
+            config.pad_token_id = min(request.settings.end_ids, default=0)
+        pad = partial(pad_sequence, batch_first=True, padding_side="left")
+        rows = [torch.tensor(chain.request.ids) for chain in self.running]
+        ids, mask = pad(rows), pad([torch.ones_like(row) for row in rows])
+        inputs = {"prompt": ids, "ids": ids, "embeds": pad(self.embeds), "mask": mask}
+        return generate_from_embeds(self.model, config, request.settings.slot_id, **inputs, **extras)[:, ids.shape[1] :]
+
 
 def _needs_own_search(settings: Settings) -> bool:
     """Whether `generate` has to choose the tokens. Otherwise `next_tokens` does, as in continuous batching."""
     return (settings.config.num_beams or 1) > 1 or settings.config.watermarking_config is not None
-
-
-def _write_by_token(model: PreTrainedModel, chains: list[RunningChain], embeds: list[Tensor], report: Report) -> None:
-    """Let `generate` run the model while `next_tokens` chooses, and report after each token."""
-    settings = chains[0].request.settings
-    config, extras = copy.deepcopy(settings.config), dict(settings.extras)
-    # The criteria are run here, because `generate` does not tell which chains they ended.
-    criteria = StoppingCriteriaList(extras.pop("stopping_criteria", None) or ())
-    if config.stop_strings:
-        criteria.append(StopStringCriteria(extras["tokenizer"], config.stop_strings))
-    timer = MaxTimeCriteria(config.max_time) if config.max_time else None
-    config.update(do_sample=False, stop_strings=None, max_time=None, **dict.fromkeys(_SAMPLING))
-    chooser = _TokenChooser(chains, criteria, timer, report)
-    extras["logits_processor"] = [*(extras.get("logits_processor") or ()), chooser.choose]
-    _generate(model, chains, embeds, config, extras | {"stopping_criteria": StoppingCriteriaList([chooser])})
-
-
-def _write_whole(model: PreTrainedModel, chains: list[RunningChain], embeds: list[Tensor], report: Report) -> None:
-    """Let `generate` choose the tokens, and report once, when the replies are complete."""
-    settings = chains[0].request.settings
-    config, extras = copy.deepcopy(settings.config), dict(settings.extras)
-    extras["logits_processor"] = [partial(_apply_rules_to_beams, chains), *(extras.get("logits_processor") or ())]
-    with torch.random.fork_rng(range(torch.accelerator.device_count()), enabled=settings.do_sample):
-        if settings.do_sample:
-            torch.manual_seed(chains[0].request.seeds[chains[0].number])
-        replies = _generate(model, chains, embeds, config, extras).tolist()
-    stop = StopStringCriteria(extras["tokenizer"], config.stop_strings) if config.stop_strings else None
-    replies = [_without_padding(reply, settings.end_ids, config.pad_token_id, stop) for reply in replies]
-    pairs = zip(chains, replies, strict=True)
-    events = (chain.write(reply, ended=len(reply) < chain.request.max_new_tokens) for chain, reply in pairs)
-    report(list(filter(None, events)))
-
-
-@torch.no_grad()
-def _generate(
-    model: PreTrainedModel,
-    chains: list[RunningChain],
-    embeds: list[Tensor],
-    config: GenerationConfig,
-    extras: dict[str, Any],
-) -> Tensor:
-    """Call `generate` on the chains' prompts, and return the new tokens, `[chains, length]`."""
-    request = chains[0].request
-    config.update(max_length=None, max_new_tokens=request.max_new_tokens, return_dict_in_generate=False)
-    config.repetition_penalty = None  # `apply_rules` does it
-    if config.pad_token_id is None:
-        config.pad_token_id = min(request.settings.end_ids, default=0)
-    pad = partial(pad_sequence, batch_first=True, padding_side="left")
-    rows = [torch.tensor(chain.request.ids) for chain in chains]
-    ids, mask = pad(rows), pad([torch.ones_like(row) for row in rows])
-    slot_id = request.settings.slot_id
-    output = generate_from_embeds(model, config, slot_id, prompt=ids, ids=ids, embeds=pad(embeds), mask=mask, **extras)
-    return output[:, ids.shape[1] :]
 
 
 def _without_padding(ids: list[int], end_ids: set[int], pad_id: int, stop: StopStringCriteria | None) -> list[int]:
@@ -301,18 +275,16 @@ def _without_padding(ids: list[int], end_ids: set[int], pad_id: int, stop: StopS
     return ids[:end]
 
 
+@dataclass(eq=False)
 class _TokenChooser(StoppingCriteria):
     """Chooses each chain's token as a logits processor, then reports it as a stopping criterion."""
 
-    def __init__(
-        self,
-        chains: Sequence[RunningChain],
-        criteria: StoppingCriteriaList,
-        timer: MaxTimeCriteria | None,
-        report: Report,
-    ) -> None:
-        self.chains, self.criteria, self.timer, self.report = chains, criteria, timer, report
-        self.position, self.available_at_start = 0, available_bytes()
+    chains: Sequence[RunningChain]
+    criteria: StoppingCriteriaList
+    timer: MaxTimeCriteria | None
+    report: Report
+    position: int = 0
+    available_at_start: int = field(default_factory=available_bytes)
 
     def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if scores.is_cpu and len(self.chains) > 1 and self.position % _TOKENS_BETWEEN_MEMORY_CHECKS == 0:

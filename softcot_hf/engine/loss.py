@@ -58,18 +58,12 @@ def packed_loss(
 
     Args:
         backbone: A model for which `can_pack` is true. Activation checkpointing applies if it is enabled.
-        embeds: `[batch, length, hidden]`, with the thoughts in place.
-        input_ids: `[batch, length]`.
-        mask: `[batch, length]`, 0 for padding.
         labels: `[batch, length]`, not shifted.
         slot_id: The slots' id, if the embeddings before each row's first slot are those of its ids. Otherwise None.
         num_items_in_batch: What the summed loss is divided by. Default: the number of labels.
         row_weights: `[batch]`, a factor for each row's share of the loss.
         cached: Prompts that have been read already. It is emptied if a weight of the backbone trains.
         shared: How many leading tokens have the same embeddings in all rows. Their gradient goes to the first row.
-
-    Returns:
-        The loss.
     """
     (packed, in_chunks), real = _loss_setup(backbone), on_host(mask).bool()
     rows = take_rows(embeds.flatten(0, 1), real.flatten().nonzero()[:, 0].tolist()).split(real.sum(1).tolist())

@@ -23,6 +23,7 @@ from .constraints import Choices
 
 Thoughts = Callable[[], Tensor]  # [sets, N, hidden], computed when the prompt's turn comes
 Confidence = Callable[[str], float | None]  # the chance that a reply to one question is right
+Opening = tuple[list[int], Choices | None]  # the tokens that are added to a prompt, and the labels that may follow
 
 _ANY_REPLIES = ("A", "{}")  # what these have in common comes before every reply
 
@@ -67,22 +68,14 @@ class Prompt:
         examples = [ExampleText(prompt, text.rstrip() + space if space else text, end) for text in texts]
         return [ids for _, ids in reply_ids(tokenizer, examples)]
 
-    def skipping_thinking(self, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str] = ()) -> "Opening":
+    def skipping_thinking(self, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str] = ()) -> Opening:
         """What a thinking model writes before a reply that has no thinking, and then the labels' own tokens."""
         *of_labels, one, other = self.written(tokenizer, [*labels, *_ANY_REPLIES])
         ids = common_start([one, other, *(own[:-1] for own in of_labels)])
         ids = ids if decode(tokenizer, ids).strip() else []  # a space alone is part of the first word
         rests, as_text = [own[len(ids) :] for own in of_labels], partial(decode, tokenizer)
-        return Opening(ids, Choices(list(map(as_text, rests)), rests, as_text) if rests else None)
+        return ids, Choices(list(map(as_text, rests)), rests, as_text) if rests else None
 
     def begun(self, ids: list[int], opened_thinking: str = "") -> Self:
         """With the start of its reply."""
         return replace(self, ids=self.ids + ids, opened_thinking=opened_thinking) if ids else self
-
-
-@dataclass(frozen=True)
-class Opening:
-    """The tokens that are added to a prompt, and the labels that may follow them."""
-
-    ids: list[int]
-    choices: Choices | None

@@ -23,14 +23,7 @@ _ON_AT_ZERO = {"forced_bos_token_id", "forced_eos_token_id", "guidance_scale"}
 
 
 def portable_defaults(config: GenerationConfig) -> GenerationConfig:
-    """Keep only those of a backbone's generation defaults that every engine applies alike.
-
-    Args:
-        config: The backbone's generation config. It is not changed.
-
-    Returns:
-        A new config with its special tokens, lengths, temperature, top-k and top-p, and no repetition penalty.
-    """
+    """Return a new config with only those of a backbone's generation defaults that every engine applies alike."""
     kept = _IN_EVERY_ENGINE | _NO_EFFECT_ON_TOKENS
     return GenerationConfig(**{name: value for name, value in config.to_dict().items() if name in kept})
 
@@ -38,13 +31,9 @@ def portable_defaults(config: GenerationConfig) -> GenerationConfig:
 class Settings:
     """A model's generation config with the caller's options on top.
 
-    Args:
-        defaults: The model's generation config.
-        slot_id: The id that stands for a thought in a prompt. It is never generated.
-        penalize_prompt: Whether the repetition penalty covers the prompt too, as in transformers. If False, it covers
-            only the new tokens, as in the paper's code.
-        **options: Options of `generate`, such as `temperature` or `generation_config`. Also OpenAI's
-            `presence_penalty` and `frequency_penalty`, which cover the new tokens.
+    The options are those of `generate`, and OpenAI's `presence_penalty` and `frequency_penalty`, which cover the new
+    tokens. The repetition penalty covers the prompt too, as in transformers, unless `penalize_prompt` is False, as in
+    the paper's code. `slot_id` stands for a thought in a prompt, and is never generated.
     """
 
     def __init__(self, defaults: GenerationConfig, slot_id: int, penalize_prompt: bool = True, **options: Any) -> None:
@@ -100,30 +89,18 @@ class TokenScore(NamedTuple):
 
 @dataclass
 class Request:
-    """One prompt, and the chains wanted from it.
+    """One prompt, and the chains wanted from it."""
 
-    Args:
-        ids: The prompt's token ids, with `settings.slot_id` for each thought.
-        embeds: Gives the prompt's embeddings, `[length, hidden]`. It is called only when the request's turn comes, so
-            that waiting requests take no memory, and it may be called more than once.
-        seeds: One seed for each chain.
-        max_new_tokens: The most tokens that a chain may have, its end token included.
-        settings: How tokens are chosen.
-        constraint: The labels or the JSON schema that a reply must fit. Default: none.
-        wants_states: Whether each finished chain comes with the backbone's states, for the verifier.
-        wants_log_probs: Whether it comes with its tokens' log-probabilities, where the engine knows them.
-        top_scores: If given, each token comes with a `TokenScore`, which names so many of the likeliest tokens.
-    """
-
-    ids: list[int]
+    ids: list[int]  # with `settings.slot_id` for each thought
+    # Gives `[length, hidden]`. It is called in the request's turn, maybe more than once, so waiting takes no memory.
     embeds: Callable[[], Tensor]
-    seeds: Sequence[int]
-    max_new_tokens: int
+    seeds: Sequence[int]  # one for each chain
+    max_new_tokens: int  # with the end token
     settings: Settings
     constraint: Constraint | None = None
-    wants_states: bool = False
-    wants_log_probs: bool = False
-    top_scores: int | None = None
+    wants_states: bool = False  # of the backbone, for the verifier
+    wants_log_probs: bool = False  # of the sampled tokens, where the engine knows them
+    top_scores: int | None = None  # if given, each token has a `TokenScore` that names so many of the likeliest
 
     def check(self) -> None:
         """Raise a ValueError if no engine could decode this."""

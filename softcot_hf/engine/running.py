@@ -7,8 +7,6 @@ from random import Random
 from .constraints import Progress
 from .request import Event, Request, TokenScore
 
-_DRAWS_AT_A_TIME = 32
-
 
 @dataclass(eq=False, slots=True)
 class RunningChain:
@@ -30,8 +28,8 @@ class RunningChain:
     def draw(self) -> float:
         """Return the random number in (0, 1] for the next token. It depends only on the seed and the position."""
         while len(self._draws) <= len(self.tokens):
-            random = self._random = self._random or Random(self.request.seeds[self.number])
-            self._draws += [1 - random.random() for _ in range(_DRAWS_AT_A_TIME)]
+            self._random = self._random or Random(self.request.seeds[self.number])
+            self._draws.append(1 - self._random.random())
         return self._draws[len(self.tokens)]
 
     def seen(self, with_prompt: bool) -> bytes:

@@ -141,8 +141,8 @@ class Solver:
 
     def job(self, prompt: Prompt, seed: object) -> Job:
         """Build the requests for a prompt, or raise if it is too long. `seed` decides what the chains sample."""
-        opening = Opening([], None) if self.thinks else self._opening(prompt)
-        prompt = prompt.begun(opening.ids)
+        opening, choices = ([], None) if self.thinks else self._opening(prompt)
+        prompt = prompt.begun(opening)
         ids, config = prompt.ids, self.language_model.config
         check_length(len(ids) + 1, config, "backbone")
         room = self.max_new_tokens or self.max_length - len(ids)
@@ -154,7 +154,7 @@ class Solver:
         # The greedy chains of one set are all the same, so one is written.
         chains = range(self.num_chains if self.settings.do_sample else sets)
         seeds = [int.from_bytes(hashlib.sha256(repr((seed, chain)).encode()).digest()[:7]) for chain in chains]
-        shared = room, self.settings, opening.choices or self.grammar, self.wants_states, self.for_training
+        shared = room, self.settings, choices or self.grammar, self.wants_states, self.for_training
         requests = [
             Request(ids, partial(self._embeds, prompt, index), seeds[index::sets], *shared) for index in range(sets)
         ]

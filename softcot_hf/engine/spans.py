@@ -81,9 +81,10 @@ class Bounds:
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
         # A single query sees all its keys. With no mask and no window, the kernel reads them once for a group of heads.
-        window = window if window and window < self.most_keys else None
-        shape = self.queries, self.keys, self.most_queries, self.most_keys
-        return upstream.flash_attention(q, keys, values, *shape, scale, self.most_queries > 1, window, self.used)
+        sides = {"window_size_left": window - 1, "window_size_right": 0} if window and window < self.most_keys else {}
+        rows = q, keys, values, self.queries, self.keys, self.most_queries, self.most_keys
+        options = {"is_causal": self.most_queries > 1 and not sides, "scale": scale, "seqused_k": self.used, **sides}
+        return upstream.flash_attention(*rows, dropout_p=0.0, return_debug_mask=False, **options)[0]
 
 
 class Spans:

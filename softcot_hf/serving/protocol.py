@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 from transformers import PreTrainedTokenizerBase
 
-from ..engine import UnconstrainedReplyError
+from ..engine.constraints import UnconstrainedReplyError
 from ..engine.json_schema import SchemaError
 from ..prompting.reader import PromptTooLongError
 from ..prompting.template import check_variable, encode, escape
@@ -240,14 +240,10 @@ class ChatRequest(_Strict):
 
 
 def refuse_long_text(tokenizer: PreTrainedTokenizerBase, text: str, limit: int) -> None:
-    """Tokenize ever longer starts of a prompt, and raise once one of them is well past the limit.
+    """Tokenize ever longer starts of what the chat template wrote, and raise once one of them is well past the limit.
 
-    Counting characters would not do: one token may stand for hundreds of them, and a tokenizer may drop some.
-
-    Args:
-        tokenizer: The tokenizer of the model that will read the prompt.
-        text: The prompt as the chat template writes it, which may be much shorter than its messages.
-        limit: The most tokens allowed. A text that passes may still have more, so the caller counts them.
+    Counting characters would not do: one token may stand for hundreds of them, and a tokenizer may drop some. A text
+    that passes may still have too many tokens, so the caller counts them.
     """
     length = LONG_CHARACTERS
     while length < len(text):

@@ -13,14 +13,11 @@ _HEADERS, _MESSAGE, _MESSAGE_ENDS = ("<|start|>", "<|channel|>"), "<|message|>",
 class TextStream:
     """Gives text once it is certain: never half a character, and never what may be the start of a stop string.
 
-    Args:
-        decode: Turns token ids into text.
-        stops: The text ends before the first of these.
-        before: Tokens that the text goes on from.
+    The text ends before the first of `stops`. `before` are the tokens that it goes on from.
     """
 
     def __init__(
-        self, decode: Callable[[Sequence[int]], str], stops: Sequence[str] = (), before: Sequence[int] = ()
+        self, decode: Callable[[list[int]], str], stops: Sequence[str] = (), before: Sequence[int] = ()
     ) -> None:
         self.decode, self.stops = decode, stops
         self.stopped = False  # whether a stop string was found

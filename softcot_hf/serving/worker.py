@@ -7,8 +7,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from ..engine import Engine, Event, Request, Written
-from ..engine.request import TokenScore
+from ..engine import Engine
+from ..engine.request import Event, Request, TokenScore, Written
 from ..engine.solver import Vote
 from ..engine.voting import Chain
 from .models import ServedModel

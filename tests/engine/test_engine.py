@@ -10,7 +10,8 @@ import torch
 from tiny import stock_model
 from transformers import GenerationConfig
 
-from softcot_hf.engine import Choices, Request, Settings, Written, choosing, kernels, memory, open_engine, pool
+from softcot_hf.engine import Request, Settings, Written, choosing, kernels, memory, open_engine, pool
+from softcot_hf.engine.constraints import Choices
 from softcot_hf.engine.pool import KeyPool, Region, Step
 from softcot_hf.engine.states import read_chain
 from softcot_hf.upstream import embed_tokens

@@ -15,7 +15,8 @@ from engine.test_attention import batch, loss_and_gradient, plain_loss
 from engine.test_engine import ENDS, PROMPTS, SLOT, decoded, drain, expected, pass_trials, request, settings, tokens_of
 from softcot_hf import ProjectorTrainingArguments, tokenize_example, train_gold
 from softcot_hf.data.generated import demo_rows
-from softcot_hf.engine import Choices, attention, continuous, kernels, loss, open_engine
+from softcot_hf.engine import attention, continuous, kernels, loss, open_engine
+from softcot_hf.engine.constraints import Choices
 from softcot_hf.engine.loss import packed_loss
 from softcot_hf.engine.pool import Step
 from softcot_hf.engine.prefill import last_states

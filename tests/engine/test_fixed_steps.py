@@ -265,7 +265,7 @@ def test_a_long_padded_row_has_one_mask_for_all_its_heads(window, monkeypatch):
     monkeypatch.setattr(spans, "_MOST_GROUPED_QUERIES", 8)
     q, (keys, values) = torch.randn(20, 6, 8), torch.randn(2, 20, 2, 8)
     layout, starts = spans.Spans([20], [0], [20]), torch.tensor([0, 20], dtype=torch.int32)
-    wanted = gpu_stand_ins.flash_attention(q, keys, values, starts, starts, 20, 20, 0.3, True, window, None)
+    wanted = gpu_stand_ins._row_by_row(q, keys, values, starts, starts, 20, 20, 0.3, ((window or 0) - 1, 0), None)
     assert_close(layout.attend_padded(q, keys, values, 0.3, window), wanted, **CLOSE)
     assert layout._padded_batches(q.device, q.dtype, 3, window)[0][0][2].shape == (1, 1, 20, 20)
 
@@ -280,13 +280,15 @@ def test_4bit_computes_in_bf16_only_on_a_card_that_has_it(native, dtype, monkeyp
 
 @pytest.mark.parametrize("fault", ["raises", "ignores the window", "ignores the lengths", "ignores the scale"])
 def test_flash_attention_that_fails_its_trial_gives_way_to_padded_batches(fault, as_on_cuda, monkeypatch):
-    def flash(*given):
+    def flash(*rows, **options):
         if fault == "raises":
             raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
-        *rows, _, scale, causal, window, used = given
-        right = {"scale": scale, "causal": causal, "window": window, "used": used}
-        wrong = {"window": {"window": None}, "lengths": {"used": None}, "scale": {"scale": rows[0].shape[-1] ** -0.5}}
-        return gpu_stand_ins.flash_attention(*rows, 99, **right | wrong[fault.split()[-1]])
+        wrong = {
+            "ignores the window": {"window_size_left": -1},
+            "ignores the lengths": {"seqused_k": None},
+            "ignores the scale": {"scale": rows[0].shape[-1] ** -0.5},
+        }
+        return gpu_stand_ins.flash_attention(*rows[:-1], 99, **options | wrong[fault])
 
     monkeypatch.setattr(upstream, "flash_attention", flash)
     requests = [request(model := stock_model("mistral"), ids, steps=2) for ids in PROMPTS[:1]]

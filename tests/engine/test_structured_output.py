@@ -16,8 +16,8 @@ from engine.test_engine import PROMPTS, drain, request, settings, tokens_of
 from engine.test_json_schema import as_format
 from engine.test_vllm_decoder import StandIn
 from softcot_hf import SoftCoTForCausalLM, evaluate_model
-from softcot_hf.engine import Choices, Engine, UnconstrainedReplyError, choosing, constraints, open_engine
-from softcot_hf.engine.constraints import JsonGrammar, Progress
+from softcot_hf.engine import Engine, choosing, constraints, open_engine
+from softcot_hf.engine.constraints import Choices, JsonGrammar, Progress, UnconstrainedReplyError
 from softcot_hf.engine.json_schema import SchemaError
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.scoring.schema import infer_schema, outline

@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from engine.test_engine import ENDS, PROMPTS, SLOT, drain, request, settings, tokens_of
 from softcot_hf import SoftCoTForCausalLM
-from softcot_hf.engine import Choices, Settings, UnconstrainedReplyError, Written, open_engine, portable_defaults
+from softcot_hf.engine import Settings, Written, open_engine, portable_defaults
+from softcot_hf.engine.constraints import Choices, UnconstrainedReplyError
 
 
 class StandIn(BaseHTTPRequestHandler):
