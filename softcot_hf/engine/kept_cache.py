@@ -28,8 +28,11 @@ def note_inputs(cache: Cache | None, model: PreTrainedModel, embeds: Tensor, mas
     reader, noted = getattr(cache, "softcot_inputs", _NO_RECORD)
     if not start:
         cache.softcot_inputs = id(model), _noted(embeds, mask)
-    elif reader == id(model) and noted.shape[:2] == (len(embeds), start):
-        cache.softcot_inputs = reader, torch.cat([noted, _noted(embeds, mask)], 1)
+    elif reader is not None:
+        noted = noted[:, :start]  # the caller may have cropped the cache
+        if reader == id(model) and noted.shape[:2] == (len(embeds), start):
+            noted = torch.cat([noted, _noted(embeds, mask)], 1)
+        cache.softcot_inputs = reader, noted
 
 
 def cut_to_prompt(cache: Cache, model: PreTrainedModel, embeds: Tensor, mask: Tensor, plain_length: int) -> None:
