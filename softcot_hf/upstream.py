@@ -70,7 +70,7 @@ def on_host(tensor: Tensor) -> Tensor:
     return copy if copy is not None and version == tensor._version else tensor.cpu()
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     """Another library's message, to quote within one of ours."""
     return f"{' '.join(str(error).split()).rstrip('.'):.200}"
 

@@ -95,7 +95,7 @@ class Packing:
         """Gather all the keys that each segment sees into one run, and attend to all the runs at once."""
         if (key := ("together", q.device)) not in self.shared:
             seen = [self.ranges[part] for segment in self.new for part in segment.parts()]
-            order = torch.from_numpy(places([own.start for own in seen], list(map(len, seen))))
+            order = torch.from_numpy(places([span.start for span in seen], list(map(len, seen))))
             counts = [segment.end for segment in self.new]
             layout = Spans([len(self.ranges[part]) for part in self.new], [0, *accumulate(counts)][:-1], counts)
             self.shared[key] = layout, upstream.to_device(order, q.device)

@@ -32,9 +32,10 @@ def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
 
     A chain for which none can be chosen gets a stand-in, and fails when that is written. The others are not affected.
     """
-    tokens, scored = [0] * len(chains), [row for row, own in enumerate(chains) if own.request.top_scores is not None]
+    scored = [row for row, chain in enumerate(chains) if chain.request.top_scores is not None]
     unchanged = take_rows(logits, scored) if scored else logits
     order, chosen = choose(logits, chains)
+    tokens = [0] * len(chains)
     for row, token, log_prob in zip(order, *chosen.tolist(), strict=True):
         tokens[row], chain = int(token), chains[row]
         if math.isnan(log_prob) and not chain.progress.error:
@@ -48,9 +49,9 @@ def next_tokens(logits: Tensor, chains: Sequence[RunningChain]) -> list[int]:
 
 def _keep_scores(logits: Tensor, chains: Sequence[RunningChain], tokens: list[int]) -> None:
     log_probs = logits.log_softmax(-1, torch.float32)
-    own = log_probs.gather(1, to_device(torch.tensor(tokens), logits.device)[:, None])[:, 0].tolist()
+    written = log_probs.gather(1, to_device(torch.tensor(tokens), logits.device)[:, None])[:, 0].tolist()
     best = log_probs.topk(min(max(chain.request.top_scores or 0 for chain in chains) + 1, logits.shape[1]))
-    for chain, log_prob, ids, values in zip(chains, own, best.indices.tolist(), best.values.tolist(), strict=True):
+    for chain, log_prob, ids, values in zip(chains, written, best.indices.tolist(), best.values.tolist(), strict=True):
         likeliest = [pair for pair in zip(ids, values, strict=True) if pair[0] != chain.request.settings.slot_id]
         chain.scores[len(chain.tokens)] = TokenScore(log_prob, likeliest[: chain.request.top_scores])
 
@@ -62,13 +63,13 @@ def choose(logits: Tensor, chains: Sequence[RunningChain]) -> tuple[list[int], T
         alike[chain.request.settings].append(row)
     logits, chosen = logits.float(), []
     for settings, rows in alike.items():
-        scores, own = (logits, chains) if len(alike) == 1 else (take_rows(logits, rows), [chains[row] for row in rows])
+        scores, group = logits if len(alike) == 1 else take_rows(logits, rows), [chains[row] for row in rows]
         try:
-            chosen.append(_sample(apply_rules(scores, own), own, settings))
+            chosen.append(_sample(apply_rules(scores, group), group, settings))
         except Exception as error:
             if should_reduce_batch_size(error):
                 raise
-            for chain in own:
+            for chain in group:
                 chain.progress.error = error
             chosen.append(scores.new_zeros(2, len(rows)))
     return [row for rows in alike.values() for row in rows], torch.cat(chosen, 1)

@@ -7,7 +7,7 @@ alone in fp32 also feeds in a draft of its next tokens, and keeps those that the
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import accumulate, islice
+from itertools import accumulate, compress, islice
 from typing import NamedTuple
 
 import torch
@@ -82,7 +82,7 @@ class ContinuousDecoder(LocalDecoder):
             if (weights := weights_state(batch.packed, with_values=True)) != self.prefixes.weights:
                 self.prefixes = PrefixCache(weights)
         if any(chain.stopped for chain in self.running):
-            batch.regions = [own for own, chain in zip(batch.regions, self.running, strict=True) if not chain.stopped]
+            batch.regions = list(compress(batch.regions, [not chain.stopped for chain in self.running]))
             self.running = [chain for chain in self.running if not chain.stopped]
         while len(self.running) > 1 and batch.pool.overflows(batch.regions):  # the newest has the least to read again
             batch.regions.pop()
@@ -102,11 +102,14 @@ class ContinuousDecoder(LocalDecoder):
         states = states if any(chain.request.wants_states for chain in chains) else None
         if states is not None:
             self.sums.add(chains, states)
-        events = [chain.write([token]) for chain, token in zip(chains, tokens, strict=True)]
-        self.events += filter(None, events)
-        ended = {n: own for n, own in enumerate(events) if own and own.finished and chains[n].request.wants_states}
+        ended = {}  # by row, the last events of the chains that want their states
+        for row, (chain, token) in enumerate(zip(chains, tokens, strict=True)):
+            if event := chain.write([token]):
+                self.events.append(event)
+                if event.finished and chain.request.wants_states:
+                    ended[row] = event
         if states is not None and ended:
-            vectors = self.sums.vectors([chains[n] for n in ended], take_rows(states, list(ended)))
+            vectors = self.sums.vectors([chains[row] for row in ended], take_rows(states, list(ended)))
             for event, vector in zip(ended.values(), vectors, strict=True):
                 event.states = vector
 
@@ -124,10 +127,11 @@ class ContinuousDecoder(LocalDecoder):
             if self.running and room < max(len(self.waiting[0]), 0 if joining else least):
                 break
             if admitted := self.admit(max(room, 1)):
-                chains, embeds = admitted[0], admitted[1].to(rest := batch.embed(written))
+                (chains, prompt), reply = admitted, batch.embed(written)
+                embeds = torch.cat([prompt.to(reply), reply])
                 waiting = [group[0].request for group in islice(self.waiting, NEIGHBOURS)]
-                prefix, known = self.prefixes.match(batch.packed, request, embeds, waiting)
-                joining.append(Joining(chains, embeds := torch.cat([embeds, rest]), prefix, known))
+                prefix, known = self.prefixes.match(batch.packed, request, embeds[: len(prompt)], waiting)
+                joining.append(Joining(chains, embeds, prefix, known))
                 tokens, free = tokens + max(len(embeds) - known, len(embeds) // 4), free - places * len(chains)
         return joining
 
@@ -175,7 +179,8 @@ class Batch:
 
     def step(self, tokens: list[int]) -> Output:
         """Feed each chain one token."""
-        self.pool.reserve(self.regions, counts := [1] * len(tokens))
+        counts = [1] * len(tokens)
+        self.pool.reserve(self.regions, counts)
         output = self.graphs.step(
             tokens, self.regions, lambda: self.forward(self.regions, counts, [self.embed(tokens)])
         )
@@ -216,8 +221,8 @@ class Batch:
             if prefix:
                 copies[prefix].append((0, groups[-1][0], known - shared))
         self.pool.reserve(self.regions, counts)
-        for prefix, own in copies.items():
-            self._copy(prefix, own)
+        for prefix, starts in copies.items():
+            self._copy(prefix, starts)
         return groups
 
     def _copy(self, origin: KeyPool, copies: list[tuple[int, Region, int]]) -> None:

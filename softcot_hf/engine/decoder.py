@@ -128,7 +128,7 @@ class LocalDecoder(Decoder):
 
     def _default_batch_size(self) -> int:
         requests = [group[0].request for group in islice(self.waiting, _PROMPTS_MEASURED)]
-        tokens = fmean([len(own.ids) + min(own.max_new_tokens, _USUAL_REPLY_TOKENS) for own in requests] or [1])
+        tokens = fmean([len(one.ids) + min(one.max_new_tokens, _USUAL_REPLY_TOKENS) for one in requests] or [1])
         size = default_batch_size(self.model, tokens)
         return min(size, self.largest_default or size)
 

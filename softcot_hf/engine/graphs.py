@@ -80,8 +80,9 @@ class FixedStep:
     def load(self, tokens: list[int], regions: Sequence[Region]) -> None:
         """The rows that are left over are padding, and all use the pool's last place."""
         spare, size = self.rows - len(regions), self.pool.size
-        starts, lengths = [own.start for own in regions] + [size - 1] * spare, [own.length for own in regions]
-        inputs = torch.tensor([[*tokens, *[0] * (spare + 1)], [*starts, size], [*lengths, *[0] * (spare + 1)]])
+        starts = [region.start for region in regions] + [size - 1] * spare + [size]
+        lengths = [region.length for region in regions] + [0] * (spare + 1)
+        inputs = torch.tensor([tokens + [0] * (spare + 1), starts, lengths])
         self.inputs.copy_(to_device(inputs, self.inputs.device))
 
     @without_cudnn_attention()

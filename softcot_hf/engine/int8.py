@@ -70,9 +70,9 @@ def _quantize_children(parent: nn.Module, head: nn.Module | None) -> None:
     }
     groups = [names for names in _SAME_INPUT if layers.keys() >= set(names)]
     for names in [*groups, *([name] for name in layers if not any(name in names for names in groups))]:
-        own = [layers[name] for name in names]
-        weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in own]
-        product = _Product(weights, [layer.bias for layer in own])
+        group = [layers[name] for name in names]
+        weights = [layer.weight.T if isinstance(layer, Conv1D) else layer.weight for layer in group]
+        product = _Product(weights, [layer.bias for layer in group])
         for index, name in enumerate(names):
             setattr(parent, name, _Int8Linear(layers[name].weight, product, index, in_fp32=layers[name] is head))
 

@@ -99,7 +99,7 @@ def _frozen_prompts(
     packed: PreTrainedModel, rows: Sequence[Tensor], prompts: list[tuple[int, ...]], cached: Prompts
 ) -> list[Segment]:
     """Return the prompt that each row starts with, from the cache or from a pass apart from the thoughts' gradient."""
-    missing = {own: row[: len(own)].detach() for own, row in zip(prompts, rows, strict=True) if own not in cached}
+    missing = {ids: row[: len(ids)].detach() for ids, row in zip(prompts, rows, strict=True) if ids not in cached}
     read = read_prompts(packed, list(missing.values()), list(missing)) if missing else {}
     return [cached.get(prompt) or read[prompt] for prompt in prompts]
 

@@ -23,7 +23,7 @@ def free_gpu_bytes(model: PreTrainedModel) -> int | None:
     devices, cuda = {weight.device for weight in model.parameters()}, torch.cuda
     if any(device.type != "cuda" for device in devices):
         return None
-    free = (cuda.mem_get_info(own)[0] + cuda.memory_reserved(own) - cuda.memory_allocated(own) for own in devices)
+    free = (cuda.mem_get_info(gpu)[0] + cuda.memory_reserved(gpu) - cuda.memory_allocated(gpu) for gpu in devices)
     return len(devices) * min(free)
 
 

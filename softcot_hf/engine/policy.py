@@ -69,7 +69,7 @@ def _packed_logits(model: PreTrainedModel, groups: Sequence[Replies], start: Seg
     prompts = [(start.continued(group.prompt) if start else Segment(group.prompt), group.chains) for group in groups]
     packing = Packing([Segment(_fed(model, chain), prompt) for prompt, chains in prompts for chain in chains])
     # The prompt's last token predicts the first of each chain.
-    logits_at = [index for own in packing.segments for index in packing.indices(own)[-len(own.embeds) - 1 :]]
+    logits_at = [index for chain in packing.segments for index in packing.indices(chain)[-len(chain.embeds) - 1 :]]
     return packing.run(training_copy(model), logits_at)
 
 
@@ -79,4 +79,4 @@ def _padded_logits(model: PreTrainedModel, groups: Sequence[Replies]) -> Tensor:
     pairs = [(group.prompt, chain) for group in groups for chain in group.chains]
     rows = [torch.cat([prompt, _fed(model, chain)]) for prompt, chain in pairs]
     logits = checkpointing_copy(model)(inputs_embeds=pad_sequence(rows, batch_first=True), use_cache=False).logits
-    return torch.cat([own[len(prompt) - 1 :][: len(chain)] for own, (prompt, chain) in zip(logits, pairs, strict=True)])
+    return torch.cat([row[len(prompt) - 1 :][: len(chain)] for row, (prompt, chain) in zip(logits, pairs, strict=True)])

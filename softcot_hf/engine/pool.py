@@ -71,7 +71,8 @@ class KeyPool:
 
     def reserve(self, regions: Sequence[Region], counts: Sequence[int]) -> None:
         """Give each region room for so many more tokens. These are all the regions in use, oldest first."""
-        if not (short := [(own, n) for own, n in zip(regions, counts, strict=True) if own.length + n > own.room]):
+        short = [(region, n) for region, n in zip(regions, counts, strict=True) if region.length + n > region.room]
+        if not short:
             return
         rooms = [region.room_for(count) for region, count in short]
         if not any(region.room for region, _ in short) and self.end + sum(rooms) < self.size:
@@ -79,7 +80,8 @@ class KeyPool:
             return
         rooms, old_starts = list(map(Region.room_for, regions, counts)), [region.start for region in regions]
         wanted = 1 + max(sum(rooms), self.least, min(int(POOL_SPARE * sum(rooms)), self.limit))
-        if resized := wanted != self.size and not _LEAST_SPARE * sum(rooms) < self.size <= 2 * wanted:
+        resized = wanted != self.size and not _LEAST_SPARE * sum(rooms) < self.size <= 2 * wanted
+        if resized:
             self.size, self.resizes = wanted, self.resizes + 1
         self.end = 0
         self._place(regions, rooms)
@@ -128,7 +130,7 @@ class Step(Packing):
     prefix: KeyPool | None = None  # which holds the regions' `shared` tokens. Only a CPU reads it in place
 
     def inputs(self) -> tuple[Sequence[Tensor], Tensor]:
-        return self.embeds, torch.from_numpy(places([own.shared + own.length for own in self.regions], self.counts))
+        return self.embeds, torch.from_numpy(places([row.shared + row.length for row in self.regions], self.counts))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         if (key := ("slots", q.device)) not in self.shared:

@@ -71,9 +71,9 @@ class Prompt:
     def skipping_thinking(self, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str] = ()) -> Opening:
         """What a thinking model writes before a reply that has no thinking, and then the labels' own tokens."""
         *of_labels, one, other = self.written(tokenizer, [*labels, *_ANY_REPLIES])
-        ids = common_start([one, other, *(own[:-1] for own in of_labels)])
+        ids = common_start([one, other, *(label[:-1] for label in of_labels)])
         ids = ids if decode(tokenizer, ids).strip() else []  # a space alone is part of the first word
-        rests, as_text = [own[len(ids) :] for own in of_labels], partial(decode, tokenizer)
+        rests, as_text = [label[len(ids) :] for label in of_labels], partial(decode, tokenizer)
         return ids, Choices(list(map(as_text, rests)), rests, as_text) if rests else None
 
     def begun(self, ids: list[int], opened_thinking: str = "") -> Self:

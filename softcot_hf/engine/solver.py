@@ -291,13 +291,13 @@ class Vote:
         first, self._asked, sets = self._asked, self._ends.pop(0), len(self.job.requests)
         numbers = ([n for n in range(first, self._asked) if n % sets == part] for part in range(sets))
         return [
-            (replace(request, seeds=[request.seeds[n // sets] for n in own]), own)
-            for request, own in zip(self.job.requests, numbers, strict=True)
-            if own
+            (replace(request, seeds=[request.seeds[n // sets] for n in due]), due)
+            for request, due in zip(self.job.requests, numbers, strict=True)
+            if due
         ]
 
     def add(self, written: Mapping[int, Written]) -> None:
-        self.chains |= {number: self.solver.chain(own, self.job, self.scorer) for number, own in written.items()}
+        self.chains |= {number: self.solver.chain(one, self.job, self.scorer) for number, one in written.items()}
         if self.solver.for_training:
             self.written |= written
 

@@ -166,8 +166,8 @@ class Spans:
         if singles:  # the query heads of a group go in as one row, so that their keys are read once
             queries = (q[: len(singles)] if longer else q).reshape(-1, kv_heads, heads // kv_heads, size)
             found = [
-                upstream.cpu_attention(own, _by_head(keys, *span), _by_head(values, *span), scale=scale)
-                for own, span in zip(queries.split(1) if singles[1:] else [queries], singles, strict=True)
+                upstream.cpu_attention(row, _by_head(keys, *span), _by_head(values, *span), scale=scale)
+                for row, span in zip(queries.split(1) if singles[1:] else [queries], singles, strict=True)
             ]
             outputs, totals = zip(*found, strict=True)
             total = torch.cat(totals).reshape(-1, heads) if with_totals else totals[0]

@@ -177,7 +177,8 @@ def _valid(chain: Chain) -> Chain:
 
 def _winner(vote: Vote) -> Piece:
     solution = vote.solution()
-    chain, tokens = _valid(solution.chains[solution.winner]), sum(len(own.token_ids) for own in solution.chains)
+    tokens = sum(len(chain.token_ids) for chain in solution.chains)
+    chain = _valid(solution.chains[solution.winner])
     thinking, text = ThinkingSplitter().add(chain.text, last=True)
     return Piece(0, text, tokens, "length" if chain.truncated else "stop", solution.confidence, thinking)
 

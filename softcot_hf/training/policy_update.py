@@ -36,7 +36,8 @@ class Policy:
         method = self.model.method
         self.weights: list[Tensor] = [weight for weight in method.parameters() if weight.requires_grad]
         in_frame = {id(weight) for weight in method.frame.parameters()} if method.frame else set()
-        self.rate_multipliers = [1.0 if id(own) in in_frame else method.grpo_rate_multiplier for own in self.weights]
+        multiplier = method.grpo_rate_multiplier
+        self.rate_multipliers = [1.0 if id(weight) in in_frame else multiplier for weight in self.weights]
 
     def copy_weights(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self.weights]
@@ -49,9 +50,9 @@ class Policy:
     @torch.no_grad()
     def recall_log_probs(self, groups: Sequence[GroupAdvantages]) -> None:
         """Before any update, work out the log-probabilities that the engine did not give, as vLLM does not."""
-        missing = [own for own in _balanced_share(groups) if own.group.log_probs is None]
-        for own, _, log_probs in self._chosen(missing):
-            own.group.log_probs = (own.group.log_probs or []) + log_probs.tolist()
+        missing = [scored for scored in _balanced_share(groups) if scored.group.log_probs is None]
+        for scored, _, log_probs in self._chosen(missing):
+            scored.group.log_probs = (scored.group.log_probs or []) + log_probs.tolist()
 
     def set_gradients(self, groups: Sequence[GroupAdvantages]) -> float:
         """Give the weights the policy gradient, scaled to one length. Returns the loss of a token, or NaN.
@@ -62,10 +63,10 @@ class Policy:
         for weight in self.weights:
             weight.grad = torch.zeros_like(weight)
         summed_loss = torch.zeros((), device=self.weights[0].device)
-        for own, tokens, log_probs in self._chosen(_balanced_share(groups)):
-            lengths = torch.tensor(list(map(len, own.group.tokens)))
-            advantages = torch.tensor(own.advantages).repeat_interleave(lengths)[tokens].to(log_probs)
-            sampled = torch.tensor(own.group.log_probs)[tokens].to(log_probs)
+        for scored, tokens, log_probs in self._chosen(_balanced_share(groups)):
+            lengths = torch.tensor(list(map(len, scored.group.tokens)))
+            advantages = torch.tensor(scored.advantages).repeat_interleave(lengths)[tokens].to(log_probs)
+            sampled = torch.tensor(scored.group.log_probs)[tokens].to(log_probs)
             ratios = (log_probs.detach() - sampled).exp().clamp_max(_MOST_RATIO)
             loss = -(ratios * advantages * log_probs).sum()
             loss.backward()
@@ -74,12 +75,12 @@ class Policy:
         norm = float(torch.nn.utils.get_total_norm(self._at_their_rates(total)))
         for weight, gradient in zip(self.weights, total, strict=True):
             weight.grad = gradient / (norm or 1)
-        return float(summed_loss) / sum(own.size for own in groups) if isfinite(norm) else float("nan")
+        return float(summed_loss) / sum(scored.size for scored in groups) if isfinite(norm) else float("nan")
 
     @torch.no_grad()
     def predictions(self, groups: Sequence[GroupAdvantages]) -> Tensor | None:
         """The policy's distributions over the start of a few chains, of which this process takes its share."""
-        if not (watched := own_share([own.group for own in groups[:_WATCHED_CHAINS]])):
+        if not (watched := own_share([scored.group for scored in groups[:_WATCHED_CHAINS]])):
             return None
         replies = [Replies(self._embeds(group), [group.tokens[0][:_WATCHED_TOKENS]]) for group in watched]
         start = self._common_start(watched)
@@ -114,7 +115,7 @@ class Policy:
         return 0.0, before
 
     def _at_their_rates(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [multiplier * own for multiplier, own in zip(self.rate_multipliers, tensors, strict=True)]
+        return [multiplier * part for multiplier, part in zip(self.rate_multipliers, tensors, strict=True)]
 
     def _divergence(self, before: Tensor | None, after: Tensor | None) -> float:
         sums = torch.zeros(2, device=self.weights[0].device)
@@ -131,15 +132,16 @@ class Policy:
         if not groups:
             return
         model = self.model.for_decoding(self.model.language_model)
-        start = self._common_start([own.group for own in groups])
+        start = self._common_start([scored.group for scored in groups])
         with read_once(model, start):
-            for own in groups:
-                end = 0
-                for chains in self._in_passes(own.group.tokens):
-                    replies = Replies(self._embeds(own.group), chains)
+            for scored in groups:
+                first = 0
+                for chains in self._in_passes(scored.group.tokens):
+                    replies = Replies(self._embeds(scored.group), chains)
                     log_probs = policy_log_probs(model, [replies], self.temperature, self.model.slot_id, start)
                     tokens = torch.tensor([[token] for chain in chains for token in chain], device=log_probs.device)
-                    yield own, slice(end, end := end + len(tokens)), log_probs.gather(1, tokens)[:, 0]
+                    yield scored, slice(first, first + len(tokens)), log_probs.gather(1, tokens)[:, 0]
+                    first += len(tokens)
 
     def _in_passes(self, chains: list[list[int]]) -> list[list[list[int]]]:
         passes: list[list[list[int]]] = []
@@ -173,6 +175,6 @@ def _balanced_share(groups: Sequence[GroupAdvantages]) -> list[GroupAdvantages]:
     """This process's groups. The largest go first, each to the process that has the fewest tokens so far."""
     state = process_state()
     shares: list[list[GroupAdvantages]] = [[] for _ in range(state.num_processes)]
-    for group in sorted(groups, key=lambda own: -own.size):
-        min(shares, key=lambda share: sum(own.size for own in share)).append(group)
+    for group in sorted(groups, key=lambda scored: -scored.size):
+        min(shares, key=lambda share: sum(scored.size for scored in share)).append(group)
     return shares[state.process_index]

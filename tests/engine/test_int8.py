@@ -123,6 +123,14 @@ def test_the_flag_trains_and_is_recorded_in_results(softcot, refused, train, tmp
     assert "quantization was 'int8', now None" in refused(*command)
 
 
+@pytest.mark.parametrize(("flags", "models"), [(["--recipe=grpo"], 2), (["--method=lora"], 1)], ids=str)
+def test_training_rounds_each_models_weights_once(softcot, train, tmp_path, monkeypatch, flags, models):
+    built = []
+    monkeypatch.setattr(int8, "check_int8", built.append)
+    softcot(*train, *flags, "--quantization=int8", "--output-dir", tmp_path)
+    assert len(built) == len(set(built)) >= models
+
+
 def test_what_int8_cannot_do_is_named(tiny):
     with pytest.raises(ValueError, match="must be 'int8' or None"):
         SoftCoTForCausalLM.from_models(tiny("llama"), method="lora", quantization="int4")

@@ -50,11 +50,7 @@ def test_logprobs_are_the_models_own_whole_or_streamed(server, served):
         assert [top.logprob for top in entry.top_logprobs] == pytest.approx(own.topk(3).values.tolist(), abs=1e-3)
     assert bytes(b for entry in choice.logprobs.content for b in entry.bytes).decode(errors="replace") == chain.text
     chunks = [chunk.choices[0].logprobs for chunk in ask(server, stream=True, **options)]
-    streamed = [entry for own in chunks if own for entry in own.content]
-    for entry, whole in zip(streamed, choice.logprobs.content, strict=True):
-        for one, other in zip([entry, *entry.top_logprobs], [whole, *whole.top_logprobs], strict=True):
-            # The second request starts from the keys that the engine kept of the first, which rounds differently.
-            assert one.bytes == other.bytes and one.logprob == pytest.approx(other.logprob, abs=1e-5)
+    assert [entry for own in chunks if own for entry in own.content] == choice.logprobs.content
 
 
 @torch.no_grad()
