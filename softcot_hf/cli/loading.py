@@ -26,9 +26,5 @@ def add_prompting(parser: Parser, saved: bool) -> None:
 
 
 def add_scorer(parser: Parser) -> None:
-    parser.add_argument(
-        "--scorer",
-        nargs="+",
-        metavar="FILE.py:NAME",
-        help="Your own functions that score replies. Default: the kind's scorer.",
-    )
+    text = "Your own function that scores replies. Repeat it to add up several. Default: the kind's scorer."
+    parser.add_argument("--scorer", action="append", metavar="FILE.py:NAME", help=text)

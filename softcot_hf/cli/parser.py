@@ -39,6 +39,7 @@ class Parser(ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, add_help=False, **options)
         self.actions: list[Action] = []
+        self.repeatable: set[str] = set()  # the flags that are given once for each of their values
         self.groups: dict[str, Sequence[str]] = {}  # the options that --help shows, under their headings
         self.add_argument("-h", "--help", action=_Help, nargs=0, default=SUPPRESS, help="Show the main options.")
         self.add_argument("--help-all", action=_Help, nargs=0, const=True, default=SUPPRESS, help="Show every option.")
@@ -48,6 +49,8 @@ class Parser(ArgumentParser):
         """A flag may be spelled with hyphens or with underscores."""
         if names[0].startswith("--"):
             names = tuple(dict.fromkeys([*names, "--" + names[0][2:].replace("-", "_")]))
+        if options.get("action") == "append":
+            self.repeatable.add(names[0])
         self.actions.append(super().add_argument(*names, **options))
         return self.actions[-1]
 
@@ -119,6 +122,8 @@ class Parser(ArgumentParser):
         finder.add_argument("--config", nargs="?")
         if path := finder.parse_known_args(argv)[0].config:
             flags = self._flags(read_yaml(Path(path).expanduser()), path)
+            replaced = self.repeatable & {part.partition("=")[0] for part in argv}
+            flags = [flag for flag in flags if flag.partition("=")[0] not in replaced]
             argv = [*flags, f"--config={path}", *argv]  # which ends an open list
         return self.parse_args(argv)
 
@@ -139,7 +144,7 @@ class Parser(ArgumentParser):
             elif flag not in known:
                 raise ValueError(f"{path} has {key!r}, which is not an argument of {self.prog}.")
             elif isinstance(value, list):
-                flags += [flag, *map(str, value)]
+                flags += [f"{flag}={own}" for own in value] if flag in self.repeatable else [flag, *map(str, value)]
             elif value is not None:
                 if value is False and flag.endswith("-strategy"):
                     value = "no"  # which YAML reads as false

@@ -71,8 +71,8 @@ def run(arguments: Namespace) -> None:
     trainer = train_new_model(vars(arguments))
     if not trainer.is_world_process_zero():
         return
-    scorers = [arguments.scorer] if isinstance(arguments.scorer, str) else arguments.scorer
-    folder, own = shlex.quote(arguments.output_dir), f" --scorer {shlex.join(scorers)}" if scorers else ""
+    folder = shlex.quote(arguments.output_dir)
+    own = "".join(f" --scorer {shlex.quote(name)}" for name in arguments.scorer or ())
     print(f"Saved in {folder}. To test it on other questions:")
     print(f"  softcot eval {folder} --data TEST_DATA{own} --output-dir RESULTS")
     if trainer.facts.get("needs_assistant") is False:

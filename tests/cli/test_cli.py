@@ -63,6 +63,23 @@ def test_a_config_file_holds_any_argument_and_typed_flags_win(softcot, saved, tm
     assert re.search("\n\ndemo: 2 test questions, sampled .* up to 2 new tokens, .* seeds 3 4", printed)
 
 
+@pytest.mark.parametrize(
+    ("in_file", "typed", "scorers"),
+    [
+        ("", "--scorer a", ["a"]),
+        ("", "--scorer a --scorer=b", ["a", "b"]),
+        ("scorer: a", "", ["a"]),
+        ("scorer: [a, b]", "", ["a", "b"]),
+        ("scorer: [a, b]", "--scorer c", ["c"]),
+    ],
+)
+def test_each_scorer_has_a_flag_of_its_own_so_that_the_model_may_follow(tmp_path, in_file, typed, scorers):
+    (config := tmp_path / "eval.yaml").write_text(f"data: demo\noutput_dir: out\n{in_file}")
+    find_command("eval").add_arguments(parser := Parser())
+    arguments = parser.parse_with_config([f"--config={config}", *typed.split(), "my-model"])
+    assert (arguments.scorer, arguments.model) == (scorers, "my-model")
+
+
 NESTED_ALIASES = "".join(f"a{i}: &a{i} [{f'*a{i - 1}, ' * 9 if i else 'x'}]\n" for i in range(12))
 
 
