@@ -10,11 +10,24 @@ from accelerate.utils.memory import clear_device_cache
 
 from ..checkpoints.config import read_config
 from ..checkpoints.model_folder import holds_our_model
+from ..evaluation.model_loading import PROMPTING
 from ..evaluation.named_models import check_evaluation, evaluate, load_model
 from ..evaluation.verdict import WARNING
 from ..training.divergence import DivergedError
-from ..training.new_model import check_training, refuse_other_run, train_new_model
-from .grid import Cell
+from ..training.new_model import METHOD_SETTINGS, check_training, refuse_other_run, train_new_model
+from ..training.run_folder import saved_settings
+from ..utils.storage import read_json, reading, refuse_other_settings
+from .grid import Arguments, Cell
+
+ARGUMENTS_NAME, REMEDY = "_arguments.json", "Choose another --output-dir."
+# A run stores these only as the models or the rows decided them, which does not show whether they were given.
+_RECORDED = (
+    *METHOD_SETTINGS,
+    *PROMPTING,
+    *("recipe", "num_samples", "own_chains", "validation_rows", "select_by", "max_new_tokens", "dtype", "quantization"),
+    *("do_sample", "temperature", "top_p", "top_k", "repetition_penalty", "response_format", "constrain_json"),
+    *("min_confidence", "use_verifier", "hint_tokens"),
+)
 
 
 def check_cells(cells: Sequence[Cell]) -> None:
@@ -25,9 +38,32 @@ def check_cells(cells: Sequence[Cell]) -> None:
         if holds_our_model(model := Path(arguments["output_dir"])):
             stored, given = read_config(model, {}, {}).backbone_name_or_path, arguments["backbone"]
             if stored not in (given, os.path.abspath(os.path.expanduser(given))):
-                raise ValueError(f"{model} holds a model for the backbone {stored}. Choose another --output-dir.")
+                raise ValueError(f"{model} holds a model for the backbone {stored}. {REMEDY}")
     for cell in cells:
         check_evaluation(cell.eval)
+
+
+def check_arguments(folder: Path, cells: Sequence[Cell]) -> dict[str, Arguments]:
+    """Raise if the sweep no longer gives an argument that one of its runs began with.
+
+    Returns, for each model or result folder in `folder`, the arguments that it began with or will begin with.
+    """
+    path = folder / ARGUMENTS_NAME
+    record = read_json(path) if path.exists() else {"runs": {}}
+    with reading(path):
+        recorded = {name: dict(arguments) for name, arguments in record["runs"].items()}
+    runs = [(cell.train, saved_settings(Path(cell.model))) for cell in cells if cell.train]
+    runs += [(cell.eval, cell.results.stored_settings()) for cell in cells]
+    for arguments, has_begun in runs:
+        run = Path(arguments["output_dir"])
+        name = run.relative_to(folder).as_posix()
+        if has_begun and name in recorded:
+            refuse_other_settings(run, recorded[name], arguments, REMEDY)
+        else:
+            # An added argument shows in the run's own settings, which hold all but the number of validation rows.
+            recorded[name] = {"validation_rows": None}
+            recorded[name] |= {key: arguments[key] for key in _RECORDED if arguments.get(key) is not None}
+    return recorded
 
 
 def run_cells(cells: Sequence[Cell]) -> None:

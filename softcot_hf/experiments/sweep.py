@@ -12,7 +12,7 @@ from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE, correction_text
 from ..utils.storage import sole_run
 from . import outputs
-from .cells import check_cells, run_cells, training_warnings
+from .cells import ARGUMENTS_NAME, check_arguments, check_cells, run_cells, training_warnings
 from .grid import Cell, Grid, short_name
 from .measurements import Measurement, Pair, Revote, measure, pair, warnings_of
 
@@ -36,20 +36,16 @@ _LABELS = {
 def run_sweep(grid: Grid, path: Path, report_only: bool = False) -> tuple[str, list[str]]:
     """Run a sweep or go on with it, and write the table and the plots. A mistake shows before the first cell runs.
 
-    Args:
-        grid: The cells.
-        path: The sweep's file. The outputs are named after it, so that sweeps can share a folder.
-        report_only: Run nothing, and show the cells that have finished.
-
-    Returns:
-        The table with its legend and warnings, as text, and the names of the files that were written.
+    They are named after `path`, the sweep's file, so that sweeps can share a folder. Returns the table as text, and
+    the names of the files.
     """
     planned = [_settings(cell, chains) for cell in grid.cells for chains in grid.num_chains]
     axes = [axis for axis in _AXES if any(_varies(axis, row["method"], planned) for row in planned)]
     plot_names = {axis: f"{path.stem}-{axis.replace('_', '-')}.png" for axis in axes}
     names = [f"{path.stem}.md", f"{path.stem}.json", *plot_names.values()]
-    outputs.check_outputs("sweep", grid.folder, names)
+    outputs.check_outputs("sweep", grid.folder, [*names, ARGUMENTS_NAME])
     published = _read_published(path.parent / str(grid.values["published"])) if grid.values.get("published") else {}
+    check_arguments(grid.folder, grid.cells)
     if report_only:
         for cell in filter(_is_finished, grid.cells):
             with suppress(OSError):  # results may be read on a machine that lacks their data
@@ -57,6 +53,8 @@ def run_sweep(grid: Grid, path: Path, report_only: bool = False) -> tuple[str, l
     else:
         check_cells(grid.cells)
         with sole_run(grid.folder):
+            runs = check_arguments(grid.folder, grid.cells)  # again, for another sweep may have run meanwhile
+            outputs.write_outputs("sweep", grid.folder, {ARGUMENTS_NAME: {"runs": runs}})
             run_cells(grid.cells)
 
     if not (finished := list(filter(_is_finished, grid.cells))):

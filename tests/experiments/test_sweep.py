@@ -78,6 +78,7 @@ def test_a_sweep_that_differs_from_its_folder_changes_nothing_and_shows_nothing(
     others = {
         "max_steps": {"train": {"max_steps": 4}},
         "learning_rate": {"train": {"learning_rate": None}},
+        "validation_rows": {"train": {"validation_rows": 2}},
         "max_new_tokens": {"test": {"max_new_tokens": 5}},
         "data": {"test": {"limit": 4}},
         "backbone": {"backbone": tiny("gpt2"), "data": {"train": data, "test": data}},
@@ -91,6 +92,24 @@ def test_a_sweep_that_differs_from_its_folder_changes_nothing_and_shows_nothing(
     assert files(folder) == before
     Path(data).write_text(rows)
     assert softcot(*command()) == printed and files(folder) == before
+
+
+def test_a_setting_that_is_deleted_from_the_file_is_refused_as_a_changed_one_is(softcot, refused, sweep):
+    def command(without=None):
+        train = {"recipe": "gold", "lora_rank": 2, "system_prompt": "Add.", "max_steps": 1, "eval_strategy": "no"}
+        test = {"limit": 1, "max_new_tokens": 2, "repetition_penalty": 1.5, "batch_size": 3}
+        train, test = ({name: value for name, value in own.items() if name != without} for own in (train, test))
+        return sweep(methods=["lora"], train=train, eval=test)
+
+    printed = softcot(*command())
+    before = files(folder := command()[3])
+    for name in ("lora_rank", "recipe", "system_prompt", "repetition_penalty"):
+        assert f"{name} was" in refused(*command(name)) and f"{name} was" in refused(*command(name), "--report-only")
+    assert softcot(*command("batch_size")) == printed and files(folder) == before
+    for path in (cells(command())[1].model, cells(command())[1].results.path):  # the run is then free to differ
+        shutil.rmtree(path)
+    softcot(*command("lora_rank"))
+    assert json.loads(Path(cells(command())[1].model, "config.json").read_text())["lora_rank"] == 16
 
 
 def test_the_table_and_its_json_carry_the_warnings(softcot, sweep, data, tmp_path):
