@@ -28,12 +28,12 @@ from ..utils.flags import build, option
 from ..utils.processes import process_state
 from ..utils.storage import read_json, reading, refuse_other_settings, sole_run
 from . import outputs
-from .budget import Timings, fitting_in, time_answers, time_reading
-from .cells import check_cells, run_cells
+from .budget import Timings, fits_without_steps, fitting_in, time_answers, time_training
+from .cells import REMEDY, check_cells, run_cells
 from .comparison_report import REPORT_NAMES, duration_text, write_comparison
 from .grid import Arguments, Cell, Grid
 
-_LORA, _PLAN, _REMEDY = "lora", "plan.json", "Choose another --output-dir."
+_LORA, _PLAN = "lora", "plan.json"
 # From the simplest to deploy. LoRA changes the backbone's layers, and SoftCoT needs a second model.
 _UNTRAINED, _TRAINED = (BASELINE, FEW_SHOT), ("prompt-tuning", _LORA, "softcot")
 # The others take the rate of `softcot train`. LoRA's, 1e-4, suits long runs and holds it back in short ones.
@@ -112,10 +112,10 @@ class Comparison:
         settings |= {"data": rows_fingerprint(self.rows), "test_data": rows_fingerprint(self.test_rows)}
         self.plan = stored or {"settings": settings, "instruction": self.arguments["instruction"]}
         begun = {name: value for name, value in self.plan["settings"].items() if stored and name in settings}
-        refuse_other_settings(self.folder, begun, settings, _REMEDY)
+        refuse_other_settings(self.folder, begun, settings, REMEDY)
         for cell in () if stored else self._cells():
             if cell.results.stored_settings() or (cell.train and holds_our_model(Path(cell.model))):
-                raise FileExistsError(f"{self.folder} holds {cell.method} from another command. {_REMEDY}")
+                raise FileExistsError(f"{self.folder} holds {cell.method} from another command. {REMEDY}")
 
     def _cells(self) -> list[Cell]:
         """The sweep, with as much of the budget as has been decided."""
@@ -154,7 +154,7 @@ class Comparison:
         model = build(Loading, arguments).new(method=method, **settings)
         start = time.perf_counter()  # after any download
         with warnings.catch_warnings(action="ignore"):  # the real runs warn, of the real rows
-            seconds_to_read = time_reading(model, self.rows)
+            per_row = time_training(model, self.rows)
             del model
             clear_device_cache(garbage_collection=True)
             unloaded = time.perf_counter()
@@ -167,18 +167,19 @@ class Comparison:
                 rows = sample_rows(self.rows, min(TRIAL_ROWS, count))
                 self.plan["instruction"] = best_instruction(model, rows, **options)
         answering = {name: arguments["num_chains"] * seconds for name, seconds in answering.items()}
-        timings = Timings(time.perf_counter() - start, loading, seconds_to_read, answering)
+        timings = Timings(time.perf_counter() - start, loading, *per_row, answering)
         count = arguments["sample"] or arguments["limit"] or timings.questions_in_time(self.seconds, self.methods)
         available = len(self.test_rows[: arguments["limit"]])
         self._store(pace=asdict(timings), questions=min(count, available), available=available)
 
     def _share_training(self) -> None:
         timings = build(Timings, self.plan["pace"])
-        for cell in self._cells()[: len(_UNTRAINED)]:  # a whole run shows the speed better than the trial did
-            figures = summarise(cell.results)["methods"][cell.method]
-            timings.answering = timings.answering | {cell.method: figures["seconds_per_answer"]}
-        chains = recipe_class(self.recipe).shared_chains(self.rows)
-        shares = timings.share_training(self.seconds, self.methods, self.plan["questions"], len(self.rows), chains)
+        for cell in self._cells()[: len(_UNTRAINED)]:  # a whole run shows the speed better, if any question fitted
+            if seconds := summarise(cell.results)["methods"][cell.method]["seconds_per_answer"]:
+                timings.answering = timings.answering | {cell.method: seconds}
+        sizes = self.plan["questions"], len(self.rows), recipe_class(self.recipe).shared_chains(self.rows)
+        fits_rows = fits_without_steps(self.trained[-1], self.rows, self.recipe)
+        shares = timings.share_training(self.seconds, self.methods, *sizes, fits_rows)
         if shares["overrun"] >= 1:
             late = duration_text(shares["overrun"])
             warnings.warn(f"--minutes is too short for these models, and will be passed by about {late}.", stacklevel=2)
@@ -192,7 +193,8 @@ def _read_plan(path: Path) -> dict[str, Any]:
         recipe_class(plan["settings"]["used_recipe"])
         timings, shares = build(Timings, plan["pace"]), plan.get("training", {"seconds": 1, "rows": {}})
         counts = plan["questions"], plan["available"], *shares["rows"].values()
-        seconds = timings.trial, timings.loading, timings.seconds_to_answer(_TRAINED), shares["seconds"]
+        answering = timings.seconds_to_answer(_TRAINED)
+        seconds = timings.trial, timings.loading, timings.learning, answering, shares["seconds"]
         if min(map(index, counts)) < 1 or not all(0 <= own < inf for own in seconds):
             raise ValueError("a count or a time is out of range")
     return plan

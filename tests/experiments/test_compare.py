@@ -16,6 +16,7 @@ from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.evaluation.scale import Scale
 from softcot_hf.experiments.budget import Timings
 from softcot_hf.experiments.recommendation import choose, questions_needed
+from softcot_hf.scoring.row_scorers import RowScorers
 from softcot_hf.training import time_limit
 from softcot_hf.utils.storage import write_json
 
@@ -96,15 +97,18 @@ def test_the_questions_that_it_asks_for_detect_the_gap_in_four_runs_of_five_and_
 
 
 def test_the_parts_of_the_budget_add_up_to_it():
-    timings = Timings(trial=20, loading=5, reading=0.5, answering={"zero-shot": 1, "few-shot": 1.5})
+    timings = Timings(trial=20, loading=5, reading=0.5, learning=1.5, answering={"zero-shot": 1, "few-shot": 1.5})
     assert [timings.questions_in_time(seconds, METHODS) for seconds in (1200, 6)] == [600 // 6, 32]
-    plain = timings.share_training(1200, METHODS, 100, 5000, 0)
+    plain = timings.share_training(1200, METHODS, 100, 5000, 0, False)
     assert plain["seconds"] == (1200 - 20 - 8 * 5 - 600) / 3 and not plain["overrun"]
-    assert plain["rows"] == {"prompt-tuning": 5000, "lora": 5000, "softcot": 180}  # read in half of its time
-    assert timings.share_training(1200, METHODS, 100, 10**7, 0)["rows"]["lora"] == 100 * 180
-    sampled = timings.share_training(1200, METHODS, 100, 5000, 4)
+    assert plain["rows"] == {"prompt-tuning": 480, "lora": 480, "softcot": 90}  # which it can both read and learn
+    assert timings.share_training(1200, METHODS, 100, 5000, 0, True)["rows"]["softcot"] == 180  # in half of its time
+    assert (
+        replace(timings, learning=2**-10).share_training(1200, METHODS, 100, 10**5, 0, False)["rows"]["lora"] == 10**5
+    )
+    sampled = timings.share_training(1200, METHODS, 100, 5000, 4, False)
     assert set(sampled["rows"].values()) == {45} and 3 * sampled["seconds"] + 45 * 4 == 540
-    assert timings.share_training(60, METHODS, 32, 5000, 0)["overrun"] == 20 + 40 + 32 * 6 + 6 - 60
+    assert timings.share_training(60, METHODS, 32, 5000, 0, False)["overrun"] == 20 + 40 + 32 * 6 + 6 - 60
 
 
 @pytest.fixture
@@ -220,6 +224,14 @@ def test_the_methods_share_their_sampled_chains_and_a_users_scorer(softcot, comm
     assert len(re.findall(r"^\S+ +50\.0 \(", printed, re.MULTILINE)) == 4 and re.match("method +score", printed)
     assert len(list(ResultFolder(tmp_path / "out/samples").samples())) == 16
     assert not list((tmp_path / "out/models").glob("*/_samples"))
+
+
+def test_answering_is_given_time_though_zero_shot_never_fits(softcot, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(RowScorers, "instruction", lambda *_: "Choose among very many labels. " * 200)
+    share, seen = Timings.share_training, []
+    monkeypatch.setattr(Timings, "share_training", lambda own, *given: seen.append(own) or share(own, *given))
+    assert "too long for zero-shot" in " ".join(softcot(*command, "--methods=prompt-tuning", "--sample=2").split())
+    assert seen[0].seconds_to_answer(["prompt-tuning"]) > 0
 
 
 def test_lora_takes_the_given_rate_and_a_plan_that_names_none_means_the_default(softcot, refused, command, tmp_path):
