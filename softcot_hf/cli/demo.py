@@ -35,7 +35,8 @@ class Demo:
 TICKETS, WORD_PROBLEMS = "tickets", "word-problems"
 _DEMOS = {
     TICKETS: Demo(
-        *(ticket_rows("train"), ticket_rows("test")),
+        ticket_rows("train"),
+        ticket_rows("test"),
         {"assistant": "sentence-transformers/all-MiniLM-L6-v2", "max_steps": 14, "limit": 36, "max_new_tokens": 32},
         batch_size=4,
         caveat=(
@@ -49,7 +50,8 @@ _DEMOS = {
         system_prompt=SYSTEM_PROMPT,
     ),
     WORD_PROBLEMS: Demo(
-        *("demo", "demo"),
+        "demo",
+        "demo",
         {"assistant": "HuggingFaceTB/SmolLM2-135M-Instruct", "max_steps": 40, "limit": 60, "max_new_tokens": 384},
         batch_size=8,
         caveat=(

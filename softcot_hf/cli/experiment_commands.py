@@ -17,9 +17,9 @@ from ..experiments.grid import Grid
 from ..experiments.sweep import run_sweep
 from ..utils.flags import build
 from . import train
-from .loading import DATA_FLAGS, add_prompting, add_scorer
 from .parser import Command, Parser, as_flags, changed_fields, read_yaml
 from .result_commands import EVAL
+from .shared_flags import DATA_FLAGS, add_prompting, add_scorer
 
 _COMPARE_DECODING = ("num_chains", "min_confidence", "max_new_tokens", "constrain_labels", "batch_size")
 # The flags of `softcot sweep` that every cell takes.

@@ -18,8 +18,8 @@ from ..prompting.texts import CALIBRATION_QUESTIONS
 from ..scoring import KINDS
 from ..utils.flags import build, require_positive
 from ..utils.limits import check_text
-from .loading import add_prompting
 from .parser import Command, Parser
+from .shared_flags import add_prompting
 
 _MAX_TOP = 1000
 _CONVERT_FLAGS = {
@@ -53,17 +53,14 @@ def _run_ask(arguments: Namespace) -> None:
     (solution,) = load_model(vars(arguments)).solve([arguments.question], **given, **options.for_solver())
     for number, chain in enumerate(solution.chains, 1):
         if len(solution.chains) > 1:
-            print(f"--- Chain {number}: {chain.answer or 'no answer'}{_how_sure(chain.confidence)}")
+            sure = "" if chain.confidence is None else f" ({chain.confidence:.0%} sure)"
+            print(f"--- Chain {number}: {chain.answer or 'no answer'}{sure}")
         print(chain.text.strip())
         if chain.truncated:
             print(f"[{chain.error or 'truncated: raise --max-new-tokens'}]")
     print(f"\nAnswer: {'none found' if solution.answer is None else solution.answer}")
     if solution.confidence is not None:
         print(f"Confidence: {solution.confidence:.0%}")
-
-
-def _how_sure(confidence: float | None) -> str:
-    return "" if confidence is None else f" ({confidence:.0%} sure)"
 
 
 def _add_inspect_arguments(parser: Parser) -> None:

@@ -24,6 +24,7 @@ from transformers.utils import logging
 from ..utils.limits import MAX_TEXT_CHARACTERS
 
 _WIDTH, _COLUMN = 120, 34  # of the help, and where its descriptions start
+_WRAPPER = textwrap.TextWrapper(_WIDTH, " " * _COLUMN, " " * _COLUMN, break_on_hyphens=False)
 
 
 class Command(NamedTuple):
@@ -41,8 +42,9 @@ class Parser(ArgumentParser):
         self.actions: list[Action] = []
         self.repeatable: set[str] = set()  # the flags that are given once for each of their values
         self.groups: dict[str, Sequence[str]] = {}  # the options that --help shows, under their headings
-        self.add_argument("-h", "--help", action=_Help, nargs=0, default=SUPPRESS, help="Show the main options.")
-        self.add_argument("--help-all", action=_Help, nargs=0, const=True, default=SUPPRESS, help="Show every option.")
+        self.shows_all = False  # in the help
+        self.add_argument("-h", "--help", action="help", help="Show the main options.")
+        self.add_argument("--help-all", action="help", help="Show every option.")
         self.add_argument("--config", metavar="FILE", help="A YAML file that holds any of these arguments.")
 
     def add_argument(self, *names: str, **options: Any) -> Action:
@@ -67,16 +69,15 @@ class Parser(ArgumentParser):
         action.help, action.metavar = help or action.help, metavar or action.metavar
         return action
 
-    def format_help(self, everything: bool = False) -> str:
-        """The options in `groups`, or all of them if `everything` is set or there are no groups."""
+    def format_help(self) -> str:
+        """The options in `groups`, or all of them for --help-all or if there are no groups."""
         positionals = [action for action in self.actions if not action.option_strings]
         flags = [action for action in self.actions if action.option_strings and action.help != SUPPRESS]
         first = {action.dest: action for action in reversed(flags)}
-        sections = {"Arguments": positionals} | {
-            title: [first[name] for name in names] for title, names in self.groups.items()
-        }
+        sections = {"Arguments": positionals}
+        sections |= {title: [first[name] for name in names] for title, names in self.groups.items()}
         others = [action for action in flags if not any(action in shown for shown in sections.values())]
-        if everything or not self.groups:
+        if self.shows_all or not self.groups:
             sections["Other options" if self.groups else "Options"], others = others, []
         required = [_invocation(action) for action in (*positionals, *(flag for flag in flags if flag.required))]
         lines = [f"usage: {' '.join([self.prog, *required])} [options]", "", self.description or ""]
@@ -89,6 +90,7 @@ class Parser(ArgumentParser):
     def run(self, command: Command, argv: list[str]) -> None:
         """Run the command on `argv`, with one line for each warning and for an error."""
         command.add_arguments(self)
+        self.shows_all = "--help-all" in argv
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # a reply may hold characters that the terminal lacks
         if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
@@ -114,7 +116,6 @@ class Parser(ArgumentParser):
 
     def error(self, message: str, status: int = 2) -> NoReturn:
         self.exit(status, f"{self.prog}: error: {' '.join(message.split())}\n")
-        raise AssertionError
 
     def parse_with_config(self, argv: list[str]) -> Namespace:
         """The file's values are parsed as flags that come first, so they are checked alike and the typed ones win."""
@@ -150,12 +151,6 @@ class Parser(ArgumentParser):
                     value = "no"  # which YAML reads as false
                 flags.append(f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
         return flags
-
-
-class _Help(Action):
-    def __call__(self, parser: Any, *_: Any, **__: Any) -> None:
-        print(parser.format_help(bool(self.const)), end="")
-        parser.exit()
 
 
 class _DataclassFlags(HfArgumentParser):
@@ -208,10 +203,7 @@ def changed_fields(options: Any) -> dict[str, Any]:
 def _entries(actions: Iterable[Action]) -> list[str]:
     lines = []
     for action in actions:
-        name, indent = f"  {_invocation(action)}", " " * _COLUMN
-        text = textwrap.wrap(
-            _help(action), _WIDTH, break_on_hyphens=False, initial_indent=indent, subsequent_indent=indent
-        )
+        name, text = f"  {_invocation(action)}", _WRAPPER.wrap(_help(action))
         lines += [name + text[0][len(name) :], *text[1:]] if text and len(name) < _COLUMN - 1 else [name, *text]
     return lines
 
@@ -219,9 +211,8 @@ def _entries(actions: Iterable[Action]) -> list[str]:
 def _invocation(action: Action) -> str:
     if not action.option_strings:
         return {"?": "[{}]", "+": "{}..."}.get(str(action.nargs), "{}").format(action.metavar)
-    flag = next(
-        (flag for flag in action.option_strings if "_" not in flag and flag[1] == "-"), action.option_strings[0]
-    )
+    hyphenated = [flag for flag in action.option_strings if flag.startswith("--") and "_" not in flag]
+    flag = (hyphenated or action.option_strings)[0]
     if action.nargs == 0 or (action.nargs == "?" and action.default is not True):
         return flag
     kinds: dict[object, str] = {int: "N", float: "X"}

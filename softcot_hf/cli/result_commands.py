@@ -18,8 +18,8 @@ from ..experiments.breakdown import run_breakdown
 from ..experiments.report import PAGE_NAME, Report
 from ..utils.flags import build
 from ..utils.processes import process_state
-from .loading import DATA_FLAGS, add_prompting, add_scorer
 from .parser import Command, Parser, as_flags, changed_fields
+from .shared_flags import DATA_FLAGS, add_prompting, add_scorer
 
 _REPORT_FORMATS = {"text": Report.as_text, "markdown": Report.as_markdown}
 
@@ -27,12 +27,9 @@ _REPORT_FORMATS = {"text": Report.as_text, "markdown": Report.as_markdown}
 def _add_eval_arguments(parser: Parser) -> None:
     parser.add_positional("model", nargs="?", help="A model folder or Hub id. The baselines need only --backbone.")
     parser.add_argument("--output-dir", required=True, metavar="DIR", help="The result folder.")
-    parser.add_argument(
-        "--rivals", nargs="+", default=[], metavar="MODEL", help="Models of other methods, to score beside MODEL."
-    )
-    breakdown = (
-        "Show what each part of MODEL adds: the instruction, the thoughts, the frame, the vote and the verifier."
-    )
+    others = "Models of other methods, to score beside MODEL."
+    parser.add_argument("--rivals", nargs="+", default=[], metavar="MODEL", help=others)
+    breakdown = "Show what each part of MODEL adds: its instruction, thoughts, frame, vote and verifier."
     parser.add_argument("--breakdown", type=string_to_bool, nargs="?", const=True, default=False, help=breakdown)
     parser.add_options(DataSource, EvalOptions, Loading)
     add_prompting(parser, saved=True)
@@ -91,9 +88,7 @@ def _add_report_arguments(parser: Parser) -> None:
     parser.add_argument("--format", choices=list(_REPORT_FORMATS), default="text", help="Format of the printed tables.")
     parser.add_argument("--output-dir", help="Folder for the plots and the page. Default: the first folder given.")
     parser.add_argument("--card", metavar="MODEL", help="Add the tables to the model card in this folder.")
-    parser.add_argument(
-        "--max-questions", type=int, default=50, help="How many won and lost questions the page shows for each method."
-    )
+    parser.add_argument("--max-questions", type=int, default=50, help="Won and lost questions shown for each method.")
 
 
 def _run_report(arguments: Namespace) -> None:

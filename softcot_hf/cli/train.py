@@ -15,8 +15,8 @@ from ..training import ProjectorTrainingArguments
 from ..training.arguments import TrainingOptions
 from ..training.new_model import METHOD_SETTINGS, train_new_model
 from ..training.recipes import RECIPES
-from .loading import DATA_FLAGS, add_prompting, add_scorer
 from .parser import Parser
+from .shared_flags import DATA_FLAGS, add_prompting, add_scorer
 
 _GROUPS = {
     "Required": ["backbone", "assistant", "data", "output_dir"],

@@ -25,11 +25,10 @@ _MANY_TRUNCATED = 0.1
 
 def write_comparison(folder: Path, cells: list[Cell], plan: dict[str, Any], serve_flags: list[str]) -> str:
     """Write the report on the finished cells, of which zero-shot is the first, and return it as text."""
-    measure(rows := [Measurement(cell.method, cell.results, cell.method) for cell in cells])
-    scale, seconds = (
-        Scale.of(*(row.summary for row in rows)),
-        {row.method: row.figures["seconds_per_answer"] for row in rows},
-    )
+    rows = [Measurement(cell.method, cell.results, cell.method) for cell in cells]
+    measure(rows)
+    scale = Scale.of(*(row.summary for row in rows))
+    seconds = {row.method: row.figures["seconds_per_answer"] for row in rows}
     choice = choose({row.method: row.scores for row in rows}, seconds, scale)
     methods = [row.as_json() | _trained(cell) for row, cell in zip(rows, cells, strict=True)]
     questions = max(len(row.scores) for row in rows)

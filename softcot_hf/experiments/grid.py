@@ -53,11 +53,8 @@ class Cell:
 class Grid:
     """A sweep's `cells`, in which zero-shot comes first for each task. Making one writes nothing.
 
-    Args:
-        values: The content of the sweep file.
-        folder: The folder for the cells' models and results.
-        overrides: Arguments for `train` and for `eval` that replace those of the file.
-        named_by_method: Name each cell's folders after its method alone, in a grid with one cell for each method.
+    `values` are the content of the sweep file, whose arguments for `train` and for `eval` the `overrides` replace.
+    `named_by_method` names each cell's folders after its method alone, in a grid with one cell for each method.
     """
 
     def __init__(
@@ -130,9 +127,8 @@ class Grid:
             return [evaluate["hint_tokens"]]
         # A hint or a row of meaningless tokens is as long as SoftCoT's thoughts.
         setting = METHODS.get(method, METHODS["softcot"]).settings.get("num_thoughts")
-        if not (
-            setting and setting.default and (method in METHODS or evaluated.needs_assistant or evaluated.needs_slots)
-        ):
+        has_thoughts = method in METHODS or evaluated.needs_assistant or evaluated.needs_slots
+        if not (has_thoughts and setting and setting.default):
             return [None]
         if method in METHODS and not has_assistant(method) and "num_thoughts" in train:
             return [train["num_thoughts"]]  # only a projector is tested at another number than it was trained at

@@ -69,13 +69,8 @@ class Report:
     def write(self, folder: Path, max_questions: int, card: Path | None = None) -> list[str]:
         """Write the plots, and one HTML page that needs no other file and runs no script.
 
-        Args:
-            folder: Where they go.
-            max_questions: How many won and lost questions the page shows for each method.
-            card: A model folder, to whose card the tables are added.
-
-        Returns:
-            The names of the plots' files.
+        The page shows `max_questions` won and lost ones for each method. The tables are also added to the card in the
+        model folder `card`. Returns the names of the plots' files.
         """
         scores, differences = [], []
         for own in self.evaluations:
@@ -147,10 +142,9 @@ def _section(evaluation: Evaluation) -> list[Block]:
         rows.append(row | {"tokens": f"{figures['tokens_per_answer']:.0f}", "seconds": f"{figures['seconds']:.1f}"})
         for gold, answer, count in figures.get("confusions", ())[:_MAX_CONFUSIONS]:
             confusions.append([name, gold, "(no label)" if answer is None else answer, str(count)])
-    tables = [
-        table_of(rows),
-        *([[["method", "gold label", "mistaken for", "times"], *confusions]] if confusions else []),
-    ]
+    tables = [table_of(rows)]
+    if confusions:
+        tables.append([["method", "gold label", "mistaken for", "times"], *confusions])
     verdict = [line for line in evaluation.summary["verdict"] if not line.startswith(WARNING)]
     return [Heading(f"{evaluation.title}: {evaluation.description()}"), *tables, *verdict]
 

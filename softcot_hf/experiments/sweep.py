@@ -174,9 +174,8 @@ def _read_published(path: Path) -> dict[tuple[str, str, str, str, int], float]:
         record = {name.strip().lower(): value for name, value in row.items()} if isinstance(row, dict) else {}
         if not record.keys() >= set(_PUBLISHED_COLUMNS):
             raise ValueError(f"{path} needs the columns {', '.join(_PUBLISHED_COLUMNS)}.")
-        backbone, assistant, method, task, chains, score = (
-            str(record[name] or "").strip() for name in _PUBLISHED_COLUMNS
-        )
+        texts = [str(record[name] or "").strip() for name in _PUBLISHED_COLUMNS]
+        backbone, assistant, method, task, chains, score = texts
         try:
             count, share = float(chains), float(score) / 100
         except ValueError:
