@@ -14,7 +14,7 @@ from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from transformers import PreTrainedTokenizerBase
 
-from .json_schema import MAX_VALUES, ReplyValidator, SchemaError
+from .json_schema import MAX_VALUES, ReplyValidator, SchemaError, with_exact_numbers
 
 _SPACES = r" |\n[ \t]{0,24}"  # between two parts of the JSON. Given more, a model may write little else
 _LIMITS = LLParserLimits(max_items_in_row=4 * MAX_VALUES, verbose_errors=False)  # an optional key takes four items
@@ -116,7 +116,8 @@ class JsonGrammar(Constraint):
     def __init__(self, schema: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, end_ids: set[int]) -> None:
         if (tokens := vocabulary(tokenizer, end_ids)) is None:
             raise ValueError("response_format needs a tokenizer whose tokens are bytes, or that falls back to bytes.")
-        written = json.dumps({**schema, "x-guidance": {"whitespace_pattern": _SPACES}}, ensure_ascii=False)
+        adapted = json.loads(json.dumps(schema), object_hook=with_exact_numbers)
+        written = json.dumps({**adapted, "x-guidance": {"whitespace_pattern": _SPACES}}, ensure_ascii=False)
         # llguidance spells text that the schema fixes as the tokenizer would, which may be with a special token.
         unescaped = written.replace("\\", "")
         options = json.dumps({"no_forcing": any(token in unescaped for token in tokenizer.get_added_vocab())})

@@ -1,6 +1,7 @@
 """The JSON schema of a `response_format`: the limits on its size, and the check of a finished reply against it."""
 
 import json
+import math
 import time
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
@@ -15,6 +16,7 @@ from referencing import Registry
 # llguidance compiles a schema by recursion. Past these it can overflow the stack, which ends the whole process.
 MAX_VALUES, MAX_REFERENCE_DEPTH = 10_000, 1_000
 MAX_KEY_PATTERNS = 100  # it compares each with every other
+MAX_OPTIONAL_KEYS = 1_000  # a token's mask takes time as their square, and the whole batch waits for it
 MAX_CHECK_SECONDS = 2  # of CPU time for one reply. Nested alternatives can take exponential time
 
 _FORMATS = '{"type": "json_object"} or {"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}'
@@ -61,6 +63,30 @@ def _check_size(schema: Mapping[str, Any]) -> None:
     patterns = [value for key, value, *_ in values if key == "patternProperties" and isinstance(value, Mapping)]
     if sum(map(len, patterns)) > MAX_KEY_PATTERNS:
         raise SchemaError(f"it has more than {MAX_KEY_PATTERNS} patternProperties")
+    if sum(_optional_keys(value) for _, value, *_ in values) > MAX_OPTIONAL_KEYS:
+        raise SchemaError(f"it is too wide, with more than {MAX_OPTIONAL_KEYS:,} properties that are not required")
+
+
+def _optional_keys(part: Any) -> int:
+    if not isinstance(part, Mapping) or not isinstance(part.get("properties"), Mapping):
+        return 0
+    required = part["required"] if isinstance(part.get("required"), list | tuple) else ()
+    return len(part["properties"].keys() - set(map(str, required)))
+
+
+def with_exact_numbers(part: dict[str, Any]) -> dict[str, Any]:
+    """Adapt one object of a schema to llguidance's numbers. This is an `object_hook` for `json.loads`."""
+    constants = [part.get("const"), *(part["enum"] if isinstance(part.get("enum"), list) else ())]
+    if any(isinstance(value, int) and abs(value) > 2**53 for value in constants):
+        raise SchemaError("a const or an enum has an integer beyond 2^53, which the grammar would round")
+    # In a narrow range it lets through an exclusive bound that is whole and the nearer to 0. An inclusive one holds.
+    low, high = part.get("exclusiveMinimum", part.get("minimum")), part.get("exclusiveMaximum", part.get("maximum"))
+    if isinstance(low, int | float) and isinstance(high, int | float) and -(2**53) < low < high <= min(low + 1, 2**53):
+        if "exclusiveMinimum" in part and low >= 0 and low == int(low):
+            part.setdefault("minimum", low + (high - low) / 1e9)
+        if "exclusiveMaximum" in part and high <= 0 and high == int(high):
+            part.setdefault("maximum", high - (high - low) / 1e9)
+    return part
 
 
 class ReplyValidator:
@@ -68,7 +94,6 @@ class ReplyValidator:
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._deadline, self._matcher = 0.0, cache(_pattern_matcher)
-        draft = validators.validator_for(schema, Draft202012Validator)
         # All the keywords that would run a pattern through `re`, which backtracks, are replaced.
         keywords = {
             "pattern": self._pattern,
@@ -77,15 +102,19 @@ class ReplyValidator:
             "unevaluatedProperties": lambda *_: (),  # the grammar refuses it wherever it could matter
             "multipleOf": _multiple_of,
         }
-        extended = validators.extend(draft, keywords)
-        extended.evolve = lambda validator, **changes: self._evolve(validator, changes)
-        self._validator = extended(schema, registry=Registry(), format_checker=draft.FORMAT_CHECKER)
+        try:
+            draft = validators.validator_for(schema, Draft202012Validator)
+            extended = validators.extend(draft, keywords)
+            extended.evolve = lambda validator, **changes: self._evolve(validator, changes)
+            self._validator = extended(schema, registry=Registry(), format_checker=draft.FORMAT_CHECKER)
+        except (AttributeError, TypeError) as cause:
+            raise SchemaError("its $schema and its $id must be strings") from cause
 
     def error_in(self, reply: str) -> str | None:
         """Say how a reply breaks the schema, or return None if it fits."""
         self._deadline = time.thread_time() + MAX_CHECK_SECONDS
         try:
-            value = json.loads(reply, parse_constant=Fraction)  # which refuses NaN and Infinity, as JSON does
+            value = json.loads(reply, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unique_keys)
             error = next(self._validator.iter_errors(value), None)
         except (SchemaError, KeyboardInterrupt, SystemExit):
             raise
@@ -124,6 +153,18 @@ class ReplyValidator:
         for key in value if isinstance(value, dict) else ():
             if key not in named and not any(self._matches(pattern, key) for pattern in patterns):
                 yield from validator.descend(value[key], subschema, path=key)
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number} is not a finite number")
+    return value
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise ValueError("an object has the same key twice")
+    return value
 
 
 def _pattern_matcher(pattern: str) -> LLMatcher:

@@ -31,6 +31,7 @@ from .worker import Order, Piece, Worker
 
 BODY_SECONDS = 60
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+_ERROR_HEADERS[500] = {"Connection": "close"}  # uvicorn closes it after an unexpected error, so no client may reuse it
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that a proxy does not buffer
 _LATENCY_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 

@@ -134,8 +134,8 @@ def test_a_run_in_bf16_goes_on_in_fp32(softcot, train, kill_after, tmp_path):
 
 
 @pytest.mark.parametrize("flags", ["--recipe=grpo --dtype=bfloat16", "--quantization=int8"])
-def test_grpo_trains_on_the_device_and_int8_beside_it(softcot, train, tmp_path, flags):
-    command = [*train, "--max-steps=1", "--instruction=Solve.", "--output-dir", tmp_path / "out"]
+def test_grpo_trains_on_the_device_and_int8_beside_it(softcot, guess_command, tmp_path, flags):
+    command = [*guess_command, tmp_path / "out", "--recipe=gold", "--max-steps=1", "--instruction=Solve."]
     assert "Trained for 1 steps" in softcot(*command, *flags.split())
 
 

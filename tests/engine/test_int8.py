@@ -123,11 +123,13 @@ def test_the_flag_trains_and_is_recorded_in_results(softcot, refused, train, tmp
     assert "quantization was 'int8', now None" in refused(*command)
 
 
-@pytest.mark.parametrize(("flags", "models"), [(["--recipe=grpo"], 2), (["--method=lora"], 1)], ids=str)
-def test_training_rounds_each_models_weights_once(softcot, train, tmp_path, monkeypatch, flags, models):
+@pytest.mark.parametrize(
+    ("flags", "models"), [(["--recipe=grpo"], 2), (["--method=lora", "--recipe=gold"], 1)], ids=str
+)
+def test_training_rounds_each_models_weights_once(softcot, guess_command, tmp_path, monkeypatch, flags, models):
     built = []
     monkeypatch.setattr(int8, "check_int8", built.append)
-    softcot(*train, *flags, "--quantization=int8", "--output-dir", tmp_path)
+    softcot(*guess_command, tmp_path, "--max-steps=2", "--quantization=int8", *flags)
     assert len(built) == len(set(built)) >= models
 
 

@@ -51,6 +51,8 @@ def test_the_replaced_keywords_agree_with_jsonschemas_own():
         ({"pattern": "^\\p{Lu}$"}, '"É"', '"é"'),
         ({"$schema": DRAFT_7, "items": [{"type": "integer"}], "additionalItems": False}, "[1]", "[1, 2]"),
         ({}, " 1", "NaN"),
+        ({"type": "number"}, "6e61", "6e6156384573446834"),
+        ({"patternProperties": {"^a": True}}, '[{"a": 1}, {"a": 2}]', '[{"a": 1, "a": 2}]'),
         ({}, "[]", "[" * 100_000),
         ({"pattern": BACKTRACKS}, '"aa"', f'"{NEAR_MISS}"'),
         ({"patternProperties": {BACKTRACKS: True}, "additionalProperties": False}, '{"a":1}', f'{{"{NEAR_MISS}":1}}'),
@@ -97,14 +99,16 @@ def test_a_remote_reference_is_never_fetched(serve):
         ({"enum": [dict.fromkeys(map(str, range(40_000)), 1)]}, "too wide"),
         ({"allOf": [{"required": list(map(str, range(5000)))}] * 3}, "too wide"),
         ({"patternProperties": {f"^{n}$": True for n in range(101)}}, "more than 100 patternProperties"),
+        ({"allOf": [{"properties": dict.fromkeys(map(str, range(501)), True)}] * 2}, "1,000 properties that are not"),
     ],
 )
-def test_a_schema_that_could_crash_the_grammar_library_is_refused(schema, message):
+def test_a_schema_that_could_crash_or_stall_the_grammar_library_is_refused(schema, message):
     with pytest.raises(SchemaError, match=message):
         schema_of(as_format(schema))
 
 
 def test_a_long_enum_and_many_uses_of_one_definition_are_within_the_limits():
     properties = {str(n): {"$ref": "#/$defs/id"} for n in range(2000)}
-    schema = {"properties": properties, "$defs": {"id": {"enum": list(range(50_000))}}}
+    schema = {"properties": properties, "required": list(properties)[1000:], "$defs": {}}
+    schema["$defs"]["id"] = {"enum": list(range(50_000))}
     assert schema_of(as_format(schema)) is schema

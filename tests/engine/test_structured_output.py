@@ -10,7 +10,7 @@ import torch
 from llguidance import LLParserLimits
 from plain import QUESTIONS
 from prompting.test_chats import FORMS, templated  # noqa: F401 (it is a fixture)
-from tiny import stock_model
+from tiny import make_tokenizer, stock_model
 
 from engine.test_engine import PROMPTS, drain, request, settings, tokens_of
 from engine.test_json_schema import as_format
@@ -62,6 +62,36 @@ def test_a_wide_schema_is_written_and_one_that_is_too_wide_is_reported_as_that(m
     monkeypatch.setattr(constraints, "_LIMITS", LLParserLimits(max_items_in_row=100))
     with pytest.raises(SchemaError, match="too wide"):
         model.solve(["Why?"], **options)
+
+
+@pytest.mark.parametrize("upper", ["maximum", "exclusiveMaximum"])
+@pytest.mark.parametrize("lower", ["minimum", "exclusiveMinimum"])
+def test_the_grammar_allows_exactly_the_numbers_within_narrow_bounds(lower, upper):
+    tokenizer = make_tokenizer("llama")
+    numbers = ["0", "0.0", "-0", "0.00001", "0.05", "0.1", "0.9", "0.99", "1", "1.0", "2", "2.1", "2.5"]
+    numbers += ["-0.2", "-0.9", "-1", "-2", "-2.1"]
+    for low, high in [(0, 0.1), (0, 1), (2, 2.5), (-0.5, 0), (-1, 0), (-2.5, -2), (-0.5, 0.5), (0, 5)]:
+        schema = {"type": "number", lower: low, upper: high}
+        start = JsonGrammar(schema, tokenizer, {tokenizer.eos_token_id})._start
+        for number in numbers:
+            matcher, fits = start.deep_copy(), jsonschema.Draft202012Validator(schema).is_valid(json.loads(number))
+            allowed = matcher.consume_tokens(tokenizer.encode(number, add_special_tokens=False))
+            # A number that fits need not be allowed in every spelling.
+            if not (fits and number in ("-0", "0.0", "1.0")):
+                assert (allowed and matcher.is_accepting()) == fits, (schema, number)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        *((schema, "must be strings") for schema in ({"$schema": 3}, {"$schema": ["x"]}, {"$id": 3, "const": 1})),
+        *((schema, "would round") for schema in ({"const": 2**53 + 1}, {"items": {"enum": ["a", -(10**30)]}})),
+    ],
+)
+def test_a_schema_that_no_reply_could_pass_is_refused_before_any_is_written(schema, cause):
+    tokenizer = make_tokenizer("llama")
+    with pytest.raises(SchemaError, match=cause):
+        JsonGrammar(schema, tokenizer, {tokenizer.eos_token_id})
 
 
 @pytest.mark.parametrize("backbone", ["llama", "qwen2"])

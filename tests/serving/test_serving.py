@@ -309,6 +309,13 @@ def test_every_error_has_openais_shape(server, monkeypatch):
             assert (status, [*json.loads(body)["error"]]) == (expected, ["message", "type", "param", "code"])
 
 
+def test_a_client_can_go_on_after_an_unexpected_error(server, monkeypatch):
+    monkeypatch.setattr(server.models["plain"], "prepare", lambda request: 1 / 0)
+    with pytest.raises(openai.InternalServerError) as failure:
+        ask(server)
+    assert failure.value.response.headers["Connection"] == "close" and ask(server, model="plus").choices
+
+
 def test_a_wrong_key_or_model_is_refused_and_health_needs_no_key(server):
     with pytest.raises(openai.AuthenticationError, check=lambda error: error.code == "invalid_api_key"):
         server.client.with_options(api_key=KEY[:-1]).chat.completions.create(model="plain", messages=chat("?"))
