@@ -4,7 +4,6 @@ import copy
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from math import ceil, isfinite, sqrt
 from pathlib import Path
@@ -53,20 +52,7 @@ class RoundsState:
     best: dict[str, float] | None = None  # the best `mean` of those, its `variance`, its `rounds` and its `step`
     seconds_per_question: float | None = None
     idle_rounds: int | None = 0  # so far, or None once some group's rewards have differed
-
-
-@dataclass
-class _Rounds:
-    """A batch sampler that chooses each round's rows when the round is due."""
-
-    in_epoch: int
-    choose_rows: Callable[[], list[int]]
-
-    def __len__(self) -> int:
-        return self.in_epoch
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return (self.choose_rows() for _ in range(self.in_epoch))
+    cut_off: float = 0.0  # the share of the last round's chains
 
 
 class PolicyTrainer(ProjectorTrainer):
@@ -94,21 +80,34 @@ class PolicyTrainer(ProjectorTrainer):
         self.rounds, self.best_weights = RoundsState([0] * len(self.rows)), self.policy.copy_weights()
         self._figures: dict[str, list[float]] = defaultdict(list)  # since the last log
 
+    @property
+    def awaits_verdict(self) -> bool:
+        return super().awaits_verdict or bool(self.rounds.idle_rounds)
+
     def get_train_dataloader(self) -> DataLoader[Any]:
-        """A batch is a round's row numbers. Every process gets them all, and `sample_groups` shares them out."""
-        rounds = _Rounds(ceil(len(self.rows) / self.options.questions_per_round), self._choose_rows)
-        numbers: Any = range(len(self.rows))
-        return DataLoader(numbers, batch_sampler=rounds, collate_fn=lambda chosen: {"rows": chosen})
+        """A batch is a round's row numbers, chosen when it is due. Every process gets them all."""
+        rounds: Any = range(ceil(len(self.rows) / self.options.questions_per_round))
+        return DataLoader(rounds, collate_fn=lambda _: {"rows": self._choose_rows()})
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
-            path = Path(resume_from_checkpoint, _STATE_NAME)
-            stored = self.folder.load(path) if path.exists() else grpo_state_in_optimizer(path.parent, len(self.rows))
-            if stored:
-                with reading(path):
-                    self.best_weights = [stored[0][str(number)] for number in range(len(stored[0]))]
-                    self.rounds = RoundsState(**stored[1])
-        return super().train(resume_from_checkpoint, **kwargs)
+            self._load_rounds(Path(resume_from_checkpoint))
+        output = super().train(resume_from_checkpoint, **kwargs)
+        self._raise_if_idle()
+        return output
+
+    def load_finished(self, checkpoint: Path) -> None:
+        super().load_finished(checkpoint)
+        self._load_rounds(checkpoint)
+        self._raise_if_idle()
+
+    def _load_rounds(self, checkpoint: Path) -> None:
+        path = checkpoint / _STATE_NAME
+        if stored := self.folder.load(path) if path.exists() else grpo_state_in_optimizer(checkpoint, len(self.rows)):
+            weights, state = stored
+            with reading(path):
+                self.best_weights = [weights[str(number)] for number in range(len(weights))]
+                self.rounds = RoundsState(**state)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
@@ -155,15 +154,21 @@ class PolicyTrainer(ProjectorTrainer):
         for row in chosen:
             rounds.turns[row] += 1 if row in useful else 2
         rounds.idle_rounds = None if useful or rounds.idle_rounds is None else rounds.idle_rounds + 1
-        if (rounds.idle_rounds or 0) < _MOST_IDLE_ROUNDS or self.state.global_step + 1 == self.state.max_steps:
+        rounds.cut_off = fmean(cut for group in groups for cut in group.cut_off)
+        if (rounds.idle_rounds or 0) >= _MOST_IDLE_ROUNDS:
+            self._raise_if_idle()
+
+    def _raise_if_idle(self) -> None:
+        """End the stage with the cause, if none of its rounds had anything to learn from."""
+        if not (count := self.rounds.idle_rounds):
             return
         cause = "Check the answers and the scorer, give easier questions, or start with --recipe gold grpo."
-        if (cut_off := fmean(cut for group in groups for cut in group.cut_off)) > 0.5:
+        if (cut_off := self.rounds.cut_off) > 0.5:
             cause = f"{cut_off:.0%} of them were cut off at {self.options.token_limit} tokens: raise --max-new-tokens."
         self.state.max_steps = self.state.global_step
         raise NothingToLearnError(
-            f"grpo has nothing to learn from: in {rounds.idle_rounds} rounds, the chains of each question all had the "
-            f"same reward. {cause}"
+            f"grpo has nothing to learn from: in {count} round{'s' if count > 1 else ''}, the chains of each question "
+            f"all had the same reward. {cause}"
         )
 
     def _goes_back(self, rewards: list[float]) -> bool:

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..checkpoints.model_folder import holds_our_model, read_weights
+from ..checkpoints.model_folder import holds_our_model
 from ..methods.tokenized_rows import Rows
 from .policy_trainer import NothingToLearnError
 from .recipes import Recipe
@@ -73,7 +73,7 @@ class Stages:
         callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
         trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
         trainer.facts = self.facts | recipe.facts
-        trainer.awaits_verdict = bool(self.validation) or holds_our_model(recipe.folder.path)
+        trainer.may_be_refused = bool(self.validation) or holds_our_model(recipe.folder.path)
         if limit:
             trainer.remove_callback(CachePrompts)  # it would go by epochs that the time may not allow
         return trainer
@@ -92,17 +92,18 @@ class Stages:
         if validation:
             validation.stage, validation.log = number, trainer.log
             trainer.add_callback(validation)
-        if checkpoint and (step == steps or (self.limit and self.limit.used >= 1)):
-            _load_finished(trainer, checkpoint)  # the Trainer would take one step more
-        else:
-            try:
+        try:
+            if checkpoint and (step == steps or (self.limit and self.limit.used >= 1)):
+                trainer.load_finished(checkpoint)
+            else:
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-            except NothingToLearnError as error:
-                # It has not changed the weights, which are the best of the earlier stages.
-                if not recipe.options.keep_worse and not (number and (not validation or validation.beats_zero_shot())):
-                    raise
-                if trainer.args.should_log:
-                    print(f"{error} The run goes on without it.", flush=True)
+        except NothingToLearnError as error:
+            # The stage has changed no weight, so any gain is that of the prompt or of an earlier stage.
+            has_gain = validation.beats_zero_shot() if validation else number > 0
+            if not has_gain and not recipe.options.keep_worse:
+                raise
+            if trainer.args.should_log:
+                print(f"{error} The run goes on without it.", flush=True)
         if validation:
             trainer.remove_callback(validation)
         if trainer.args.load_best_model_at_end:
@@ -124,15 +125,6 @@ class _FollowArguments(TrainerCallback):
                 schedule.last_epoch - 1,
             )
             schedule.step()
-
-
-def _load_finished(trainer: ProjectorTrainer, checkpoint: Path) -> None:
-    state = checkpoint_state(checkpoint)
-    best = state.best_global_step if trainer.args.load_best_model_at_end else None
-    trainer.model.load_state_dict(read_weights(checkpoint.with_name(f"checkpoint-{best}") if best else checkpoint, {}))
-    state.max_steps, state.is_world_process_zero = state.global_step, trainer.state.is_world_process_zero
-    state.is_local_process_zero = trainer.state.is_local_process_zero
-    trainer.state = state
 
 
 def keep_as_checkpoint(trainer: ProjectorTrainer) -> Path:

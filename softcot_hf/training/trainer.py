@@ -21,12 +21,14 @@ from transformers import (
 )
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from ..checkpoints.model_folder import read_weights
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.examples import HOST_COPIES, Example
 from ..upstream import keep_on_host
 from ..utils.storage import write_atomically, writing_to
 from .arguments import arguments_for, rows_per_step
 from .divergence import StopIfDiverged
+from .run_folder import checkpoint_state
 
 # These facts of a model's card are true only until its weights change.
 _ABOUT_WEIGHTS = ("run", "validation", "held_out_loss", "stopped", "settings", "verifier", "needs_assistant")
@@ -46,7 +48,7 @@ class ProjectorTrainer(Trainer):
         **named_parts: As for the `Trainer`, such as `train_dataset` and `callbacks`.
     """
 
-    awaits_verdict = False  # if so, no model is pushed in mid-run
+    may_be_refused = False  # as the run ends, by validation or for the sake of the folder's model
 
     def __init__(
         self,
@@ -70,11 +72,26 @@ class ProjectorTrainer(Trainer):
         self.add_callback(StopIfDiverged())
         self.add_callback(CachePrompts())
 
+    @property
+    def awaits_verdict(self) -> bool:
+        """If so, no model is pushed in mid-run."""
+        return self.may_be_refused
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with writing_to(Path(self.args.output_dir)):
             output = super().train(*args, **kwargs)
         self.model.record_training(self.record())
         return output
+
+    def load_finished(self, checkpoint: Path) -> None:
+        """Take the weights and the state of a stage that has ended. `train` would take one step more."""
+        state = checkpoint_state(checkpoint)
+        if self.args.load_best_model_at_end and state.best_global_step:
+            checkpoint = checkpoint.with_name(f"checkpoint-{state.best_global_step}")
+        self.model.load_state_dict(read_weights(checkpoint, {}))
+        state.max_steps, state.is_world_process_zero = state.global_step, self.is_world_process_zero()
+        state.is_local_process_zero = self.is_local_process_zero()
+        self.state = state
 
     def record(self) -> dict[str, Any]:
         """What `config.training` says of the weights that this Trainer has trained."""

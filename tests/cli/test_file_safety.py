@@ -8,6 +8,7 @@ import signal
 from contextlib import contextmanager
 from pathlib import Path
 
+import guessing
 import pytest
 import torch
 from plain import QUESTIONS, prompts
@@ -22,7 +23,6 @@ from softcot_hf import (
     train_gold,
     train_projector,
 )
-from softcot_hf.data.generated import demo_rows
 
 
 def contents(folder):
@@ -141,35 +141,26 @@ def test_running_out_of_memory_in_mid_run_changes_no_step(pair, data, tmp_path):
     assert sizes[:13] == [8, 8, 8, 4, 4, *[2] * 8] and (split - whole).norm() < 0.002 * whole.norm()
 
 
-def test_python_trains_the_model_that_the_command_does(softcot, tiny, tmp_path):
-    rows = [{"question": row["question"], "answer": row["answer"]} for row in demo_rows("train")[:24]]
+def test_python_trains_the_model_that_the_command_does(softcot, guesser, fresh, tiny, tmp_path):
+    rows = [{"question": question, "answer": 2} for question in guessing.QUESTIONS]
     rows[0]["rationale"] = "A rationale does not make it gold."
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))
-    models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
-    printed = softcot(
-        "train",
-        *models,
-        "--data",
-        path,
-        "--max-steps=2",
-        "--eval-strategy=no",
-        "--max-new-tokens=4",
-        "--output-dir",
-        tmp_path / "a",
-    )
+    models = ["--backbone", guesser, "--assistant", tiny("qwen2")]
+    flags = ["--data", path, "--max-steps=2", "--eval-strategy=no", "--max-new-tokens=4"]
+    printed = softcot("train", *models, *flags, "--output-dir", tmp_path / "a")
     assert printed.startswith("Training by the recipe grpo, because the answers have to be worked out")
 
     def args(name):
         return ProjectorTrainingArguments(str(tmp_path / name), max_steps=2, eval_strategy="no")
 
-    train_projector(SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2")), rows, args("b"), max_new_tokens=4)
+    train_projector(fresh(), rows, args("b"), max_new_tokens=4)
     assert (tmp_path / "a/model.safetensors").read_bytes() == (tmp_path / "b/model.safetensors").read_bytes()
 
-    chosen = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"), tune_frame=False)
+    chosen = fresh(tune_frame=False)
     train_projector(chosen, rows, args("c"), max_new_tokens=4)
     assert (chosen.config.tune_frame, chosen.config.projector_init) == (False, "fitted")
 
-    changed = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
+    changed = fresh()
     changed.load_state_dict(changed.state_dict() | {"projector.weight": changed.projector.weight + 1})
     with pytest.warns(UserWarning, match="trains best with .*projector_init='fitted'"):
         train_projector(changed, rows, args("d"), max_new_tokens=4)
@@ -195,7 +186,7 @@ def test_a_local_model_replaced_in_place_does_not_reuse_results(refused, softcot
     models = [f"--{name}={folder}" for name, folder in folders.items()]
     shared = ["--data", data, "--max-new-tokens=2", "--output-dir"]
     commands = [
-        ["train", *models, "--max-steps=1", *shared, tmp_path / "m"],
+        ["train", *models, "--recipe=gold", "--max-steps=1", *shared, tmp_path / "m"],
         ["eval", tmp_path / "m", "--limit=2", *shared, tmp_path / "r"],
     ]
     for command in commands:

@@ -142,7 +142,8 @@ def test_baselines_need_no_projector(softcot, refused, tiny, data, tmp_path):
 
 def test_test_questions_that_were_trained_on_are_reported(softcot, tiny, data, tmp_path):
     models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2")]
-    softcot("train", *models, "--data", data, "--validation-rows=0", "--max-steps=1", "--output-dir", tmp_path / "m")
+    training = ["--data", data, "--recipe=gold", "--validation-rows=0", "--max-steps=1"]
+    softcot("train", *models, *training, "--output-dir", tmp_path / "m")
     rows = [demo_rows("test")[0], *(row | {"question": row["question"].upper()} for row in demo_rows("train")[:2])]
     flags = ["--data", write_rows(tmp_path / "a.jsonl", rows), "--max-new-tokens=2", "--output-dir", tmp_path / "out"]
     assert "2 of 3 test questions occur in the training data" in softcot("eval", tmp_path / "m", *flags)

@@ -126,6 +126,34 @@ def test_grpo_stops_when_every_chain_is_cut_off_and_saves_no_model(train, model,
     assert len(steps) == 10 and not list(tmp_path.rglob("config.json"))
 
 
+@pytest.mark.parametrize(("rounds", "minutes"), [(1, None), (3, None), (99, 0.5)])
+def test_a_short_run_with_nothing_to_learn_fails_each_time_until_it_is_kept(
+    train, steps, tmp_path, monkeypatch, rounds, minutes
+):
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(steps))
+    rows, options = [row | {"answer": "77"} for row in ROWS], {"num_samples": 2, "train_minutes": minutes}
+    arguments, count = {"max_steps": rounds, "eval_strategy": "no"}, min(rounds, 3)
+    for _ in ("at first", "from its last checkpoint"):
+        with pytest.raises(ValueError, match=rf"nothing to learn from: in {count} round.* Check the answers"):
+            train("grpo", arguments, rows, keep_worse=False, **options)
+        assert len(steps) == count and not (tmp_path / "out/config.json").exists()
+    trainer = train("grpo", arguments, rows, **options)
+    assert (tmp_path / "out/config.json").exists() and trainer.awaits_verdict  # so no checkpoint would be pushed
+
+
+def test_with_nothing_to_learn_a_prompt_that_beats_zero_shot_is_kept(train, fresh, tmp_path):
+    def only_in_validation(completions):
+        return [float(len(completions) == 1 and "2" in text) for text in completions]
+
+    model = fresh(instruction="")
+    train(
+        "gold", {"max_steps": 11, "learning_rate": 1e-3}, [{"prompt": q, "completion": "2"} for q in QUESTIONS], model
+    )
+    before, options = model.weights_fingerprint(), {"scorer": only_in_validation, "num_samples": 2}
+    train("grpo", {"max_steps": 1}, model=model, folder="next", keep_worse=False, **options)
+    assert AutoModel.from_pretrained(tmp_path / "next").weights_fingerprint() == before
+
+
 @pytest.mark.parametrize("gains", [True, False])
 def test_when_grpo_has_nothing_to_learn_an_earlier_stages_gain_is_kept(train, tmp_path, gains):
     def only_in_validation(completions):
