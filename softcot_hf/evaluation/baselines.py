@@ -42,6 +42,7 @@ class EvaluatedMethod:
     num_examples: int = 0
     hint_tokens: int = 0
     kept_thoughts: dict[tuple[int, ...], Tensor] | None = None  # by prompt, for controls and later seeds to share
+    instruction: str | None = None  # for the bare backbone, in place of the model's
 
     needs_projector: ClassVar[bool] = False  # or other trained weights; without them the bare backbone writes
     needs_assistant: ClassVar[bool] = False
@@ -61,11 +62,9 @@ class EvaluatedMethod:
     def examples(self, row: Row, seed: int) -> list[Turns]:
         return []
 
-    def _untrained_prompt(
-        self, row: Row, question: str, count: int = 0, instruction: str | None = None, examples: Sequence[Turns] = ()
-    ) -> Prompt:
+    def _untrained_prompt(self, row: Row, question: str, count: int = 0, examples: Sequence[Turns] = ()) -> Prompt:
         told = with_instruction(self.scorers.instruction(row), question)
-        return Prompt.build(self.model.tokenizer, told, _turns(row), count, other_wording(instruction, examples))
+        return Prompt.build(self.model.tokenizer, told, _turns(row), count, other_wording(self.instruction, examples))
 
 
 class ZeroShot(EvaluatedMethod):
@@ -114,11 +113,12 @@ class FewShot(ZeroShot):
         ]
 
 
+@dataclass
 class NoInstruction(EvaluatedMethod):
     """Zero-shot without the model's instruction, which shows what that adds."""
 
-    def prompt(self, row: Row, seed: int) -> Prompt:
-        return self._untrained_prompt(row, row["question"], instruction="")
+    def __post_init__(self) -> None:
+        self.instruction = ""
 
 
 class CoTUnk(EvaluatedMethod):
@@ -182,7 +182,6 @@ class Trained(EvaluatedMethod):
     """The model's own method."""
 
     needs_projector = True
-
     fixed_slots: ClassVar[bool] = False  # otherwise a question gets more slots if its thoughts need them
 
     def check(self) -> None:
@@ -268,12 +267,14 @@ def _compute_once(kept: dict[tuple[int, ...], Tensor], key: tuple[int, ...], com
     return thoughts
 
 
-_BASELINES = {
+ALL_METHODS: dict[str, type[EvaluatedMethod]] = {
     "zero-shot": ZeroShot,
     NO_INSTRUCTION: NoInstruction,
     "few-shot": FewShot,
     "cot-unk": CoTUnk,
     "assist-cot": AssistCoT,
+    **dict.fromkeys(TRAINED_METHODS, Trained),
+    "shuffled": Shuffled,
+    "mean": Mean,
+    NO_FRAME: NoFrame,
 }
-_CONTROLS = {"shuffled": Shuffled, "mean": Mean, NO_FRAME: NoFrame}
-ALL_METHODS: dict[str, type[EvaluatedMethod]] = {**_BASELINES, **dict.fromkeys(TRAINED_METHODS, Trained), **_CONTROLS}

@@ -39,21 +39,21 @@ class AnswerAccuracy(evaluate.Metric):
         scorer = make_scorer(kind or ("label" if labels else infer_kind(references)), labels or label_set(references))
         if are_written([{"answer": gold, "kind": scorer.name} for gold in references]):
             scorer = ChrfScorer()
-        marks = []
+        results = []
         for index, (reply, gold) in enumerate(zip(predictions, references, strict=True)):
             try:
                 scorer.check({"answer": gold})
             except ValueError as error:
                 raise ValueError(f"references[{index}]: {error}") from None
-            marks += scorer.mark([reply], {"answer": gold})
-        if not (scores := [mark.score for mark in marks if mark.score is not None]):
+            results += scorer.mark([reply], {"answer": gold})
+        if not (scores := [result.score for result in results if result.score is not None]):
             raise ValueError("No reply could be compared with its reference in time.")
         return {
             "accuracy": scores.count(1) / len(scores),
             **({"chrf": sum(scores) / len(scores)} if scorer.metric else {}),
-            "unparsed": sum(not mark.parsed for mark in marks) / len(marks),
-            **({"unjudged": 1 - len(scores) / len(marks)} if len(scores) < len(marks) else {}),
-            **scorer.figures([(mark.answer, gold) for mark, gold in zip(marks, references, strict=True)]),
+            "unparsed": sum(not result.parsed for result in results) / len(results),
+            **({"unjudged": 1 - len(scores) / len(results)} if len(scores) < len(results) else {}),
+            **scorer.figures([(result.answer, gold) for result, gold in zip(results, references, strict=True)]),
         }
 
 

@@ -1,7 +1,7 @@
 """The options that say which models to load, for the commands and for sweeps."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -37,8 +37,8 @@ class Loading:
 
     def saved(self, name: str, **options: Any) -> SoftCoTForCausalLM:
         """The model in a folder or on the Hub. `options` are those of `from_pretrained`."""
-        options |= self._options() | {"allow_other_weights": self.allow_other_weights}
-        return SoftCoTForCausalLM.from_pretrained(name, self.backbone, self.assistant, **options)
+        options = {"backbone": self.backbone, "assistant": self.assistant} | self._options() | options
+        return SoftCoTForCausalLM.from_pretrained(name, allow_other_weights=self.allow_other_weights, **options)
 
     def beside(self, model: SoftCoTForCausalLM, name: str) -> SoftCoTForCausalLM:
         """A saved model that shares `model`'s backbone, and its assistant if that is the same too."""
@@ -51,8 +51,7 @@ class Loading:
         if "backbone" not in parts:
             other = config.backbone_name_or_path
             raise ValueError(f"A model in --rivals needs the model's own backbone, and {name} has {other}.")
-        options: dict[str, Any] = self._options() | {"allow_other_weights": self.allow_other_weights}
-        return SoftCoTForCausalLM.from_pretrained(name, **parts, **options)
+        return replace(self, assistant=None).saved(name, **parts)
 
     def new(self, **options: Any) -> SoftCoTForCausalLM:
         """An untrained model. `options` are those of `from_models`."""

@@ -116,15 +116,15 @@ def _scored(sample: Sample, texts: list[str], row: Row, scorers: RowScorers) -> 
     """Return the sample with a new answer and score for each chain, and for their vote."""
     chains, scorer = sample["chains"], scorers(row)
     token_ids = [chain["token_ids"] for chain in chains] if all("token_ids" in chain for chain in chains) else None
-    marks = scorer.mark(texts, row, token_ids) if chains else []
-    weights = [chain.get("weight", 1) for chain in chains]
-    winner = marks[scorer.vote([mark.answer for mark in marks], weights) or 0] if marks else Mark(None, 0.0, False)
+    results = scorer.mark(texts, row, token_ids) if chains else []
+    answers, weights = [result.answer for result in results], [chain.get("weight", 1) for chain in chains]
+    winner = results[scorer.vote(answers, weights) or 0] if results else Mark(None, 0.0, False)
     return {
         **{name: value for name, value in sample.items() if name != "metric"},
         **({"metric": scorer.metric} if scorer.metric else {}),
         **{"answer": winner.answer, "correct": winner.correct, "score": winner.score},
         "chains": [
-            chain | {"answer": mark.answer if mark.parsed else None, "score": mark.score}
-            for chain, mark in zip(chains, marks, strict=True)
+            chain | {"answer": result.answer if result.parsed else None, "score": result.score}
+            for chain, result in zip(chains, results, strict=True)
         ],
     }

@@ -77,7 +77,7 @@ class DecodingOptions(GenerationOptions):
 
 @dataclass(kw_only=True)
 class EvalOptions(DecodingOptions):
-    """The options of `evaluate_model`, which describes them."""
+    """The options of `evaluate_model`."""
 
     methods: list[str] | None = option(
         None, f"Any of {', '.join(ALL_METHODS)}. Default: zero-shot, the model's own method and its controls."
@@ -124,18 +124,8 @@ def run_identity(
     """The settings that make a run of training, sampling or evaluation the run that it is.
 
     Two runs are the same if these agree. A run's length is not among them. The user's scorer counts by its name alone,
-    because stored replies are always scored again.
-
-    Args:
-        model: The model, of which the frozen weights, the prompt and the method's settings count.
-        rows: The run's rows.
-        scorers: What scores the replies.
-        options: The run's own options that decide its results.
-        trained: Whether the run uses the model's method. If not, the method's settings do not count.
-        uses_assistant: Whether the assistant counts even so.
-
-    Returns:
-        The settings by name, as JSON values.
+    because stored replies are always scored again. `options` are the run's own that decide its results, as JSON values.
+    A run that does not use the `trained` method depends on neither that nor, unless `uses_assistant`, the assistant.
     """
     config, assistant = model.config, model.frozen.get("assistant")
     settings = sorted({name for own in METHODS.values() for name, setting in own.settings.items() if setting.help})

@@ -39,18 +39,14 @@ def compare(
     """Test whether two methods score differently on the questions that both answered.
 
     Args:
-        scores: For each question, a score, or a list of them with one for each seed. Noise that a whole seed
-            shares can be seen only in the lists.
+        scores: For each question, a score, or a list with one for each seed, which shows the noise that a seed shares.
         baseline: The same for the other method.
-        comparisons: How many comparisons are made together. The interval, the p-value and the verdict are corrected
-            for them (Bonferroni).
+        comparisons: How many are made together. The interval, the p-value and the verdict are corrected for them.
         shared_noise: Whether all of a seed's answers are expected to share its luck, as with few-shot's examples.
         limits: The lowest and the highest score, which bound the interval. Default: `score_range` of these scores.
 
     Returns:
-        `difference`, `interval`, `p_value`, `uncorrected_p_value`, `verdict`, `comparisons`, `score_range`, the numbers
-        of `questions` paired, `won` and `lost`, the two `means` on those, and `hidden_by_seeds`: whether only the noise
-        between seeds prevents a verdict. None if the methods have no question in common.
+        None if there is no such question. `hidden_by_seeds` is whether only the noise between seeds prevents a verdict.
     """
     keys = sorted(scores.keys() & baseline.keys())
     if not keys:

@@ -24,14 +24,7 @@ def expects_shared_noise(*methods: str) -> bool:
 
 
 def summarise(folder: ResultFolder) -> dict[str, Any]:
-    """The figures and the verdict of a result folder, finished or not.
-
-    Args:
-        folder: A folder that `softcot eval` wrote.
-
-    Returns:
-        The content of `summary.json`.
-    """
+    """The content of `summary.json`: the figures and the verdict of a result folder, finished or not."""
     return summarise_samples(folder.header(), folder.samples())
 
 
@@ -40,14 +33,8 @@ def summarise_samples(
 ) -> dict[str, Any]:
     """The figures and the verdict of samples from anywhere. A method is scored on the rows that all its seeds have.
 
-    Args:
-        header: `settings` and `about`, as `ResultFolder.header` gives them. The settings need `method`, `methods`,
-            `seeds`, `questions`, `labels` and `scorer`.
-        samples: As `ResultFolder.samples` gives them. Those of methods that the settings do not name are ignored.
-        limits: The lowest and the highest score, if other folders share them. Default: those of these samples.
-
-    Returns:
-        The content of `summary.json`.
+    The header's settings need `method`, `methods`, `seeds`, `questions`, `labels` and `scorer`, and samples of other
+    methods are ignored. `limits` are the lowest and the highest score, if other folders share them.
     """
     settings = header["settings"]
     kept = [counted_part(sample) for sample in samples if sample["method"] in settings["methods"]]
@@ -92,15 +79,10 @@ def counted_score(sample: Sample, lowest: float = 0) -> float | None:
 
 
 def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = (), lowest: float = 0) -> dict[str, list[float]]:
-    """One method's scores, as `compare` takes them. A row that lacks a score in any seed is left out.
+    """One method's score in each seed, for each different question, as `compare` takes them. Repeats are averaged.
 
-    Args:
-        samples: The method's samples.
-        seeds: The seeds that a row must have, besides those that occur in the samples.
-        lowest: The lowest score of the methods that are compared.
-
-    Returns:
-        For each different question, its score in each seed. That is a mean if the question is repeated.
+    A row is left out if it lacks a score in one of `seeds` or of the samples' own. `lowest` is the lowest score of the
+    methods that are compared.
     """
     return _scores(_scored_grid(map(counted_part, samples), seeds, lowest))
 

@@ -1,4 +1,4 @@
-"""A model's thoughts over many questions: what they resemble, how they vary, and their mean as a tuned prompt."""
+"""A model's thoughts over many questions: what they resemble, and how they vary."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,18 +26,7 @@ class Thought:
 def inspect_thoughts(
     model: SoftCoTForCausalLM, question: str, others: Sequence[str], num_thoughts: int | None = None, top: int = 5
 ) -> list[Thought]:
-    """Describe a question's thoughts.
-
-    Args:
-        model: A model that has thoughts.
-        question: The question whose thoughts are described.
-        others: Questions to compare with, for the variation.
-        num_thoughts: Default: the model's.
-        top: How many of the nearest tokens to give.
-
-    Returns:
-        One entry for each thought.
-    """
+    """Describe each of a question's thoughts: its `top` nearest tokens, and how it differs for the `others`."""
     questions = list(dict.fromkeys([question, *others]))
     if len(questions) < 2 or top < 1:
         raise ValueError("Inspecting needs another question to compare with, and a `top` of at least 1.")

@@ -3,7 +3,7 @@
 import copy
 import os
 from dataclasses import dataclass
-from math import ceil, floor, inf
+from math import inf
 from typing import Any, Literal
 
 import torch
@@ -142,13 +142,6 @@ def arguments_for(model: Any, args: TrainingArguments) -> TrainingArguments:
 
 def rows_per_step(args: TrainingArguments) -> int:
     return args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-
-
-def count_steps(args: TrainingArguments, examples: int) -> int:
-    """The number of steps in one stage of training."""
-    batches = (floor if args.dataloader_drop_last else ceil)(examples / (args.train_batch_size * args.world_size))
-    in_epoch = max(ceil(batches / args.gradient_accumulation_steps), 1)
-    return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * in_epoch)
 
 
 def asked_length(args: TrainingArguments, options: TrainingOptions) -> dict[str, Any]:

@@ -38,14 +38,14 @@ class Group:
 
     def score(self, scorer: Scorer, row: Row) -> Self:
         """Score the chains. One that was cut off gets 0, or the group's lowest score if that is lower."""
-        marks = scorer.mark(self.texts, row, self.tokens)
-        lowest = min(0.0, *(mark.score or 0.0 for mark in marks))
-        pairs = list(zip(marks, self.cut_off, strict=True))
-        self.scores = [lowest if cut_off and mark.score is not None else mark.score for mark, cut_off in pairs]
-        self.correct = [mark.correct and not cut_off for mark, cut_off in pairs]
-        tally = scorer.tally([mark.answer for mark in marks], [1] * len(marks))
+        results = scorer.mark(self.texts, row, self.tokens)
+        lowest = min(0.0, *(result.score or 0.0 for result in results))
+        pairs = list(zip(results, self.cut_off, strict=True))
+        self.scores = [lowest if cut_off and result.score is not None else result.score for result, cut_off in pairs]
+        self.correct = [result.correct and not cut_off for result, cut_off in pairs]
+        tally = scorer.tally([result.answer for result in results], [1] * len(results))
         numbers = {index: number for number, same in enumerate(tally) for index in same}
-        self.answers = [numbers.get(index, -1) for index in range(len(marks))]
+        self.answers = [numbers.get(index, -1) for index in range(len(results))]
         return self
 
 

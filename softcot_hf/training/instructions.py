@@ -38,9 +38,8 @@ def best_instruction(
 ) -> str:
     """The best instruction on these rows, outside a run. `options` are those of `GenerationOptions`."""
     with TemporaryDirectory() as folder:
-        return _best(
-            Sampler(model, RowScorers(rows, (), scorer), TrainingOptions(**options), False), rows, Path(folder)
-        )
+        sampler = Sampler(model, RowScorers(rows, (), scorer), TrainingOptions(**options), progress=False)
+        return _best(sampler, rows, Path(folder))
 
 
 def _best(sampler: Sampler, rows: Sequence[Row], folder: Path) -> str:

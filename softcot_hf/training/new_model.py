@@ -19,7 +19,7 @@ from .plan import THEN
 from .run import train_projector
 from .run_folder import refuse_foreign_work, saved_settings
 from .trainer import ProjectorTrainer
-from .training_rows import read_validation_rows
+from .validation import read_validation_rows
 
 METHOD_SETTINGS = dict.fromkeys(name for own in METHODS.values() for name, one in own.settings.items() if one.help)
 
@@ -53,10 +53,8 @@ def refuse_other_run(values: Mapping[str, Any]) -> None:
     wanted = vars(args) | values | given | asked_length(args, options) | _data_and_scorer(values)
     wanted["learning_rate"] = values.get("learning_rate", METHODS[values["method"]].learning_rate)
     wanted["recipe"] = THEN.join(values.get("recipe", [stored["recipe"]]))
-    names = stored.keys() & wanted.keys() - {
-        "quantization",
-        "prompt_date",
-    }  # these are stored as the model applies them
+    # These two are stored as the model applies them.
+    names = stored.keys() & wanted.keys() - {"quantization", "prompt_date"}
     refuse_other_settings(folder, {name: stored[name] for name in names}, wanted, "Choose another --output-dir.")
 
 
@@ -73,6 +71,6 @@ def _data_and_scorer(values: dict[str, Any]) -> dict[str, Any]:
     """Read the rows and load the scorer, and give their part of the run's identity."""
     scorer, source, held = values.get("scorer"), build(DataSource, values), values.get("validation_data")
     name, rows = scorer and function_scorer(scorer).name, source.rows("train", bool(scorer))
-    held = held and read_validation_rows(held, source, rows, bool(scorer))[: values.get("validation_rows")]
+    held = held and read_validation_rows(held, source, rows, bool(scorer), values.get("validation_rows"))
     data = rows_fingerprint(sample_rows(rows, values.get("max_rows")))
     return {"data": data, "validation_data": rows_fingerprint(held) if held else None, "scorer": name}

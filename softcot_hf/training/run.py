@@ -37,8 +37,7 @@ from .sampling import Sampler
 from .stages import Stages, keep_as_checkpoint
 from .time_limit import TimeLimit, estimate_seconds
 from .trainer import ProjectorTrainer, held_out_losses
-from .training_rows import read_validation_rows, split_rows
-from .validation import Validation
+from .validation import Validation, read_validation_rows, split_rows
 
 # These count in a run's identity. The Trainer's others, such as logging, may change when it is resumed.
 _TRAINER_SETTINGS = (
@@ -96,7 +95,7 @@ def train_projector(
     all_rows = all_rows if source.kind else as_labels(all_rows, known_labels)
     rows, given = sample_rows(all_rows, chosen.max_rows), []
     if validation_data is not None:
-        given = read_validation_rows(validation_data, source, all_rows, scorer is not None)[:validation_rows]
+        given = read_validation_rows(validation_data, source, all_rows, scorer is not None, validation_rows)
     scorers, folder = RowScorers([*all_rows, *given], known_labels, scorer), RunFolder(args, rows, model.config)
 
     # Decide what is trained, and fill in what was not given.
@@ -232,7 +231,7 @@ class TrainingRun:
     def _validation(self) -> Validation | None:
         if self.options.select_by != "accuracy" or self.args.eval_strategy == "no":
             return None
-        token_cost = self.options.token_cost if any(recipe.penalises_length for recipe in self.recipes) else 0
+        token_cost = self.options.token_cost if any(recipe.learns_by_reward for recipe in self.recipes) else 0
         return Validation(self.sampler, self.held_out.rows, self.folder, token_cost)
 
     def _show_start(self, validation: Validation | None) -> None:
@@ -256,7 +255,8 @@ class TrainingRun:
         rows_read = first.steps(len(questions)) * rows_per_step(self.args)
         is_long = not self.options.train_minutes and rows_read >= len(questions)
         ahead = [row["question"] for row in validation.rows] if validation else []
-        ahead += questions if first.reads_ahead and (is_long or model.config.projector_init == "fitted") else []
+        if not first.learns_by_reward and (is_long or model.config.projector_init == "fitted"):
+            ahead += questions
         model.method.read_ahead(ahead, model.config.num_thoughts, self.sampler.progress)
         if found := self.plan.method.fit(model, first.rows, self.sampler.progress):
             self._say(found)
@@ -278,7 +278,7 @@ class TrainingRun:
             if is_worse:
                 self._refuse_worse(trainer, " ".join(facts["validation"][:2]))
             has_mean = model.assistant is not None and not model.method.predicts_replies(model.config)
-            if recipe.checks_assistant and has_mean:
+            if recipe.learns_by_reward and has_mean:
                 lines, facts["needs_assistant"] = validation.against_mean()
                 facts["validation"] += lines
         if saved_weights := self.folder.saved_weights():

@@ -241,9 +241,8 @@ def _named_checkpoint(args: TrainingArguments) -> str | None:
 
 
 def _checkpoints(folder: Path) -> list[Path]:
-    return [
-        path for pattern in ("checkpoint-*", "_stage-*/checkpoint-*") for path in folder.glob(pattern) if path.is_dir()
-    ]
+    paths = [*folder.glob("checkpoint-*"), *folder.glob("_stage-*/checkpoint-*")]
+    return [path for path in paths if path.is_dir()]
 
 
 def _is_our_checkpoint(path: Path, in_our_run: bool) -> bool:

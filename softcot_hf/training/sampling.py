@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..data.rows import Row
-from ..engine.prompts import Prompt
 from ..engine.solver import Solver
-from ..evaluation.baselines import ALL_METHODS, ZeroShot
+from ..evaluation.baselines import ALL_METHODS
 from ..evaluation.results import ResultFolder, Sample
 from ..evaluation.samples import rescore, store_samples
 from ..evaluation.settings import run_identity, solver_settings
@@ -18,14 +17,6 @@ from ..scoring.row_scorers import RowScorers
 from ..utils.processes import process_state, wait_for_everyone
 from ..utils.storage import digest, refuse_other_settings, sole_run
 from .arguments import TrainingOptions
-
-
-@dataclass
-class _OtherInstruction(ZeroShot):
-    instruction: str = ""
-
-    def prompt(self, row: Row, seed: int) -> Prompt:
-        return self._untrained_prompt(row, row["question"], instruction=self.instruction)
 
 
 @dataclass
@@ -49,27 +40,15 @@ class Sampler:
         in_subfolder: bool = False,
         **decoding: Any,
     ) -> ResultFolder:
-        """Give a result folder a scored sample for each row that lacks one.
+        """Give the result folder at `path` a scored sample for each row that lacks one.
 
-        Args:
-            rows: The rows to answer.
-            path: The folder. If it holds samples that were drawn in another way, it is refused.
-            description: For the progress bar.
-            method: A baseline or a control of `softcot eval`. Default: the model's own method.
-            worked_examples: For few-shot.
-            instruction: For zero-shot, in place of the model's.
-            seed: For sampling.
-            in_subfolder: Use a folder in `path` that is named for the samples' identity, so that none is refused.
-            **decoding: Arguments of `Solver`, on top of the run's.
-
-        Returns:
-            The folder.
+        `method` is a baseline or a control of `softcot eval`, by default the model's own. `decoding` are arguments of
+        `Solver`, on top of the run's. A folder whose samples were drawn in another way is refused, which
+        `in_subfolder` avoids by using a subfolder that is named for the samples' identity.
         """
         model, name = self.model.eval(), method or self.model.config.method
         parts = model, rows, self.scorers, model.config.num_thoughts, worked_examples, len(worked_examples)
-        prompts = (
-            ALL_METHODS[name](*parts) if instruction is None else _OtherInstruction(*parts, instruction=instruction)
-        )
+        prompts = ALL_METHODS[name](*parts, instruction=instruction)
         is_trained = prompts.needs_projector
         solver = Solver(model, bare=not is_trained, use_verifier=False, **self.options.decoding() | decoding)
         # The dtype does not count, so that a run can move to another machine.

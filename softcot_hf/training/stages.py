@@ -34,10 +34,8 @@ class Stages:
 
     def train(self, checkpoint: Path | None) -> tuple[ProjectorTrainer, int]:
         """Train each stage that is left. Gives the last Trainer, and its step whose weights the model then has."""
-        stages, places = (
-            [own for own in self.recipes for _ in range(own.stages)],
-            [own.resolve() for own in self.folders],
-        )
+        stages = [recipe for recipe in self.recipes for _ in range(recipe.stages)]
+        places = [folder.resolve() for folder in self.folders]
         place = checkpoint.resolve().parent if checkpoint else places[0]
         first = places.index(place) if place in places else len(places) - 1
         if checkpoint and self.validation:
@@ -66,9 +64,8 @@ class Stages:
             args.output_dir, args.push_to_hub = str(self.folders[number]), False
             args.ddp_find_unused_parameters = True  # an early stage may not use every weight
             # Or short stages would all draw the same rows.
-            args.seed, args.data_seed = (
-                None if own is None else own + stages_left for own in (args.seed, args.data_seed)
-            )
+            args.seed += stages_left
+            args.data_seed = None if args.data_seed is None else args.data_seed + stages_left
         held = [examples[min(own_number, len(examples) - 1)] for examples in recipe.held_out(self.held_out)]
         callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
         trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
@@ -120,10 +117,8 @@ class _FollowArguments(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **own: Any) -> None:
         state.compute_steps(args, state.max_steps)
         if isinstance(schedule := own["lr_scheduler"], LambdaLR) and schedule.last_epoch:
-            schedule.base_lrs, schedule.last_epoch = (
-                [args.learning_rate] * len(schedule.base_lrs),
-                schedule.last_epoch - 1,
-            )
+            schedule.base_lrs = [args.learning_rate] * len(schedule.base_lrs)
+            schedule.last_epoch -= 1
             schedule.step()
 
 

@@ -102,10 +102,10 @@ def fit_verifier(
     is_known = find_leaks(rows, model.training_questions)
     held_out = [group for group in groups if not is_known[group.row]]
     if 2 * len(held_out) > len(groups):  # most are new to the model, so cross-validation calibrates it rightly
-        finding = _fit_to_groups(groups, len(groups))
+        finding = find_verifier(groups, len(groups))
     else:
         trained_on = [group for group in groups if is_known[group.row]]
-        finding = _fit_to_groups(trained_on, len(trained_on), held_out)
+        finding = find_verifier(trained_on, len(trained_on), held_out)
     if not finding.verifier:
         warnings.warn(finding.text, stacklevel=2)
         return False
@@ -139,7 +139,7 @@ class StoredRounds:
         for number in sorted(range(rounds), key=lambda number: abs(number - kept_step)):
             if sum(len(group.texts) for group in groups) < MOST_CHAINS:
                 groups += self._load(self.folder / f"{number}.safetensors")
-        return _fit_to_groups(groups, ceil(len(groups) / 2), held_out)
+        return find_verifier(groups, ceil(len(groups) / 2), held_out)
 
     def _load(self, path: Path) -> list[Group]:
         if not path.exists():
@@ -153,46 +153,38 @@ class StoredRounds:
         return [group.score(self.scorers(row), row) for group, row in zip(groups, rows, strict=True)]
 
 
-def _fit_to_groups(groups: Sequence[Group], validated: int, held_out: Sequence[Group] = ()) -> Finding:
-    if not groups or groups[0].states is None:
-        return find_verifier({}, [], 0)
-    groups = [*held_out, *groups]
+def find_verifier(groups: Sequence[Group], validated: int, held_out: Sequence[Group] = ()) -> Finding:
+    """Fit a verifier, and keep it if it helps. Each chain is judged by a probe that was fitted without its question.
+
+    The first `validated` groups, which are most like the model's own, calibrate and test it. So do the `held_out` ones,
+    whose questions the model was not trained on. The probe is not fitted to those, and they have the last word in its
+    calibration.
+    """
+    has_states = bool(groups) and groups[0].states is not None
+    groups, validated = [*held_out, *groups], len(held_out) + validated
+    rewards = torch.from_numpy(np.array([group.scores for group in groups], float))  # None becomes NaN
+    answers = torch.tensor([group.answers for group in groups]).masked_fill(rewards.isnan(), -1)
+    if not has_states or not (answers[:validated] >= 0).any():
+        return Finding(None, "There is no verifier, because no chain came with the backbone's states and an answer.")
     low, high = score_range(score for group in groups for score in group.scores)
-    scores = torch.from_numpy(np.array([group.scores for group in groups], float))  # None becomes NaN
-    chains = {
-        "rows": torch.arange(len(groups)),
-        "scores": ((scores - low) / (high - low)).nan_to_num(),
-        "ballots": torch.tensor([group.answers for group in groups]).masked_fill(scores.isnan(), -1),
-        "states": torch.stack([group.states for group in groups if group.states is not None]),
-    }
-    finding = find_verifier(chains, [group.question for group in groups], len(held_out) + validated, len(held_out))
-    if set(scores[~scores.isnan()].tolist()) <= {0, 1}:
+    scores = ((rewards - low) / (high - low)).nan_to_num().float()
+    finding = _fit(groups, scores, answers, validated, len(held_out))
+    if set(rewards[~rewards.isnan()].tolist()) <= {0, 1}:
         return finding
     rule = f"It counts a score of {high:g} as right, {low:g} as wrong, and any between as partly right."
     return Finding(finding.verifier, f"{finding.text} {rule}")
 
 
-def find_verifier(chains: dict[str, Tensor], keys: Sequence[str], validated: int, held_out: int = 0) -> Finding:
-    """Fit a verifier, and keep it if it helps. Each chain is judged by a probe that was fitted without its question.
-
-    Args:
-        chains: For each group, its index into `keys` (`rows`), and its chains' `scores` from 0 to 1, `states`, and
-            the numbers of their answers (`ballots`).
-        keys: For each row, what tells its question from the others.
-        validated: So many groups at the start, which are most like the model's own, calibrate and test it.
-        held_out: So many of those at the start have questions that the model was not trained on. The probe is not
-            fitted to them, and they have the last word in its calibration.
-    """
-    if not chains or not (chains["ballots"][:validated] >= 0).any():
-        return Finding(None, "There is no verifier, because no chain came with the backbone's states and an answer.")
-    answered, scores = chains["ballots"] >= 0, chains["scores"].float()
+def _fit(groups: Sequence[Group], scores: Tensor, answers: Tensor, validated: int, held_out: int) -> Finding:
+    """`scores`, from 0 to 1, and `answers` are `[groups, chains]`. The held-out groups come first."""
+    answered = answers >= 0
     numbers: dict[str, int] = {}
-    questions = torch.tensor([numbers.setdefault(keys[row], len(numbers)) for row in chains["rows"].tolist()])
+    questions = torch.tensor([numbers.setdefault(group.question, len(numbers)) for group in groups])
     is_held_out = torch.arange(len(scores)) < held_out
     used = answered & ~is_held_out[:, None]
     if (mixed := len(questions[_pairs(scores, used).flatten(1).any(1)].unique())) < _FEWEST_MIXED:
         return Finding(None, f"There is no verifier, because only {mixed} questions had both right and wrong answers.")
-    states = chains["states"].to(torch.float32, copy=True)
+    states = torch.stack([group.states for group in groups if group.states is not None]).float()
     centre, spread = states[used].mean(0), spread_of(states[used])
     states, unseen = states.sub_(centre).div_(spread), torch.zeros_like(scores)
     for fold in range(_FOLDS):
@@ -205,7 +197,7 @@ def find_verifier(chains: dict[str, Tensor], keys: Sequence[str], validated: int
     terms = torch.stack([unseen, torch.ones_like(unseen)], -1)
     scale, shift = _calibrate(terms[answered], scores[answered], 0.0, ~used[answered])
     chances = (scale * unseen + shift).sigmoid()
-    votes = list(_votes(chances[:validated].tolist(), chains["ballots"].tolist(), scores.tolist()))
+    votes = list(_votes(chances[:validated].tolist(), answers.tolist(), scores.tolist()))
     odds, terms = map(torch.tensor, zip(*(agreement_terms(vote.tally, vote.chains) for vote in votes), strict=True))
     right = torch.tensor([vote.score for vote in votes])
     agreement = _calibrate(terms, right, odds, is_held_out[[vote.group for vote in votes]])

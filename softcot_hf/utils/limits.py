@@ -4,12 +4,7 @@ MAX_TEXT_CHARACTERS = 1_000_000
 
 
 def check_text(text: str, what: str) -> None:
-    """Refuse text that is past the limit, or that no tokenizer can encode.
-
-    Args:
-        text: The text to check.
-        what: Its name in the message, such as "the question".
-    """
+    """Refuse text that is past the limit, or that no tokenizer can encode. `what` is its name in the message."""
     if len(text) > MAX_TEXT_CHARACTERS:
         raise ValueError(f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}.")
     try:

@@ -20,13 +20,10 @@ _JSON_STRING = re.compile(r'(?<![^\n>\]\[{:,])[ \t]*+"(?:[^"\\\n]|\\.)*+"(?=[ \t
 
 
 def after_thinking(reply: str) -> str | None:
-    """Remove a reply's thinking: a block, which the prompt may have opened, or gpt-oss's other channels.
+    """What follows a reply's thinking: all of a reply that has none, and None if the thinking never ends.
 
-    Args:
-        reply: The reply, with its `THINKING_MARKERS`. One that a JSON string quotes is only text.
-
-    Returns:
-        What follows the thinking, or None if the thinking never ends. A reply with no thinking is returned whole.
+    Thinking is a block, which the prompt may have opened, or gpt-oss's other channels. The reply must still have its
+    `THINKING_MARKERS`. One that a JSON string quotes is only text.
     """
     unquoted = _JSON_STRING.sub(lambda string: "_" * len(string[0]), reply)
     finals = list(_FINAL_CHANNEL.finditer(unquoted))

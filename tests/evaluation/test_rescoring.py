@@ -114,10 +114,10 @@ def test_a_near_miss_scores_its_chrf_and_is_not_right(model, writes, softcot, tm
 def test_a_reply_loses_nothing_for_its_fence_or_its_statement():
     row = {"answer": DESCRIPTION, "kind": "text"}
     near = DESCRIPTION.replace("red", "blue")
-    marks = RowScorers([row])(row).mark(
+    results = RowScorers([row])(row).mark(
         [near, f"Here:\n```\n{near}\n```", f"Hm.\nAnswer: {near}", f"<think>{near}"], row
     )
-    assert [mark.score for mark in marks] == pytest.approx([chrf(near, DESCRIPTION)] * 3 + [0])
+    assert [result.score for result in results] == pytest.approx([chrf(near, DESCRIPTION)] * 3 + [0])
 
 
 def test_names_are_right_or_wrong_and_nothing_against_nothing_cannot_tell(model, writes, tmp_path):
@@ -166,10 +166,10 @@ def test_a_folder_with_exact_scores_goes_on_under_chrf_and_mixes_no_two_sorts_of
 
 
 def constant(score):
-    def mark(completions):
+    def reward(completions):
         return [score] * len(completions)
 
-    return mark
+    return reward
 
 
 def test_a_changed_function_scores_the_stored_replies_again_or_else_changes_nothing(model, writes, tmp_path):
@@ -180,7 +180,7 @@ def test_a_changed_function_scores_the_stored_replies_again_or_else_changes_noth
     asked = writes("Yes.")
     assert [score_with(constant(0.25)), score_with(constant(0.75)), len(asked)] == [0.25, 0.75, 6]
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match="the scorer mark returned"):
+    with pytest.raises(ValueError, match="the scorer reward returned"):
         score_with(constant("two"))
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
@@ -225,13 +225,13 @@ def test_finished_cells_follow_an_edited_scorer(softcot, tiny, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     for name, rows in (("train", QUERIES), ("test", NAMES)):
         Path(f"{name}.json").write_text(json.dumps(rows))
-    grid = {"backbone": str(tiny("llama")), "methods": ["few-shot"], "eval": {"scorer": "rules.py:mark"}}
+    grid = {"backbone": str(tiny("llama")), "methods": ["few-shot"], "eval": {"scorer": "rules.py:reward"}}
     Path("sweep.yaml").write_text(json.dumps(grid | {"data": {"train": "train.json", "test": "test.json"}}))
     flags = ["--backbone", tiny("llama"), "--data=train.json", "--test-data=test.json", "--methods=prompt-tuning"]
-    flags = [*flags, "--scorer=rules.py:mark", "--num-train-epochs=1"] if command == "compare" else ["sweep.yaml"]
+    flags = [*flags, "--scorer=rules.py:reward", "--num-train-epochs=1"] if command == "compare" else ["sweep.yaml"]
     for score in (0, 1):
         asked = writes("Yes.")
-        write_scorer(Path("rules.py"), "mark", score)
+        write_scorer(Path("rules.py"), "reward", score)
         printed = softcot(command, *flags, "--output-dir=out")
         figures = json.loads(Path(f"out/{command}.json").read_text())
         assert {own["accuracy"] for own in figures.get("methods") or figures["points"]} == {score}

@@ -92,6 +92,11 @@ def test_a_recipe_is_named_once(train):
         train(["gold", "grpo", "gold"])
 
 
+def test_a_negative_number_of_validation_rows_is_refused(train):
+    with pytest.raises(ValueError, match="validation_rows must be at least 0"):
+        train("gold", rows=ROWS[6:], validation_data=ROWS[:6], validation_rows=-1)
+
+
 @pytest.mark.parametrize("several", ["recipes", "rounds", "curriculum"])
 def test_the_stages_share_one_time_limit(train, guesser, steps, monkeypatch, several):
     monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(steps))

@@ -125,6 +125,13 @@ def test_vllm_says_that_it_cannot_weight_a_vote(model, server):  # noqa: F811
         assert model.solve(QUESTIONS[:1], **options, **server.options)[0].confidence is None
 
 
+def scored(rows, scores, answers, states):
+    return [
+        Group(row, str(row), [], [], [], states[n], scores=scores[n].tolist(), answers=answers[n].tolist())
+        for n, row in enumerate(rows)
+    ]
+
+
 @pytest.mark.parametrize("signal", [0.0, 1.5])
 def test_it_is_kept_only_if_it_helps_on_questions_that_it_has_not_seen(signal):
     """Without a signal, states this wide still fit their own chains perfectly."""
@@ -133,8 +140,7 @@ def test_it_is_kept_only_if_it_helps_on_questions_that_it_has_not_seen(signal):
     states = torch.randn(150, 6, 1200)
     states[..., :8] += signal * scores[..., None]
     answers = torch.where(scores > 0, 0, torch.randint(1, 4, scores.shape))
-    chains = {"rows": torch.arange(150), "scores": scores, "ballots": answers, "states": states}
-    finding = find_verifier(chains, list(map(str, range(150))), 150)
+    finding = find_verifier(scored(range(150), scores, answers, states), 150)
     assert bool(finding.verifier) == bool(signal) and ("not kept" in finding.text) != bool(signal)
 
 
@@ -146,8 +152,7 @@ def test_repeats_of_a_question_do_not_pass_for_evidence():
         right = torch.rand(len(rows), 8) < 0.5
         answers = torch.where(right, 0, torch.randint(1, 3, right.shape))
         states = torch.randn(20, 3, 8)[rows[:, None], answers] + 0.3 * torch.randn(len(rows), 8, 8)
-        chains = {"rows": rows, "scores": right.float(), "ballots": answers, "states": states}
-        finding = find_verifier(chains, list(map(str, range(20))), len(rows))
+        finding = find_verifier(scored(rows.tolist(), right.float(), answers, states), len(rows))
         kept += bool(finding.verifier)
         assert finding.text.startswith("On 20 questions")
     assert kept <= 3

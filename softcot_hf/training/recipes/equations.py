@@ -1,6 +1,6 @@
 """Imitate equations that lead from the question's numbers to its answer. The thoughts start as their operations.
 
-Equations alone would teach the backbone to stop after a step or two. So harder rows teach its own short right chains.
+Equations alone would teach the backbone to stop after a step or two. Harder rows get its own short right chains.
 A backbone that solves half of those loses by equations, and learns its own chains on every row.
 """
 
@@ -66,13 +66,13 @@ class Equations(Recipe):
         return Workload(examples, self.steps(len(examples)), 1, (self.options.own_chains or 0) * len(self.hard))
 
     def questions(self) -> list[str]:
-        return [self.rows[index]["question"] for index in self._taught()] + self._general(len(self.found))
+        return [self.rows[index]["question"] for index in self._used_rows()] + self._general(len(self.found))
 
     def held_out(self, data: Rows) -> list[list[Example]]:
         return [worked[1] for row in data.rows if (worked := self._worked(row))] or data.examples
 
     def start(self) -> None:
-        rows, method = self._taught()[: self.fit_size], self.model.method
+        rows, method = self._used_rows()[: self.fit_size], self.model.method
         general, thoughts = self._general(len(self.found.keys() & rows)), self._first_thoughts(rows)
         thoughts = torch.cat([thoughts, method.frozen.pause().to(thoughts).expand(len(general), *thoughts.shape[1:])])
         if "assistant" in method.roles and self.model.assistant.num_parameters() < self.model.backbone.num_parameters():
@@ -93,10 +93,10 @@ class Equations(Recipe):
         return [*(equations | chains).values(), *general]
 
     def describe(self) -> list[str]:
-        taught = "{equation_rows} taught their equations, and {own_chain_rows} the backbone's own chain."
-        return super().describe() + ([taught.format_map(self.facts)] if self.hard else [])
+        sources = "It learned the equations of {equation_rows} rows, and the backbone's own chain for {own_chain_rows}."
+        return super().describe() + ([sources.format_map(self.facts)] if self.hard else [])
 
-    def _taught(self) -> list[int]:
+    def _used_rows(self) -> list[int]:
         return sorted({*self.found, *self.hard})
 
     def _own_chains(self, indices: list[int], name: str, description: str, **decoding: Any) -> dict[int, Example]:

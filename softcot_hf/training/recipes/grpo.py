@@ -35,8 +35,7 @@ class GRPO(Recipe):
         "max_kl",
     )
     model_settings: ClassVar = {"tune_frame": True, "thought_words": THOUGHT_WORDS, "projector_init": "fitted"}
-    tries_instructions = penalises_length = checks_assistant = True
-    reads_ahead = False
+    tries_instructions = learns_by_reward = True
 
     @classmethod
     def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:

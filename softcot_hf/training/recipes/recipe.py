@@ -3,6 +3,7 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from math import ceil, floor
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from ...methods.interface import Method
 from ...methods.tokenized_rows import Rows
 from ...prompting.examples import Example
 from ...prompting.reader import context_length
-from ..arguments import TrainingOptions, count_steps
+from ..arguments import TrainingOptions
 from ..run_folder import SAMPLES_FOLDER, RunFolder
 from ..sampling import Sampler
 from ..time_limit import TimeLimit, Workload
@@ -38,9 +39,7 @@ class Recipe(ABC):
     imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
     follows_curriculum: ClassVar[bool] = False
     tries_instructions: ClassVar[bool] = False  # whether the run chooses an instruction that was left open
-    penalises_length: ClassVar[bool] = False  # so validation does too
-    checks_assistant: ClassVar[bool] = False  # whether validation asks if the mean thoughts would do as well
-    reads_ahead: ClassVar[bool] = True  # whether the assistant reads the training questions before the first step
+    learns_by_reward: ClassVar[bool] = False  # so validation penalises length too, and tries the mean thoughts
 
     def __init__(
         self, sampler: Sampler, data: Rows, folder: RunFolder, first_stage: int, most_steps: int | None
@@ -84,7 +83,10 @@ class Recipe(ABC):
 
     def steps(self, examples: int) -> int:
         """The length of a stage that has this many examples."""
-        steps = count_steps(self.args, examples)
+        args = self.args
+        batches = (floor if args.dataloader_drop_last else ceil)(examples / (args.train_batch_size * args.world_size))
+        in_epoch = max(ceil(batches / args.gradient_accumulation_steps), 1)
+        steps = args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * in_epoch)
         return min(steps, self.most_steps or steps)
 
     def workload(self) -> Workload:

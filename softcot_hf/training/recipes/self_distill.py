@@ -48,10 +48,9 @@ class SelfDistill(Recipe):
 
     def _samples(self, stage: int, resuming: bool) -> ResultFolder:
         """The bare backbone writes them for the run's first stage, and the model for the later ones."""
-        folder = (
-            self.shared_samples if self.options.samples_dir and not stage else self.own_samples / f"round-{stage + 1}"
-        )
-        if resuming and folder.is_dir() and folder != self.shared_samples:
+        is_shared = self.options.samples_dir and not stage
+        folder = self.shared_samples if is_shared else self.own_samples / f"round-{stage + 1}"
+        if resuming and folder.is_dir() and not is_shared:
             return self.sampler.stored(folder, self.rows)
         if resuming and stage:  # the weights that wrote them are gone
             raise FileNotFoundError(f"This round was trained on the samples in {folder}, which is not there.")
