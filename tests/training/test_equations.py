@@ -250,10 +250,9 @@ def test_the_recipe_sets_up_the_model_and_a_killed_run_ends_alike(softcot, tiny,
     assert all(torch.equal(one[name], two[name]) for name in one)
 
 
-def test_a_run_goes_on_in_another_dtype_with_its_best_weights(softcot, tiny, sums, tmp_path, kill_after):
+def test_a_run_goes_on_in_another_dtype_with_its_best_weights(softcot, guess_command, tmp_path, kill_after):
     out = tmp_path / "out"
-    command = ["train", "--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--data", sums, "--max-steps=4"]
-    command += ["--eval-steps=2", "--save-steps=1", "--max-new-tokens=4", "--output-dir", out]
+    command = [*guess_command, out, "--max-steps=4", "--eval-steps=2", "--save-steps=1"]
     kill_after(3)
     with pytest.raises(SystemExit):
         softcot(*command, "--dtype=bfloat16")

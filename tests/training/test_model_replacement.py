@@ -14,6 +14,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, Generat
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, train_gold
 from softcot_hf.data.splits import fingerprint
+from softcot_hf.training import policy_trainer
 
 TOPICS = {"card": "my card is lost", "fee": "why this fee", "login": "no way to log in"}
 
@@ -99,7 +100,8 @@ def test_a_refused_command_changes_nothing(softcot, refused, tickets, tiny, tmp_
     assert contents(out) == before
 
 
-def test_probes_go_on_by_grpo(softcot, tickets, tmp_path):
+def test_probes_go_on_by_grpo(softcot, tickets, tmp_path, monkeypatch):
+    monkeypatch.setattr(policy_trainer, "group_rewards", lambda groups, _: [[0.0, 1.0]] * len(groups))
     softcot(*tickets, "--recipe", "gold", "grpo", "--questions-per-round=2", "--num-samples=2")
     assert sketched(tmp_path / "out")[:2] == ["card", "fee"]
 
