@@ -38,14 +38,12 @@ from .engine.voting import Solution
 from .methods.interface import Inputs
 from .methods.slots import checked_thoughts, fill_slots, mask_in_use, read_inputs, read_questions, refuse_too_few_slots
 from .methods.thought_queue import ThoughtQueue, build_prompts
-from .prompting.examples import HOST_COPIES, Example, Turns, padded, prompts_in, split_chat, tokenize_texts, unpadded
-from .prompting.reader import check_length
+from .prompting.examples import HOST_COPIES, Example, Turns, prompts_in, split_chat, tokenize_texts, unpadded
 from .scoring import make_scorer
 from .upstream import declare_causal_lm, embed_tokens, to_device
 
 # The ids of the models whose thoughts are disabled. Each thread and each asyncio task has its own set.
 _DISABLED: ContextVar[frozenset[int]] = ContextVar("models_without_thoughts", default=frozenset())
-_NO_SLOTS_FOR_THOUGHTS = "`thoughts` need slots to fill. Here the prompt has none, or the thoughts are disabled."
 
 
 class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
@@ -156,10 +154,10 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         refuse_unsupported(self.generation_config, kwargs)
         prompt = kwargs.pop("input_ids", None) if inputs is None else inputs
         prompt, mask = prompts_in(self.tokenizer, prompt, kwargs.pop("attention_mask", None), labels)
-        cache = cache_among(kwargs)
+        cache, is_continued = cache_among(kwargs), _cached_length(kwargs) > 0
 
         # Steps 1 to 3, which may change the number of slots.
-        ids, mask, thoughts = self._with_thoughts(prompt, mask, thoughts, is_continued=_cached_length(kwargs) > 0)
+        ids, mask, thoughts = fill_slots(self.method, prompt, mask, thoughts, self.thoughts_enabled, is_continued)
         embeds = self.embed(ids, thoughts, mask)
 
         # Step 4: the backbone writes. A cache that the caller has kept may hold another start than this prompt's.
@@ -383,8 +381,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
     ) -> tuple[Tensor | None, Tensor | None]:
         """`[batch, slots, hidden]` if the rows have slots, and any term that the method adds to the loss."""
         if given is not None:
-            if not inputs.count:
-                raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
             return checked_thoughts(given, len(inputs.input_ids), inputs.count, self.method.width), None
         if not inputs.count:
             return None, None
@@ -409,29 +405,6 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if labels is not None and inputs.row_weights is not None:
             return replace(output, loss=weighted_loss(output.logits, labels, inputs.row_weights, inputs.num_items))
         return output
-
-    def _with_thoughts(
-        self, prompt: Tensor, mask: Tensor, thoughts: Tensor | None, is_continued: bool
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """For `generate`, the ids with the slots that are to be filled, their mask, and the thoughts."""
-        rows = given_rows = unpadded(prompt, mask)
-        check_length(max(map(len, rows)) + 1, self.backbone.config, "backbone")
-        if self.thoughts_enabled:
-            self.layout.refuse_stored_form(prompt, mask)
-        if self.thoughts_enabled and (self.config.num_thoughts or any(self.slot_id in row for row in rows)):
-            if is_continued and self.slot_id not in rows[0]:
-                raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
-            rows, thoughts = fill_slots(self.method, rows, thoughts)
-        elif thoughts is not None:
-            raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
-        else:
-            rows = [[token for token in row if token != self.slot_id] for row in rows]
-
-        # Decoding needs the padding on the left. But a cache may hold a start that the padding comes after.
-        if is_continued and rows == given_rows:
-            return prompt, mask.long(), thoughts
-        ids, mask = padded(rows, self.layout.tokenizer.pad_token_id, prompt.shape[1])
-        return ids.to(prompt.device), mask.to(prompt.device), thoughts
 
 
 def _cached_length(kwargs: dict[str, Any]) -> int:

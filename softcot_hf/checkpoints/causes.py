@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import (
@@ -37,7 +38,7 @@ def explained(role: str, name: str | None, local_files_only: bool = False) -> It
 
 
 def _cause(error: OSError, name: str, local_files_only: bool) -> str:
-    causes, detail = list[BaseException]([error]), " ".join(str(error).split())
+    causes, detail = list[Any]([error]), " ".join(str(error).split())
     while (earlier := causes[-1].__cause__ or causes[-1].__context__) and earlier not in causes:
         causes.append(earlier)
     refusal = next((cause for cause in causes if isinstance(cause, HfHubHTTPError)), None)

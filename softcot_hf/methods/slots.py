@@ -7,13 +7,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from ..prompting.examples import IGNORED, unpadded
+from ..prompting.examples import IGNORED, padded, unpadded
 from ..prompting.reader import check_length
 from ..prompting.template import decode
 from ..upstream import on_host
 from .interface import Inputs, Method, Question
 
 _warned: WeakSet[Method] = WeakSet()  # of a prompt without slots
+_NO_SLOTS_FOR_THOUGHTS = "`thoughts` need slots to fill. Here the prompt has none, or the thoughts are disabled."
 
 
 def read_inputs(
@@ -72,11 +73,35 @@ def refuse_too_few_slots(method: Method, questions: Sequence[Question], count: i
         )
 
 
-def fill_slots(method: Method, rows: list[list[int]], given: Tensor | None) -> tuple[list[list[int]], Tensor]:
-    """For `generate`, give unpadded prompts the slots that they need, and compute their thoughts unless `given`.
+def fill_slots(
+    method: Method, prompt: Tensor, mask: Tensor, thoughts: Tensor | None, with_thoughts: bool, is_continued: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For `generate`, the ids with the slots that are to be filled, their mask, and the thoughts, unless given.
 
-    Returns the rows, and the thoughts for all their slots in order.
+    `is_continued` says that a cache holds some tokens already.
     """
+    layout, given_rows = method.layout, unpadded(prompt, mask)
+    check_length(max(map(len, given_rows)) + 1, method.frozen.backbone.config, "backbone")
+    if with_thoughts:
+        layout.refuse_stored_form(prompt, mask)
+    if with_thoughts and (method.config.num_thoughts or any(layout.slot_id in row for row in given_rows)):
+        if is_continued and layout.slot_id not in given_rows[0]:
+            raise ValueError("A `cache` (`past_key_values`) needs the whole prompt as input_ids, with its slots.")
+        rows, thoughts = _rows_and_thoughts(method, given_rows, thoughts)
+    elif thoughts is not None:
+        raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
+    else:
+        rows = [[token for token in row if token != layout.slot_id] for row in given_rows]
+
+    # Decoding needs the padding on the left. But a cache may hold a start that the padding comes after.
+    if is_continued and rows == given_rows:
+        return prompt, mask.long(), thoughts
+    ids, mask = padded(rows, layout.tokenizer.pad_token_id, prompt.shape[1])
+    return ids.to(prompt.device), mask.to(prompt.device), thoughts
+
+
+def _rows_and_thoughts(method: Method, rows: list[list[int]], given: Tensor | None) -> tuple[list[list[int]], Tensor]:
+    """The unpadded prompts with the slots that they need, and the thoughts for all those slots in order."""
     layout = method.layout
     if any(layout.slot_id in row for row in rows):
         questions, count = read_questions(method, rows)
@@ -113,6 +138,8 @@ def with_slots(method: Method, ids: list[int], count: int) -> list[int]:
 
 def checked_thoughts(thoughts: Tensor, rows: int, count: int, width: int) -> Tensor:
     """A caller's thoughts as `[rows, count, width]`. One set of them serves every row."""
+    if not count:
+        raise ValueError(_NO_SLOTS_FOR_THOUGHTS)
     if not isinstance(thoughts, Tensor):
         raise TypeError(f"thoughts must be a tensor, not a {type(thoughts).__name__}.")
     if thoughts.shape not in ((rows, count, width), (1, count, width), (count, width)):

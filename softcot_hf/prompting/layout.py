@@ -131,6 +131,7 @@ class PromptLayout:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: SoftCoTConfig, num_markers: int = 0) -> None:
         self.tokenizer, self.config, self.num_markers, self._written = tokenizer, config, num_markers, ""
         # A tokenizer that is loaded from a model's folder goes on writing these, whatever the config comes to say.
+        self._stored_form: tuple[str, str] | None
         self._stored_form, self.stored_slots = self._form() if _END_OF_PRELUDE in template_of(tokenizer) else (None, 0)
         tokenizer.add_tokens([AddedToken(SLOT_TOKEN, special=True, normalized=False)], special_tokens=True)
         if tokenizer.pad_token is None:

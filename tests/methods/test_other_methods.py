@@ -14,12 +14,12 @@ from transformers import AutoModel, AutoModelForCausalLM, DataCollatorForSeq2Seq
 from softcot_hf import SoftCoTForCausalLM, load_task
 from softcot_hf.methods import coconut
 
-RIVALS = ["prompt-tuning", "lora", "coconut"]
+OTHER_METHODS = ["prompt-tuning", "lora", "coconut"]
 RATIONALE = "First 3 + 4 = 7.\n\nThen 7 - 1 = 6.\nSo 6.\nAnd that is all."
 
 
 @pytest.fixture(scope="session")
-def rival(tiny):
+def build(tiny):
     """A model whose trained weights have moved, as an untrained LoRA's have not."""
 
     def build(method, family="llama", **options):
@@ -74,8 +74,8 @@ CASES = [
 
 @pytest.mark.parametrize("path", ["fast", "stock", "checkpointed"])
 @pytest.mark.parametrize(("method", "family", "options", "stage"), CASES)
-def test_loss_and_gradients_are_the_plain_ones(rival, method, family, options, stage, path):
-    model = rival(method, family, **options).train()
+def test_loss_and_gradients_are_the_plain_ones(build, method, family, options, stage, path):
+    model = build(method, family, **options).train()
     examples = [model.training_examples(q, "6", RATIONALE * (1 + i))[stage] for i, q in enumerate(QUESTIONS[1:4])]
     terms = []
     for example in examples:
@@ -99,9 +99,9 @@ def test_loss_and_gradients_are_the_plain_ones(rival, method, family, options, s
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("method", RIVALS)
-def test_a_reloaded_rival_solves_and_generates_the_plain_tokens(rival, tmp_path, method, family):
-    model = rival(method, family)
+@pytest.mark.parametrize("method", OTHER_METHODS)
+def test_a_reloaded_model_solves_and_generates_the_plain_tokens(build, tmp_path, method, family):
+    model = build(method, family)
     expected = [plain_greedy(model, question, 6) for question in QUESTIONS]
     model.save_pretrained(tmp_path)
     again = AutoModel.from_pretrained(tmp_path)
@@ -113,7 +113,7 @@ def test_a_reloaded_rival_solves_and_generates_the_plain_tokens(rival, tmp_path,
     assert reply["generated_text"][-1]["content"] == model.tokenizer.decode(expected[0], skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("method", RIVALS)
+@pytest.mark.parametrize("method", OTHER_METHODS)
 def test_the_stock_trainer_leaves_the_backbone_bare_and_stores_none_of_it(tiny, tmp_path, method):
     backbone, bare = (AutoModelForCausalLM.from_pretrained(tiny("llama")) for _ in range(2))
     model = SoftCoTForCausalLM.from_models(backbone, method=method)
@@ -131,8 +131,8 @@ def test_the_stock_trainer_leaves_the_backbone_bare_and_stores_none_of_it(tiny, 
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_lora_folder_is_a_peft_adapter(rival, tiny, tmp_path, family):
-    model = rival("lora", family)
+def test_a_lora_folder_is_a_peft_adapter(build, tiny, tmp_path, family):
+    model = build("lora", family)
     model.save_pretrained(tmp_path)
     inputs = prompts(model, QUESTIONS[:1])
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny(family)), tmp_path)
@@ -142,8 +142,8 @@ def test_a_lora_folder_is_a_peft_adapter(rival, tiny, tmp_path, family):
     assert torch.allclose(automatic[..., : model.slot_id], model(**inputs).logits, atol=1e-5)
 
 
-def test_each_stage_of_coconut_trades_one_line_for_two_thoughts(rival):
-    model = rival("coconut")
+def test_each_stage_of_coconut_trades_one_line_for_two_thoughts(build):
+    model = build("coconut")
     stages = model.training_examples(QUESTIONS[0], "6", RATIONALE)
     lines = ["First 3 + 4 = 7.", "Then 7 - 1 = 6.", "So 6.", "And that is all.", "The answer is 6.<|eot|>"]
     assert [stage["input_ids"].count(model.slot_id) for stage in stages] == [0, 2 + 2, 4 + 2, 6 + 2, 6 + 2]
@@ -151,10 +151,10 @@ def test_each_stage_of_coconut_trades_one_line_for_two_thoughts(rival):
     assert replies == ["\n".join(lines[k:]) for k in range(5)]
 
 
-def test_coconut_takes_lora_above_a_size(rival, monkeypatch):
-    assert rival("coconut").config.lora_rank == 0
+def test_coconut_takes_lora_above_a_size(build, monkeypatch):
+    assert build("coconut").config.lora_rank == 0
     monkeypatch.setattr(coconut, "_LARGEST_TUNED_WHOLE", 1000)
-    model = rival("coconut")
+    model = build("coconut")
     assert model.config.lora_rank == 16 and all(
         "lora_" in name for name in model.state_dict() if name.startswith("tuned.")
     )
@@ -178,12 +178,12 @@ def test_the_same_command_goes_on_exactly_after_a_kill(softcot, refused, train, 
     assert not list((tmp_path / "killed").glob("_stage-*"))
 
 
-def test_eval_scores_rivals_beside_softcot_and_zero_shot_stays_bare(softcot, rival, model, saved, tmp_path):
-    models = {name: rival(name) for name in RIVALS}
+def test_eval_scores_other_methods_beside_softcot_and_zero_shot_stays_bare(softcot, build, model, saved, tmp_path):
+    models = {name: build(name) for name in OTHER_METHODS}
     for name, own in models.items():
         own.save_pretrained(tmp_path / name)
     flags = ["--data=demo", "--limit=3", "--max-new-tokens=5", "--output-dir"]
-    printed = softcot("eval", saved, *flags, tmp_path / "all", "--rivals", *(tmp_path / name for name in RIVALS))
+    printed = softcot("eval", saved, *flags, tmp_path / "all", "--rivals", *(tmp_path / name for name in OTHER_METHODS))
     questions = list(load_task("demo")["question"])[:3]
 
     def decoded(rows):
@@ -199,10 +199,10 @@ def test_eval_scores_rivals_beside_softcot_and_zero_shot_stays_bare(softcot, riv
     assert softcot("report", tmp_path / "alone", "--format=markdown").startswith("| method | demo |\n")
 
 
-def test_what_a_rival_cannot_do_is_named(refused, rival, saved, train, tmp_path):
-    for name in RIVALS:
-        rival(name).save_pretrained(tmp_path / name)
-    rival("lora", "gpt2").save_pretrained(tmp_path / "other")
+def test_what_a_method_cannot_do_is_named(refused, build, saved, train, tmp_path):
+    for name in OTHER_METHODS:
+        build(name).save_pretrained(tmp_path / name)
+    build("lora", "gpt2").save_pretrained(tmp_path / "other")
     flags = ["--data=demo", "--output-dir", tmp_path / "out"]
     lora = ["eval", tmp_path / "lora", *flags]
     assert "has no thoughts" in refused(*lora, "--num-thoughts=2")

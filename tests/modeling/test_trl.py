@@ -20,7 +20,7 @@ from softcot_hf.scoring import function_scorer
 
 REPLIES = [[{"role": "assistant", "content": f"It is {number}."}] for number in range(len(QUESTIONS))]
 PAIRS = [{"prompt": chat(question), "completion": reply} for question, reply in zip(QUESTIONS, REPLIES, strict=True)]
-MARKED = (
+WITH_GENERATION_TAGS = (
     "{% for m in messages %}<|head|>{{ m.role }}<|/head|>{% if m.role == 'assistant' %}{% generation %}"
     "{{ m.content }}<|eot|>{% endgeneration %}{% else %}{{ m.content }}<|eot|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}<|head|>assistant<|/head|>{% endif %}"
@@ -54,7 +54,7 @@ def assert_trains_only_the_method(trainer, model):
 def test_sft_takes_the_stock_trainers_steps(tiny, options, form):
     def build():
         tokenizer = make_tokenizer("llama")
-        tokenizer.chat_template = MARKED
+        tokenizer.chat_template = WITH_GENERATION_TAGS
         backbone = stock_model("granite", vocab_size=400) if form == "scaled logits" else tiny("llama")
         return SoftCoTForCausalLM.from_models(backbone, tiny("qwen2"), backbone_kwargs={"tokenizer": tokenizer})
 

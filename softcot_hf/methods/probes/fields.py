@@ -15,7 +15,7 @@ Span = tuple[int, int]  # of characters
 
 NEVER_REASONED = ("label", "labels", "json")  # kinds whose answers take no working out
 CLASS_KINDS = ("label", "yes_no", "choice")  # whose answers are one of a set, and with probes the whole reply
-RESPELT_KINDS = ("yes_no", "choice", "labels")  # whose answers are sketched and taught in one spelling
+RESPELT_KINDS = ("yes_no", "choice", "labels")  # whose answers are sketched and trained in one spelling
 # Before training, the thoughts around a sketch of the reply are the embeddings of these texts.
 BEFORE_SKETCH, AFTER_SKETCH = "\n\nReply with only this text:\n", "\n\n"
 OPEN = "..."  # stands for what the backbone has to write

@@ -120,16 +120,16 @@ class Probes(Method):
         self, question: str, answer: str | None, rationale: str | None, earlier_turns: Turns, end: int | None = None
     ) -> list[ExampleText]:
         """The reply is spelt as its sketch is, such as a bare `yes`. The backbone never learns to guess at people."""
-        kind, reply, taught = self.config.kind, str(answer or rationale or ""), None
+        kind, reply, target = self.config.kind, str(answer or rationale or ""), None
         if self.fields and kind in RESPELT_KINDS:
-            taught = make_scorer(kind).normalise(reply)
+            target = make_scorer(kind).normalise(reply)
         elif self.splitter.personal and kind == "json":
             with suppress(ValueError):  # a reply that has more than JSON
                 value = make_scorer(kind).value(reply)
                 kept = self.splitter.without_guesses(text_of(self.question(question, earlier_turns or ())), value)
-                taught = None if kept == value else as_json(kept)
-        if taught:
-            answer, rationale = (taught, rationale) if answer and rationale else (None, taught)
+                target = None if kept == value else as_json(kept)
+        if target:
+            answer, rationale = (target, rationale) if answer and rationale else (None, target)
         return super().training_texts(question, answer, rationale, earlier_turns, end)
 
     def check_examples(self, examples: Iterable[Mapping[str, Any]], given_settings: Collection[str]) -> None:

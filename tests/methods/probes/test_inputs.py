@@ -26,7 +26,7 @@ def chat(*texts):
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
 
 
-def taught(model, *row):
+def trained_reply(model, *row):
     return model.tokenizer.decode([i for i in model.training_examples(*row)[0]["labels"][:-1] if i != -100])
 
 
@@ -83,12 +83,12 @@ def test_the_earlier_turns_reach_the_probes_by_every_route(tiny, encoder):
     assert sketched == list(TOPICS) * 5
 
 
-def test_the_backbone_is_not_taught_an_email_that_the_question_lacks(tiny, encoder):
+def test_the_backbone_is_not_trained_reply_an_email_that_the_question_lacks(tiny, encoder):
     answers = [{"topic": "ab"[n % 2] * 2, "email": f"p{n % 4}@inn.example"} for n in range(24)]
     rows = [{"question": f"hi {n}" + f" {own['email']}" * bool(n % 3), "answer": own} for n, own in enumerate(answers)]
     model = fitted(tiny, encoder, rows)
     assert "inn.example" not in model.config.to_json_string()
-    replies = [json.loads(taught(model, row["question"], json.dumps(row["answer"]))) for row in rows[:2]]
+    replies = [json.loads(trained_reply(model, row["question"], json.dumps(row["answer"]))) for row in rows[:2]]
     assert replies == [{"topic": "aa"}, answers[1]]
 
 
@@ -101,21 +101,21 @@ def test_a_released_model_that_stored_emails_gives_one_only_if_the_question_has_
 
 
 @pytest.mark.parametrize(("written", "bare"), [(["Yes", "no", "No"], ["yes", "no", "no"]), (["(A)", "B", "C"], "ABC")])
-def test_a_yes_a_no_or_a_letter_is_sketched_and_taught_bare(tiny, encoder, written, bare):
+def test_a_yes_a_no_or_a_letter_is_sketched_and_trained_reply_bare(tiny, encoder, written, bare):
     pairs = list(zip(TOPICS.values(), written, strict=True))
     rows = [{"question": f"{text} {n}", "answer": answer} for n in range(10) for text, answer in pairs]
     model = fitted(tiny, encoder, rows)
     assert model.config.kind in ("yes_no", "choice") and sketches_whole_reply(model, as_source(rows).rows("train"))
-    assert model.method.sketches(list(TOPICS.values())) == [taught(model, *pair) for pair in pairs] == list(bare)
+    assert model.method.sketches(list(TOPICS.values())) == [trained_reply(model, *pair) for pair in pairs] == list(bare)
 
 
-def test_a_set_of_labels_is_sketched_and_taught_in_one_order(tiny, encoder):
+def test_a_set_of_labels_is_sketched_and_trained_reply_in_one_order(tiny, encoder):
     answers = ['["bb", "aa"]', '["aa", "bb"]', '["cc", "aa"]']
     rows = [
         {"question": f"{text} {n}", "answer": own} for n in range(8) for text, own in zip("xxy", answers, strict=True)
     ]
     model = fitted(tiny, encoder, source := DataSource(rows, kind="labels"))
-    assert model.method.sketches(["y 3"]) == [taught(model, "y 3", answers[2])] == ['["aa", "cc"]']
+    assert model.method.sketches(["y 3"]) == [trained_reply(model, "y 3", answers[2])] == ['["aa", "cc"]']
     assert sketches_whole_reply(model, source.rows("train")) and not stored_value_fields(model.config)
 
 

@@ -247,14 +247,14 @@ def test_the_confidence_is_calibrated_to_labels_that_are_partly_noise(tiny, enco
     model = SoftCoTForCausalLM.from_models(tiny("llama"), encoder())
     fit_probes(model, rows[:400], progress=False)
     model.save_pretrained(tmp_path)
-    model, held = AutoModel.from_pretrained(tmp_path), rows[400:]
-    sketches = model.method.sketches([row["question"] for row in held])
-    judges = [model.prompt_for(row["question"]).confidence for row in held]
+    model, unseen = AutoModel.from_pretrained(tmp_path), rows[400:]
+    sketches = model.method.sketches([row["question"] for row in unseen])
+    judges = [model.prompt_for(row["question"]).confidence for row in unseen]
     chances = [judge(sketch) for judge, sketch in zip(judges, sketches, strict=True)]
-    right = fmean(sketch == row["answer"] for sketch, row in zip(sketches, held, strict=True))
+    right = fmean(sketch == row["answer"] for sketch, row in zip(sketches, unseen, strict=True))
     assert 0.3 < right < 0.8 and fmean(chances) == pytest.approx(right, abs=0.08)
     assert judges[0](next(label for label in labels if label != sketches[0])) < chances[0]
-    (solution,) = model.solve([held[0]["question"]], constrain_labels=True)
+    (solution,) = model.solve([unseen[0]["question"]], constrain_labels=True)
     assert solution.confidence == pytest.approx(judges[0](solution.answer), abs=1e-3)
 
 
