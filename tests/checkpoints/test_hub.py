@@ -53,6 +53,7 @@ def test_a_run_pushes_only_the_models_files_and_no_token_and_every_push_loads(hu
         (out / name).write_text("{}")
     flags = ["--backbone=maker/big", "--assistant=maker/small", "--push-to-hub", "--hub-model-id=user/trained"]
     flags += ["--hub-token=hf_SECRET", "--hub-strategy=checkpoint", "--max-steps=2", "--max-new-tokens=4"]
+    flags += ["--recipe=gold"]
     python("-m", "softcot_hf", "train", *flags, "--data", data, "--output-dir=out", **hub.environment("author"))
     files, (first, early), *_ = hub.files("user/trained"), *list(hub.repos["user/trained"].items())[1:]
     card = ModelCard(files["README.md"].decode())

@@ -92,7 +92,8 @@ def test_the_system_prompt_and_variables_reach_training_and_every_method(
     monkeypatch.setattr(Engine, "decode", lambda self, requests: seen.extend(requests) or decode(self, requests))
     flags = ["--system-prompt=Be {{ kind }}.", '--chat-template-kwargs={"tone": "dry", "unused": [null, true]}']
     shared = ["--data", data, "--max-new-tokens=2", "--output-dir"]
-    softcot("train", f"--backbone={folder}", f"--assistant={folder}", *flags, "--max-steps=1", *shared, tmp_path / "m")
+    training = ["--recipe=gold", "--tune-frame", "--max-steps=1"]
+    softcot("train", f"--backbone={folder}", f"--assistant={folder}", *flags, *training, *shared, tmp_path / "m")
     evaluate = ["eval", tmp_path / "m", "--limit=2", "--methods", "zero-shot", "few-shot", "cot-unk", "softcot", "mean"]
     softcot(*evaluate, *shared, tmp_path / "r")
     model = AutoModel.from_pretrained(tmp_path / "m")

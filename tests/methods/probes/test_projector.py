@@ -187,7 +187,7 @@ def test_training_picks_the_projector_and_says_why(tiny, encoder, tmp_path, caps
     model = SoftCoTForCausalLM.from_models(
         tiny("llama"), encoder() if assistant == "bert" else tiny(assistant), **settings
     )
-    train_projector(model, rows, short_run(tmp_path, max_steps=1), max_new_tokens=4)
+    train_projector(model, rows, short_run(tmp_path, max_steps=1), max_new_tokens=4, keep_worse=True)
     assert re.search(said, capsys.readouterr().out)
     assert AutoModel.from_pretrained(tmp_path).solve(ASKED, max_new_tokens=3) == model.solve(ASKED, max_new_tokens=3)
 
