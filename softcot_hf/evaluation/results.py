@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable, Iterator
 from math import isfinite
 from pathlib import Path
@@ -23,6 +24,7 @@ from ..utils.storage import (
 SAMPLES_NAME, SETTINGS_NAME, SUMMARY_NAME = "samples.jsonl", "settings.json", "summary.json"
 _SETTING_TYPES = {"methods": list, "seeds": list, "questions": int, "num_chains": int, "scorer": str | None}
 _FIELDS = ("method", "seed", "id", "gold", "answer", "correct", "chains")  # that every sample has
+_COUNTS = ("tokens", "prompt_tokens", "truncated", "seconds")
 _FIELD_TYPES = {  # in a sample or in one of its chains
     **dict.fromkeys(("method", "id", "question", "text"), str),
     **dict.fromkeys(("gold", "answer", "kind"), str | None),
@@ -71,11 +73,15 @@ class ResultFolder:
         if not self._samples.exists():
             return
         has_any_range = bool(self.stored_settings()["scorer"])
+        scores: dict[tuple[str, int, str], float | None] = {}
         with self._samples.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 if line.endswith(b"\n") and line.strip():
                     with reading(f"{self._samples}, line {number}", "Delete the line, and run the command again."):
                         sample = _checked(json.loads(line), has_any_range)
+                        key = sample["method"], sample["seed"], sample["id"]
+                        if scores.setdefault(key, sample["score"]) != sample["score"]:
+                            raise ValueError("an earlier line has the same method, seed and id, and another score")
                     yield sample
 
     def update_about(self, **about: Any) -> None:
@@ -123,6 +129,8 @@ def _checked(sample: Sample, has_any_range: bool) -> Sample:
     sample = upgrade_sample(sample | {name: sample[name] for name in _FIELDS})
     for part in (sample, *sample["chains"]):
         check_types(part, _FIELD_TYPES)
+        if not all(0 <= part.get(name, 0) <= sys.maxsize for name in _COUNTS):
+            raise ValueError("a count or a time is out of range")
         score, confidence = part.get("score") or 0, part.get("confidence") or 0
         if not (isfinite(score) if has_any_range else 0 <= score <= 1) or not 0 <= confidence <= 1:
             raise ValueError(f"its score is {score}, and its confidence {confidence}")

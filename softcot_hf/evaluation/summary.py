@@ -41,7 +41,7 @@ def summarise_samples(
     if len(metrics := {sample["metric"] for sample in kept}) > 1:
         raise ValueError("Some samples are scored by a text metric and some are not. Run their command again.")
     measure = "score" if settings["scorer"] else next(iter(metrics), None) or "accuracy"
-    low, high = limits = limits or score_range(sample["score"] for sample in kept)
+    low, high = limits = limits or counted_range(kept)
     scores, methods = {}, {}
     for name in settings["methods"]:
         own = [sample for sample in kept if sample["method"] == name]
@@ -78,6 +78,12 @@ def counted_score(sample: Sample, lowest: float = 0) -> float | None:
     return min(0, lowest) if sample["score"] == 0 and sample.get("answer") is None else sample["score"]
 
 
+def counted_range(samples: Sequence[Sample]) -> tuple[float, float]:
+    """The range of the scores as they count in the figures. A 0 that only stands for no reply does not widen it."""
+    lowest, _ = score_range(sample["score"] for sample in samples if sample["answer"] is not None)
+    return score_range(counted_score(sample, lowest) for sample in samples)
+
+
 def question_scores(samples: Iterable[Sample], seeds: Sequence[int] = (), lowest: float = 0) -> dict[str, list[float]]:
     """One method's score in each seed, for each different question, as `compare` takes them. Repeats are averaged.
 
@@ -91,9 +97,10 @@ def counted_part(sample: Sample) -> Sample:
     """The part of a sample that the figures need. The texts of a long run can take gigabytes."""
     if "key" in sample:  # it is such a part already
         return sample
-    chains, kept = sample["chains"], ("method", "seed", "id", "gold", "kind", "answer", "score", "metric", "confidence")
+    chains, kept = sample["chains"], ("method", "seed", "id", "gold", "kind", "answer", "metric", "confidence")
     return {
         **{name: sample.get(name) for name in kept},
+        "score": None if sample.get("too_long") else sample["score"],
         **{name: sample.get(name, 0) for name in ("too_long", "prompt_tokens", "seconds")},
         **{name: sum(chain.get(name, 0) for chain in chains) for name in ("truncated", "tokens")},
         "unparsed": sum(chain.get("answer") is None for chain in chains),

@@ -33,9 +33,9 @@ _ARTEFACTS = {
 }
 
 
-def score_text(summary: dict[str, Any], method: str) -> str:
-    """A method's figure, called what it is: `62.5% right`, `a mean chrF of 48.1` or `a mean score of 62.5%`."""
-    measure, mean = summary["measure"], summary["methods"][method]["accuracy"]
+def score_text(summary: dict[str, Any], method: str, mean: float | None = None) -> str:
+    """A method's figure, or `mean`, called what it is: `62.5% right` or `a mean chrF of 48.1`."""
+    measure, mean = summary["measure"], summary["methods"][method]["accuracy"] if mean is None else mean
     if mean is None:
         return "no score"
     return f"{mean:.1%} right" if measure == "accuracy" else f"a mean {measure} of {_figure(mean, summary)}"

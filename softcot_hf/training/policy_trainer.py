@@ -52,7 +52,7 @@ class RoundsState:
     best: dict[str, float] | None = None  # the best `mean` of those, its `variance`, its `rounds` and its `step`
     seconds_per_question: float | None = None
     idle_rounds: int | None = 0  # so far, or None once some group's rewards have differed
-    cut_off: float = 0.0  # the share of the last round's chains
+    idle_cause: str = ""  # of the last of those
 
 
 class PolicyTrainer(ProjectorTrainer):
@@ -108,6 +108,8 @@ class PolicyTrainer(ProjectorTrainer):
             with reading(path):
                 self.best_weights = [weights[str(number)] for number in range(len(weights))]
                 self.rounds = RoundsState(**state)
+        if self.scorers.function:  # it, or anything that it calls, may have been edited since those rewards
+            self.rounds.rewards, self.rounds.best = [], None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         super().save_model(output_dir, _internal_call)
@@ -154,22 +156,23 @@ class PolicyTrainer(ProjectorTrainer):
         for row in chosen:
             rounds.turns[row] += 1 if row in useful else 2
         rounds.idle_rounds = None if useful or rounds.idle_rounds is None else rounds.idle_rounds + 1
-        rounds.cut_off = fmean(cut for group in groups for cut in group.cut_off)
+        rounds.idle_cause = self._idle_cause(groups) if rounds.idle_rounds else ""
         if (rounds.idle_rounds or 0) >= _MOST_IDLE_ROUNDS:
             self._raise_if_idle()
 
+    def _idle_cause(self, groups: list[Group]) -> str:
+        if all(score is None for group in groups for score in group.scores):
+            return "the scorer gave every chain None. Check the scorer."
+        remedy = "Check the answers and the scorer, give easier questions, or start with --recipe gold grpo."
+        if (cut_off := fmean(cut for group in groups for cut in group.cut_off)) > 0.5:
+            remedy = f"{cut_off:.0%} of them were cut off at {self.options.token_limit} tokens: raise --max-new-tokens."
+        return f"the chains of each question all had the same reward. {remedy}"
+
     def _raise_if_idle(self) -> None:
         """End the stage with the cause, if none of its rounds had anything to learn from."""
-        if not (count := self.rounds.idle_rounds):
-            return
-        cause = "Check the answers and the scorer, give easier questions, or start with --recipe gold grpo."
-        if (cut_off := self.rounds.cut_off) > 0.5:
-            cause = f"{cut_off:.0%} of them were cut off at {self.options.token_limit} tokens: raise --max-new-tokens."
-        self.state.max_steps = self.state.global_step
-        raise NothingToLearnError(
-            f"grpo has nothing to learn from: in {count} round{'s' if count > 1 else ''}, the chains of each question "
-            f"all had the same reward. {cause}"
-        )
+        if count := self.rounds.idle_rounds:
+            self.state.max_steps, rounds = self.state.global_step, f"{count} rounds" if count > 1 else "1 round"
+            raise NothingToLearnError(f"grpo has nothing to learn from: in {rounds}, {self.rounds.idle_cause}")
 
     def _goes_back(self, rewards: list[float]) -> bool:
         """If the questions' rewards are clearly below the best so far, take those weights again, and smaller steps."""

@@ -286,16 +286,20 @@ class TrainingRun:
         trainer.save_model()
 
     def _protect_saved_model(self, trainer: ProjectorTrainer, validation: Validation | None, is_same: bool) -> None:
-        """Let the folder's model go only for one that validates at least as well. Otherwise raise, or keep a copy."""
+        """Let the folder's model go only for one that validates better. Otherwise raise, or keep a copy."""
         if is_same:
             if self.model.verifier or not (self.folder.path / VERIFIER_NAME).exists():
                 return
             reason = "The folder's model has a verifier, and this run's has none."
-        elif scores := validation.against_saved_model() if validation else []:
-            if scores[0] >= scores[1]:
+        elif found := validation and validation.against_saved_model():
+            new, old, is_fair = found
+            reason = f"The folder's model has a mean held-out score of {old:.3f}, and this run's {new:.3f}."
+            if new < old:
+                self._refuse_worse(trainer, reason)
+            elif not is_fair:
+                reason = "The folder's model was trained by another scorer, or more of its replies have a score."
+            elif new > old:
                 return
-            reason = f"The folder's model has a mean held-out score of {scores[1]:.3f}, and this run's {scores[0]:.3f}."
-            self._refuse_worse(trainer, reason)
         else:
             reason = "The folder's model could not be compared with this run's on held-out questions."
         if self.args.should_save:

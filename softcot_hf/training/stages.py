@@ -89,6 +89,7 @@ class Stages:
         if validation:
             validation.stage, validation.log = number, trainer.log
             trainer.add_callback(validation)
+        earlier_checkpoints = set(self.folders[number].glob("checkpoint-*"))
         try:
             if checkpoint and (step == steps or (self.limit and self.limit.used >= 1)):
                 trainer.load_finished(checkpoint)
@@ -98,6 +99,9 @@ class Stages:
             # The stage has changed no weight, so any gain is that of the prompt or of an earlier stage.
             has_gain = validation.beats_zero_shot() if validation else number > 0
             if not has_gain and not recipe.options.keep_worse:
+                if trainer.args.should_save and not checkpoint:  # so that the command starts afresh once it is mended
+                    for path in set(self.folders[number].glob("checkpoint-*")) - earlier_checkpoints:
+                        shutil.rmtree(path)
                 raise
             if trainer.args.should_log:
                 print(f"{error} The run goes on without it.", flush=True)

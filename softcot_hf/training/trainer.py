@@ -172,9 +172,9 @@ class LabelledProgress(ProgressCallback):
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         super().on_prediction_step(*args, **kwargs)
-        if self.prediction_bar is not None and not self.prediction_bar.desc:
-            self.prediction_bar.unit = "batch"
-            self.prediction_bar.set_description("Measuring the held-out loss")
+        if (bar := self.prediction_bar) is not None and not bar.disable and not bar.desc:
+            bar.unit = "batch"
+            bar.set_description("Measuring the held-out loss")
 
 
 class CachePrompts(TrainerCallback):

@@ -67,13 +67,17 @@ def _without_questions_of(held: Rows, data: Rows) -> Rows:
     return data.take(kept)
 
 
+def _judged(answers: ResultFolder) -> dict[str, Sample]:
+    return {sample["id"]: sample for sample in answers.samples() if counted_score(sample) is not None}
+
+
 def mean_scores(answers: Sequence[ResultFolder], token_cost: float = 0, left_out: Collection[str] = ()) -> list[float]:
     """Each folder's mean score on the rows that all of them have a score for, or nothing if there is no such row.
 
     For each token, a right answer loses `token_cost` of its lead over the best of the wrong ones. `left_out` holds the
     ids of rows that do not count.
     """
-    judged = [{own["id"]: own for own in folder.samples() if counted_score(own) is not None} for folder in answers]
+    judged = list(map(_judged, answers))
     ids = set.intersection(*map(set, judged)).difference(left_out)
     samples = [own[key] for own in judged for key in ids]
     lowest, _ = score_range(sample["score"] for sample in samples)
@@ -142,10 +146,11 @@ class Validation(TrainerCallback):
         scores = mean_scores([self._answers(), self._answers(BASELINE)])
         return bool(scores) and scores[0] > scores[1]
 
-    def against_saved_model(self) -> list[float]:
+    def against_saved_model(self) -> tuple[float, float, bool] | None:
         """The mean scores of the model and of the folder's, on the rows that neither was trained on.
 
-        Gives nothing if they cannot be compared, as when the folder's model has other frozen weights.
+        The last value is whether that is fair to the folder's model, which it is not under another scorer than its own,
+        or if the new one has fewer scores. Gives None if they cannot be compared, as with other frozen weights.
         """
         model = self.model
         try:
@@ -154,9 +159,13 @@ class Validation(TrainerCallback):
             )
             answers = replace(self, sampler=replace(self.sampler, model=saved))._answers()
         except (ValueError, OSError):
-            return []
+            return None
         seen = compress(self.rows, find_leaks(self.rows, model.training_questions | saved.training_questions))
-        return mean_scores([self._answers(), answers], left_out=[row["id"] for row in seen])
+        own = self._answers()
+        if not (scores := mean_scores([own, answers], left_out=[row["id"] for row in seen])):
+            return None
+        has_same_scorer = (saved.config.training or {}).get("scorer") == own.stored_settings()["scorer"]
+        return scores[0], scores[1], has_same_scorer and len(_judged(own)) >= len(_judged(answers))
 
     def verdict(self, stages: int) -> tuple[list[str], bool]:
         """The verdict on the model as it is now, and whether that is detectably worse than zero-shot."""
@@ -165,16 +174,18 @@ class Validation(TrainerCallback):
         header["settings"]["methods"] = [BASELINE, method]
         header["about"]["leaked"] = sum(find_leaks(self.rows, self.model.training_questions))
         summary = summarise_samples(header, chain(bare.samples(), own.samples()))
-        scores = (
-            f"{name}: {score_text(summary, name)} in {figures['tokens_per_answer']:.0f} tokens an answer"
-            for name, figures in reversed(summary["methods"].items())
-        )
-        lines = [f"On {len(self.rows)} held-out questions, {'; '.join(scores)}.", *summary["verdict"]]
+        if not (found := summary["methods"][method]["against"].get(BASELINE)):
+            return [f"No held-out question has a score for both {method} and {BASELINE}.", *summary["verdict"]], False
+        scores = []
+        for name, mean in zip((method, BASELINE), found["means"], strict=True):
+            tokens = summary["methods"][name]["tokens_per_answer"]
+            scores.append(f"{name}: {score_text(summary, name, mean)} in {tokens:.0f} tokens an answer")
+        lines = [f"On {found['questions']} held-out questions, {'; '.join(scores)}.", *summary["verdict"]]
         if (best := self.best) and not self.folder.args.load_best_model_at_end:
             kept = f"step {best.step}" + f" of stage {best.stage + 1}" * (stages > 1)
             kept += "" if best.step else ", from before any training,"
             lines.append(f"The weights of {kept} were kept for this very score, which flatters them.")
-        return lines, summary["methods"][method]["against"].get(BASELINE, {}).get("verdict") == "worse"
+        return lines, found["verdict"] == "worse"
 
     def against_mean(self) -> tuple[list[str], bool]:
         """How the model does against its mean thoughts, in words, and whether it may need its assistant."""
@@ -191,14 +202,18 @@ class Validation(TrainerCallback):
             self.log({"held_out_accuracy": accuracy})
         if args.should_log:
             said = f"Validation at step {state.global_step}: {score_text(summary, method)}"
-            tqdm.write(f"{said} on {len(self.rows)} questions.", file=sys.stderr)
+            tqdm.write(f"{said} on {summary['methods'][method]['scored']} questions.", file=sys.stderr)
         if self._consider(BestWeights(self.stage, state.global_step, path, answers)):
             self.folder.save(path, self.model.state_dict(), {"step": state.global_step})
 
     def _consider(self, weights: BestWeights) -> bool:
-        """Take these as the best, unless they score less than it. So a tie goes to the later."""
-        scores = mean_scores([weights.answers, self.best.answers], self.token_cost) if self.best else []
-        if is_best := not scores or scores[0] >= scores[1]:
+        """Take these as the best, unless they score less on the questions that both have a score for.
+
+        A tie goes to the later. With no such question, so does a tie in the number of scores.
+        """
+        both = [weights.answers, (self.best or weights).answers]
+        new, old = mean_scores(both, self.token_cost) or [len(_judged(answers)) for answers in both]
+        if is_best := new >= old:
             self.best = weights
         return is_best
 

@@ -15,6 +15,10 @@ from safetensors import SafetensorError
 
 FORMAT_VERSION = 1
 _WRITE_ERRORS = (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS)
+_READ_ERRORS = (
+    *(ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError),
+    *(SafetensorError, BadZipFile),
+)
 # tokenizers and safetensors quote Rust's error, and torch.save names its archive writer.
 _FAILED_NATIVE_WRITE = re.compile(r"\(os error \d+\)|PytorchStreamWriter|inline_container\.cc")
 
@@ -56,7 +60,7 @@ def reading(path: Path | str, remedy: str = "Restore it, or choose another --out
     """Turn whatever a damaged file makes its reader raise into one `ValueError` that names it."""
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, SafetensorError, BadZipFile) as error:
+    except _READ_ERRORS as error:
         raise ValueError(f"{path} is damaged, or was not written by softcot ({error!r:.200}). {remedy}") from error
 
 

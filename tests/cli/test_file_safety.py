@@ -274,7 +274,11 @@ def test_a_damaged_file_of_a_result_folder_is_named(softcot, refused, saved, dat
     samples, settings = out / "samples.jsonl", out / "settings.json"
     changes = [{"score": 100}, {"score": "1"}, {"score": float("nan")}, {"seed": None}, {"chains": [3]}]
     changes += [{"confidence": 7}, {"chains": [{"text": "", "tokens": "many"}]}]
+    changes += [{"prompt_tokens": 10**400}, {"chains": [{"text": "", "tokens": 10**400}]}, {"seconds": -1}]
     damage = [(samples, first_line(**change)) for change in changes]
+    damage += [
+        (samples, lambda text: text + first_line(score=0.5)(text))
+    ]  # each line again, and one with another score
     damage += [(settings, change) for change in (half, without("seeds"), without("task"), without("about"))]
     assert_each_is_named(refused, ["report", out], damage)
     damage = [(samples, first_line(id="99")), (samples, first_line(chains=[{}])), (settings, lambda _: b"[]")]

@@ -9,7 +9,7 @@ from scipy import stats
 from softcot_hf.evaluation import statistics as paired
 from softcot_hf.evaluation.scale import Scale
 from softcot_hf.evaluation.statistics import compare
-from softcot_hf.evaluation.summary import summarise_samples
+from softcot_hf.evaluation.summary import counted_range, summarise_samples
 from softcot_hf.evaluation.verdict import comparison_text, score_text
 
 UNDETECTED = "no detectable difference"
@@ -263,3 +263,10 @@ def test_a_true_gain_is_detected_and_more_seeds_help(no_intervals):
     one, three = (share_of_runs_with_a_verdict(60, questions=100, seeds=seeds, gain=0.15) for seeds in (1, 3))
     assert 0.4 < one < 0.85 < three  # a z-test would give 0.6 and 0.97
     assert share_of_runs_with_a_verdict(40, ["zero-shot", "few-shot"], seeds=5, seed_sd=0.05, gain=0.22) > 0.85
+
+
+@pytest.mark.parametrize(("rewards", "expected"), [((-3, -1), (-3, -1)), ((2, 5), (0, 5))])
+def test_a_zero_that_stands_for_no_reply_is_in_the_range_only_if_it_counts(rewards, expected):
+    samples = [{"score": reward, "answer": "a"} for reward in rewards]
+    too_long, unfinished = {"score": 0.0, "answer": None, "too_long": True}, {"score": 0.0, "answer": None}
+    assert counted_range([*samples, too_long]) == rewards and counted_range([*samples, unfinished]) == expected

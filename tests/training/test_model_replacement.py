@@ -170,6 +170,35 @@ def test_a_model_that_cannot_be_compared_is_kept_in_a_subfolder(first_is_best, p
     assert torch.equal(weight(tmp_path / "out"), weight(tmp_path / "out/checkpoint-3"))
 
 
+@pytest.mark.parametrize("case", ["better", "tie", "other scorer", "fewer scores"])
+def test_the_old_model_goes_only_for_one_that_is_shown_to_be_better(pair, data, tmp_path, case):
+    questions = [json.loads(line)["question"] for line in Path(data).read_text().splitlines()]
+
+    def train(reward, **arguments):
+        args = ProjectorTrainingArguments(str(tmp_path / "out"), learning_rate=0.01, **arguments)
+        return train_gold(pair(), data, args, scorer=reward, max_new_tokens=4, validation_rows=6).model
+
+    def reward(completions):
+        return [0.0] * len(completions)
+
+    old = train(reward, max_steps=1)
+    replies = {
+        q: own.chains[0].text.strip() for q, own in zip(questions, old.solve(questions, max_new_tokens=4), strict=True)
+    }
+    unjudged = questions[::2] if case == "fewer scores" else []
+
+    def edited(completions, prompts):
+        is_new = completions[0].strip() != replies[prompts[0]]
+        return [None if is_new and prompts[0] in unjudged else float(is_new and case != "tie")]
+
+    if case != "other scorer":
+        edited.__name__ = edited.__qualname__ = "reward"
+    train(edited, max_steps=4, resume_from_checkpoint=True)
+    kept = list(tmp_path.glob("out/earlier-model*"))
+    assert not torch.equal(weight(tmp_path / "out"), old.projector.weight)
+    assert [torch.equal(weight(folder), old.projector.weight) for folder in kept] == [True] * (case != "better")
+
+
 def test_nothing_is_pushed_until_the_old_model_is_safe(hub, first_is_best, tmp_path, kill_after):  # noqa: F811
     pushing = {"max_steps": 4, "eval_strategy": "no", "push_to_hub": True, "hub_model_id": "user/m"}
     kill_after(1)

@@ -1,11 +1,13 @@
 """A run as a list of stages: several recipes, one time limit, a length that can grow, and rewards of any range."""
 
 import json
+from functools import partial
 from statistics import fmean
 
 import pytest
 import torch
 from guessing import QUESTIONS
+from tqdm.auto import tqdm
 from transformers import AutoModel, TrainerCallback
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, recipe_settings, train_projector
@@ -132,18 +134,61 @@ def test_grpo_stops_when_every_chain_is_cut_off_and_saves_no_model(train, model,
 
 
 @pytest.mark.parametrize(("rounds", "minutes"), [(1, None), (3, None), (99, 0.5)])
-def test_a_short_run_with_nothing_to_learn_fails_each_time_until_it_is_kept(
+def test_a_short_run_with_nothing_to_learn_fails_and_starts_afresh_once_mended(
     train, steps, tmp_path, monkeypatch, rounds, minutes
 ):
     monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(steps))
-    rows, options = [row | {"answer": "77"} for row in ROWS], {"num_samples": 2, "train_minutes": minutes}
     arguments, count = {"max_steps": rounds, "eval_strategy": "no"}, min(rounds, 3)
-    for _ in ("at first", "from its last checkpoint"):
-        with pytest.raises(ValueError, match=rf"nothing to learn from: in {count} round.* Check the answers"):
-            train("grpo", arguments, rows, keep_worse=False, **options)
-        assert len(steps) == count and not (tmp_path / "out/config.json").exists()
-    trainer = train("grpo", arguments, rows, **options)
-    assert (tmp_path / "out/config.json").exists() and trainer.awaits_verdict  # so no checkpoint would be pushed
+
+    def call(score):
+        def reward(completions):
+            return list(map(score, completions))
+
+        return train("grpo", arguments, scorer=reward, keep_worse=False, train_minutes=minutes)
+
+    for score, cause in ((lambda _: 0, "Check the answers"), (lambda _: None, "gave every chain None")):
+        with pytest.raises(ValueError, match=rf"nothing to learn from: in {count} round.*{cause}"):
+            call(score)
+        assert not list(tmp_path.rglob("config.json"))
+    assert not call(len).awaits_verdict and len(steps) == 3 * count and (tmp_path / "out/config.json").exists()
+
+
+def test_a_finished_stage_with_nothing_to_learn_is_kept_only_when_that_is_asked_for(train, steps):
+    given = "grpo", {"max_steps": 2, "eval_strategy": "no"}, [row | {"answer": "77"} for row in ROWS]
+    assert train(*given).awaits_verdict  # so none of its checkpoints would be pushed
+    with pytest.raises(ValueError, match="nothing to learn from: in 2 rounds"):
+        train(*given, keep_worse=False)
+    assert len(steps) == 2
+
+
+def test_an_edited_scorer_does_not_pass_for_a_fall_of_the_reward(train, capsys):
+    for length, shift in ((2, 0), (3, -100)):
+
+        def reward(completions, shift=shift):
+            return [shift + 0.5 * ("2" in text) for text in completions]
+
+        train("grpo", {"max_steps": length, "eval_strategy": "no"}, scorer=reward, verifier=False)
+    assert "going back" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("judged", ["abcdefghijkl", ""])
+def test_validation_counts_only_the_questions_that_have_a_score(train, capsys, judged):
+    def reward(completions, prompts):
+        return [1.0 if question[-2] in judged else None for question in prompts]
+
+    facts = train(
+        "gold", {"max_steps": 1}, ROWS[3:-3], scorer=reward, validation_rows=None, validation_data=ROWS[:3] + ROWS[-3:]
+    ).facts
+    assert f"on {3 * bool(judged)} questions" in capsys.readouterr().err
+    assert facts["validation"][0].startswith(
+        "On 3 held-out questions" if judged else "No held-out question has a score"
+    )
+    assert ("this very score" in facts["validation"][-1]) == bool(judged)
+
+
+def test_training_goes_on_when_tqdm_is_switched_off(train, monkeypatch):
+    monkeypatch.setattr("transformers.trainer_callback.tqdm", partial(tqdm, disable=True))
+    assert "held_out_loss" in train("gold", {"max_steps": 1, "disable_tqdm": False}).facts
 
 
 def test_with_nothing_to_learn_a_prompt_that_beats_zero_shot_is_kept(train, fresh, tmp_path):
