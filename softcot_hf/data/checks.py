@@ -8,7 +8,8 @@ import shlex
 from collections import Counter, defaultdict
 
 from ..scoring import infer_kind, label_set, make_scorer
-from ..scoring.scorer import shown
+from ..scoring.scorer import folded, gold_answers, shown
+from ..scoring.statements import statements
 from ..utils.thinking import THINKING_BLOCKS
 from . import columns
 from .columns import bare_name, find_columns, is_class_column, is_number
@@ -283,6 +284,22 @@ def _with_decimal_point(number: re.Match[str]) -> str:
     if not re.fullmatch(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?", number[0]):
         return number[0]
     return number[0].replace(".", "").replace(",", ".")
+
+
+def check_replies(table: Table) -> None:
+    """Refuse a chat whose last turn does not give the answer beside it, since training would imitate that turn."""
+    if not table.roles.answer or table.roles.completion:
+        return
+    for row, place in zip(table.rows, table.places, strict=True):
+        if not (row["answer"] and (reply := row.get("completion"))) or any(own.enclosed for own in statements(reply)):
+            continue
+        is_named = any(re.search(rf"(?<!\w){re.escape(folded(own))}(?!\w)", folded(reply)) for own in gold_answers(row))
+        if not (is_named or make_scorer(row["kind"]).mark([reply], row)[0].correct):
+            raise ValueError(
+                f"{place}: the chat ends in {shown(reply)}, which does not give the answer {shown(row['answer'])}, so "
+                "it is a begun reply or a wrong one. Remove that turn. To imitate it all the same, give "
+                f"{_flag(table, 'ignore-columns', table.roles.answer)}."
+            )
 
 
 def check_answers(table: Table) -> None:

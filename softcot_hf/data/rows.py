@@ -44,6 +44,7 @@ class Table:
         options = values.read_each(partial(gold.record_options, self.roles), self.places, self.records)
         exchanges = values.read_each(self._exchange, self.places, self.records, options)
         self._set_rating_aside([reply for _, _, reply in exchanges])
+        self._set_checks_aside()
         self.has_label_sets = self._unpack_answers()
         self.is_json = self._has_json_answers()
 
@@ -92,6 +93,24 @@ class Table:
             scorer = make_scorer(infer_kind(answers), label_set(answers))
             pairs = zip(replies, answers, strict=True)
             if not all(answer and scorer.mark([reply], {"answer": answer})[0].score == 1 for reply, answer in pairs):
+                self.roles.answer = None
+
+    def _set_checks_aside(self) -> None:
+        """A ground truth with parts, such as a program's tests, is for a reward function. No reply should repeat it."""
+        column = self.roles.answer or ""
+        if self.columns.answer != "answer" or self.kind in ("json", "labels") or "groundtruth" not in bare_name(column):
+            return
+        cells: list[Any] = [record.get(column) for record in self.records]
+        are_lists = all(isinstance(cell, str) and is_list(parse_cell(cell)) for cell in cells)
+        for cell, place in zip(map(parse_cell, cells), self.places, strict=True):
+            if are_lists or gold.is_structured(cell):
+                if self.needs_answer:
+                    part = next(iter(cell), "KEY") if isinstance(cell, Mapping) and len(cell) == 1 else "KEY"
+                    raise ValueError(
+                        f"{place}: {column!r} holds {shown(cell)}, which seems to be for a reward function to read. "
+                        f"Give a --scorer, or --answer-column {column}.{part} if a key holds the answer, or "
+                        f"--answer-column {column} if a reply should be this JSON."
+                    )
                 self.roles.answer = None
 
     def _unpack_answers(self) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..scoring import KINDS, check_kind
 from ..utils.flags import option
-from .checks import check_answers, check_columns, settle_decimal_mark, settle_kinds
+from .checks import check_answers, check_columns, check_replies, settle_decimal_mark, settle_kinds
 from .columns import ColumnOptions
 from .files import SUFFIXES, file_format, read_records
 from .generated import demo_rows
@@ -132,6 +132,7 @@ class DataSource:
             settle_decimal_mark(table, self.decimal_mark or ("." if task else None))
         if not keep_columns:
             check_answers(table)
+        check_replies(table)
         if split != "validation":
             return table.rows
         if not (held := hold_out_rows(table.rows)[1]):

@@ -53,6 +53,33 @@ def test_verls_ground_truth_is_the_answer_in_any_format(tmp_path):
     assert column("columns", tmp_path / "a.parquet", scorer=True) == VERL
 
 
+@pytest.mark.parametrize("write", [lambda value: value, json.dumps, str])
+@pytest.mark.parametrize(
+    "truth", [{"target": ["Oslo"]}, {"inputs": ["2"], "outputs": ["4"]}, [{"func_name": "no_commas", "N": None}]]
+)
+def test_a_ground_truth_with_parts_is_for_a_scorer(truth, write):
+    for record in (verl("Where?", write(truth)), {"messages": [turn("user", "Where?")], "ground_truth": write(truth)}):
+        refused([record], "row 1.*ground_truth.*--scorer.*--answer-column")
+        (row,) = read([record], scorer=True)
+        assert (row["answer"], row["columns"]) == ("", record)
+        assert json.loads(column("answer", [record], kind="json")[0])
+
+
+def test_a_part_of_a_ground_truth_can_be_the_answer():
+    records = [verl("Where?", {"target": ["Oslo", "Christiania"]})]
+    refused(records, "--answer-column reward_model.ground_truth.target ")
+    (row,) = read(records, answer_column="reward_model.ground_truth.target")
+    assert (row["answer"], row["aliases"], row["kind"]) == ("Oslo", ["Christiania"], "text")
+    refused([verl("Write f.", json.dumps(["assert f(1) == 2"]))], "--scorer")
+    assert column("answer", [verl("Where?", "[1, 2]"), verl("When?", "\\sqrt{2}")]) == ["[1, 2]", "\\sqrt{2}"]
+
+
+@pytest.mark.parametrize("reply", ["It is 1200, after 3 days.", "That makes $1,200.", "So $\\boxed{1.2 k}$."])
+def test_a_finished_reply_may_stand_beside_its_answer(reply):
+    record = {"messages": [turn("user", "How much?"), turn("assistant", reply)], "ground_truth": "1200"}
+    assert column("completion", [record]) == [reply]
+
+
 def test_a_dotted_name_reaches_a_nested_value():
     named = {"answer_column": "extra_info.index", "rationale_column": "Extra_Info.Answer"}
     row = read(VERL, question_template="{extra_info.raw.text}", **named)[0]
@@ -83,6 +110,8 @@ ASKED = turn("user", "What is 3 plus 5?")
         {"prompt": [ASKED, turn("assistant", "Let me see.")]},
         {"prompt": [ASKED, turn("assistant", "It is")], "completion": [turn("assistant", " 8")]},
         {"messages": [ASKED, turn("assistant", "It is")], "completion": " 8"},
+        {"messages": [ASKED, turn("assistant", "Let me solve this in 18 steps.")], "ground_truth": "8"},
+        {"messages": [ASKED, turn("assistant", "The answer is")], "reward_model": {"ground_truth": "8"}},
         {"messages": [ASKED, turn("assistant", "Slowly.\n<think>")], "answer": 8},
         {"prompt": [turn("user", "User: 3 + 5?\nAssistant: Step by step.\n<think>")], "answer": 8},
     ],
@@ -139,7 +168,7 @@ def test_a_question_that_only_holds_special_tokens_stays_text():
 def test_a_target_that_the_question_states_is_not_the_answer():
     asked = [(f"Use {numbers} to make {target}.", numbers, target) for numbers, target in PUZZLES]
     countdown = [{"prompt": question, "nums": numbers, "target": target} for question, numbers, target in asked]
-    in_verl = [verl(question, {"numbers": numbers, "target": target}) for question, numbers, target in asked]
+    in_verl = [verl(question, target) for question, _, target in asked]
     ladders = [{"question": f"Turn cat into {word}.", "target": word} for word in ("dog", "pig")]
     for records in (countdown, in_verl, ladders):
         refused(records, "row 1: every question states its .*--scorer.*--answer-column")
