@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from .hedges import REJECTION, UNASSERTED, is_denied
 from .number import NUMBER, plain_numbers
 from .scorer import Row, gold_answers, shown
 from .statements import END_OF_SENTENCE, NO_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, first_group, last
@@ -25,19 +26,36 @@ _ANOTHER_LETTER = re.compile(
     re.MULTILINE,
 )
 _NO_LETTER = re.compile(r"(?i)\(?(?:none|neither|either|both|not|unknown|unclear|n/a|all of)\b")
-_MENTIONED_LETTER = re.compile(r"(?<!\w)\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|(?<![\w(])(?<![-+*/] )([A-J])\)")
-_OPENING_LETTER = re.compile(r"\s{0,9}(?:\(?([A-Z])(?:[):]|\.(?! ?[A-Z]\.))|\(?([A-Za-z])\)?\.?\s{0,9}\Z)")
+_PICKS = r"(?i:\b(?:go(?:ing)? (?:with|for)|choose|pick|select|say|it is|it['’]s|must be|so|thus|therefore|hence))"
+_IS_RIGHT = r"(?:is|seems|must be)(?: [a-z]+ly)?(?: the)? (?:correct|right|best|answer)\b"
+_MENTIONED_LETTER = re.compile(
+    r"(?<!\w)\(([A-Z])\)|\b(?i:option|choice) ([A-Z])\b|(?<![\w(])(?<![-+*/] )([A-J])\)"
+    rf"|(?:{_PICKS}[,:]? |\A )([A-J])(?=[.!,]?\s*\Z|, which)|(?<![\w/])(?<!or )(?<!and )([A-J])(?= {_IS_RIGHT})"
+)
+_APPROVES = re.compile(rf"{_IS_RIGHT}|\b(?:matches|fits|works)\b|{_PICKS},? (?:option |\()?[A-Z]\)?\W*\Z")
+_OPENING_LETTER = re.compile(
+    r"\s{0,9}(?:\(?([A-Z])(?:[):]|\.(?! ?[A-Z]\.))|\(?([A-Za-z])\)?\.?\s{0,9}\Z"
+    r"|([A-Z])(?= *\n(?!\W{0,9}[A-Z]\W{0,9}(?:\n|\Z))))"
+)
 _OPTION_LINE = r"^[-* ]{0,4}\(?[A-Z][).:]"
 _OPTIONS = re.compile(rf"(?:{_OPTION_LINE} [^\n]*+\n{{0,2}}){{2,}}", re.MULTILINE)
 _END_OF_CLAUSE = re.compile(r"\n|[.!?] |。| (?:because|since|as|but|while|whereas|so)\b")
-_REJECTED = re.compile(r"\)? (?:(?:is|would be) (?:wrong|incorrect|false|not|too)|does not|(?:is|does)n['’]t)\b")
+_REJECTED = re.compile(
+    r"\)? (?:(?:is|was|seems|(?:would|can|must) be)(?: also| [a-z]+ly)? "
+    r"(?:wrong|incorrect|false|not|too|unlikely|impossible|ruled out|eliminated|excluded|rejected)"
+    r"|does not|(?:is|does)n['’]t|fails|(?:can|could)(?: ?not|n?['’]t) be (?:right|correct|true|it|the))\b"
+)
 _OFFERED_OPTION = re.compile(rf"{_OPTION_LINE}(?!{_REJECTED.pattern}).*\n?", re.MULTILINE)
-_AFTER_REJECTION = re.compile(r"(?:\bnot|n't|\bnor) (?:option |choice )?\Z")
+_AFTER_REJECTION = re.compile(r"(?i)\b(?:eliminat|exclud|reject|discard|dismiss)\w* \Z")
 
 _TRUTH = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 # "no" before a noun ("no one", "no evidence") answers nothing.
 _OPENING_YES_NO = re.compile(r"(?i)(yes|true|false)\b(?! or\b|/)|(no)\b(?!-\w|/| (?!because|since|as\b|it\b|they\b)\w)")
 _MENTIONED_YES_NO = re.compile(r"(?i)(?<!or )(?<!/)\b(?:(yes)\b(?! or\b|/)|(no)\b(?=[*\"]{0,3}(?:[.,!;\n]|\Z)))")
+_VERDICT = re.compile(
+    r"(?i)\b(?:it|this|that|statement|claim|assertion)(?: is|['’]s)(?: indeed| therefore)? \**(true|false)\**"
+    r"(?=[.,!;\n]|\Z| because| since)"
+)
 _YES_AND_NO = re.compile(
     r"(?i)(?:both |either )?(?:(?:yes|true)(?: or | and | ?[/,;] ?|\.?\s)(?:no|false)"
     r"|(?:no|false)(?: or | and | ?[/,;] ?|\.?\s)(?:yes|true))\b(?![ -]\w)"
@@ -70,7 +88,8 @@ def _mentioned_letters(clause: str) -> set[str | None]:
         _sole_letter(match)
         for match in _MENTIONED_LETTER.finditer(clause)
         if not _REJECTED.match(clause, match.end())
-        and not _AFTER_REJECTION.search(clause[max(0, match.start() - 16) : match.start()])
+        and not _AFTER_REJECTION.search(clause, max(0, match.start() - 24), match.start())
+        and not is_denied(clause, match.start())
     }
 
 
@@ -84,6 +103,7 @@ class ChoiceScorer(StatementScorer):
     """`(b)`, `B)` and `B` are equal. A reply that offers two letters gives no answer."""
 
     name = "choice"
+    quotes = True
     advice = "Write one letter from A to Z, or choose another kind."
 
     def stated(self, statement: Statement) -> str | None:
@@ -93,11 +113,15 @@ class ChoiceScorer(StatementScorer):
 
     def unstated(self, text: str) -> str | None:
         text = _OPTIONS.sub(_picked_option, text.replace("**", ""))
-        clauses = [letters for clause in _END_OF_CLAUSE.split(text) if (letters := _mentioned_letters(clause))]
+        clauses = [(own, letters) for own in _END_OF_CLAUSE.split(text) if (letters := _mentioned_letters(own))]
         opening = _OPENING_LETTER.match(text)
         if opening and not _REJECTED.match(text, opening.end()):
-            return _sole_letter(opening) if not clauses or len(clauses[0]) == 1 else None
-        return clauses[-1].pop() if clauses and len(clauses[-1]) == 1 else None
+            return _sole_letter(opening) if not clauses or len(clauses[0][1]) == 1 else None
+        # A clause that opens with an option, and does not approve of it, only describes it. That counts if it is alone.
+        approved = [letters for own, letters in clauses if _APPROVES.search(own)]
+        concluded = [letters for own, letters in clauses[-1:] if not _MENTIONED_LETTER.match(own.lstrip(" -*"))]
+        picked = last(approved or concluded) or {letter for _, letters in clauses for letter in letters}
+        return picked.pop() if len(picked) == 1 else None
 
     def normalise(self, answer: str) -> str | None:
         match = re.fullmatch(r"\(?([A-Za-z])[).]?", answer.strip())
@@ -116,6 +140,10 @@ class YesNoScorer(StatementScorer):
     """`True` equals `yes`, and `False` equals `no`."""
 
     name = "yes_no"
+    # "No, that is wrong." rejects the question's claim, and not its own answer.
+    unasserted = re.compile(
+        rf"{UNASSERTED.pattern}|(?:(?<=\b[Nn]o)|(?<=[Ff]alse))(?<!ly no)(?=[.,] [Tt]hat)(?:{REJECTION})", re.MULTILINE
+    )
     advice = "Write yes, no, true or false, or choose the kind label."
 
     def stated(self, statement: Statement) -> str | None:
@@ -127,7 +155,9 @@ class YesNoScorer(StatementScorer):
         opening = text.lstrip(" \n*\"'")
         if _YES_AND_NO.match(opening):
             return None
-        return self.normalise(first_group(_OPENING_YES_NO.match(opening) or last(_MENTIONED_YES_NO.finditer(text))))
+        verdict = last(match for match in _VERDICT.finditer(text) if not is_denied(text, match.start()))
+        mention = _OPENING_YES_NO.match(opening) or last(_MENTIONED_YES_NO.finditer(text))
+        return self.normalise(first_group(mention or verdict))
 
     def normalise(self, answer: str) -> str | None:
         return _TRUTH.get(answer.strip().lower().rstrip("."))
@@ -192,7 +222,7 @@ class LabelScorer(StatementScorer):
             before, written, after = text[max(0, start - 40) : start], text[start:taken], text[taken : taken + 2]
             in_longer_name = re.search(r"\w[_'’-]\Z", before) or re.match(r"_[^\W_]", after)
             ordinary_word = written in ("a", "A", "I", "no", "No") and re.match(r" [a-z]", after)
-            if not (in_longer_name or ordinary_word or _NEGATION.search(before)):
+            if not (in_longer_name or ordinary_word or _NEGATION.search(before) or is_denied(text, start)):
                 found.append(mention)
         return found
 

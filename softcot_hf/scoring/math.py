@@ -2,12 +2,13 @@
 
 import functools
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 from . import math_process
-from .number import SCALES, NumberScorer, without_float_noise
+from .number import SCALES, NumberScorer, is_copy, without_float_noise
 from .scorer import Mark, Row, gold_answers
 from .statements import WINDOW, Statement, StatementScorer, first_group, last, statements
 
@@ -64,6 +65,16 @@ def _inside(match: re.Match[str]) -> str:
 def _spelling(expression: str) -> str:
     """The expression without what only affects its layout."""
     return re.sub(r"\\[dt]frac", r"\\frac", _LAYOUT.sub("", _TEXT.sub(r"\1", expression)))
+
+
+def _from_unicode(text: str) -> str:
+    """LaTeX for raised and lowered characters and for signs such as ½, which math-verify cannot read."""
+
+    def latex(match: re.Match[str]) -> str:
+        command = "^" if match[1] else "_" if match[2] else "\\frac"
+        return command + "{" + unicodedata.normalize("NFKC", match[0]).replace("⁄", "}{") + "}"
+
+    return re.sub("([⁰¹²³⁴-⁻ⁿ]+)|([₀-₉]+)|[¼-¾⅐-⅞]", latex, text).replace("−", "-")
 
 
 def _has_words(text: str) -> bool:
@@ -165,6 +176,9 @@ class MathScorer(StatementScorer):
     name = "math"
     advice = "Write one expression in LaTeX, or a solution with its answer in \\boxed{}."
 
+    def find(self, text: str) -> str | None:
+        return super().find(_from_unicode(text))
+
     def join(self, answers: Iterable[str]) -> str:
         return ", ".join(answers)  # such as the roots of an equation
 
@@ -199,7 +213,7 @@ class MathScorer(StatementScorer):
         return self.normalise(tail) if re.search(r"[\d\\]", tail) else NumberScorer().unstated(text)
 
     def normalise(self, answer: str) -> str | None:
-        answer = answer.strip().removeprefix("\\boxed ")
+        answer = _from_unicode(answer).strip().removeprefix("\\boxed ")
         if not re.search(r"[(\[\]]", answer):  # the bracket closes a remark, as in "12 (not 13)"
             answer = answer.removesuffix(")")
         delimited = _DELIMITED.fullmatch(answer)
@@ -215,11 +229,9 @@ class MathScorer(StatementScorer):
     def score_reply(self, reply: str, row: Row) -> Mark:
         """The expression that the question asks to work out equals the right answer, but a copy of it is wrong."""
         mark = super().score_reply(reply, row)
-        written = _spelling(_split_unit(mark.answer or "")[0])
-        if not mark.correct or written not in _spelling(row.get("question") or "") or "=" in written:
-            return mark
-        is_gold = any(written == _spelling(_split_unit(self.read_gold(own) or "")[0]) for own in gold_answers(row))
-        return mark if is_gold or NumberScorer().normalise(written) else Mark(mark.answer, 0.0, True)
+        answer, *golds = (_split_unit(own or "")[0] for own in (mark.answer, *map(self.read_gold, gold_answers(row))))
+        copied = mark.correct and is_copy(answer, reply, golds, row.get("question") or "")
+        return Mark(mark.answer, 0.0, True) if copied else mark
 
     def answer_keys(self, answers: Sequence[str]) -> list[str]:
         """Each answer is compared only with a few that have its value, so the time is linear in their number."""

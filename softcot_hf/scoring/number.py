@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Sequence
 from decimal import Context, Decimal, Inexact
 from fractions import Fraction
+from itertools import chain
+from math import gcd
 
 import numpy as np
 from text_to_num import alpha2digit
 
-from .scorer import Mark, Row
+from .hedges import BOUND
+from .scorer import Mark, Row, gold_answers, holds_in_any_order
 from .statements import END_OF_SENTENCE, NO_ANSWER, WINDOW, Statement, StatementScorer, last, statements
 
 MAX_DIGITS = 200
@@ -54,6 +57,9 @@ _UNIT_POWER = re.compile(
 )
 _DEGREES = re.compile(r"\^ ?(?:\{\\circ\}|\\circ)")
 
+# Only after a currency are K, M and B sure to be scales, and not kelvins, moles or bytes.
+_SHORT_SCALE = re.compile(r"([$€£₹¥]\d[\d.,]{0,20}|\d(?=k|bn))([kKmMB]|bn|mn)(?![\w$]| ?[-+/^=])")
+
 _BEFORE = re.compile(r"[\s$€£₹¥(~≈+]{0,6}(?:Rs\.? ?|USD ?|[A-Za-z] ?= ?\$?)?")
 _MINUS_WORD = re.compile(r"\b(?i:minus|negative) (?=\d)")
 _END_OF_CLAUSE = re.compile(r"\n|[.,] |\s\((?=[^()]{0,99}=)")
@@ -64,8 +70,16 @@ _BETWEEN_GUESSES = re.compile(
     r"(?:,? {1,3}(?P<word>or|to|and|and/or) {1,3}|[,;?] {1,3}|;| [/&|] | {1,3}|(?P<line>\n)(?:[-*•] )?)[$*]{0,3}"
 )
 _AFTER_GUESS = re.compile(r"[%}$*)]{0,3}(?: (?!or\b|and\b)(?P<unit>[a-z]{1,20})|[,;.? ]{0,3}(?:\n|\Z)|[,;.?]? )")
-# What shows that a number is only a piece of something else: 7\sqrt{2}, 2\pi, 3:45, 2^x.
-_GOES_ON = re.compile(r" ?(?:\\?(?:sqrt|pi(?![a-z])|pm(?= ?\d))|\\[dt]?frac|\\(?:ln|log|sin|cos|tan)|[√∛π^±])|:\d\d")
+# What shows that a number is only a piece of something else: 7\sqrt{2}, 2\pi, 3:45, 2^x, 2M, 5 or more.
+_GOES_ON = re.compile(
+    r" ?(?:\\?(?:sqrt|pi(?![a-z])|pm(?= ?\d))|\\[dt]?frac|\\(?:ln|log|sin|cos|tan)|[√∛π^±])|:\d\d|[kKMB]\b"
+    r"|(?: [a-z]+)? or (?:more|less|fewer|higher|lower|greater|above|below)\b(?! [a-z]+ly)|\+[.}]?\s*\Z"
+)
+# The > of an arrow, a tag or a calculator note is no bound.
+_IS_BOUND = re.compile(
+    rf"(?:(?<!ther) than|\A(?i:{BOUND})"
+    r"|(?:(?<!<)<|(?<![-=>])(?<!<\w)(?<!\w\w)>)=?|[≤≥]|\\[lg](?:eq?|t))[ $€£₹¥*}]{0,4}\Z"
+)
 _COMES_AFTER = re.compile(r"(?:(?:sqrt(?:\[\d\])?|[√∛^]|\\frac|\\pi ?/|π ?/) ?[{(]?-?|\}\{)\Z")
 _OPERATION = re.compile(r" ?(?:[-+*/×÷:]|\\times|\\cdot) ?(?:\$?\d|\\?(?:sqrt|pi)|[√π])|[.,]\d")
 # Number words that count nothing, or are only the start of the number: "one of them", "two thirds", "two and a half".
@@ -81,6 +95,12 @@ _CHANGES_BEFORE = re.compile(
 )
 _CHANGES_AFTER = re.compile(
     r"(?:[kKMB]|bn|mn|[ixyz])\b|[-+!]\W*\Z| ?[+*×^√π]| or | and a | (?i:mio|mrd|milli[oa][nr]\w*|squared|cubed)\b"
+)
+
+_TERM = re.compile(r"(\d+(?:,\d{3})*(?:\.\d+)?)|\\[a-z]+|[a-z]|[-+/^!|=<>]")
+_NO_TERM = re.compile(r"\\(?:left|right|displaystyle|text\w*|math\w+|mbox|cdot|times)(?![a-z])|\b(?:and|or)\b")
+_ASKS_FOR_A_FORM = re.compile(
+    r"(?i)\b(?:as|to|in|into) (?:\w+ ){0,2}(?:fraction|decimal|percent(?:age)?|mixed number|notation|form)\b(?! place)"
 )
 
 
@@ -154,9 +174,13 @@ def _rest(match: re.Match[str]) -> str:
     return match.string[match.end() : match.end() + WINDOW]
 
 
+def _is_bound(match: re.Match[str]) -> bool:
+    return bool(_IS_BOUND.search(match.string[max(0, match.start() - 20) : match.start()]))
+
+
 def _whole_value(match: re.Match[str] | None) -> str | None:
-    """The number's value, unless it is a piece of an expression."""
-    if match is None or _GOES_ON.match(_rest(match)):
+    """The number's value, unless it is a bound or a piece of an expression."""
+    if match is None or _is_bound(match) or _GOES_ON.match(_rest(match)):
         return None
     before = match.string[max(0, match.start() - 12) : match.start()]
     ends_a_time = re.search(r"\d:\Z", before) and len(match[0]) <= 2
@@ -185,11 +209,53 @@ def _in_digits(text: str, least: int = 0) -> str:
     return alpha2digit(text.encode(errors="replace").decode(), "en", least)
 
 
+def _with_scales(text: str) -> str:
+    """`$2.4 million` for `$2.4M`."""
+    words = {"k": "thousand", "m": "million", "b": "billion"}
+    return _SHORT_SCALE.sub(lambda match: f"{match[1]} {words[match[2][0].lower()]}", text)
+
+
+def _terms(text: str) -> list[str]:
+    """The numbers, letters and operators of a text, each in one spelling. Products and brackets are left out."""
+    text = re.sub(r"\\[dt]?frac|\\div|÷", "/", _NO_TERM.sub(" ", plain_numbers(text).casefold()))
+    terms = _TERM.finditer(re.sub(r"√|\\?sqrt", r"\\sqrt ", text).replace("π", "\\pi "))
+    return [str(float(term[1].replace(",", ""))) if term[1] else term[0] for term in terms]
+
+
+def _is_worked_out(written: str) -> bool:
+    """Whether an expression is one number with nothing left to do, unlike `3+4`, `2^5` and `12/18`."""
+    match = _opening_number(plain_numbers(written.strip()))
+    if not match or _rest(match).strip(_BARE_ENDING) or (match["power"] and not match["times"]):
+        return False
+    top, bottom = match["top"], match["bottom"]
+    return not bottom or ((top + bottom).isdigit() and gcd(int(top), int(bottom)) == 1 and bottom != "1")
+
+
+def is_copy(answer: str, reply: str, golds: Sequence[str], question: str) -> bool:
+    """Whether an answer that has the right value only repeats, in any order, what the question asks to work out.
+
+    A gold answer's own terms are no copy. Nor is a plain number, unless the question asks for it in another form.
+    """
+    if not all("=" in own for own in (answer, *golds)):  # then "x = 5" means 5
+        answer, *golds = (own.rpartition("=")[2] for own in (answer, *golds))
+    asked, right = _terms(question), [sorted(_terms(gold)) for gold in golds]
+    spellings = (own[0] for own in reversed([*NUMBER.finditer(plain_numbers(reply))]) if _value(own) == answer)
+    return all(
+        holds_in_any_order(asked, terms := _terms(written))
+        and sorted(terms) not in right
+        and (not _is_worked_out(written) or _ASKS_FOR_A_FORM.search(question))
+        for written in chain([next(spellings, answer)], spellings)
+    )
+
+
 class NumberScorer(StatementScorer):
     """Numbers that have the same value are equal, however they are written."""
 
     name = "number"
     advice = "Write one number, such as -1200.5 or 3/4, or choose the kind text or math."
+
+    def find(self, text: str) -> str | None:
+        return super().find(_with_scales(text))
 
     def stated(self, statement: Statement) -> str | None:
         text = plain_numbers(statement.opening)
@@ -217,8 +283,9 @@ class NumberScorer(StatementScorer):
         if not (statement.final or statement.enclosed):
             return None
         sentence = END_OF_SENTENCE.split(plain_numbers(statement.opening), maxsplit=1)[0]
-        numbers = [_whole_value(match) for match in NUMBER.finditer(sentence.rpartition("=")[2])]
-        if None in numbers:
+        found = list(NUMBER.finditer(sentence.rpartition("=")[2]))
+        numbers = [_whole_value(match) for match in found if not _is_bound(match)]
+        if None in numbers or (found and not numbers):
             return NO_ANSWER
         return numbers[0] if len(numbers) == 1 else None
 
@@ -265,9 +332,12 @@ class NumberScorer(StatementScorer):
 
     def score_reply(self, reply: str, row: Row) -> Mark:
         # Where the question counts in millions, the gold answer 4 is also "4 million".
-        scales = [word for word in SCALES if word in row.get("question", "").lower() and word in reply.lower()]
+        reply, question = _with_scales(reply), _with_scales(row.get("question") or "")
+        scales = [word for word in SCALES if word in question.lower() and word in reply.lower()]
         scaled = [f"{self.read_gold(row['answer'])} {word}" for word in scales]
-        return super().score_reply(reply, row | {"aliases": [*(row.get("aliases") or ()), *scaled]})
+        mark = super().score_reply(reply, row | {"aliases": [*(row.get("aliases") or ()), *scaled]})
+        copied = mark.correct and is_copy(mark.answer or "", reply, gold_answers(row), question)
+        return Mark(mark.answer, 0.0, True) if copied else mark
 
     def answer_keys(self, answers: Sequence[str]) -> list[str]:
         return [without_float_noise(number) if (number := self.normalise(answer)) else answer for answer in answers]

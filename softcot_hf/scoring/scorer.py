@@ -5,6 +5,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, ClassVar
 
 from ..utils.thinking import after_thinking
@@ -13,6 +14,8 @@ _SHORT_REPR = reprlib.Repr()
 _SHORT_REPR.maxstring = _SHORT_REPR.maxother = 80
 
 _SHORTEST_COPY = 4  # words of a question. A shorter one may be a part of a right reply by chance
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+|\n")
+_ASKS = re.compile(r"(?i)(?!.*answer(?: is|:))(?=.*\b[^\W\d]{2,20} [^\W\d]{2}).*[.?]")  # words that state no answer
 
 Row = dict[str, Any]
 TokenIds = Sequence[Sequence[int]]  # of each reply
@@ -31,14 +34,19 @@ def folded(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _without_question(reply: str, row: Row) -> str:
+def holds_in_any_order(items: Sequence[str], run: Sequence[str]) -> bool:
+    """Whether some neighbours in `items` are those of `run`, in any order."""
+    sums, wanted = [0, *accumulate(map(hash, items))], sum(map(hash, run))
+    return any(after - before == wanted for before, after in zip(sums, sums[len(run) :], strict=False))
+
+
+def _without_question(reply: str, question: str, row: Row) -> str:
     """The reply without its copies of the question, which answer nothing, unless a right answer quotes it too."""
-    question = row.get("question") or ""
     if len(question.split()) < _SHORTEST_COPY or folded(question) not in folded(reply):
         return reply
     if any(folded(question).rstrip(".!?") in folded(gold) for gold in gold_answers(row)):
         return reply
-    return re.sub(r"(?i)(?<!\w){}(?!\w)".format(r"\s+".join(map(re.escape, question.split()))), "", reply)
+    return re.sub(r"(?i)(?<!\w){}[.?]?(?!\w)".format(r"\s+".join(map(re.escape, question.split()))), "", reply)
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ class Scorer:
 
     name: str
     metric: ClassVar[str | None] = None  # the text metric that gives a near miss part of a point, if there is one
+    quotes: ClassVar[bool] = False  # whether a right reply may be a sentence of the question, such as an option
     advice: ClassVar[str] = "Correct it, or choose another kind."  # ends the message about an unreadable gold answer
 
     def find(self, text: str) -> str | None:
@@ -127,7 +136,12 @@ class Scorer:
         Returns:
             A `Mark` for each reply.
         """
-        return [self.score_reply(_without_question(reply, row), row) for reply in replies]
+        question = row.get("question") or ""
+        replies = [_without_question(reply, question, row) for reply in replies]
+        ending = _BETWEEN_SENTENCES.split(question.strip())[-1]
+        if not self.quotes and _ASKS.fullmatch(ending):
+            replies = [_without_question(reply, ending[:-1], row) for reply in replies]
+        return [self.score_reply(reply, row) for reply in replies]
 
     def score_reply(self, reply: str, row: Row) -> Mark:
         if (answer := self.extract(reply)) is None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import ClassVar, TypeVar
 
-from .hedges import LISTS_BOXES, contrasts, denials, hedges
+from .hedges import LISTS_BOXES, UNASSERTED, contrasts, corrections, denials, hedges
 from .scorer import Scorer
 
 T = TypeVar("T")
@@ -139,6 +139,7 @@ class StatementScorer(Scorer):
     """A scorer for which a stated answer beats anything else in the reply, and the last statement wins."""
 
     statement: ClassVar[re.Pattern[str]] = STATEMENT
+    unasserted: ClassVar[re.Pattern[str]] = UNASSERTED  # what is not read, since it only asks or supposes
 
     def stated(self, statement: Statement) -> str | None:
         """The answer that a statement gives. None passes over the statement, and `NO_ANSWER` ends the search."""
@@ -153,7 +154,8 @@ class StatementScorer(Scorer):
         return NO_ANSWER
 
     def find(self, text: str) -> str | None:
-        for part in reply_parts(text, self.statement):
+        for whole in reply_parts(text, self.statement):
+            part = self.unasserted.sub("\n", whole)
             if (answer := self._in_part(part)) is not None:
                 candidates = chain([answer], self._in_place_of(answer, part))
                 return next((own for own in candidates if own and self._stands(own, part)), None)
@@ -175,7 +177,7 @@ class StatementScorer(Scorer):
         return self.unstated(part) or None
 
     def _stands(self, answer: str, part: str) -> bool:
-        """An answer that the reply denies, or offers beside another, counts only if it is given again after that."""
+        """An answer that the reply denies, corrects or offers beside another, counts only if it is given again."""
         ends = [
             end
             for before, after, end in denials(part)
@@ -184,6 +186,9 @@ class StatementScorer(Scorer):
         for before, after, end in hedges(part):
             if (second := self._opening_answer(after)) and (first := self._in_part(before)):
                 ends += [end] if self._agree(first, answer) != self._agree(second, answer) else []
+        for before, after, end in corrections(part):
+            if (second := self._opening_answer(after)) and not self._agree(second, answer):
+                ends += [end] if self._agree(self._in_part(before), answer) else []
         return not ends or self._agree(self._in_part(part[max(ends) :]), answer)
 
     def _opening_answer(self, text: str) -> str | None:

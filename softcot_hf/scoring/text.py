@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from itertools import accumulate
 from math import nextafter
 
 from sacrebleu.metrics import CHRF
 
 from ..utils.thinking import after_thinking
-from .scorer import Mark, Row, Scorer, folded, format_reply, gold_answers, shown
+from .hedges import SUPPOSED_ANSWER, is_denied
+from .scorer import Mark, Row, Scorer, folded, format_reply, gold_answers, holds_in_any_order, shown
 from .statements import MAX_ANSWER, STATEMENT, WINDOW, Statement, StatementScorer, last, reply_parts, statements
 
 SHORT_ANSWER = 3  # the most words of a name or a similar short answer
@@ -52,6 +52,11 @@ _UNSURE = re.compile(
 )
 _LIST_BEFORE = re.compile(r"\b(?:is|are|was|were|be|include)\b.*(?:,| and)(?: \w+){0,3} \Z")
 _LIST_AFTER = re.compile(r", [^,]{1,40}(?:,| and )")
+# The sentence has given another name, and only describes that: "It is Lyon, which is south of", "Lyon, a rival of".
+_DESCRIBES_ANOTHER = re.compile(
+    r"(?:\A|(?:\b(?:is|are|was|were|be|by)|['’]s) )(?:the )?\**[A-Z][\w.*]*+(?: [A-Z][\w.*]*+){0,5}"
+    rf"(?:,? \(?(?:which|who|whose|where)\b[^,)]*|(?:, | \()(?:an?|the) (?:(?!(?:{_VERB}|be)\b)[\w-]+ )+)\Z"
+)
 _REMARK = re.compile(r"(?:It|Its|He|His|She|Her|They|Their|This|That)\b")
 
 
@@ -79,7 +84,7 @@ def _lead_up(sentence: str, answer: re.Pattern[str]) -> str | None:
         before, after = sentence[: match.start()], sentence[match.end() :].removeprefix(".")
         if _LEADS_TO.search(before) and _LEADS_ON.match(after):
             hedged = _UNSURE.search(f"{before} {after}") or _LIST_BEFORE.search(before) or _LIST_AFTER.match(after)
-            return None if hedged else before
+            return None if hedged or is_denied(sentence, match.start()) or _DESCRIBES_ANOTHER.search(before) else before
     return None
 
 
@@ -119,6 +124,8 @@ class TextScorer(StatementScorer):
     """Texts are equal if they differ only in case, spacing, the quotes around them and a final stop or semicolon."""
 
     name = "text"
+    quotes = True
+    unasserted = SUPPOSED_ANSWER  # a right text may itself ask or suppose something
     advice = "Fill it in, or remove the row."
 
     def stated(self, statement: Statement) -> str | None:
@@ -204,9 +211,7 @@ def _is_sequence(row: Row) -> bool:
     answer, question = (re.findall(r"\w+", (row.get(name) or "").casefold()) for name in ("answer", "question"))
     if all(word.isdigit() or (len(word) == 1 and word.isascii()) for word in answer):
         return True
-    sums, wanted = [0, *accumulate(map(hash, question))], sum(map(hash, answer))
-    has_its_words = any(after - before == wanted for before, after in zip(sums, sums[len(answer) :], strict=False))
-    return has_its_words and " ".join(answer) not in " ".join(question)
+    return holds_in_any_order(question, answer) and " ".join(answer) not in " ".join(question)
 
 
 def are_written(rows: Sequence[Row]) -> bool:

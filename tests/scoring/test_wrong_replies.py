@@ -37,6 +37,10 @@ DENIALS = [
     "@ is wrong.",
     r"The answer is not $\boxed{@}$.",
     "The answer is @. No, the answer is not @.",
+    "I can rule out @.",
+    "@ cannot be right.",
+    "It is far from @.",
+    "The answer is @. Actually no, that's wrong.",
 ]
 
 
@@ -78,6 +82,115 @@ def test_a_denial_scores_nothing_and_a_correction_counts(kind):
         ]
         corrected += [f"Is it {gold} or {other}?\nThe answer is {gold}.", f"The answer is {gold}. It is not {other}."]
         assert paid(kind, gold, corrected) == corrected
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("json", "labels")])
+def test_an_answer_that_is_only_supposed_asked_or_corrected_scores_nothing(kind):
+    forms = [
+        "Many think the answer is @, but it is #.",
+        "You might say the answer is @.",
+        "If the answer is @, nothing adds up.",
+        "I am not sure if it is @.",
+        "Is it @?",
+        "The answer is less than @.",
+        "The answer is @, but it is really #.",
+        "The answer is @. Wait, it is #.",
+    ]
+    for _, gold, other, _ in cases(kind):
+        assert paid(kind, gold, [form.replace("@", gold).replace("#", other) for form in forms]) == []
+        right = [f"{form.replace('@', other).replace('#', gold)}\nThe answer is {gold}." for form in forms]
+        right += [f"The answer is {gold}. If the answer is {own}, we are done." for own in (gold, other)]
+        assert paid(kind, gold, right) == right
+
+
+@pytest.mark.parametrize("kind", ["number", "math"])
+def test_a_bound_or_a_multiple_is_not_the_number(kind):
+    for _, gold, other, _ in cases(kind, 2):
+        bounds = [">@", "< @", "≥ @", "@k", "@M", "@ or more", "more than @", "fewer than $@$", "at most @", "over @"]
+        wrong = [frame.replace("@", bound).replace("@", gold) for frame in FRAMES for bound in bounds]
+        assert paid(kind, gold, wrong) == []
+        right = ["She needs at least @ tins.", "The answer is @, which is more than #."]
+        right += ["**Answer:** The count of those less than # is @.", r"\boxed{@}. Any less than @ is too few."]
+        right = [reply.replace("@", gold).replace("#", other) for reply in right]
+        assert paid(kind, gold, right) == right
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "right", "wrong"),
+    [
+        ("number", "The answer is $2.4M.", "2400000", "2.4"),
+        ("number", "She earns 18k a year.", "18000", "18"),
+        ("number", "It has 18 legs. Would you like 2 more examples?", "18", "2"),
+        ("math", "The answer is x²+1.", "x^2+1", "x+1"),
+        ("math", "**Answer:** ½", r"\frac12", "12"),
+        ("math", r"\boxed{a₁ − 2x⁻¹}", r"a_1-\frac2x", "a_1-2x"),
+        ("choice", "Option B is correct. Option A is a city in the south.", "B", "A"),
+        ("choice", "**B**\n\nOption A is tempting.", "B", "A"),
+        ("choice", "Option A gives 3. I would go with B.", "B", "A"),
+        ("choice", "B is correct. A is wrong, and C is wrong.", "B", "C"),
+        ("choice", "Option A gives 3. We need 4, which is option B.", "B", "A"),
+        ("choice", "Option B is the one. We can eliminate option A.", "B", "A"),
+        ("choice", "(B) cannot be determined", "B", "A"),
+        ("choice", "Option B lies on the Seine. Option A lies in the south.", None, "A"),
+        ("choice", "I would not pick option B.", None, "B"),
+        ("choice", "The one that is not a fish is option B.", "B", "A"),
+        ("choice", "A\n\nB\n\nC", None, "A"),
+        ("number", "If the side is 3 then the area is 9.", "9", "3"),
+        ("number", "So 2 tins -> 18", "18", "2"),
+        ("yes_no", "Yes. Wait, actually no.", None, "yes"),
+        ("yes_no", "No, that is incorrect.", "no", "yes"),
+        ("yes_no", "The answer is false. That's not right.", "no", "yes"),
+        ("choice", "It goes from A to B.", None, "B"),
+        ("yes_no", "The statement is true.", "yes", "no"),
+        ("yes_no", "That is false, as ice floats.", "no", "yes"),
+        ("yes_no", "I don't believe the statement is true.", None, "yes"),
+        ("label", "I wouldn't call it amber_birch.", None, "amber_birch"),
+        ("label", "It is not new and so amber_birch.", "amber_birch", "birch_cedar"),
+        ("text", "The capital is Lyon, which is south of Paris.", "Lyon", "Paris"),
+        ("text", "The author is Marlowe, who influenced Shakespeare.", "Marlowe", "Shakespeare"),
+        ("text", "Marlowe, a rival of Shakespeare.", "Marlowe", "Shakespeare"),
+        ("text", "We need the capital of France, which is Paris.", "Paris", "Lyon"),
+        ("text", "Today, the capital is Paris.", "Paris", "Lyon"),
+    ],
+)
+def test_a_reply_gives_only_the_answer_that_it_means(kind, reply, right, wrong):
+    assert [gold for gold in (right, wrong) if gold and paid(kind, gold, [reply])] == [right] * bool(right)
+
+
+@pytest.mark.parametrize("kind", ["number", "math"])
+def test_the_questions_own_terms_and_its_last_sentence_score_nothing(kind):
+    random = Random(kind)
+    for _ in range(3):
+        a, b, factor = *sorted(random.sample([3, 7, 11, 13], 2)), random.randint(2, 9)
+        unreduced, decimal = rf"\frac{{{a * factor}}}{{{b * factor}}}", str(a / 4)
+        for question, gold, copies in (
+            (f"Simplify ${unreduced}$.", f"{a}/{b}", [unreduced, f"{a * factor}/{b * factor}"]),
+            (f"Express {decimal} as a fraction.", rf"\frac{{{a}}}{{4}}", [decimal, f"{decimal}0"]),
+            (f"Write {a}/4 as a decimal.", decimal, [rf"\dfrac{{{a}}}{{4}}"]),
+            (f"Compute {a}+{b}.", str(a + b), [f"{b} + {a}", f"x = {a}+{b}"]),
+            (f"What is {a}²?", str(a * a), [f"{a}^{{2}}"]),
+        ):
+            right = [rf"\boxed{{{gold}}}", f"{copies[0]} = {gold}\nThe answer is {gold}."]
+            assert paid(kind, gold, [*right, *(rf"\boxed{{{copy}}}" for copy in copies)], question) == right
+        last = f"How many of the {b} are left?"
+        replies = [f"{last} {b}", f"All {b} are left.", last, f"You ask how many of the {b} are left."]
+        assert paid(kind, str(b), replies, f"Tom has {b} pears and eats a plum. {last}") == replies[:2]
+    halves = ["0.5", "1/2", r"\boxed{\frac12}"]
+    for given in ("0.5", "1/2"):
+        assert paid(kind, "1/2", halves, f"Ann eats {given} of a pie. What fraction is left?") == halves
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "right", "copy"),
+    [
+        ("Expand $(x+1)^2$.", "x^2+2x+1", "1+2x+x^2", "(1+x)^2"),
+        ("Solve $2x+y=3$ for $y$.", "y=3-2x", "y=-2x+3", "y+2x=3"),
+        (r"Which is larger, $x+1$ or $\frac{2x+2}{2}$?", "x+1", "1+x", "(2+2x)/2"),
+    ],
+)
+def test_a_reordered_expression_is_still_a_copy(question, gold, right, copy):
+    replies = [rf"\boxed{{{own}}}" for own in (right, copy)]
+    assert paid("math", gold, replies, question) == replies[:1]
 
 
 @pytest.mark.parametrize("kind", ["number", "math"])
