@@ -73,6 +73,21 @@ def record(work, device):
     return lambda: recorder.replay() or output
 
 
+class OnAnotherDevice(torch.Tensor):
+    """Values that must be copied to the CPU before anything is computed from them."""
+
+    def __new__(cls, values):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="meta")
+        tensor.on_cpu = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        if operation is not torch.ops.aten._to_copy.default or kwargs.get("device") != torch.device("cpu"):
+            raise RuntimeError("Expected all tensors to be on the same device")
+        return operation(args[0].on_cpu, **kwargs)
+
+
 def use_kernel(monkeypatch, name):
     monkeypatch.setattr(spans, "rows_run_together", lambda _: name != "row by row")
     if name == "flash":

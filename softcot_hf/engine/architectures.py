@@ -88,6 +88,7 @@ def check_logits(model: PreTrainedModel, found: Tensor, expected: Tensor, how: s
 
 def _error(found: Tensor, expected: Tensor) -> float:
     """The mean relative error of rows of logits, less their means, which have no effect and would hide errors."""
+    found = found.to(expected.device)  # a split model's head, if it is called alone, answers on the last device
     found, expected = (logits.float() - logits.float().mean(-1, keepdim=True) for logits in (found, expected))
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-9)).mean())
 

@@ -5,9 +5,11 @@ tokens, starts and lengths are tensors, so one recording serves until the batch 
 While a model is idle, it keeps a small pool with its recordings for the next engine that decodes.
 """
 
+import gc
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -46,6 +48,7 @@ def record(work: Callable[[], Output], device: torch.device) -> Callable[[], Out
     graph = torch.cuda.CUDAGraph()
     with (
         _recording,
+        _without_garbage_collection(),
         torch.cuda.device(device),
         upstream.own_cublas_workspace(),
         torch.cuda.stream(torch.cuda.current_stream()),  # which puts the thread's stream back if recording fails
@@ -59,6 +62,18 @@ def record(work: Callable[[], Output], device: torch.device) -> Callable[[], Out
         return output
 
     return replay
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector could free a dropped model's graphs, and freeing one graph while recording another is an error."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache

@@ -149,7 +149,8 @@ def _mlp_parts(layer: Any) -> tuple[Callable[[Tensor], Any], Callable[[Tensor], 
 
 
 def _normed(hidden: Tensor, norm: Any) -> Tensor:
-    return torch.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+    """CUDA's autocast may make it fp32. 4-bit layers would pass that on, and flash attention does not take it."""
+    return torch.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon).to(hidden.dtype)
 
 
 def _side_by_side(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:

@@ -92,7 +92,7 @@ def packed_loss(
         total = _loss_in_chunks(packed, packing.hidden_states(packed, logits_at), wanted, weights)
     else:
         total = _summed_loss(packing.run(packed, logits_at), wanted, weights)
-    return _mean(total, len(wanted), num_items_in_batch)
+    return _mean(total.to(embeds.device), len(wanted), num_items_in_batch)  # a Trainer needs it on the first device
 
 
 def _frozen_prompts(

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerControl, TrainerState, TrainingArguments
 
 from engine.test_architectures import PACKED
-from engine.test_attention import CLOSE
+from engine.test_attention import CLOSE, batch
 from engine.test_engine import PROMPTS, decoded, drain, expected, request, settings
 from engine.test_fast_paths import DENSE
 from softcot_hf import SoftCoTForCausalLM, tokenize_example, upstream
@@ -194,12 +194,13 @@ def test_two_engines_at_once_never_share_a_kept_pool(recordings):
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_cublas_workspaces_are_cleared_before_and_after_each_capture(fails, monkeypatch):
+def test_a_capture_has_a_cublas_workspace_of_its_own_and_no_garbage_collection(fails, monkeypatch):
     calls = []
 
     @contextmanager
     def capture(*_, **__):
         calls.append("begin")
+        assert not gc.isenabled()
         try:
             yield
         finally:
@@ -211,7 +212,7 @@ def test_cublas_workspaces_are_cleared_before_and_after_each_capture(fails, monk
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: calls.append("clear"), raising=False)
     with pytest.raises(ZeroDivisionError) if fails else nullcontext():
         graphs.record(lambda: 1 / (not fails), torch.device("meta"))
-    assert calls == ["clear", "begin", "end", "clear"]
+    assert calls == ["clear", "begin", "end", "clear"] and gc.isenabled()
 
 
 @pytest.mark.parametrize("model_type", PACKED)
@@ -338,6 +339,37 @@ def test_a_training_step_reads_nothing_back(pair, tune_frame, monkeypatch):
         **trainer._rows(moved, slice(1, 4)), num_items_in_batch=torch.ones((), device="meta")
     ).loss.backward()
     assert all(weight.grad.is_meta for weight in model.method.parameters())
+
+
+def test_a_head_on_another_device_passes_its_trial():
+    def bring_back(_, __, output):  # as accelerate does for the whole model, but not for its parts
+        output.logits = output.logits.cpu()
+
+    model = stock_model("llama")
+    model.lm_head.register_forward_hook(lambda _, __, logits: gpu_stand_ins.OnAnotherDevice(logits))
+    model.register_forward_hook(bring_back)
+    assert loss.head_runs_alone(model)
+
+
+def test_the_loss_is_on_the_first_device_wherever_the_head_is(monkeypatch):
+    model = stock_model("llama")
+    embeds, *rows = batch(model)
+    model.model.to(first := use_meta(monkeypatch))
+    model.lm_head.register_forward_pre_hook(lambda _, states: torch.ones(states[0].shape))
+    assert loss.packed_loss(model, embeds.detach().to(first), *rows, None, None).device == first
+
+
+def test_4bit_layers_get_flash_attention_where_autocast_makes_norms_fp32(as_on_cuda, monkeypatch, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    stock_model("llama", hidden_size=64, head_dim=16).save_pretrained(tmp_path)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype="bfloat16")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, dtype="bfloat16")
+    packed, rms_norm, asked = loss.training_copy(model), torch.rms_norm, set()
+    monkeypatch.setattr(torch, "rms_norm", lambda *given: rms_norm(*given).float())  # as on CUDA with torch 2.13
+    monkeypatch.setattr(spans, "has_flash", lambda _, dtype: asked.add(dtype))
+    with torch.autocast("cpu"):
+        prefill.read_prompts(packed, [upstream.embed_tokens(model, torch.arange(5))], [range(5)])
+    assert asked == {torch.bfloat16}
 
 
 def test_a_copy_on_the_host_lapses_once_its_tensor_is_changed():
