@@ -1,6 +1,6 @@
-"""The `probes` projector against its rivals, on labels and on JSON replies. After a kill, it goes on where it stopped.
+"""The `probes` projector against its baselines, on labels and on JSON replies. After a kill, it goes on where it stopped.
 
-Every trained rival gets the time that SoftCoT's short training took, with the fit of its probes. Choose their
+Every trained baseline gets the time that SoftCoT's short training took, with the fit of its probes. Choose their
 learning rates with `--split validation`: each rate has a folder of its own.
 """
 
@@ -39,7 +39,7 @@ METHODS = (
     "mean",
     "lora-long",
 )
-RIVALS = ("lora", "lora-long", "prompt-tuning")
+BASELINES = ("lora", "lora-long", "prompt-tuning")
 SORTING = "You sort the messages of a bank's customers. Reply with the one label that fits the message best."
 PROMPT_VECTORS, DRAWS = 16, 2000
 SETFIT_PAIRS = 20  # of each sort for each row, as in its paper. Its default of every pair would be 30 times as many
@@ -74,7 +74,7 @@ class Bench:
         if name == "setfit":
             return self._setfit(folder)
         if name not in ("probes", "pasted"):
-            model, costs = self._trained(name if name in RIVALS else "softcot")
+            model, costs = self._trained(name if name in BASELINES else "softcot")
             method = "lora" if name == "lora-long" else name
             return costs | self._evaluate(model, method, self.test, self.train, folder)
         model = self._probes()
@@ -223,7 +223,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96, help="The most in a reply.")
     parser.add_argument("--examples", type=int, default=16, help="Worked examples, for few-shot and pasted.")
     parser.add_argument("--long-minutes", type=float, default=20, help="Of training, for lora-long.")
-    for name in RIVALS:
+    for name in BASELINES:
         parser.add_argument(f"--{name}-rate", type=float, help="Its learning rate. Default: that of softcot compare.")
     args = parser.parse_args()
     backbone = AutoModelForCausalLM.from_pretrained(args.backbone, dtype=fast_dtype(torch.bfloat16))

@@ -27,11 +27,11 @@ def test_the_plain_loop_has_the_same_loss(python, saved):
 
 
 def test_two_result_folders_are_paired_by_question(python, tmp_path):
-    def folder(name, method, marks):
+    def folder(name, method, scores):
         results = ResultFolder(tmp_path / name)
         results.path.mkdir()
-        results.claim({"data": name}, {})
-        for number, (question, correct) in enumerate(marks.items()):
+        results.claim({"data": name, "methods": [method], "seeds": [0], "questions": len(scores)}, {})
+        for number, (question, correct) in enumerate(scores.items()):
             sample = {"method": method, "seed": 0, "gold": "1", "answer": str(int(correct)), "chains": []}
             results.append(sample | {"id": str(number), "question": question, "correct": correct})
         return results.path
@@ -58,7 +58,7 @@ def test_the_int8_benchmark_compares_with_fp32(python, saved):
     assert "float32: drafts changed 0 replies" in printed and re.search(r"int8: [\d.]+% of \d+ tokens", printed)
 
 
-def test_the_sketch_benchmark_scores_each_rival_on_the_same_questions(python, tiny, encoder, tmp_path):
+def test_the_sketch_benchmark_scores_each_baseline_on_the_same_questions(python, tiny, encoder, tmp_path):
     (folder := tmp_path / "nlupp/hotels").mkdir(parents=True)
     for fold in range(20):
         rows = [(ticket["question"], json.loads(ticket["answer"])) for ticket in ticket_rows("train")[3 * fold :][:3]]
