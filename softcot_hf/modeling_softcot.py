@@ -369,7 +369,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         self.require_whole_backbone()
         kwargs.pop(HOST_COPIES, None)
         inputs = read_inputs(self.method, input_ids, mask, labels, _cached_length(kwargs), self.thoughts_enabled)
-        if torch.is_grad_enabled() and (self.training or labels is not None):
+        if torch.is_grad_enabled():  # a loop of the user's own may train in eval mode, and compute its own loss
             refuse_unsaved_weights(self)
         if torch.is_grad_enabled() and self.training:
             self.training_questions.update(fingerprint(question.text) for question in inputs.questions)

@@ -54,7 +54,7 @@ def test_a_weight_that_a_save_would_lose_is_refused_before_any_step(tiny, tmp_pa
     rows, collate = [tokenize_example(model.tokenizer, "Why?", "7")], DataCollatorForSeq2Seq(model.tokenizer)
     trainer = Trainer(model, TrainingArguments(str(tmp_path), max_steps=1), train_dataset=rows, data_collator=collate)
     ours = model.get_base_model() if isinstance(model, peft.PeftModel) else model
-    for attempt in (trainer.train, lambda: model.eval()(**collate(rows)), lambda: ours.save_pretrained(tmp_path)):
+    for attempt in (trainer.train, lambda: logits(model.eval()), lambda: ours.save_pretrained(tmp_path)):
         with pytest.raises(ValueError, match=named):
             attempt()
     assert not list(tmp_path.glob("*.safetensors"))
