@@ -10,9 +10,16 @@ from ..engine.voting import Chain, Verifier, decide, round_ends
 from ..evaluation.results import ResultFolder, Sample
 from ..evaluation.scale import Scale
 from ..evaluation.statistics import compare
-from ..evaluation.summary import counted_part, expects_shared_noise, question_scores, scored_by, summarise_samples
+from ..evaluation.summary import (
+    counted_part,
+    counted_range,
+    expects_shared_noise,
+    question_scores,
+    scored_by,
+    summarise_samples,
+)
 from ..evaluation.verdict import WARNING, artefacts, cautions, listed, prompt_differences
-from ..scoring import Scorer, make_scorer, score_range
+from ..scoring import Scorer, make_scorer
 
 
 @dataclass(frozen=True)
@@ -75,17 +82,18 @@ class Measurement:
 
 def measure(measurements: Sequence[Measurement]) -> None:
     """Read and summarise each one's samples. Those that have one scorer share the range of its scores."""
-    read, scores = [], defaultdict[str | None, set[float]](set)
+    read, by_scorer = [], defaultdict[str | None, list[Sample]](list)
     for own in measurements:
         header = own.folder.header()
         settings = header["settings"]
         settings["methods"] = [own.method]
         stored = (sample for sample in own.folder.samples() if sample["method"] == own.method)
         samples = [counted_part(own.revise(sample, settings)) for sample in stored]
-        scores[settings["scorer"]].update(sample["score"] for sample in samples)
+        by_scorer[settings["scorer"]] += samples
         read.append((own, header, samples))
+    ranges = {scorer: counted_range(samples) for scorer, samples in by_scorer.items()}
     for own, header, samples in read:
-        limits = score_range(scores[header["settings"]["scorer"]])
+        limits = ranges[header["settings"]["scorer"]]
         own.summary = summarise_samples(header, samples, limits)
         own.scores = question_scores(samples, header["settings"]["seeds"], limits[0])
         own.scorer = samples[0]["kind"] if own.summary["measure"] == "accuracy" else scored_by(own.summary)
