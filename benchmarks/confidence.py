@@ -5,11 +5,13 @@ import pstats
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from statistics import fmean
+from typing import cast
 
 from sketch_data import TASKS, splits
 
 from softcot_hf import SoftCoTForCausalLM, fit_probes, load_task
 from softcot_hf.evaluation.statistics import calibration_error
+from softcot_hf.methods.probes.method import Probes
 from softcot_hf.scoring import make_scorer
 
 UNRELATED = ("What is the capital of France?", "Write a poem about rain.", "Who won the match?", "My cat is ill.")
@@ -24,9 +26,9 @@ def probes(args: Namespace) -> None:
         fit_probes(model, data["train"], progress=False)
         rows, scorer = data[args.split], make_scorer(model.config.kind, model.config.labels)
         questions = [*(row["question"] for row in rows), *UNRELATED]
-        asked, sketches = map(model.method.question, questions), model.method.sketches(questions)
+        asked, sketches = map(model.method.question, questions), cast(Probes, model.method).sketches(questions)
         chances = [chance or 0.0 for chance in map(model.method.confidence, asked, sketches)]
-        right = [scorer.mark([sketch], row)[0].score for sketch, row in zip(sketches, rows, strict=False)]
+        right = [float(scorer.mark([sketch], row)[0].correct) for sketch, row in zip(sketches, rows, strict=False)]
         own, unrelated = chances[: len(rows)], chances[len(rows) :]
         print(
             f"{task}, {len(rows)} {args.split} rows: {fmean(right):.1%} exactly right, mean confidence "

@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from argparse import Namespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from harness import Measured, load, make_parser, measure
@@ -12,6 +12,7 @@ from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, Train
 
 from softcot_hf import SoftCoTForCausalLM, tokenize_example
 from softcot_hf.engine.spans import without_cudnn_attention
+from softcot_hf.methods.softcot import SoftCoT
 
 Rows = list[dict[str, Any]]
 BATCH, RATE = 8, 5e-5
@@ -71,7 +72,7 @@ def stock_trainer(model: SoftCoTForCausalLM, rows: Rows, epochs: int) -> float:
 def run(loop: Any, model: SoftCoTForCausalLM, rows: Rows, epochs: int, args: Namespace) -> Measured:
     """Each run starts from the same weights, with no cached states."""
     weights = copy.deepcopy(model.projector.state_dict())
-    model.method.cached_states.clear()
+    cast(SoftCoT, model.method).cached_states.clear()
     measured = measure(lambda: loop(model, rows, epochs), args.device)
     model.projector.load_state_dict(weights)
     model.cache_prompts(())

@@ -39,11 +39,6 @@ class RowScorers:
         answers = [row["answer"] for row in self._rows if row["kind"] in _JSON_KINDS and row["answer"]]
         return infer_schema(list(map(make_scorer("json").value, answers))) if answers else None
 
-    @property
-    def fingerprint(self) -> str | None:
-        """The names and a hash of the source of the user's functions. Without any, the rows decide the scores."""
-        return f"{self.function.name} {self.function.fingerprint}" if self.function else None
-
     def reply(self, row: Row) -> str:
         """The row's gold reply."""
         return self._of_kind(row["kind"]).reply(row["answer"], row["rationale"])

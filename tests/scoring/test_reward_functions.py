@@ -15,7 +15,6 @@ from accelerate import PartialState
 from trl import GRPOTrainer
 
 from softcot_hf.scoring import KINDS, Mark, function_scorer, score_range
-from softcot_hf.scoring.row_scorers import RowScorers
 
 ROW = {"id": "r7", "question": "Say it.", "answer": "", "columns": {"words": ["a", "b"], "question": "raw"}}
 
@@ -176,8 +175,8 @@ def test_the_fingerprint_tells_functions_and_their_settings_apart():
     def other(completions, words):
         return words
 
-    given = [None, share, other, [share, other], partial(share, words="a"), partial(share, words="b")]
-    first, second = ([RowScorers(function=function).fingerprint for function in given] for _ in range(2))
+    given = [share, other, [share, other], partial(share, words="a"), partial(share, words="b")]
+    first, second = ([function_scorer(function).fingerprint for function in given] for _ in range(2))
     assert first == second and len(set(first)) == len(given)
 
 
