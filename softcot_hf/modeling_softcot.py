@@ -19,6 +19,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, GenerationConfig, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils import ModelOutput
 from wrapt import register_post_import_hook
 
 from .checkpoints.pretrained import MODEL_CLASSES, SoftCoTPreTrainedModel
@@ -106,7 +107,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
         if penalty is not None:
             output[0].add_(penalty.to(output[0].device))  # the loss comes first
-        return output
+        return _with_loss_beside(input_ids, output)
 
     @torch.compiler.disable
     def embed(
@@ -405,6 +406,13 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
         if labels is not None and inputs.row_weights is not None:
             return replace(output, loss=weighted_loss(output.logits, labels, inputs.row_weights, inputs.num_items))
         return output
+
+
+def _with_loss_beside(input_ids: Any, output: Any) -> Any:
+    """A Trainer wants the loss on the device where it put the inputs, which the backbone may not be on."""
+    if isinstance(output, ModelOutput) and "loss" in output and not input_ids.is_cpu:
+        output["loss"] = output["loss"].to(input_ids.device)
+    return output
 
 
 def _cached_length(kwargs: dict[str, Any]) -> int:

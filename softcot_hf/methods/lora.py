@@ -5,7 +5,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -76,7 +75,9 @@ def _with_adapters(backbone: PreTrainedModel, rank: int) -> PreTrainedModel:
         raise ImportError("LoRA needs peft: pip install peft") from error
     if hasattr(backbone, "peft_config"):
         raise ValueError("This backbone already has adapters. To add more, call its `merge_and_unload()` first.")
-    shared = {id(tensor): tensor for tensor in chain(backbone.parameters(), backbone.buffers())}
+    # bitsandbytes holds its scales, and its 8-bit weights once more, outside the parameters.
+    states = (vars(layer).get(name) for layer in backbone.modules() for name in ("quant_state", "state"))
+    shared = {id(part): part for part in chain(backbone.parameters(), backbone.buffers(), states)}
     transposed = any(isinstance(layer, Conv1D) for layer in backbone.modules())
     settings = LoraConfig(
         r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed, task_type="CAUSAL_LM"
@@ -87,4 +88,5 @@ def _with_adapters(backbone: PreTrainedModel, rank: int) -> PreTrainedModel:
 def _trainable_copy(backbone: PreTrainedModel) -> PreTrainedModel:
     if getattr(backbone, "is_quantized", False):
         raise ValueError("A quantized backbone cannot be tuned whole. Give a lora_rank, such as 16.")
-    return copy.deepcopy(backbone).to(torch.float32).requires_grad_(True)  # bf16 would round the small steps away
+    # bf16 would round the small steps away. On a split model, accelerate's `to` would act on the original.
+    return copy.deepcopy(backbone).float().requires_grad_(True)

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from accelerate import dispatch_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, tokenize_example, train_gold
@@ -89,3 +90,20 @@ def test_a_model_in_int8_stays_on_its_cpu_where_the_trainer_would_take_a_gpu(pai
     vars(args)["_setup_devices"] = torch.device("meta")  # what it has chosen stands in for a GPU
     trainer = train_gold(model := pair(quantization="int8"), data, args, max_new_tokens=2)
     assert trainer.args.use_cpu and model.backbone.device.type == "cpu" and args.device.type == "meta"
+
+
+def test_coconut_tunes_a_copy_of_a_split_backbone(tiny):
+    backbone = dispatch_model(AutoModelForCausalLM.from_pretrained(tiny("llama")), {"": "cpu"}, force_hooks=True)
+    model = SoftCoTForCausalLM.from_models(backbone, method="coconut", lora_rank=0)
+    assert model.method.tuned is not backbone and not any(weight.requires_grad for weight in backbone.parameters())
+
+
+@pytest.mark.parametrize(("bits", "name"), [(4, "quant_state"), (8, "state")])
+def test_lora_makes_no_copy_of_a_quantized_backbone(tiny, bits, name):
+    options = {"method": "lora", "quantization_config": BitsAndBytesConfig(**{f"load_in_{bits}bit": True})}
+    model = SoftCoTForCausalLM.from_models(tiny("llama", hidden_size=64, head_dim=32), **options)
+    own, tuned = (part.model.layers[0].mlp.up_proj for part in (model.backbone, model.method.tuned))
+    assert getattr(tuned.base_layer, name) is getattr(own, name) is not None
+    ids = model.tokenizer("Why not?", return_tensors="pt").input_ids
+    model.train()(ids, labels=ids).loss.backward()
+    assert tuned.lora_B["default"].weight.grad.any()
