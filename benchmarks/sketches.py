@@ -1,4 +1,4 @@
-"""The `probes` projector against its baselines, on labels and on JSON replies. After a kill, it goes on where it stopped.
+"""The `probes` projector against its baselines, on labels and JSON replies. After a kill, it goes on where it stopped.
 
 Every trained baseline gets the time that SoftCoT's short training took, with the fit of its probes. Choose their
 learning rates with `--split validation`: each rate has a folder of its own.
