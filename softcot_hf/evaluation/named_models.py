@@ -29,6 +29,7 @@ def check_evaluation(arguments: Mapping[str, Any]) -> None:
     if stored := folder.stored_settings():
         now["data"] = rows_fingerprint(options.choose(rows if source.kind else as_labels(rows, stored["labels"] or ())))
         given = {name: value for name, value in (asdict(options) | prompting(arguments)).items() if value is not None}
+        given.pop("methods", None)  # which the models put in order and add to
         now |= {name: value for name, value in given.items() if stored.get(name) is not None}
         refuse_other_settings(folder.path, {name: stored[name] for name in now}, now, "Choose another --output-dir.")
 

@@ -133,6 +133,9 @@ class StoredRounds:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_atomically(self.folder / f"{number}.safetensors", save({"states": torch.stack(states)}, metadata))
 
+    def are_missing(self) -> bool:
+        return not any(map(self._load, self.folder.glob("*.safetensors")))
+
     def fit(self, rounds: int, kept_step: int, held_out: Sequence[Group]) -> Finding:
         """Fit to those of the first `rounds` that are nearest to the kept weights, which sampled `held_out`."""
         groups: list[Group] = []

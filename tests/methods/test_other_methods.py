@@ -197,6 +197,18 @@ def test_eval_scores_other_methods_beside_softcot_and_zero_shot_stays_bare(softc
         assert texts(alone, "zero-shot") == bare and f"cannot tell softcot from {name}" in printed
         assert list(json.loads((alone / "summary.json").read_text())["methods"]) == ["zero-shot", name]
     assert softcot("report", tmp_path / "alone", "--format=markdown").startswith("| method | demo |\n")
+    some = [
+        "eval",
+        saved,
+        "--methods",
+        "softcot",
+        "zero-shot",
+        "--rivals",
+        tmp_path / "lora",
+        *flags,
+        tmp_path / "some",
+    ]
+    assert softcot(*some) == softcot(*some)  # the same command goes on in its own folder
 
 
 def test_what_a_method_cannot_do_is_named(refused, build, saved, train, tmp_path):

@@ -1,6 +1,7 @@
 """The verifier, the weighted vote and stopping when sure, from `solve` to the server."""
 
 import json
+import shutil
 from collections import Counter
 from statistics import fmean
 
@@ -226,6 +227,10 @@ def test_training_fits_one_to_the_chains_of_its_rounds(softcot, guess_command, t
     printed = softcot(*guess_command, tmp_path / "out", *flags)
     assert "with the verifier" in " ".join(printed.split())
     assert AutoModel.from_pretrained(tmp_path / "out").solve(GUESSED[:1], **VOTE)[0].confidence is not None
+    fitted = AutoModel.from_pretrained(tmp_path / "out").verifier
+    shutil.rmtree(tmp_path / "out/_samples/rounds")  # without its chains, the same command keeps what it had
+    softcot(*guess_command, tmp_path / "out", *flags)
+    assert AutoModel.from_pretrained(tmp_path / "out").verifier.weight.equal(fitted.weight)
     softcot(*guess_command, tmp_path / "none", *flags, "--no-verifier")
     assert AutoModel.from_pretrained(tmp_path / "none").verifier is None
 

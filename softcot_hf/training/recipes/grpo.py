@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from transformers import TrainingArguments
 
+from ...checkpoints.model_folder import read_verifier
 from ...data.rows import Row
 from ...data.splits import MAX_VALIDATION_ROWS, sample_rows
 from ...methods.interface import Method
@@ -85,6 +86,10 @@ class GRPO(Recipe):
     def finish(self, kept_step: int, held_out: Sequence[Row]) -> None:
         """Fit the verifier to the rounds nearest to the kept weights, and calibrate it on the held-out rows."""
         if not self.options.verifier:
+            return
+        saved = read_verifier(str(self.folder.path), {}, None)
+        if saved and saved[1] == self.model.weights_fingerprint() and self._trainer.stored_rounds.are_missing():
+            self.model.verifier, self.facts["verifier"] = saved[0], "The verifier is the one that these weights had."
             return
         solver, most = self._trainer.solver, self.in_round if self.options.train_minutes else MAX_VALIDATION_ROWS
         chosen = range(min(len(held_out), most) if solver.wants_states else 0)
