@@ -74,7 +74,7 @@ def test_processes_wait_for_a_slow_one_whoever_made_their_group(two_processes, t
     (tmp_path / "wait.py").write_text("""
 import time, torch.distributed as distributed
 from datetime import timedelta
-from softcot_hf.engine.samples import wait_for_everyone
+from softcot_hf.utils.processes import wait_for_everyone
 distributed.init_process_group("gloo")
 wait_for_everyone()
 distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
