@@ -126,6 +126,10 @@ class ProjectorTrainer(Trainer):
                 weight.grad = gradient
             clear_device_cache(garbage_collection=True)
 
+    def _get_learning_rate(self) -> float:
+        """The rate to log. The stock Trainer asks the scheduler, which does not see a time limit lower it."""
+        return float(self.optimizer.param_groups[0]["lr"])
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model in `output_dir`. Without one, save it in the run's folder, and push it if the run pushes."""
         folder = Path(output_dir or self.args.output_dir)

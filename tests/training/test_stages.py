@@ -118,6 +118,15 @@ def test_a_timed_run_validates_after_each_quarter_and_can_be_given_more_time(tra
     assert train("gold", {"max_steps": 999}, train_minutes=1.5).state.global_step == len(steps) == 12
 
 
+@pytest.mark.parametrize("recipe", ["gold", "grpo"])
+def test_a_timed_run_logs_the_rate_that_the_clock_has_lowered(train, steps, monkeypatch, recipe):
+    monkeypatch.setattr(time_limit, "now", lambda: 15.0 * sum("rate" in own for own in steps))
+    arguments = {"max_steps": 999, "learning_rate": 4e-5, "warmup_steps": 0, "logging_steps": 1, "eval_strategy": "no"}
+    history = train(recipe, arguments, train_minutes=1, verifier=False).state.log_history
+    logged = [entry["learning_rate"] for entry in history if "learning_rate" in entry]
+    assert logged == [own["rate"] for own in steps] == pytest.approx([4e-5, 3e-5, 2e-5, 1e-5])
+
+
 def test_an_extended_run_follows_the_longer_schedule_from_its_first_step(train, steps):
     for length in (2, 4):
         train("gold", {"max_steps": length, "learning_rate": 4e-5, "eval_strategy": "no"})
