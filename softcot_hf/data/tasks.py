@@ -1,4 +1,4 @@
-"""The paper's tasks: where each one is, on the Hub and in a data folder, and how its columns read."""
+"""The named tasks: where each one is, on the Hub and in a data folder, and how its columns read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from .columns import ColumnOptions
 from .files import read_records, read_text
 from .stores import MissingSplitError, load_from_hub, memory_records
 from .values import Records, numbered
+from .wages import wage_rows
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Task:
     cuts: dict[str, slice] | None = None  # where the splits are parts of the Hub's one `train` split
     tidy: Callable[[dict[str, Any]], dict[str, Any]] = dict  # applied to each record
     worked_examples: str | None = None  # the task whose training rows stand in where this one has none
+    generate: Callable[[str], list[dict[str, str]]] | None = None  # makes a split's rows, for a task without files
 
 
 def _bare_letter(record: dict[str, Any]) -> dict[str, Any]:
@@ -71,11 +73,14 @@ TASKS = {
         tidy=_bare_letter,
         worked_examples="gsm8k",
     ),
+    "wages": Task("number", None, {}, generate=wage_rows),
 }
 
 
 def task_records(name: str, split: str, data_dir: Path | None) -> Records:
     task = TASKS[name]
+    if task.generate:
+        return numbered(task.generate(split))
     if split not in task.files:
         raise MissingSplitError(f"{name} has no {split} split. It has: {', '.join(task.files)}.")
     if data_dir is None:
