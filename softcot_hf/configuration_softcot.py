@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MAX_THOUGHTS = 4096
 # Some chat templates put today's date in the prompt. They get this one, so that a result does not depend on the day.
 DEFAULT_PROMPT_DATE = "2026-01-01"
@@ -33,6 +33,7 @@ class SoftCoTConfig(PreTrainedConfig):
         method: What is trained: `softcot`, `softcot++`, `prompt-tuning`, `lora` or `coconut`.
         num_thoughts: The number of thoughts in a prompt.
         instruction: What the backbone reads before the question.
+        examples: The worked examples that come before every chat, each as a list of its turns.
         tune_frame: Whether the prompt's fixed tokens before the question have learned offsets.
         system_prompt: The system message of every chat that has none of its own.
         chat_template_kwargs: Default variables of the backbone's chat template, such as `enable_thinking`.
@@ -65,6 +66,7 @@ class SoftCoTConfig(PreTrainedConfig):
 
     num_thoughts: int = 4
     instruction: str | None = None
+    examples: list[list[dict[str, str]]] | None = None
     assistant_instruction: str | None = None
     assistant_prefix: str | None = None  # an encoder's own prompt, which it reads if there is no instruction
     assistant_length: int | None = None  # the most tokens that an encoder was trained to read at once

@@ -28,7 +28,6 @@ from .checkpoints.trainer_patches import patch_trainer
 from .configuration_softcot import SoftCoTConfig
 from .data.splits import fingerprint
 from .engine import generate_from_embeds, refuse_unsupported
-from .engine.int8 import int8_copy
 from .engine.kept_cache import cache_among, cut_to_prompt, note_inputs
 from .engine.loss import checkpointing_copy, weighted_loss
 from .engine.prefill import DEFAULT_BUDGET_BYTES
@@ -329,7 +328,7 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
     def for_decoding(self, language_model: PreTrainedModel) -> PreTrainedModel:
         """The backbone or its tuned copy, as it writes replies: in int8, if the model was loaded so."""
-        return int8_copy(language_model) if self.quantization else language_model
+        return self.method.frozen.quantized(language_model)
 
     def require_whole_backbone(self) -> None:
         if not self.backbone.can_generate():

@@ -1,7 +1,7 @@
 """Putting a model together, from the frozen models alone or from a stored folder."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,15 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
+from ..data.source import DataSource
+from ..data.splits import example_hashes
+from ..data.tokenizing import as_worked_example
 from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
 from ..engine.loss import after_head
 from ..methods import METHODS, method_class, method_of, settings_of, special_projectors
-from ..prompting.examples import end_of_turn_id
+from ..methods.interface import FRAME_SETTINGS
+from ..prompting.examples import Turns, end_of_turn_id
 from ..prompting.layout import PromptLayout
 from ..prompting.reader import QuestionReader, context_length
 from ..scoring import check_kind
@@ -21,7 +25,14 @@ from ..upstream import AUTO_CLASS_ARGUMENTS, input_device, keep_4bit_trainable
 from .config import check_frozen, read_config, record_frozen, stored_source
 from .frozen import HUB_OPTIONS, Frozen, Source, find_frozen, load_models
 from .migrations import upgrade_model
-from .model_folder import read_generation_config, read_tokenizer, read_verifier, read_weights, stored_questions
+from .model_folder import (
+    read_generation_config,
+    read_mean,
+    read_tokenizer,
+    read_verifier,
+    read_weights,
+    stored_questions,
+)
 from .saving import finish_saving
 
 ModelClass = Callable[[SoftCoTConfig], PreTrainedModel]
@@ -40,6 +51,9 @@ def new_model(
     if unused := [name for name in given if name not in settings_of(method)]:
         warnings.warn(f"{chosen.name} has no use for {', '.join(unused)}.", stacklevel=3)
     given = {name: value for name, value in (given | shared).items() if value is not None and name not in unused}
+    suited = {
+        name: value for name, value in FRAME_SETTINGS.items() if name in chosen.settings and given.get("examples")
+    }
     _new_config(method, given)  # so that a mistake in the settings shows before any download
 
     frozen = find_frozen({role: (source, {}) for role, source in zip(chosen.roles, sources, strict=False)}, kwargs)
@@ -48,14 +62,14 @@ def new_model(
         given = {"projector_init": for_encoders[0], "assistant_instruction": ""} | given | frozen[1].sentence_settings()
     elif "thought_words" in given and "projector_init" in chosen.settings:
         given.setdefault("projector_init", "fitted")  # whose slots can each start as a word of their own
-    config = _new_config(method, given)
+    config = _new_config(method, suited | given)
     tokenizer, models = frozen[0].tokenizer(), load_models(frozen, method_of(config), embeddings_only)
     record_frozen(config, frozen, models)
     config.name_or_path = config.backbone_name_or_path or ""
 
     model = _assemble(model_class(config), frozen, models, tokenizer, quantization)
     _adopt_generation_config(model)
-    model.given_settings = set(given)
+    model.given_settings, model.training_questions = set(given), example_hashes(config.examples or ())
     model.start_afresh()
     return model
 
@@ -91,8 +105,18 @@ def stored_model(
     model.name_or_path = config.name_or_path = repo
     model.given_settings, model.training_questions = given, stored_questions(repo, hub)
     model.record_training(config.training)
-    model.fitted_verifier = read_verifier(repo, hub, variant)
+    model.fitted_verifier, model.measured_mean = read_verifier(repo, hub, variant), read_mean(repo, hub, variant)
     return model
+
+
+def worked_examples(examples: Iterable[Mapping[str, Any]], kind: str | None) -> list[Turns]:
+    """The turns of rows in any layout that training reads."""
+    if isinstance(examples, str | Mapping):
+        raise TypeError("examples takes a list of rows, such as `rows[:1]` or `dataset.select([0])`.")
+    rows: Sequence[Mapping[str, Any]] = list(examples)
+    if not all(isinstance(row, Mapping) and {"question", "answer", "rationale", "kind"} <= row.keys() for row in rows):
+        rows = DataSource(rows, kind=kind).rows("train")
+    return list(map(as_worked_example, rows))
 
 
 def _quantization(kwargs: dict[str, Any]) -> str | None:

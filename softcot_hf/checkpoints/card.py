@@ -122,6 +122,8 @@ def _about(config: SoftCoTConfig, name: str) -> str:
     settings |= {key: value for key in optional if (value := getattr(config, key)) is not None}
     if config.labels:
         settings["labels"] = f"{len(config.labels)}, listed in config.json"
+    if config.examples:
+        settings["worked examples"] = f"{len(config.examples)}, listed in config.json. Replies may repeat them."
     if fields := method.stored_values(config):
         settings["values from the training rows"] = f"of {', '.join(fields)}, listed in config.json"
     training, package = dict(config.training or {}), "'.[lora]'" if config.lora_rank else "."
@@ -130,7 +132,7 @@ def _about(config: SoftCoTConfig, name: str) -> str:
         [
             f"{method.description} {_LIMITS}",
             _table(settings),
-            *(["## Against zero-shot", verdict] if verdict else []),
+            *(["## Against the untrained backbone", verdict] if verdict else []),
             "## Use",
             f"This needs the `softcot_hf` library. In a clone of its repository, run `pip install {package}`. Then:",
             f"```python\n{_snippet(config, name)}```",

@@ -28,14 +28,21 @@ _REPLACED_FILES = [*MODEL_FILES, "training_run.json"]  # which an earlier push m
 
 
 def prepare_repo(
-    config: SoftCoTConfig, repo_id: str, private: bool | None, token: bool | str | None, create_pr: bool = False
+    config: SoftCoTConfig,
+    repo_id: str,
+    private: bool | None,
+    token: bool | str | None,
+    create_pr: bool = False,
+    adds_examples: bool = False,
 ) -> str:
-    """Create the repo if need be, and raise unless this model can safely be pushed there. Gives the repo's whole id."""
-    api, fields = HfApi(token=token), method_of(config).stored_values(config) if private is None else []
-    holds = f"This model stores values from its training rows, in the fields {', '.join(fields)}."
+    """Create the repo if need be, and raise unless this model can safely be pushed there. Gives the repo's whole id.
+
+    `adds_examples` says that training may yet give the model worked examples.
+    """
+    api, holds = HfApi(token=token), _stored_rows(config, adds_examples) if private is None else ""
     public = "To publish them, give private=False (--hub-private-repo false)."
     try:
-        repo_id = api.create_repo(repo_id, private=bool(fields) or private, exist_ok=True).repo_id
+        repo_id = api.create_repo(repo_id, private=bool(holds) or private, exist_ok=True).repo_id
         if not create_pr:  # which needs no right to write
             api.auth_check(repo_id, write=True)
     except HfHubHTTPError as error:
@@ -46,16 +53,26 @@ def prepare_repo(
         if error.response.status_code != 404:  # a mirror may not know the check, and the push itself will tell
             raise
     info = api.model_info(repo_id)
-    if (private or fields) and not info.private:
-        reason = f"{holds} {public} Otherwise," if fields else "A private repo was asked for, so"
+    if (private or holds) and not info.private:
+        reason = f"{holds} {public} Otherwise," if holds else "A private repo was asked for, so"
         raise ValueError(f"The repo {repo_id} is public. {reason} make it private or choose another.")
     with tempfile.TemporaryDirectory() as name:
         _download(api, repo_id, None, CONFIG_NAME, Path(name))
         if (model_type := stored_model_type(Path(name))) not in (None, SoftCoTConfig.model_type):
             raise FileExistsError(f"{repo_id} holds a {model_type} model, which a push would destroy. Give another.")
-    if fields:
+    if holds:
         warnings.warn(f"{holds} So it goes to {repo_id} as a private repo. {public}", stacklevel=3)
     return repo_id
+
+
+def _stored_rows(config: SoftCoTConfig, adds_examples: bool) -> str:
+    """What anyone who has the model can read of its training rows, as a sentence."""
+    if config.examples:
+        return "This model stores training rows as worked examples, which anyone who has it can read."
+    if adds_examples:
+        return "This model may store a training row as a worked example, unless you give --num-examples 0."
+    fields = method_of(config).stored_values(config)
+    return f"This model stores values from its training rows, in the fields {', '.join(fields)}." if fields else ""
 
 
 def push_model(

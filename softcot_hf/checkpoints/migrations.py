@@ -13,7 +13,7 @@ from ..methods.probes.personal import is_contact, surely_personal
 
 _FIRST_METHOD = "softcot"  # the first release had no other, and did not name it
 # Earlier releases left these settings out where they had these values.
-_PROMPT_DEFAULTS = {"system_prompt": None, "chat_template_kwargs": None}
+_PROMPT_DEFAULTS = {"system_prompt": None, "chat_template_kwargs": None, "examples": None}
 _RESULT_SETTINGS = {
     **_PROMPT_DEFAULTS,
     "labels": None,

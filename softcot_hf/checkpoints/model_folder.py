@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from ..prompting.layout import is_laid_out
 from ..upstream import cause_of, optional_file
 
 QUESTIONS_NAME, VERIFIER_NAME = "training_questions.txt", "verifier.safetensors"
+MEAN_NAME = "mean_thoughts.safetensors"
 ASSISTANT_TOKENIZER_FOLDER = "assistant_tokenizer"
 STAGING_PREFIX = "_saving-"
 _MAIN_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -30,7 +31,7 @@ _TOKENIZER_FILES = (
 )
 # The files that one model has and the next may not.
 OPTIONAL_FILES = (
-    *(QUESTIONS_NAME, VERIFIER_NAME, "adapter_config.json", "adapter_model.safetensors", *_TOKENIZER_FILES),
+    *(QUESTIONS_NAME, VERIFIER_NAME, MEAN_NAME, "adapter_config.json", "adapter_model.safetensors", *_TOKENIZER_FILES),
     *(f"{ASSISTANT_TOKENIZER_FOLDER}/{name}" for name in _TOKENIZER_FILES),
 )
 # All that a save may replace, but for README.md, which keeps the text that it has.
@@ -125,13 +126,25 @@ def read_weights(
 
 def read_verifier(repo: str, hub_options: dict[str, Any], variant: str | None) -> tuple[Verifier, str] | None:
     """The folder's verifier, if it has one, and the fingerprint of the weights whose chains it was fitted to."""
-    if (path := optional_file(repo, with_variant(VERIFIER_NAME, variant), **hub_options)) is None:
+    return _read_fitted(
+        Verifier, "verifier's", optional_file(repo, with_variant(VERIFIER_NAME, variant), **hub_options)
+    )
+
+
+def read_mean(repo: str, hub_options: dict[str, Any], variant: str | None) -> tuple[Tensor, str] | None:
+    """The folder's mean thoughts, if it has them, and the fingerprint of the weights that gave them."""
+    path = optional_file(repo, with_variant(MEAN_NAME, variant), **hub_options)
+    return _read_fitted(lambda thoughts: thoughts, "mean thoughts'", path)
+
+
+def _read_fitted(build: Callable[..., Any], whose: str, path: str | None) -> tuple[Any, str] | None:
+    if path is None:
         return None
     try:
         with safe_open(path, "pt") as file:
-            return Verifier(**load_file(path)), file.metadata()["weights"]
+            return build(**load_file(path)), file.metadata()["weights"]
     except (SafetensorError, TypeError, KeyError) as error:
-        raise OSError(f"The verifier's file {path} is truncated or damaged ({error}). {_REMEDY}") from error
+        raise OSError(f"The {whose} file {path} is truncated or damaged ({error}). {_REMEDY}") from error
 
 
 def weights_fingerprint(weights: dict[str, Tensor]) -> str:

@@ -1,7 +1,7 @@
 """The model's base class: what transformers expects of it, and the ways to build, load, save and push it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -17,7 +17,7 @@ from ..prompting.layout import PromptLayout
 from ..prompting.reader import QuestionReader
 from ..upstream import input_device
 from ..utils.storage import write_atomically
-from .building import new_model, stored_model
+from .building import new_model, stored_model, worked_examples
 from .card import CARD_NAME, updated_card
 from .frozen import Frozen, Source
 from .hooks import Body, excuse_parts, ignore_slots, load_own_keys
@@ -55,10 +55,11 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         super().__init__(config)
         self.given_settings: set[str] = set()  # those that the user chose
         self.training_questions: set[str] = set()  # hashes, so that evaluation can warn of a leak
-        # Each of these three holds for the weights of one fingerprint, and lapses when they change.
+        # Each of these four holds for the weights of one fingerprint, and lapses when they change.
         self._first_weights: str | None = None
         self._recorded_weights: str | None = None  # that `config.training` describes
         self.fitted_verifier: tuple[Verifier, str] | None = None
+        self.measured_mean: tuple[Tensor, str] | None = None
         self.post_init()
         self.register_forward_pre_hook(ignore_slots, with_kwargs=True)
         self.register_load_state_dict_pre_hook(load_own_keys)
@@ -73,6 +74,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         *,
         method: str | None = None,
         instruction: str | None = None,
+        examples: Iterable[Mapping[str, Any]] | None = None,
         system_prompt: str | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         prompt_date: str | None = None,
@@ -90,15 +92,18 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             assistant: The model that reads the question, given in the same way. For `softcot` it may be an encoder.
                 Methods without one ignore it.
             num_thoughts: The number of thoughts in a prompt. Default: 4, and 6 for Coconut.
-            method: `softcot` (the default), `softcot++`, `prompt-tuning`, `lora` or `coconut`.
-            instruction: What the backbone reads before the question. Default: nothing, until the recipe `grpo` chooses
-                one.
+            method: `softcot`, `softcot++`, `prompt-tuning`, `lora` or `coconut`. Default: `softcot` with an assistant,
+                and `prompt-tuning` without.
+            instruction: What the backbone reads before the question. Default: nothing, until training chooses one.
+            examples: Rows to put before every chat as worked examples. Their tokens are tuned with the frame, which
+                they turn on. They are stored with the model, and it may repeat them. Default: none, until training
+                chooses one.
             system_prompt: The system message of every chat that has none of its own.
             chat_template_kwargs: Default variables of the chat template, such as `{"enable_thinking": False}`.
             prompt_date: The date, as YYYY-MM-DD, for chat templates that write today's. Default: 2026-01-01.
             kind: The kind of answer that `solve` looks for. Default: `number`, until training sets it from the data.
             labels: The closed set of answers, for the kind `label`. Default: training sets it from the data.
-            quantization: `int8` runs the frozen models in int8 on a CPU, wherever they need no gradients.
+            quantization: `int8` runs the frozen models in int8 on a CPU, for decoding and for training.
             embeddings_only: Leave out the backbone's layers, for decoding on a vLLM server.
             **kwargs: The method's own settings, such as `tune_frame` or `lora_rank`. Also loading options, such as
                 `dtype`, `device_map`, `quantization_config` and `token`, which apply to both frozen models. Options
@@ -113,7 +118,10 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         shared: dict[str, Any] = {"instruction": instruction, "system_prompt": system_prompt, "kind": kind}
         shared |= {"chat_template_kwargs": chat_template_kwargs, "prompt_date": prompt_date, "labels": labels}
         kwargs |= {"num_thoughts": num_thoughts, "quantization": quantization, "embeddings_only": embeddings_only}
-        return new_model(cls._for_method, method or cls.default_method, (backbone, assistant), shared, kwargs)
+        shared["examples"] = None if examples is None else worked_examples(examples, kind)
+        if method is None:
+            method = "prompt-tuning" if assistant is None and cls.default_method == "softcot" else cls.default_method
+        return new_model(cls._for_method, method, (backbone, assistant), shared, kwargs)
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -138,7 +146,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             assistant: A copy of its assistant.
             revision: The branch, tag or commit of the trained model's repo.
             subfolder: The folder in that repo that holds the trained model.
-            quantization: `int8` runs the frozen models in int8 on a CPU, wherever they need no gradients.
+            quantization: `int8` runs the frozen models in int8 on a CPU, for decoding and for training.
             embeddings_only: Leave out the backbone's layers, for decoding on a vLLM server.
             generation_config: To use in place of the stored one.
             allow_other_weights: Take a backbone or an assistant whose weights are not those that were trained with,
@@ -200,7 +208,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             repo_id: The repo, which is created if need be.
             commit_message: The commit's subject.
             commit_description: The commit's body.
-            private: Whether the repo must be private. Default: only if the model stores JSON values from its rows.
+            private: Whether the repo must be private. Default: only if the model stores worked examples or JSON
+                values from its rows.
             token: A token that may write. Default: the one from `hf auth login`.
             revision: The branch to push to.
             create_pr: Open a pull request in place of committing.
@@ -249,6 +258,15 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         self.fitted_verifier = (verifier, self.weights_fingerprint()) if verifier else None
 
     @property
+    def mean_thoughts(self) -> Tensor | None:
+        """The thoughts' mean over questions, `[slots, hidden]`, if training measured it for these weights."""
+        return found[0] if (found := self.measured_mean) and found[1] == self.weights_fingerprint() else None
+
+    @mean_thoughts.setter
+    def mean_thoughts(self, thoughts: Tensor | None) -> None:
+        self.measured_mean = None if thoughts is None else (thoughts.float().cpu(), self.weights_fingerprint())
+
+    @property
     def is_untrained(self) -> bool:
         """Whether the weights are still those that a new model starts with."""
         return self._first_weights is not None and self._first_weights == self.weights_fingerprint()
@@ -256,7 +274,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     @property
     def open_settings(self) -> set[str]:
         """The settings that training may still choose: those of an untrained model that the user did not give."""
-        return {*settings_of(self.config.method), "instruction"} - self.given_settings if self.is_untrained else set()
+        names = {*settings_of(self.config.method), "instruction", "examples"}
+        return names - self.given_settings if self.is_untrained else set()
 
     def fill_in(self, **settings: Any) -> None:
         """Take those of `settings` that are open. If that changes any, the method starts afresh."""

@@ -22,6 +22,7 @@ from .card import CARD_NAME, updated_card
 from .config import read_config, record_changes
 from .model_folder import (
     ASSISTANT_TOKENIZER_FOLDER,
+    MEAN_NAME,
     MODEL_FILES,
     OPTIONAL_FILES,
     QUESTIONS_NAME,
@@ -70,6 +71,8 @@ def save_model(model: PreTrainedModel, folder: Path, **kwargs: Any) -> None:
             (staging / QUESTIONS_NAME).write_text("\n".join(sorted(model.training_questions)), encoding="utf-8")
         if verifier := model.verifier:
             save_file(vars(verifier), staging / with_variant(VERIFIER_NAME, variant), {"weights": fingerprint})
+        if (mean := model.mean_thoughts) is not None:
+            save_file({"thoughts": mean}, staging / with_variant(MEAN_NAME, variant), {"weights": fingerprint})
         model.method.save_extra_files(staging)
         if variant and holds_our_model(folder):
             _keep_only_variant(staging, folder, variant)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from random import Random
 from typing import Any
 
@@ -57,6 +57,11 @@ def training_hashes(rows: Rows) -> set[str]:
     if len(set(map(_system_turns, rows))) == 1:
         return hashes | {fingerprint(_without_system(row)) for row in rows}
     return hashes | {_needs_system_hash(row) for row in rows if _system_turns(row)}
+
+
+def example_hashes(examples: Iterable[Sequence[Mapping[str, str]]]) -> set[str]:
+    """`training_hashes` of worked examples, each of which is the turns of a chat."""
+    return training_hashes([{"question": turns[-2]["content"], "earlier_turns": turns[:-2]} for turns in examples])
 
 
 def find_leaks(rows: Rows, trained_on: Collection[str]) -> list[bool]:

@@ -1,5 +1,8 @@
 """From a question and its gold answer to a training example."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from transformers import PreTrainedTokenizerBase
 
 from ..prompting.examples import (
@@ -10,6 +13,7 @@ from ..prompting.examples import (
     prompt_text,
     reply_as_written,
     tokenize_texts,
+    worked_example,
 )
 from ..prompting.template import decode
 from ..prompting.texts import SLOT_TOKEN
@@ -68,3 +72,9 @@ def example_text(
     chat = [*(earlier_turns or ()), {"role": "user", "content": question}]
     end = end_of_turn_id(tokenizer) if end is None else end
     return ExampleText(prompt, reply_as_written(tokenizer, chat, reply, decode(tokenizer, [end])), end)
+
+
+def as_worked_example(row: Mapping[str, Any]) -> Turns:
+    """A row that has been read, as the turns of a worked example. Its reply is the one that `gold` would learn."""
+    reply = row.get("completion") or gold_reply(row["answer"], row["rationale"], row["kind"])
+    return worked_example(row["question"], reply, row.get("earlier_turns") or ())

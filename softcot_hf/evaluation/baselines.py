@@ -23,6 +23,7 @@ from ..prompting.template import chat_text, dated_template, decode, encode
 from ..prompting.texts import HINT_INSTRUCTION, with_hint, with_instruction
 from ..scoring.row_scorers import RowScorers
 from ..upstream import embed_tokens
+from .verdict import UNTUNED
 
 ANY_QUESTION = "YOUR QUESTION"
 NO_INSTRUCTION, NO_FRAME = "no-instruction", "no-frame"
@@ -81,6 +82,17 @@ class ZeroShot(EvaluatedMethod):
             told = with_instruction(config.instruction or "", question["content"])
             chat += [*dialogue, question | {"content": told}, reply]
         return chat[:-1]
+
+
+class Untuned(ZeroShot):
+    """The model's own prompt as plain text, with its worked examples."""
+
+    def check(self) -> None:
+        if not self.model.config.examples:
+            raise ValueError(f"{UNTUNED} goes with a model that has worked examples. For this one it is zero-shot.")
+
+    def examples(self, row: Row, seed: int) -> list[Turns]:
+        return list(self.model.config.examples or ())
 
 
 class FewShot(ZeroShot):
@@ -271,6 +283,7 @@ ALL_METHODS: dict[str, type[EvaluatedMethod]] = {
     "zero-shot": ZeroShot,
     NO_INSTRUCTION: NoInstruction,
     "few-shot": FewShot,
+    UNTUNED: Untuned,
     "cot-unk": CoTUnk,
     "assist-cot": AssistCoT,
     **dict.fromkeys(TRAINED_METHODS, Trained),

@@ -26,7 +26,7 @@ from .results import SUMMARY_NAME, ResultFolder
 from .samples import rescore, store_samples
 from .settings import EvalOptions, result_settings
 from .summary import summarise
-from .verdict import BASELINE, CONTROLS
+from .verdict import BASELINE, CONTROLS, FEW_SHOT, UNTUNED
 
 # Two files of one task may be detected as different ones of these kinds.
 _WORDED_KINDS = {"text", "label", "labels", "json", "math"}
@@ -61,7 +61,8 @@ def evaluate_model(
         model: The trained model.
         data: A task's name, a file, a folder, a Hub data set, rows in memory, or a `DataSource`.
         output_dir: The result folder.
-        methods: What to run. Default: `zero-shot`, the model's own method, and for SoftCoT `shuffled` and `mean`.
+        methods: What to run. Default: `zero-shot`, the model's own method, and for SoftCoT `shuffled` and `mean`. A
+            model that has worked examples also gets `untuned` and, if the training rows are known, `few-shot`.
         rivals: Models of other methods on the same backbone, to score beside `model`.
         scorer: Your own reward function, `file.py:name`, or a list of them. Default: the scorer of the answers' kind.
         split: `test`, `validation` or `train`.
@@ -85,11 +86,11 @@ def evaluate_model(
     sizes: dict[str, Any] = {"limit": limit, "sample": sample, "num_examples": num_examples, "hint_tokens": hint_tokens}
     options = EvalOptions(methods=methods, seeds=list(seeds), split=split, **sizes, **decoding)  # type: ignore[arg-type]
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
-    models = _choose_models(model, rivals, options.methods)
     limits = (own.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS for own in (model, *rivals))
     options.max_new_tokens = options.max_new_tokens or max(limits)
     stored, all_rows = folder.stored_settings(), source.rows(split, scorer is not None)
     training_rows = _training_rows(source, split, train_data, scorer is not None)
+    models = _choose_models(model, rivals, options.methods, len(training_rows) > num_examples)
     known_labels = model.config.labels or RowScorers(training_rows).labels or []
     all_rows = all_rows if source.kind else as_labels(all_rows, known_labels)
     rows, scorers = options.choose(all_rows), RowScorers(all_rows, known_labels, scorer)
@@ -160,7 +161,7 @@ def _solver(
 
 
 def _choose_models(
-    model: SoftCoTForCausalLM, rivals: Sequence[SoftCoTForCausalLM], chosen: list[str] | None
+    model: SoftCoTForCausalLM, rivals: Sequence[SoftCoTForCausalLM], chosen: list[str] | None, has_training_rows: bool
 ) -> dict[str, SoftCoTForCausalLM]:
     """The methods to run, in order, and the model that runs each."""
     own = model.config.method
@@ -178,7 +179,8 @@ def _choose_models(
         if (model.assistant is not None or not method.needs_assistant)
         and (model.method.needs_slots or not method.needs_slots)
     ]
-    names = chosen or [name for name in (BASELINE, own, *CONTROLS) if name in usable]
+    with_examples = [UNTUNED, *[FEW_SHOT] * has_training_rows] if model.config.examples else []
+    names = chosen or [name for name in (BASELINE, *with_examples, own, *CONTROLS) if name in usable]
     for name in names:
         if name in METHODS and name not in trained:
             raise ValueError(f"This model was trained as {own}. For {name}, give its folder as MODEL or in --rivals.")

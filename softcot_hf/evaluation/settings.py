@@ -16,6 +16,7 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..prompting.template import writes_date
 from ..scoring.row_scorers import RowScorers
 from ..utils.flags import json_object, option, require_positive
+from ..utils.storage import digest
 from .baselines import ALL_METHODS, AssistCoT, EvaluatedMethod, FewShot
 
 _MOST_SEEDS = 1000
@@ -80,7 +81,7 @@ class EvalOptions(DecodingOptions):
     """The options of `evaluate_model`."""
 
     methods: list[str] | None = option(
-        None, f"Any of {', '.join(ALL_METHODS)}. Default: zero-shot, the model's own method and its controls."
+        None, f"Any of {', '.join(ALL_METHODS)}. Default: the untrained prompts, the model's method and its controls."
     )
     seeds: list[int] = field(
         default_factory=lambda: [0], metadata={"help": "Seeds for sampling, worked examples and shuffling."}
@@ -194,7 +195,9 @@ def _other_model(model: SoftCoTForCausalLM) -> dict[str, Any]:
 
 
 def _chat_settings(model: SoftCoTForCausalLM) -> dict[str, Any]:
-    return {name: getattr(model.config, name) or None for name in ("system_prompt", "chat_template_kwargs")}
+    """Worked examples count by their hash, so that no result folder holds one."""
+    settings = {name: getattr(model.config, name) or None for name in ("system_prompt", "chat_template_kwargs")}
+    return settings | {"examples": digest({"turns": model.config.examples}) if model.config.examples else None}
 
 
 def _config_fields(model: SoftCoTForCausalLM, names: Sequence[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ..utils.storage import FORMAT_VERSION
 from .baselines import ALL_METHODS
 from .results import ResultFolder, Sample
 from .statistics import calibration_error, compare
-from .verdict import BASELINE, CONTROLS, FEW_SHOT, conclusion, verdict
+from .verdict import BASELINE, CONTROLS, FEW_SHOT, UNTUNED, conclusion, verdict
 
 # For each different question and each seed, the samples of its rows. A repeated question has several rows.
 Grid = dict[str, list[list[Sample]]]
@@ -131,9 +131,9 @@ def _scores(grid: Grid) -> dict[str, list[float]]:
 
 
 def _planned_pairs(settings: dict[str, Any]) -> list[tuple[str, str]]:
-    """Each method with zero-shot, and the model's own method with few-shot, its controls and any other model."""
+    """Each method with zero-shot, and the model's own method with other prompts, its controls and other models."""
     names, own = settings["methods"], settings["method"]
-    others = FEW_SHOT, *CONTROLS, *settings.get("rivals", ())
+    others = FEW_SHOT, UNTUNED, *CONTROLS, *settings.get("rivals", ())
     pairs = [(name, BASELINE) for name in names] + [(own, other) for other in others]
     return [(name, other) for name, other in pairs if name != other and name in names and other in names]
 

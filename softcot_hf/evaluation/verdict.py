@@ -8,12 +8,13 @@ from typing import Any
 from .scale import Scale
 from .statistics import ALPHA, CANNOT_TELL, UNDETECTED
 
-BASELINE, FEW_SHOT = "zero-shot", "few-shot"
+BASELINE, FEW_SHOT, UNTUNED = UNTRAINED = "zero-shot", "few-shot", "untuned"
 CONTROLS = ("shuffled", "mean")
 WARNING = "Warning: "
 
 _PROMPT_SETTINGS = {
     "instruction": "instructions",
+    "examples": "worked examples",
     "system_prompt": "system prompts",
     "chat_template_kwargs": "template variables",
     "max_new_tokens": "token limits",

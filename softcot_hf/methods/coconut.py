@@ -54,6 +54,7 @@ class Coconut(TunedMethod):
         "lora_rank": Setting(None, int, "0 tunes every weight, the default up to GPT-2's size.", minimum=0),
     }
     has_curriculum = True  # whose first stage has no slots
+    gains_by_examples = False
     num_markers = 2
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:

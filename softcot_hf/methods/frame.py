@@ -21,7 +21,7 @@ class Frame(nn.Module):
         super().__init__()
         if not layout.lead_ids:
             raise ValueError("This chat template has no fixed text before the question to tune. Give an `instruction`.")
-        self.layout, self.tokens = layout, [*layout.opening_ids, *layout.lead_ids]
+        self.layout, self.tokens = layout, layout.frame_ids
         self.weight = nn.Parameter(torch.zeros(len(self.tokens), width, dtype=torch.float32))
         self.register_buffer("ids", torch.tensor(self.tokens, dtype=torch.long))
         self.register_buffer("gain", gain.detach().to("cpu", torch.float32))
@@ -42,9 +42,9 @@ class Frame(nn.Module):
 
     def check_tokens(self, tokens: list[int]) -> None:
         """Raise unless the prompt still has the tokens that some offsets were learned for."""
-        if tokens != [*self.layout.opening_ids, *self.layout.lead_ids]:
+        if tokens != self.layout.frame_ids:
             raise ValueError(
                 f"These weights tune the text {decode(self.layout.tokenizer, tokens)!r:.400} before the question, and "
-                "this model's prompt has another. Leave its instruction, system prompt, template variables and date "
-                "as they were in training. A chat may still bring a system prompt of its own."
+                "this model's prompt has another. Leave its instruction, examples, system prompt, template variables "
+                "and date as they were in training. A chat may still bring a system prompt of its own."
             )

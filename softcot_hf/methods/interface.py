@@ -13,16 +13,18 @@ from ..configuration_softcot import SoftCoTConfig, check_num_thoughts
 from ..data.rows import Row
 from ..data.tokenizing import example_text
 from ..engine.architectures import can_pack
+from ..engine.int8 import int8_copy
 from ..engine.loss import packed_loss
 from ..engine.prefill import Prompts, cache_prompts
 from ..prompting.examples import ExampleText, Turns, unpadded
 from ..prompting.layout import PromptLayout, common_start
 from ..prompting.reader import QuestionReader
 from ..prompting.template import encode
-from ..prompting.texts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT
+from ..prompting.texts import CALIBRATION_QUESTIONS, NEUTRAL_TEXT, THOUGHT_WORDS
 from ..upstream import embed_tokens, input_device
 from .frame import Frame
-from .vectors import GAIN, GENTLE_MULTIPLIER
+from .projectors import ScaledProjector
+from .vectors import FRAME_MULTIPLIER, GAIN, GRPO_MULTIPLIER, Vectors
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -60,6 +62,8 @@ THOUGHT_SETTINGS = {
     "tune_frame": Setting(False, bool, "Also learn an offset for each fixed token of the prompt before the question."),
     "thought_words": Setting(None, str, "The text that the thoughts start as, a token for each, in place of a pause."),
 }
+# A model with a tuned frame does best if its thoughts start as words, each slot's as its own.
+FRAME_SETTINGS = {"tune_frame": True, "thought_words": THOUGHT_WORDS, "projector_init": "fitted"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,11 @@ class FrozenModels:
     assistant: PreTrainedModel  # None, for a method that needs none
     layout: PromptLayout
     reader: QuestionReader | None  # None, as for the assistant
-    quantization: str | None = None  # applies wherever no gradient passes through them
+    quantization: str | None = None  # applies to decoding, and to the engine's loss and its gradients
+
+    def quantized(self, model: PreTrainedModel) -> PreTrainedModel:
+        """One of them, or a tuned copy of the backbone, in int8 if that was asked for."""
+        return int8_copy(model) if self.quantization else model
 
     def embed_text(self, text: str) -> Tensor:
         """The backbone's embeddings of a text, `[tokens, hidden]`."""
@@ -148,7 +156,8 @@ class Method(nn.Module):
     settings: ClassVar[dict[str, Setting]]
     roles: ClassVar[tuple[str, ...]] = ("backbone",)  # the frozen models that it needs
     learning_rate: ClassVar[float] = 5e-5
-    grpo_rate_multiplier: ClassVar[float] = GENTLE_MULTIPLIER  # of that rate in `grpo`, for all weights but the frame
+    grpo_rate_multiplier: ClassVar[float] = GRPO_MULTIPLIER  # of that rate in `grpo`, for weights in no known units
+    gains_by_examples: ClassVar[bool] = True  # whether a run may choose worked examples, and a frame, unasked
     needs_slots: ClassVar[bool] = True  # whether a prompt without any is a mistake
     num_markers: ClassVar[int] = 0  # slots that hold no thought
     tunes_backbone: ClassVar[bool] = False  # so it needs the backbone's layers on this machine
@@ -166,8 +175,9 @@ class Method(nn.Module):
         self.cached_prompts: dict[tuple[torch.dtype, torch.device], Prompts] = {}
         self.assigned_shapes: dict[str, torch.Size] = {}  # of the stored weights in a part that the user has assigned
         self.frame: Frame | None = None
+        self.thought_multiplier = FRAME_MULTIPLIER if config.tune_frame else 1  # of the thoughts' learning rate
         if config.tune_frame:
-            self.frame = Frame(self.layout, self.width, GENTLE_MULTIPLIER * GAIN * frozen.embedding_size())
+            self.frame = Frame(self.layout, self.width, FRAME_MULTIPLIER * GAIN * frozen.embedding_size())
 
     # What can be told from a config, before any model is loaded.
 
@@ -233,11 +243,22 @@ class Method(nn.Module):
         """For one of `SPECIAL_PROJECTORS`, why it should be the default for these rows, or None if it should not."""
         return None
 
+    def grpo_rate_multipliers(self) -> list[float]:
+        """One for each trained weight. Those in the embeddings' units take the same step, whatever gain was stored."""
+        gain = GRPO_MULTIPLIER * GAIN * float(self.frozen.embedding_size())
+        parts = (part for part in self.children() if isinstance(part, Frame | Vectors | ScaledProjector))
+        known = {id(weight): gain / float(part.gain) for part in parts for weight in part.parameters()}
+        return [known.get(id(own), self.grpo_rate_multiplier) for own in self.parameters() if own.requires_grad]
+
     def calibrate(self) -> None:
         """Set the first weights, in units that suit the frozen models."""
 
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
         """Fit the first weights to the training questions, and start near their `thoughts` if those are given."""
+
+    def ignore_assistant(self, thoughts: Tensor) -> bool:
+        """Change the weights to give these thoughts, `[slots, hidden]`, for every question. False if they cannot."""
+        return False
 
     def read_ahead(self, questions: Sequence[str], count: int, progress: bool = False) -> None:
         """Compute now, for questions that will be trained on, whatever stays the same in every epoch."""
@@ -270,6 +291,7 @@ class Method(nn.Module):
         cached = self.cached_prompts.get((model.dtype, embeds.device))
         batch = embeds, inputs.input_ids, inputs.mask, inputs.labels
         shared = self.shared_length(unpadded(inputs.input_ids, inputs.mask))
+        model = self.frozen.quantized(model)
         return packed_loss(model, *batch, first_trained, inputs.num_items, inputs.row_weights, cached, shared)
 
     def cache_prompts(self, rows: list[list[int]], budget_bytes: int) -> None:
@@ -278,7 +300,8 @@ class Method(nn.Module):
         if rows and not self.tunes_backbone:
             self.read_ahead([self.layout.questions([ids])[0][0] for ids in rows], rows[0].count(slot_id))
             if input_device(model).type == "cpu" and can_pack(model) and not self.frame:
-                prompts = cache_prompts(model, [ids[: ids.index(slot_id)] for ids in rows], budget_bytes)
+                starts = [ids[: ids.index(slot_id)] for ids in rows]
+                prompts = cache_prompts(self.frozen.quantized(model), starts, budget_bytes)
                 self.cached_prompts[model.dtype, input_device(model)] = prompts
 
     # Saving.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from .vectors import GAIN, spread_of
+from .vectors import spread_of
 
 _RIDGE = 0.3  # for each state, in units of its variance; the best of 0.1 to 10 on validation rows of ASDiv
 
@@ -49,10 +49,10 @@ class ScaledProjector(AffineProjector):
     with thoughts that the backbone cannot read, and learns slowly what sets a question apart.
     """
 
-    def calibrate(self, states: Tensor, thoughts: Tensor, embedding_size: Tensor) -> None:
-        """Fit the units to these states and the backbone's embeddings, and start as `thoughts`, `[slots, hidden]`."""
+    def calibrate(self, states: Tensor, thoughts: Tensor, gain: Tensor) -> None:
+        """Fit the units to these states and this `gain`, and start as `thoughts`, `[slots, hidden]`."""
         self.standardise(states)
-        self.gain.copy_(GAIN * embedding_size)
+        self.gain.copy_(gain)
         self.weight.zero_()
         self.bias.copy_((thoughts if self.bias.ndim == 2 else thoughts.mean(0)).to(self.bias) / self.gain)
 

@@ -14,12 +14,12 @@ class PromptTuning(Method):
     """The vectors start and learn as a scaled projector's bias does, so the assistant is all that it lacks."""
 
     name = "prompt-tuning"
-    description = "# Tuned prompt\n\nThe same learned vectors follow every question."
+    description = "# Tuned prompt\n\nA frozen backbone reads the same learned embeddings with every question."
     settings = THOUGHT_SETTINGS
 
     def __init__(self, config: SoftCoTConfig, frozen: FrozenModels) -> None:
         super().__init__(config, frozen)
-        self.prompt = Vectors(config.num_thoughts, self.width)
+        self.prompt = Vectors(config.num_thoughts, self.width, self.thought_multiplier)
 
     def thoughts(self, questions: Sequence[Question], count: int) -> Tensor:
         self.check(questions[0], count)

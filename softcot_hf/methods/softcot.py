@@ -17,13 +17,13 @@ from transformers import PreTrainedModel
 
 from ..configuration_softcot import SoftCoTConfig
 from ..engine.architectures import can_pack
-from ..engine.int8 import int8_copy
 from ..engine.prefill import last_states, questions_at_a_time
 from ..engine.spans import rows_run_together, without_cudnn_attention
 from ..prompting.texts import ASSISTANT_INSTRUCTION, CALIBRATION_QUESTIONS, PLACEHOLDER
 from ..upstream import input_device
 from .interface import SPECIAL_PROJECTORS, THOUGHT_SETTINGS, FrozenModels, Method, Question, Setting, weight_shapes
 from .projectors import PROJECTORS, AffineProjector, FittedProjector, ScaledProjector
+from .vectors import GAIN
 
 STATE_CACHE_BYTES = 2**29  # on the assistant's device, so that no step waits for a copy
 _REGISTER = " A projector of your own needs `register_projector` first."
@@ -79,7 +79,8 @@ class ProjectorMethod(Method):
         if isinstance(self.projector, ScaledProjector):
             words = self.config.thought_words
             start = self.frozen.first_thoughts(words, self.config.num_thoughts if words else 1)
-            self.projector.calibrate(self._states_of(CALIBRATION_QUESTIONS), start, self.frozen.embedding_size())
+            gain = self.thought_multiplier * GAIN * self.frozen.embedding_size()
+            self.projector.calibrate(self._states_of(CALIBRATION_QUESTIONS), start, gain)
 
     @torch.no_grad()
     def fit_start(self, questions: Sequence[str], thoughts: Tensor | None) -> None:
@@ -87,6 +88,13 @@ class ProjectorMethod(Method):
             self.projector.standardise(states := self._states_of(questions))
             if thoughts is not None:
                 self.projector.regress(states, thoughts)
+
+    @torch.no_grad()
+    def ignore_assistant(self, thoughts: Tensor) -> bool:
+        if fits := isinstance(self.projector, FittedProjector) and self.projector.bias.shape == thoughts.shape:
+            self.projector.weight.zero_()
+            self.projector.bias.copy_(thoughts.to(self.projector.gain) / self.projector.gain)
+        return fits
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "projector" and hasattr(self, "projector"):
@@ -177,7 +185,7 @@ class SoftCoT(ProjectorMethod):
 
     @torch.no_grad()
     def _compute(self, keys: Sequence[tuple[Any, ...]], count: int, keep: bool) -> dict[tuple[Any, ...], Tensor]:
-        assistant = int8_copy(self.frozen.assistant) if self.frozen.quantization else self.frozen.assistant
+        assistant = self.frozen.quantized(self.frozen.assistant)
         rows = [self.reader.assistant_ids(question, count) for question, *_ in keys]
         with torch.autocast(input_device(assistant).type, enabled=False):
             found = dict(zip(keys, assistant_states(assistant, rows, count), strict=True))

@@ -6,9 +6,10 @@ from torch import Tensor, nn
 # Adam moves each parameter by about the learning rate. At the Trainer's default of 5e-5, this gain makes that a
 # quarter of a token embedding's typical entry, whatever the scale of the backbone's embeddings.
 GAIN = 5000.0
-# The frame changes how every question is read, and takes far smaller steps: 0.003 of a typical entry. So does all that
-# learns from its own samples, where steps ten times as large make the replies collapse.
-GENTLE_MULTIPLIER = 0.012
+# A frame has many more vectors, so in imitation they and the thoughts beside them take steps of 0.03 of that entry.
+FRAME_MULTIPLIER = 0.12
+# Whatever learns from its own samples takes steps of 0.003. Ten times that makes the replies collapse.
+GRPO_MULTIPLIER = 0.012
 
 
 class Vectors(nn.Module):

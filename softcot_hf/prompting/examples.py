@@ -73,6 +73,16 @@ def worked_example(question: str, reply: str, earlier_turns: Turns = ()) -> Turn
     return [*dialogue, {"role": "user", "content": question}, {"role": "assistant", "content": reply}]
 
 
+def check_examples(examples: Sequence[Turns]) -> None:
+    """Raise unless each of a config's worked examples is a chat that ends with a question and its reply."""
+    for turns in examples:
+        are_turns = isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns)
+        if not are_turns or [turn.get("role") for turn in turns[-2:]] != ["user", "assistant"]:
+            raise ValueError(f"A worked example must be turns that end with a question and its reply: {turns!r:.80}")
+        for turn in turns:
+            check_text(str(turn.get("content")), "a worked example")
+
+
 def unpadded(ids: Tensor, mask: Tensor | None) -> list[list[int]]:
     if mask is None:
         return ids.tolist()

@@ -1,7 +1,9 @@
 """The prompt's layout. Training, decoding and the baselines all get their prompts from it.
 
     [system prompt] [worked examples] [earlier turns] [user's header, instruction] question [slots] [reply's header]
-    '-- the frame's opening --------'                 '-- the frame's lead ------'
+    '-- opening --' '-- examples ---'                 '-- lead ------------------'
+
+Those three runs of tokens are the frame.
 
 The layout is a chat template, which wraps the backbone's own, so it goes wherever the tokenizer does. A model is given
 ids alone, so `PromptLayout` also finds each part again in the ids that the template wrote.
@@ -20,7 +22,7 @@ from transformers import AddedToken, PreTrainedTokenizerBase
 
 from ..configuration_softcot import MAX_THOUGHTS, SoftCoTConfig
 from ..utils.limits import check_text
-from .examples import Turns, prompt_text, unpadded
+from .examples import Turns, check_examples, prompt_text, unpadded
 from .template import (
     WORD_JOINER,
     chat_text,
@@ -36,7 +38,7 @@ from .texts import MINIMAL_INSTRUCTION, SLOT_TOKEN, Separators
 
 # The fields of the config that decide a prompt.
 PROMPT_SETTINGS = (
-    *("instruction", "system_prompt", "chat_template_kwargs", "prompt_date"),
+    *("instruction", "examples", "system_prompt", "chat_template_kwargs", "prompt_date"),
     *("num_thoughts", "thought_position", "layout"),
 )
 _QUESTION, _EARLIER_QUESTION, _EARLIER_REPLY = "SOFTCOTQUESTION", "SOFTCOTEARLIER", "SOFTCOTREPLY"
@@ -66,7 +68,7 @@ _PRELUDE = """\
 {%- else -%}
   {%- set softcot_state.chat = [{'role': 'system', 'content': softcot.system}] if softcot.system else [] -%}
 {%- endif -%}
-{%- for example in softcot_examples | default([]) -%}
+{%- for example in softcot_examples | default(softcot.examples) -%}
   {%- set softcot_state.chat = softcot_state.chat + example -%}
   {%- set softcot_state.asked = softcot_state.asked + [(softcot_state.chat | length) - 2] -%}
 {%- endfor -%}
@@ -154,8 +156,10 @@ class PromptLayout:
             raise ValueError("This tokenizer cannot write the text before the question. Give another `instruction`.")
 
         start_ids = list(map(self._ids_before_a_word, starts))
-        self.lead_ids = common_start([ids[::-1] for ids in start_ids])[::-1]
-        self.opening_ids = start_ids[0][: len(start_ids[0]) - len(self.lead_ids)]
+        self.lead_ids = _common_end_ids(start_ids)
+        self.opening_ids, self.example_ids = start_ids[0][: len(start_ids[0]) - len(self.lead_ids)], list[int]()
+        if self.config.examples:
+            self._find_examples()
         self._own_form = self._stored_form and self._form()[0]
         self._turn_separators: tuple[str, str, str] | None = None
         self._written = self._settings()
@@ -215,21 +219,41 @@ class PromptLayout:
         """The text that `earlier_in` finds in any prompt that has these turns before its question."""
         return self.earlier_in(encode(self.tokenizer, prompt_text(self.tokenizer, "?", 1, turns))) if turns else ""
 
+    @property
+    def frame_ids(self) -> list[int]:
+        return [*self.opening_ids, *self.example_ids, *self.lead_ids]
+
     def frame_places(self, row: list[int]) -> dict[int, int]:
         """For each place in an unpadded row that has a token of the frame, that token's number in the frame.
 
-        The lead stands before the last question of any chat. The opening counts only if the chat starts with all of
-        it, which one with a system prompt of its own does not. A row without slots has no frame.
+        The lead stands before the last question of any chat, and the examples after any system prompt. The opening
+        counts only if the chat starts with all of it, which one with a system prompt of its own does not. A row without
+        slots has no frame.
         """
         prompt = row[: row.index(self.slot_id)] if self.slot_id in row else []
-        # A tokenizer may merge the lead's last token with the start of a question, which then is not the frame's.
-        sought, opening = self.lead_ids[:-1] or self.lead_ids, self.opening_ids
-        starts = (start for start in reversed(range(len(prompt))) if prompt[start : start + len(sought)] == sought)
-        if (start := next(starts, None)) is None:
+        if (lead := _find(self.lead_ids, prompt, last=True)) is None:
             return {}
-        opened = range(len(opening) if prompt[:start][: len(opening)] == opening else 0)
-        lead = range(len(common_start([prompt[start:], self.lead_ids])))
-        return {place: place for place in opened} | {start + place: len(opening) + place for place in lead}
+        opening, examples, earlier = self.opening_ids, self.example_ids, prompt[:lead]
+        runs = (
+            (opening, 0 if earlier[: len(opening)] == opening else None, 0),
+            (examples, _find(examples, earlier) if examples else None, len(opening)),
+            (self.lead_ids, lead, len(opening) + len(examples)),
+        )
+        return {
+            start + place: first + place
+            for ids, start, first in runs
+            if start is not None
+            for place in range(len(common_start([prompt[start:], ids])))
+        }
+
+    def _find_examples(self) -> None:
+        """Split what comes before the lead into the opening, and the run that is the same after any system prompt."""
+        samples = self._samples(_QUESTION, num_thoughts=1, softcot_examples=self.config.examples)[:-1]
+        starts = [self._ids_before_a_word(before.rpartition(_QUESTION)[0]) for before, _ in samples]
+        starts = [ids[: len(ids) - len(self.lead_ids)] for ids in starts]
+        # Some templates put the system prompt in the last turn, after the examples.
+        self.example_ids = max(_common_end_ids(starts), common_start(starts), key=len)
+        self.opening_ids = starts[0][: _find(self.example_ids, starts[0])]
 
     def _form(self) -> tuple[tuple[str, str], int]:
         """The text before and after the question in a chat of one turn, and its number of slots."""
@@ -244,6 +268,7 @@ class PromptLayout:
         config, tokenizer = self.config, self.tokenizer
         check_text(config.instruction or "", "the instruction")
         check_text(config.system_prompt or "", "the system prompt")
+        check_examples(config.examples or [])
         # Jinja drops one line break from the end of a template, so the postlude takes its place.
         template = template_of(tokenizer).rpartition(_END_OF_PRELUDE)[2].replace(_POSTLUDE, "\n")
         defaults = variable_defaults(config.chat_template_kwargs or {})
@@ -253,6 +278,7 @@ class PromptLayout:
             # Where a template has no header for the user's turn, something must show where the question starts.
             "least_instruction": "" if user_header else MINIMAL_INSTRUCTION,
             "system": config.system_prompt or "",
+            "examples": config.examples or [],
             "num_thoughts": config.num_thoughts,
             "most_thoughts": MAX_THOUGHTS,
             "markers": self.num_markers,
@@ -313,8 +339,11 @@ class PromptLayout:
         return before_user.strip(), before_reply.strip(), after_reply.strip()
 
     def _samples(self, content: str, turns: Iterable[dict[str, str]] = (), **options: Any) -> list[tuple[str, str]]:
-        """The text before and after the slot, in chats of each opening that have `turns` and end with `content`."""
-        samples = []
+        """The text before and after the slot, in chats of each opening that have `turns` and end with `content`.
+
+        They have no worked examples, unless `options` give some.
+        """
+        samples, options = [], {"softcot_examples": []} | options
         for opening in _CHAT_OPENINGS:
             try:
                 text = chat_text(self.tokenizer, [*opening, *turns, {"role": "user", "content": content}], **options)
@@ -341,6 +370,16 @@ class PromptLayout:
 
 def _one_slot(text: str) -> str:
     return re.sub(f"(?:{re.escape(SLOT_TOKEN)})+", SLOT_TOKEN, text)
+
+
+def _find(sought: list[int], ids: list[int], last: bool = False) -> int | None:
+    """Where a run of tokens starts. A tokenizer may merge its last token with what follows, so that need not match."""
+    sought, starts = sought[:-1] or sought, range(len(ids))[:: -1 if last else 1]
+    return next((start for start in starts if ids[start] == sought[0] and ids[start:][: len(sought)] == sought), None)
+
+
+def _common_end_ids(rows: Sequence[list[int]]) -> list[int]:
+    return common_start([ids[::-1] for ids in rows])[::-1]
 
 
 def common_start(rows: Sequence[list[int]]) -> list[int]:

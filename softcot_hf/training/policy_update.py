@@ -35,9 +35,7 @@ class Policy:
     def __post_init__(self) -> None:
         method = self.model.method
         self.weights: list[Tensor] = [weight for weight in method.parameters() if weight.requires_grad]
-        in_frame = {id(weight) for weight in method.frame.parameters()} if method.frame else set()
-        multiplier = method.grpo_rate_multiplier
-        self.rate_multipliers = [1.0 if id(weight) in in_frame else multiplier for weight in self.weights]
+        self.rate_multipliers = method.grpo_rate_multipliers()
 
     def copy_weights(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self.weights]

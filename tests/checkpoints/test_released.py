@@ -79,7 +79,7 @@ def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, sof
 @pytest.mark.parametrize(("name", "questions"), [("probes", TICKETS), ("labels", ORDERS), ("penalised", None)])
 def test_the_last_models_of_version_1_give_what_they_gave_and_are_saved_as_todays(released, name, questions):
     AutoModel.from_pretrained(name).save_pretrained("again")
-    assert json.loads(Path("again/config.json").read_text())["format_version"] == 3
+    assert json.loads(Path("again/config.json").read_text())["format_version"] == 4
     for folder in (name, "again"):
         sketches = {"sketches": AutoModel.from_pretrained(folder).method.sketches(questions)} if questions else {}
         assert behaviour(folder) | sketches == recorded(name)

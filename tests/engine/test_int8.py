@@ -74,7 +74,7 @@ def test_both_engines_give_the_int8_models_plain_tokens_at_any_batch_size(model_
     )
 
 
-def test_it_serves_the_assistant_and_decoding_and_the_loss_stays_exact(saved, model, monkeypatch):
+def test_it_serves_the_assistant_and_decoding_and_the_logits_of_forward_stay_exact(saved, model, monkeypatch):
     quick, widths, multiply = AutoModel.from_pretrained(saved, quantization="int8"), set(), int8._Product.__call__
     monkeypatch.setattr(
         int8._Product, "__call__", lambda self, x, dtype: widths.add(x.shape[-1]) or multiply(self, x, dtype)
@@ -91,7 +91,27 @@ def test_it_serves_the_assistant_and_decoding_and_the_loss_stays_exact(saved, mo
         inputs_embeds=plain.embeds(model, example["input_ids"], None, quick.soft_thoughts(**inputs)[0])[None],
         labels=batch.labels,
     )
-    assert quick.train()(**batch, skip_logits=True).loss.item() == pytest.approx(wanted.loss.item(), rel=1e-5)
+    assert quick(**batch).loss.item() == pytest.approx(wanted.loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"method": "lora"}, {"tune_frame": True}, {"tune_frame": False}])
+def test_a_training_step_takes_its_gradients_through_int8(tiny, monkeypatch, settings):
+    model = SoftCoTForCausalLM.from_models(tiny("llama", initializer_range=0.05), quantization="int8", **settings)
+    examples = [tokenize_example(model.tokenizer, question, "7", "3 + 4") for question in QUESTIONS]
+    batch, trained = (
+        DataCollatorForSeq2Seq(model.tokenizer)(examples),
+        [w for w in model.parameters() if w.requires_grad],
+    )
+    model.cache_prompts(examples)
+    passes, backward = [], int8._StraightThrough.backward
+    monkeypatch.setattr(int8._StraightThrough, "backward", lambda *given: passes.append(1) or backward(*given))
+
+    def gradient(fast):
+        loss = model.train()(**batch, skip_logits=fast).loss
+        return torch.cat([own.flatten() for own in torch.autograd.grad(loss, trained)])
+
+    exact = gradient(False)
+    assert not passes and (gradient(True) - exact).norm() < 0.1 * exact.norm() and passes
 
 
 def test_adapters_go_on_learning_beside_the_int8_layers(tiny):

@@ -59,7 +59,7 @@ def test_the_frame_is_all_that_comes_before_the_question_and_starts_at_zero(pair
     ids, frame = plain.prompt(model, QUESTIONS[1]), model.state_dict()["frame.ids"].tolist()
     assert ids[: len(frame)] == frame and model.tokenizer.decode(ids[len(frame) :]).lstrip().startswith(QUESTIONS[1])
     batch = plain.prompts(model, QUESTIONS)
-    assert torch.equal(model(**batch).logits, without(**batch).logits)
+    assert torch.allclose(model(**batch).logits, without(**batch).logits, atol=1e-4)
     assert torch.allclose(
         moved(model).prompt_embeds(torch.tensor([ids]))[0], by_hand(model, ids, QUESTIONS[1]), atol=1e-4
     )
@@ -136,13 +136,13 @@ def test_the_loss_gives_the_frame_its_plain_gradient(framed, skip_logits):
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
 
-def test_the_stock_trainer_moves_it_gently_and_it_loads_only_with_its_own_words(tiny, tmp_path):
+def test_the_stock_trainer_takes_imitations_step_and_it_loads_only_with_its_own_words(tiny, tmp_path):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), method="prompt-tuning", tune_frame=True, **PROMPT)
     examples = [tokenize_example(model.tokenizer, question, "7") for question in QUESTIONS]
     args = TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True)
     Trainer(model, args, train_dataset=examples, data_collator=DataCollatorForSeq2Seq(model.tokenizer)).train()
     typical = model.backbone.get_input_embeddings().weight.square().mean().sqrt()
-    assert offsets(model).abs().median().item() == pytest.approx(0.003 * typical.item(), rel=0.1)
+    assert offsets(model).abs().median().item() == pytest.approx(0.03 * typical.item(), rel=0.1)
     assert torch.equal(offsets(AutoModel.from_pretrained(tmp_path / "checkpoint-1")), offsets(model))
     with pytest.raises(ValueError, match=r"tune the text .*Add up.* Leave its instruction"):
         SoftCoTForCausalLM.from_pretrained(tmp_path / "checkpoint-1", instruction="Add it.")

@@ -106,7 +106,9 @@ def test_the_system_prompt_and_variables_reach_training_and_every_method(
         [{"role": "system", "content": "Mine."}, *chat("Why?")], tokenize=False, tone="warm"
     )
     assert ", warm\n<|im_start|>system\nMine.<|im_end|><|im_start|>user" in own
-    assert "Leave its instruction, system" in refused(*evaluate, "--system-prompt=Other.", *shared, tmp_path / "o")
+    assert "Leave its instruction, examples, system" in refused(
+        *evaluate, "--system-prompt=Other.", *shared, tmp_path / "o"
+    )
     bare = ["eval", f"--backbone={folder}", "--limit=1", *shared, tmp_path / "bare"]
     softcot(*bare, *flags)
     assert "system_prompt was" in refused(*bare, *flags, "--system-prompt=Other.")

@@ -99,7 +99,7 @@ def test_an_update_follows_the_plain_policy_gradient_with_truncated_ratios(new, 
             objective += min(torch.tensor(-errors[n % len(errors)]).exp(), 2) * (reward - fmean(rewards)) * own
     names, weights = zip(*before.method.named_parameters(), strict=True)
     gradients = torch.autograd.grad(objective, weights)
-    scaled = [own * (1 if name == "frame.weight" else 0.012) for name, own in zip(names, gradients, strict=True)]
+    scaled = [0.1 * own for own in gradients]  # a tenth of imitation's step
     norm = torch.cat([gradient.flatten() for gradient in scaled]).norm()
     for name, weight, gradient in zip(names, weights, scaled, strict=True):
         expected = 2 * SGD["learning_rate"] * gradient / norm

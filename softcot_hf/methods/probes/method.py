@@ -66,6 +66,7 @@ class Probes(Method):
         "sketch_fields": Setting(None, list),
     }
     reads_in_batches = takes_encoder = True
+    gains_by_examples = False
     plan_class = ProbesPlan
     for_training: dict[str, Summary]  # by the text that is read
 
@@ -84,6 +85,12 @@ class Probes(Method):
         super().__setattr__(name, value)
 
     @classmethod
+    def check_config(cls, config: SoftCoTConfig) -> None:
+        super().check_config(config)
+        if config.examples:
+            raise ValueError("A model with probes takes no worked examples. Leave out those, or the assistant.")
+
+    @classmethod
     def predicts_replies(cls, config: SoftCoTConfig) -> bool:
         return bool(config.sketch_fields)
 
@@ -93,7 +100,12 @@ class Probes(Method):
 
     @classmethod
     def reason_to_choose(cls, rows: Sequence[Row], kind: str, recipe: str, is_open: Collection[str]) -> str | None:
-        if recipe == "gold" and "placeholder" in is_open and kind in NEVER_REASONED and has_fields(rows, kind):
+        if (
+            recipe == "gold"
+            and {"placeholder", "examples"} <= set(is_open)
+            and kind in NEVER_REASONED
+            and has_fields(rows, kind)
+        ):
             return "the answers have values that recur or that stand in their questions"
         return None
 
