@@ -1,4 +1,4 @@
-"""Train a projector with the stock Trainer.
+"""Tune a prompt that holds one worked example, with the stock Trainer.
 
 python examples/train.py --output-dir softcot-model
 """
@@ -9,21 +9,25 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 from softcot_hf import SoftCoTForCausalLM, load_task, tokenize_example
 
-parser = ArgumentParser()
-parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-parser.add_argument("--assistant", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--data", default="demo", help="A task such as gsm8k, or a file of yours.")
+parser = ArgumentParser(description=__doc__)
+parser.add_argument("--backbone", default="ibm-granite/granite-4.0-350m")
+parser.add_argument("--assistant", help="A model whose thoughts about each question are added. Default: none.")
+parser.add_argument("--data", default="wages", help="A task, or a file of yours.")
+parser.add_argument("--num-examples", type=int, default=1, help="The first rows become worked examples.")
 parser.add_argument("--max-steps", type=int, default=40)
 parser.add_argument("--output-dir", default="softcot-model")
 args = parser.parse_args()
 
-model = SoftCoTForCausalLM.from_models(backbone=args.backbone, assistant=args.assistant, num_thoughts=4)
+rows = load_task(args.data, split="train").to_list()
+examples, rows = rows[: args.num_examples], rows[args.num_examples :]
+model = SoftCoTForCausalLM.from_models(args.backbone, args.assistant, examples=examples)
 tokenizer = model.tokenizer
-task = load_task(args.data, split="train")
-data = task.map(
-    lambda row: tokenize_example(tokenizer, row["question"], row["answer"], row["rationale"]),
-    remove_columns=task.column_names,
-)
+data = [
+    tokenize_example(
+        tokenizer, row["question"], row["answer"], row["rationale"], earlier_turns=row.get("earlier_turns", ())
+    )
+    for row in rows
+]
 settings = TrainingArguments(args.output_dir, max_steps=args.max_steps, logging_steps=10)
 trainer = Trainer(model, settings, train_dataset=data, data_collator=DataCollatorForSeq2Seq(tokenizer))
 trainer.train()

@@ -7,7 +7,10 @@ import sys
 
 import pytest
 from conftest import ROOT
+from transformers import AutoModel
 
+from softcot_hf import load_task
+from softcot_hf.data.wages import POLICY
 from softcot_hf.methods.projectors import PROJECTORS
 from softcot_hf.scoring import function_scorer
 
@@ -65,3 +68,14 @@ def test_a_projector_of_ones_own_trains_and_loads(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["own_projector", *flags])
     found = runpy.run_path(str(ROOT / "examples/own_projector.py"), run_name="__main__")
     assert type(found["model"].projector) is found["MLPProjector"]
+
+
+@pytest.mark.slow
+def test_the_stock_trainer_tunes_a_worked_example_on_the_other_rows(tiny, tmp_path, monkeypatch):
+    flags = ["--backbone", tiny("llama", max_position_embeddings=2048), "--max-steps=1", f"--output-dir={tmp_path}"]
+    monkeypatch.setattr(sys, "argv", ["train", *flags])
+    found = runpy.run_path(str(ROOT / "examples/train.py"), run_name="__main__")
+    model, first = AutoModel.from_pretrained(tmp_path), load_task("wages", "train")[0]
+    assert model.config.examples[0][0]["content"] == first["question"] and model.method.frame.weight.any()
+    texts = [model.tokenizer.decode(row["input_ids"]) for row in found["data"]]
+    assert len(texts) == 399 and all(text.count(first["question"]) == text.count(POLICY) == 1 for text in texts)

@@ -28,7 +28,8 @@ def hub(serve, tiny, tmp_path):
 
 def test_the_examples_train_push_and_generate_and_the_cards_snippet_runs(hub, python):
     author, question = hub.environment("author"), "A crate holds 6 jars. How many jars are in 7 crates?"
-    python(ROOT / "examples/train.py", "--backbone=maker/big", "--assistant=maker/small", "--max-steps=2", **author)
+    flags = ["--backbone=maker/big", "--assistant=maker/small", "--data=demo", "--num-examples=0", "--max-steps=2"]
+    python(ROOT / "examples/train.py", *flags, **author)
     python(ROOT / "examples/push.py", "softcot-model", "user/thinker", **author)
     local = python(ROOT / "examples/generate.py", "softcot-model", question, **author)
 
