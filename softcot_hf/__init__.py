@@ -16,6 +16,7 @@ from .scoring import extract_answer, is_correct
 
 if TYPE_CHECKING:
     from .conversion.mean_thoughts import export_mean_thoughts
+    from .conversion.standalone import export_standalone
     from .evaluation.evaluate import evaluate_model
     from .evaluation.metric import AnswerAccuracy
     from .training import (
@@ -46,6 +47,7 @@ __all__ = [
     "convert_projection",
     "evaluate_model",
     "export_mean_thoughts",
+    "export_standalone",
     "extract_answer",
     "fit_probes",
     "fit_verifier",
@@ -63,6 +65,7 @@ __all__ = [
 # The other names load on first use, because they bring in the Trainer, `datasets` or `evaluate`.
 _MODULES = {
     "export_mean_thoughts": ".conversion.mean_thoughts",
+    "export_standalone": ".conversion.standalone",
     "evaluate_model": ".evaluation.evaluate",
     "AnswerAccuracy": ".evaluation.metric",
 }

@@ -3,7 +3,7 @@
 import re
 
 import torch
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from softcot_hf.data.generated import demo_rows, ticket_rows
@@ -23,6 +23,15 @@ INST = (
     "{% elif m.role == 'system' %}{{ raise_exception('No system turn.') }}"
     "{% else %}{{ m.content + '</s>' }}{% endif %}{% endfor %}"
 )
+# As Qwen3's: tools follow the system prompt, and turning thinking off writes an empty block.
+WITH_TOOLS = (
+    "{{ '<|im_start|>system\\n' + (messages[0].content if messages[0].role == 'system' else 'You help.') }}"
+    "{% for tool in tools or [] %}{{ '\\n\\n' }}{{ tool | tojson }}{% endfor %}{{ '<|im_end|>\\n' }}"
+    "{% for m in messages if m.role != 'system' %}{{ '<|im_start|>' + m.role + '\\n' + (m.content or '') }}"
+    "{% if m.tool_calls %}{{ m.tool_calls | tojson }}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}"
+    "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+)
 # size, whether it is byte-level, named tokens, other special tokens, chat template
 TOKENIZERS = {
     "llama": (
@@ -39,6 +48,12 @@ TOKENIZERS = {
     ),
     "mistral": (320, False, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}, [], INST),
     "gpt2": (360, True, {"eos_token": "<|endoftext|>"}, [], None),
+    "tools": (440, True, {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}, ["<|im_start|>"], WITH_TOOLS),
+    "phi": (
+        *(320, False, {"bos_token": "<s>", "eos_token": "<|endoftext|>", "unk_token": "<unk>"}),
+        [AddedToken(f"<|{name}|>", rstrip=True, special=True) for name in ("system", "user", "assistant", "end")],
+        chat_format("", "<|", "|>\\n", "<|end|>\\n"),
+    ),
 }
 # tokenizer, width, spare rows in the embedding table, other settings
 FAMILIES = {
@@ -50,6 +65,12 @@ FAMILIES = {
     "mistral": ("mistral", 32, 0, {"sliding_window": 9}),
     "gemma3_text": ("gemma", 32, 0, {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
     "gemma2": ("gemma", 32, 0, {"sliding_window": 9}),
+}
+# Those that the tests of the standalone export need besides.
+MORE_FAMILIES = {
+    "granite": ("tools", 32, 0, {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "logits_scaling": 2.0}),
+    "smollm3": ("tools", 32, 0, {"no_rope_layers": [1, 0]}),
+    "phi3": ("phi", 32, 0, {}),
 }
 CONTEXT = 384
 # What a bare model of `stock_model` needs besides the common shape. These have no tokenizer.
@@ -96,8 +117,8 @@ def make_tokenizer(name):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template, **named)
 
 
-def make_model(family, folder, **changes):
-    name, width, spare, settings = FAMILIES[family]
+def make_model(family, folder, max_shard_size="1GB", **changes):
+    name, width, spare, settings = (FAMILIES | MORE_FAMILIES)[family]
     tokenizer = make_tokenizer(name)
     shape = {"hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": CONTEXT}
     if family != "gpt2":  # which keeps its dropout, so that the tests see it if it is ever on
@@ -107,7 +128,7 @@ def make_model(family, folder, **changes):
     others = {"vocab_size": len(tokenizer) + spare, "initializer_range": 0.3, "tie_word_embeddings": False}
     torch.manual_seed(width)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | ids | others | settings | changes))
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

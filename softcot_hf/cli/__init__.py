@@ -13,7 +13,7 @@ COMMANDS = {
     "train": ("train", "Train a projector, or another method, on questions and answers."),
     "ask": ("model_commands:ASK", "Answer one question."),
     "eval": ("result_commands:EVAL", "Compare a trained model with baselines and controls."),
-    "export": ("model_commands:EXPORT", "Store the mean thoughts as a tuned prompt, which needs no assistant."),
+    "export": ("export", "Write a model for vLLM, llama.cpp and Ollama, or one that needs no assistant."),
     "serve": ("serve", "Serve models behind an OpenAI-compatible endpoint."),
     "sweep": ("experiment_commands:SWEEP", "Train and evaluate a grid of settings, and give its table and plots."),
     "report": ("result_commands:REPORT", "Turn result folders into tables, plots and a page."),

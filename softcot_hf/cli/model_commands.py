@@ -1,15 +1,13 @@
-"""The commands that work on one model: `softcot ask`, `inspect`, `export` and `convert`."""
+"""The commands that work on one model: `softcot ask`, `inspect` and `convert`."""
 
 import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from ..checkpoints.config import read_config
 from ..checkpoints.model_folder import holds_our_model, refuse_foreign_files
 from ..conversion.convert import convert_projection
-from ..conversion.mean_thoughts import check_export, export_mean_thoughts
-from ..data.source import SPLITS, DataSource
-from ..evaluation.model_loading import PROMPTING, Loading, prompting
+from ..data.source import DataSource
+from ..evaluation.model_loading import PROMPTING, Loading
 from ..evaluation.named_models import load_model
 from ..evaluation.preview import show_first_row
 from ..evaluation.settings import DecodingOptions
@@ -96,38 +94,6 @@ def _run_inspect(arguments: Namespace) -> None:
     print("\nA cosine near 1 means nearly the same thought for every question. softcot eval tells if the rest helps.")
 
 
-def _add_export_arguments(parser: Parser) -> None:
-    parser.add_positional("model", help="The folder or Hub id of a SoftCoT or SoftCoT++ model.")
-    parser.add_argument("--output-dir", required=True, metavar="DIR", help="The folder for the prompt-tuning model.")
-    parser.add_options(DataSource, Loading)
-    parser.add_argument("--split", choices=SPLITS, default="test", help="The split whose questions are averaged.")
-    parser.add_argument("--limit", type=int, help="Take only this many rows, from the start. Default: all.")
-    parser.add_argument("--sample", type=int, help="Take only a fixed random sample of this many rows. Default: all.")
-    parser.add_argument("--num-thoughts", type=int, help="The number of thoughts. Default: the model's.")
-    add_prompting(parser, saved=True)
-    parser.groups = {
-        "Required": ["data", "output_dir"],
-        "Questions": ["split", "limit", "sample", "question_column", "question_template"],
-        "Running": ["num_thoughts", "dtype", "device_map", "config"],
-    }
-
-
-def _run_export(arguments: Namespace) -> None:
-    source, folder = build(DataSource, vars(arguments)), Path(arguments.output_dir).expanduser()
-    chosen = {name: getattr(arguments, name) for name in ("split", "limit", "sample")}
-    # A mistake shows before the models are fetched.
-    require_positive(arguments, "limit", "sample")
-    check_export(read_config(Path(arguments.model).expanduser().as_posix(), {}, {}), folder)
-    source.rows(arguments.split, keep_columns=True)
-
-    count = {} if arguments.num_thoughts is None else {"num_thoughts": arguments.num_thoughts}
-    model = build(Loading, vars(arguments)).saved(arguments.model, **count, **prompting(vars(arguments)))
-    facts = export_mean_thoughts(model, source, folder, **chosen).config.training or {}
-    print(f"The thoughts are the mean over {facts['mean_over']}.")
-    print(f"Saved in {folder}, as a prompt-tuning model that needs no assistant. To serve it:")
-    print(f"  softcot serve {shlex.quote(str(folder))}")
-
-
 def _add_convert_arguments(parser: Parser) -> None:
     parser.add_positional("file", help="The projection.bin.")
     for name, description in (_CONVERT_FLAGS | {"output_dir": "The model folder to write."}).items():
@@ -149,5 +115,4 @@ def _run_convert(arguments: Namespace) -> None:
 
 ASK = Command(_add_ask_arguments, _run_ask)
 INSPECT = Command(_add_inspect_arguments, _run_inspect)
-EXPORT = Command(_add_export_arguments, _run_export)
 CONVERT = Command(_add_convert_arguments, _run_convert)
