@@ -11,13 +11,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..configuration_softcot import SoftCoTConfig
 from ..data.source import DataSource
 from ..data.splits import example_hashes
-from ..data.tokenizing import as_worked_example
 from ..engine import check_embeddings, portable_defaults
 from ..engine.int8 import check_int8
 from ..engine.loss import after_head
 from ..methods import METHODS, method_class, method_of, settings_of, special_projectors
 from ..methods.interface import FRAME_SETTINGS
-from ..prompting.examples import Turns, end_of_turn_id
+from ..prompting.examples import end_of_turn_id
 from ..prompting.layout import PromptLayout
 from ..prompting.reader import QuestionReader, context_length
 from ..scoring import check_kind
@@ -109,14 +108,14 @@ def stored_model(
     return model
 
 
-def worked_examples(examples: Iterable[Mapping[str, Any]], kind: str | None) -> list[Turns]:
-    """The turns of rows in any layout that training reads."""
+def example_rows(examples: Iterable[Mapping[str, Any]], kind: str | None) -> Sequence[Mapping[str, Any]]:
+    """Read rows in any layout that training reads. Those of `load_task` stay as they are."""
     if isinstance(examples, str | Mapping):
         raise TypeError("examples takes a list of rows, such as `rows[:1]` or `dataset.select([0])`.")
-    rows: Sequence[Mapping[str, Any]] = list(examples)
-    if not all(isinstance(row, Mapping) and {"question", "answer", "rationale", "kind"} <= row.keys() for row in rows):
-        rows = DataSource(rows, kind=kind).rows("train")
-    return list(map(as_worked_example, rows))
+    rows = list(examples)
+    if all(isinstance(row, Mapping) and {"question", "answer", "rationale", "kind"} <= row.keys() for row in rows):
+        return rows
+    return DataSource(rows, kind=kind).rows("train")
 
 
 def _quantization(kwargs: dict[str, Any]) -> str | None:

@@ -21,9 +21,17 @@ from .card import CARD_NAME, add_metadata, join_cards, updated_card
 from .model_folder import MODEL_FILES, QUESTIONS_NAME, files_in, stored_model_type
 from .saving import save_model
 
-_TRAINER_STATE, _GRPO_STATE = "trainer_state.json", "grpo_state.safetensors"
+_TRAINER_STATE, GRPO_STATE, SPIKES_STATE = "trainer_state.json", "grpo_state.safetensors", "loss_state.safetensors"
 # In a checkpoint, these are all that resuming needs beside the model. `training_args.bin` holds local paths.
-TRAINER_FILES = (_TRAINER_STATE, _GRPO_STATE, "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+TRAINER_FILES = (
+    _TRAINER_STATE,
+    GRPO_STATE,
+    SPIKES_STATE,
+    "optimizer.pt",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*.pth",
+)
 _REPLACED_FILES = [*MODEL_FILES, "training_run.json"]  # which an earlier push may have left
 
 

@@ -29,6 +29,8 @@ _RUN_SETTINGS: dict[str, Any] = {
     **_PROMPT_DEFAULTS,
     **dict.fromkeys(("scorer", "quantization", "validation_data", "train_minutes", "repetition_penalty")),
     "method": _FIRST_METHOD,
+    "num_examples": 0,
+    "least_held_out": 0,
 }
 
 

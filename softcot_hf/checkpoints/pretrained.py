@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..configuration_softcot import SoftCoTConfig
+from ..data.tokenizing import example_settings
 from ..engine.voting import Verifier
-from ..methods import method_of, settings_of
+from ..methods import method_class, method_of, settings_of
 from ..methods.interface import FrozenModels, Method, set_training_mode
+from ..methods.prompt_tuning import PromptTuning
 from ..prompting.layout import PromptLayout
 from ..prompting.reader import QuestionReader
 from ..upstream import input_device
 from ..utils.storage import write_atomically
-from .building import new_model, stored_model, worked_examples
+from .building import example_rows, new_model, stored_model
 from .card import CARD_NAME, updated_card
 from .frozen import Frozen, Source
 from .hooks import Body, excuse_parts, ignore_slots, load_own_keys
@@ -98,7 +100,8 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             examples: Rows to put before every chat as worked examples. Their tokens are tuned with the frame, which
                 they turn on. They are stored with the model, and it may repeat them. Default: none, until training
                 chooses one.
-            system_prompt: The system message of every chat that has none of its own.
+            system_prompt: The system message of every chat that has none of its own. Default: the one that the
+                `examples` share, if they do.
             chat_template_kwargs: Default variables of the chat template, such as `{"enable_thinking": False}`.
             prompt_date: The date, as YYYY-MM-DD, for chat templates that write today's. Default: 2026-01-01.
             kind: The kind of answer that `solve` looks for. Default: `number`, until training sets it from the data.
@@ -118,9 +121,11 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
         shared: dict[str, Any] = {"instruction": instruction, "system_prompt": system_prompt, "kind": kind}
         shared |= {"chat_template_kwargs": chat_template_kwargs, "prompt_date": prompt_date, "labels": labels}
         kwargs |= {"num_thoughts": num_thoughts, "quantization": quantization, "embeddings_only": embeddings_only}
-        shared["examples"] = None if examples is None else worked_examples(examples, kind)
+        if examples is not None:
+            shared |= example_settings(example_rows(examples, kind), system_prompt)
         if method is None:
-            method = "prompt-tuning" if assistant is None and cls.default_method == "softcot" else cls.default_method
+            lacks_assistant = assistant is None and "assistant" in method_class(cls.default_method).roles
+            method = PromptTuning.name if lacks_assistant else cls.default_method
         return new_model(cls._for_method, method, (backbone, assistant), shared, kwargs)
 
     @classmethod
@@ -274,7 +279,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
     @property
     def open_settings(self) -> set[str]:
         """The settings that training may still choose: those of an untrained model that the user did not give."""
-        names = {*settings_of(self.config.method), "instruction", "examples"}
+        names = {*settings_of(self.config.method), "instruction", "examples", "system_prompt"}
         return names - self.given_settings if self.is_untrained else set()
 
     def fill_in(self, **settings: Any) -> None:

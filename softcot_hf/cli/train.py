@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.hf_argparser import string_to_bool
 
+from ..conversion.static_model import refuse_dynamic, refuse_family, stored_thoughts
 from ..data.source import DataSource
 from ..evaluation.model_loading import PROMPTING, Loading
 from ..methods import METHODS
@@ -19,9 +20,18 @@ from .parser import Parser
 from .shared_flags import DATA_FLAGS, add_prompting, add_scorer
 
 _GROUPS = {
-    "Required": ["backbone", "assistant", "data", "output_dir"],
+    "Required": ["backbone", "data", "output_dir"],
     "Data": [*DATA_FLAGS[1:], "rationale_column"],
-    "What is trained": ["method", "recipe", "num_thoughts", "tune_frame", *PROMPTING[:-1], "verifier"],
+    "What is trained": [
+        "assistant",
+        "method",
+        "recipe",
+        "num_examples",
+        "num_thoughts",
+        "tune_frame",
+        *PROMPTING[:-1],
+        "verifier",
+    ],
     "Steps": [
         *("num_train_epochs", "max_steps", "train_minutes", "learning_rate", "per_device_train_batch_size"),
         *("gradient_accumulation_steps", "seed"),
@@ -35,26 +45,29 @@ _GROUPS = {
 }
 _REWORDED = {
     "backbone": ("The frozen model that writes the replies: a Hub id or a folder.", "MODEL"),
-    "assistant": ("The frozen model that reads the question. Only softcot and softcot++ need one.", "MODEL"),
+    "assistant": ("A small frozen model that reads the question, as in the paper. Default: none.", "MODEL"),
     "output_dir": ("The folder for the model. After a kill, the same command goes on from there.", "DIR"),
     "max_steps": ("Steps in each stage, or rounds of grpo, in place of --num-train-epochs. Default: no limit.", None),
     "repetition_penalty": ("Validate and store the model with this penalty. Default: none.", None),
-    "per_device_train_batch_size": ("Rows in a batch, for each process. With grpo, chains in a pass.", None),
     "gradient_accumulation_steps": ("Batches in a step.", None),
     "seed": ("The seed for the order of the rows, and for sampling.", None),
     "push_to_hub": ("Push the model's files to the Hub, once it has passed validation.", None),
     "hub_model_id": ("The repo to push to. Default: the output folder's name.", None),
-    "hub_private_repo": ("Whether the repo is private. Default: if the model stores JSON values from its rows.", None),
+    "hub_private_repo": ("Whether the repo is private. Default: if the model stores any part of its rows.", None),
     "report_to": ("Loggers, such as tensorboard or trackio. They get each validation's accuracy too.", None),
 }
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("--method", choices=list(METHODS), default="softcot", help="What is trained.")
+    parser.add_argument(
+        "--method",
+        choices=list(METHODS),
+        help="What is trained. Default: softcot with an --assistant, and prompt-tuning without.",
+    )
     recipes = "What it learns from. Several run in order. Default: from the data."
     parser.add_argument("--recipe", nargs="+", choices=list(RECIPES), metavar="NAME", help=recipes)
     parser.add_argument("--validation-data", help="Rows to validate on. Default: some of --data are held out.")
-    parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, at most 200.")
+    parser.add_argument("--validation-rows", type=int, help="Rows to validate on. Default: a tenth, from 30 to 200.")
     parser.add_options(Loading, DataSource, TrainingOptions, ProjectorTrainingArguments)
     add_prompting(parser, saved=False)
     add_scorer(parser)
@@ -78,6 +91,15 @@ def run(arguments: Namespace) -> None:
     if trainer.facts.get("needs_assistant") is False:
         print("The assistant adds nothing that these questions show. For a model that does without it:")
         print(f"  softcot export {folder} --data TRAINING_DATA --split train --output-dir SMALLER")
+    try:
+        refuse_dynamic(config := trainer.model.config)
+        refuse_family(config, trainer.model.backbone.config)
+        stored_thoughts(trainer.model)
+    except ValueError:
+        print(f"To serve it:\n  softcot serve {folder}")
+    else:
+        print("For an ordinary model, which runs in vLLM, llama.cpp and Ollama:")
+        print(f"  softcot export {folder} --standalone --output-dir MY_MODEL")
 
 
 def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> None:

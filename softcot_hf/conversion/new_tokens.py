@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AddedToken
 
 from ..modeling_softcot import SoftCoTForCausalLM
-from ..prompting.layout import _END_OF_PRELUDE, _POSTLUDE, common_start
+from ..prompting.layout import END_OF_PRELUDE, backbone_template, common_start
 from ..prompting.template import chat_text, encode, escape
 from ..prompting.texts import CALIBRATION_QUESTIONS, SLOT_TOKEN
 
@@ -71,10 +71,6 @@ _TEMPLATE = """\
 _NO_ORIGINAL = "{{ raise_exception('The adapters are merged into this model, so it does not take tuned=false.') }}"
 
 
-def backbone_template(tokenizer: Any) -> str:
-    return tokenizer.chat_template.rpartition(_END_OF_PRELUDE)[2].replace(_POSTLUDE, "\n")
-
-
 class _Sample:
     """One chat as the source model reads it."""
 
@@ -104,7 +100,7 @@ class NewTokens:
         parts = {
             "{NEW_TOKENS}": json.dumps(new | {"fixes": list(self._fixes.items())}, ensure_ascii=False),
             "{ORIGINAL}": _NO_ORIGINAL if thoughts is None else backbone_template(model.tokenizer),
-            "{LAYOUT}": model.tokenizer.chat_template.replace(_END_OF_PRELUDE, "{#- The base template. -#}\n"),
+            "{LAYOUT}": model.tokenizer.chat_template.replace(END_OF_PRELUDE, "{#- The base template. -#}\n"),
         }
         self.chat_template = _TEMPLATE
         for mark, part in parts.items():  # from the end, so that no mark is looked for in a user's text

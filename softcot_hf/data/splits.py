@@ -8,6 +8,7 @@ from random import Random
 from typing import Any
 
 MAX_VALIDATION_ROWS = 200
+_FEWEST_TO_TRAIN = 20
 
 _IGNORED = r"\s|[.,?!](?!\d)"  # spacing and sentence punctuation
 # These count all the same: the gap between two numbers, and the `!` of a factorial or of `!=`.
@@ -32,6 +33,12 @@ def row_key(row: Mapping[str, Any]) -> str:
 
 def _system_turns(row: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(turn["content"] for turn in row.get("earlier_turns") or () if turn["role"] == "system")
+
+
+def shared_system_prompt(rows: Rows) -> str | None:
+    """The system turn, if every row has the same one."""
+    first, *others = set(map(_system_turns, rows)) or [()]
+    return first[0] if len(first) == 1 and not others else None
 
 
 def _without_system(row: Mapping[str, Any]) -> str:
@@ -79,15 +86,17 @@ def find_leaks(rows: Rows, trained_on: Collection[str]) -> list[bool]:
     return leaks
 
 
-def hold_out_rows(rows: Rows, size: int | None = None) -> tuple[list[int], list[int]]:
-    """Row numbers to train on and to validate on: by default a tenth, at most 200.
+def hold_out_rows(rows: Rows, size: int | None = None, least: int = 0) -> tuple[list[int], list[int]]:
+    """Row numbers to train on and to validate on: by default a tenth, at most 200, and `least` if enough are left.
 
     The choice depends on the questions alone, not on their order, a seed or a system turn that they share. A repeated
     question is on one side only.
     """
     keys = _coarse_keys(rows, list(map(row_key, rows)))
     first_rows = {key: row for row, key in reversed(list(enumerate(keys)))}
-    size = min(MAX_VALIDATION_ROWS, len(first_rows) // 10) if size is None else size
+    if size is None:
+        spare = (len(first_rows) - _FEWEST_TO_TRAIN) // 3
+        size = min(MAX_VALIDATION_ROWS, max(len(first_rows) // 10, min(least, spare)))
     if not 0 <= size < len(first_rows):
         raise ValueError(f"Cannot hold out {size} of {len(first_rows)} different questions and still train.")
     held = {key: first_rows[key] for key in sorted(first_rows)[:size]}

@@ -1,6 +1,6 @@
 """From a question and its gold answer to a training example."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -20,6 +20,7 @@ from ..prompting.texts import SLOT_TOKEN
 from ..scoring import gold_reply
 from ..scoring.scorer import format_reply
 from ..utils.limits import check_text
+from .splits import shared_system_prompt
 
 
 def tokenize_example(
@@ -74,7 +75,13 @@ def example_text(
     return ExampleText(prompt, reply_as_written(tokenizer, chat, reply, decode(tokenizer, [end])), end)
 
 
-def as_worked_example(row: Mapping[str, Any]) -> Turns:
-    """A row that has been read, as the turns of a worked example. Its reply is the one that `gold` would learn."""
-    reply = row.get("completion") or gold_reply(row["answer"], row["rationale"], row["kind"])
-    return worked_example(row["question"], reply, row.get("earlier_turns") or ())
+def example_settings(rows: Sequence[Mapping[str, Any]], system_prompt: str | None) -> dict[str, Any]:
+    """The config's fields for rows as worked examples. A system turn that they share is the default system prompt."""
+    examples = [worked_example(row["question"], solution_of(row), row.get("earlier_turns") or ()) for row in rows]
+    system = shared_system_prompt(rows) if system_prompt is None else system_prompt
+    return {"examples": examples, "system_prompt": system}
+
+
+def solution_of(row: Mapping[str, Any]) -> str:
+    """The reply that `gold` learns."""
+    return row.get("completion") or gold_reply(row["answer"], row["rationale"], row["kind"])

@@ -27,6 +27,7 @@ from .verdict import UNTUNED
 
 ANY_QUESTION = "YOUR QUESTION"
 NO_INSTRUCTION, NO_FRAME = "no-instruction", "no-frame"
+WORDING = "wording"  # the key of a row that is asked with `other_wording` of its own
 _MEAN_OVER = 256  # questions
 _KEPT_THOUGHTS_BYTES = 2**30
 
@@ -65,7 +66,8 @@ class EvaluatedMethod:
 
     def _untrained_prompt(self, row: Row, question: str, count: int = 0, examples: Sequence[Turns] = ()) -> Prompt:
         told = with_instruction(self.scorers.instruction(row), question)
-        return Prompt.build(self.model.tokenizer, told, _turns(row), count, other_wording(self.instruction, examples))
+        wording = other_wording(self.instruction, examples) | row.get(WORDING, {})
+        return Prompt.build(self.model.tokenizer, told, _turns(row), count, wording)
 
 
 class ZeroShot(EvaluatedMethod):

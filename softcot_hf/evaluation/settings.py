@@ -18,6 +18,7 @@ from ..scoring.row_scorers import RowScorers
 from ..utils.flags import json_object, option, require_positive
 from ..utils.storage import digest
 from .baselines import ALL_METHODS, AssistCoT, EvaluatedMethod, FewShot
+from .verdict import UNTUNED
 
 _MOST_SEEDS = 1000
 _ASSISTANT_FIELDS = ("assistant_name_or_path", "assistant_instruction", "placeholder")
@@ -139,6 +140,7 @@ def run_identity(
         **_config_fields(model, ("backbone_name_or_path", "instruction", "layout")),
         "backbone_fingerprint": model.frozen["backbone"].fingerprint,
         **_chat_settings(model),
+        **({} if trained or UNTUNED in options["methods"] else {"examples": None}),
         "prompt_date": config.prompt_date if writes_date(model.tokenizer) else None,
         **(method if trained else dict.fromkeys(method)),
         **(reader if trained or uses_assistant else dict.fromkeys(reader)),

@@ -22,8 +22,8 @@ from ..evaluation.verdict import BASELINE, FEW_SHOT, listed
 from ..methods import METHODS
 from ..prompting.texts import REASONING_INSTRUCTIONS
 from ..training.arguments import TrainingOptions
-from ..training.instructions import TRIAL_ROWS, TRIAL_SHARE, best_instruction
-from ..training.recipes import GRPO, RECIPES, choose_recipe, recipe_class, recipe_settings
+from ..training.first_prompt import TRIAL_ROWS, TRIAL_SHARE, choose_prompt
+from ..training.recipes import GRPO, RECIPES, choose_recipes, recipe_class, recipe_settings
 from ..utils.flags import build, option
 from ..utils.processes import process_state
 from ..utils.storage import read_json, reading, refuse_other_settings, sole_run
@@ -102,7 +102,7 @@ class Comparison:
         """Read the plan of the run in the folder, if there is one. Raise if this run would destroy anything."""
         outputs.check_outputs("compare", self.folder, [_PLAN, *REPORT_NAMES])
         stored = _read_plan(self.folder / _PLAN) if (self.folder / _PLAN).exists() else {}
-        recipe = self.options.recipe or choose_recipe(self.rows, self.trained[-1])[0]
+        recipe = self.options.recipe or choose_recipes(self.rows, self.trained[-1])[0][-1]
         self.recipe = stored["settings"]["used_recipe"] if stored else recipe  # it goes on as it began
         # The data is known by its rows, wherever they are kept and however they are read.
         may_change = ("output_dir", "device_map", *DataSource.__dataclass_fields__)
@@ -165,7 +165,9 @@ class Comparison:
                 count = fitting_in(TRIAL_SHARE * self.seconds, len(REASONING_INSTRUCTIONS) * answering[BASELINE])
                 options = {name: arguments[name] for name in ("scorer", "max_new_tokens", "batch_size")}
                 rows = sample_rows(self.rows, min(TRIAL_ROWS, count))
-                self.plan["instruction"] = best_instruction(model, rows, **options)
+                self.plan["instruction"] = choose_prompt(model, rows, [self.recipe], num_examples=0, **options)[
+                    "instruction"
+                ]
         answering = {name: arguments["num_chains"] * seconds for name, seconds in answering.items()}
         timings = Timings(time.perf_counter() - start, loading, *per_row, answering)
         count = arguments["sample"] or arguments["limit"] or timings.questions_in_time(self.seconds, self.methods)

@@ -37,6 +37,7 @@ class LoRA(TunedMethod):
     name = "lora"
     description = "# LoRA adapter\n\nAdapters on the backbone, which peft loads too."
     settings: ClassVar = {"lora_rank": Setting(16, int, "Rank of the adapters.", minimum=1)}
+    learning_rate = 3e-4
     # On the Hub, transformers takes the repo for a plain peft adapter, and AutoModel would leave out the head.
     auto_class = "AutoModelForCausalLM"
 

@@ -33,6 +33,7 @@ class SoftCoTPlusPlus(ProjectorMethod):
         "several sets of soft thoughts, and a frozen backbone reasons from them "
         "([Xu et al., 2025](https://arxiv.org/abs/2505.11484)). `model.solve` spreads its chains over the sets."
     )
+    gains_by_examples = False
     settings: ClassVar = ProjectorMethod.settings | {
         "num_sets": Setting(4, int, "The number of sets of thoughts for one question.", minimum=2),
         "contrastive_weight": Setting(0.1, float, "Weight of the contrastive loss.", minimum=0),

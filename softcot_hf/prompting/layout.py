@@ -50,7 +50,7 @@ _CHAT_OPENINGS: tuple[Turns, ...] = (
     [{"role": "user", "content": "2"}, {"role": "assistant", "content": "3"}],
 )
 
-_END_OF_PRELUDE = "{#- The backbone's own template follows. -#}\n"
+END_OF_PRELUDE = "{#- The backbone's own template follows. -#}\n"
 _POSTLUDE = "{# The slots open the reply. #}{% if add_generation_prompt %}{{ softcot_state.slots }}{% endif %}"
 # llama.cpp's Jinja has no `dict()`, so a message is copied key by key. One that has fewer keys repeats them.
 _MOST_KEYS = 12
@@ -134,7 +134,7 @@ class PromptLayout:
         self.tokenizer, self.config, self.num_markers, self._written = tokenizer, config, num_markers, ""
         # A tokenizer that is loaded from a model's folder goes on writing these, whatever the config comes to say.
         self._stored_form: tuple[str, str] | None
-        self._stored_form, self.stored_slots = self._form() if _END_OF_PRELUDE in template_of(tokenizer) else (None, 0)
+        self._stored_form, self.stored_slots = self._form() if END_OF_PRELUDE in template_of(tokenizer) else (None, 0)
         tokenizer.add_tokens([AddedToken(SLOT_TOKEN, special=True, normalized=False)], special_tokens=True)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
@@ -231,12 +231,12 @@ class PromptLayout:
         slots has no frame.
         """
         prompt = row[: row.index(self.slot_id)] if self.slot_id in row else []
-        if (lead := _find(self.lead_ids, prompt, last=True)) is None:
+        if (lead := self._find(self.lead_ids, prompt, last=True)) is None:
             return {}
         opening, examples, earlier = self.opening_ids, self.example_ids, prompt[:lead]
         runs = (
             (opening, 0 if earlier[: len(opening)] == opening else None, 0),
-            (examples, _find(examples, earlier) if examples else None, len(opening)),
+            (examples, self._find(examples, earlier) if examples else None, len(opening)),
             (self.lead_ids, lead, len(opening) + len(examples)),
         )
         return {
@@ -253,7 +253,14 @@ class PromptLayout:
         starts = [ids[: len(ids) - len(self.lead_ids)] for ids in starts]
         # Some templates put the system prompt in the last turn, after the examples.
         self.example_ids = max(_common_end_ids(starts), common_start(starts), key=len)
-        self.opening_ids = starts[0][: _find(self.example_ids, starts[0])]
+        self.opening_ids = starts[0][: self._find(self.example_ids, starts[0])]
+
+    def _find(self, run: list[int], ids: list[int], last: bool = False) -> int | None:
+        """Where a run starts. A tokenizer may merge its last token, or its last white space, with what follows."""
+        sought, starts = run[:-1] or run, range(len(ids))[:: -1 if last else 1]
+        while sought[1:] and decode(self.tokenizer, run[len(sought) - 1 :]).isspace():
+            sought = sought[:-1]
+        return next((n for n in starts if ids[n] == sought[0] and ids[n : n + len(sought)] == sought), None)
 
     def _form(self) -> tuple[tuple[str, str], int]:
         """The text before and after the question in a chat of one turn, and its number of slots."""
@@ -269,8 +276,7 @@ class PromptLayout:
         check_text(config.instruction or "", "the instruction")
         check_text(config.system_prompt or "", "the system prompt")
         check_examples(config.examples or [])
-        # Jinja drops one line break from the end of a template, so the postlude takes its place.
-        template = template_of(tokenizer).rpartition(_END_OF_PRELUDE)[2].replace(_POSTLUDE, "\n")
+        template = backbone_template(tokenizer)
         defaults = variable_defaults(config.chat_template_kwargs or {})
         user_header, headers = self._role_headers(defaults + template)
         settings = asdict(Separators(**config.layout or {})) | {
@@ -297,7 +303,7 @@ class PromptLayout:
         if settings["in_reply"]:
             template = template.removesuffix("\n") + _POSTLUDE
         assignment = "{%- set softcot = " + json.dumps(settings, ensure_ascii=False) + " -%}\n"
-        tokenizer.chat_template = assignment + defaults + _PRELUDE + _END_OF_PRELUDE + template
+        tokenizer.chat_template = assignment + defaults + _PRELUDE + END_OF_PRELUDE + template
         if config.system_prompt:
             try:
                 chat_text(tokenizer, [{"role": "user", "content": "?"}])
@@ -372,12 +378,6 @@ def _one_slot(text: str) -> str:
     return re.sub(f"(?:{re.escape(SLOT_TOKEN)})+", SLOT_TOKEN, text)
 
 
-def _find(sought: list[int], ids: list[int], last: bool = False) -> int | None:
-    """Where a run of tokens starts. A tokenizer may merge its last token with what follows, so that need not match."""
-    sought, starts = sought[:-1] or sought, range(len(ids))[:: -1 if last else 1]
-    return next((start for start in starts if ids[start] == sought[0] and ids[start:][: len(sought)] == sought), None)
-
-
 def _common_end_ids(rows: Sequence[list[int]]) -> list[int]:
     return common_start([ids[::-1] for ids in rows])[::-1]
 
@@ -387,9 +387,15 @@ def common_start(rows: Sequence[list[int]]) -> list[int]:
     return list(os.path.commonprefix(rows))
 
 
+def backbone_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The tokenizer's template without any layout around it."""
+    # Jinja drops one line break from the end of a template, so the postlude takes its place.
+    return template_of(tokenizer).rpartition(END_OF_PRELUDE)[2].replace(_POSTLUDE, "\n")
+
+
 def is_laid_out(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether the tokenizer has a whole template from a `PromptLayout`."""
     with suppress(ValueError):
         chat = [{"role": "user", "content": _QUESTION}]
-        return _END_OF_PRELUDE in template_of(tokenizer) and _QUESTION in chat_text(tokenizer, chat)
+        return END_OF_PRELUDE in template_of(tokenizer) and _QUESTION in chat_text(tokenizer, chat)
     return False

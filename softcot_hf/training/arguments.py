@@ -29,6 +29,7 @@ class ProjectorTrainingArguments(TrainingArguments):
         num_train_epochs: Default: 3, unless the method needs only a few steps. The recipe `grpo` takes 100 steps,
             each of which is a round.
         learning_rate: Default: 5e-5, and in `train_projector` the method's own.
+        per_device_train_batch_size: Default: 8, and 4 for the imitation that comes before `grpo`.
         eval_strategy: Default: `steps`.
         eval_steps: Default: after each quarter of the run.
         logging_steps: Default: after each twentieth.
@@ -43,6 +44,9 @@ class ProjectorTrainingArguments(TrainingArguments):
         "needs few.",
     )
     learning_rate: float = option(None, "The peak learning rate. Default: the method's own.")
+    per_device_train_batch_size: int = option(
+        None, "Rows in a batch, for each process. With grpo, chains in a pass. Default: 8, and 4 for gold before grpo."
+    )
     eval_strategy: str = option("steps", "When to validate: steps, epoch or no.")
     eval_steps: float = option(0.25, "Steps between validations. Below 1, a share of the run.")
     eval_on_start: bool | None = option(None, "Measure the held-out loss before training. Default: if validating.")
@@ -57,6 +61,9 @@ class ProjectorTrainingArguments(TrainingArguments):
         self.has_default_rate = self.learning_rate is None
         if self.has_default_rate:
             self.learning_rate = TrainingArguments.learning_rate
+        self.has_default_batch = self.per_device_train_batch_size is None
+        if self.has_default_batch:
+            self.per_device_train_batch_size = TrainingArguments.per_device_train_batch_size
         if self.num_train_epochs is None:
             self.num_train_epochs = float(_EPOCHS)
         if self.eval_on_start is None:
@@ -77,8 +84,11 @@ class TrainingOptions(GenerationOptions):
         "accuracy", "Keep the weights with the best validation accuracy, or the last ones."
     )
     constrain_labels: bool = option(False, "In validation, allow no reply but a label.")
-    train_minutes: float | None = option(None, "Stop training after this long, with the learning rate brought to 0.")
+    train_minutes: float | None = option(None, "The time for the whole run, validation included. Default: no limit.")
     max_rows: int | None = option(None, "Use only a fixed random sample of this many rows. Default: all.")
+    num_examples: int | None = option(
+        None, "Training rows to keep in the prompt as worked examples. Default: 1 or none, whichever does better."
+    )
     keep_worse: bool = option(False, "Save and push the model even if it is worse than zero-shot or the folder's.")
 
     # Each of these is for the recipes that its help names.
@@ -111,8 +121,9 @@ class TrainingOptions(GenerationOptions):
         for name, choices in {"select_by": ("accuracy", "last"), "keep": ("shortest", "all")}.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} must be {' or '.join(choices)}, not {value!r}.")
-        if (self.own_chains or 0) < 0:
-            raise ValueError(f"own_chains must be at least 0, not {self.own_chains}.")
+        for name in ("own_chains", "num_examples"):
+            if (value := getattr(self, name)) is not None and value < 0:
+                raise ValueError(f"{name} must be at least 0, not {value}.")
 
     @property
     def group_size(self) -> int:

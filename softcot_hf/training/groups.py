@@ -1,6 +1,6 @@
 """Groups of chains, one for each question: sampled from the model as it is, scored, and compared within the group."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -62,8 +62,12 @@ def sample_groups(
     rows: Sequence[Row],
     chosen: Sequence[int],
     seed: Any,
+    on_group: Callable[[float], None] | None = None,
 ) -> list[Group]:
-    """Sample a group for each chosen row that fits the backbone. The processes share the work, and all get all."""
+    """Sample a group for each chosen row that fits the backbone. The processes share the work, and all get all.
+
+    After each group, `on_group` is called with the share of them that is done.
+    """
     votes, groups = {}, []
     for index in own_share(chosen):
         row = rows[index]
@@ -73,6 +77,8 @@ def sample_groups(
     for number in solver.write_chains(list(votes.values())):
         index = list(votes)[number]
         groups.append(_group(index, rows[index], votes[index]).score(scorers(rows[index]), rows[index]))
+        if on_group:
+            on_group(len(groups) / len(votes))
     return sorted(gather_object(groups), key=lambda group: chosen.index(group.row))
 
 

@@ -15,11 +15,11 @@ from ..scoring import function_scorer
 from ..utils.flags import build
 from ..utils.storage import refuse_other_settings
 from .arguments import ProjectorTrainingArguments, TrainingOptions, asked_length, refuse_sharding
+from .held_out import read_validation_rows
 from .plan import THEN
 from .run import train_projector
 from .run_folder import refuse_foreign_work, saved_settings
 from .trainer import ProjectorTrainer
-from .validation import read_validation_rows
 
 METHOD_SETTINGS = dict.fromkeys(name for own in METHODS.values() for name, one in own.settings.items() if one.help)
 
@@ -30,7 +30,7 @@ def train_new_model(values: Mapping[str, Any]) -> ProjectorTrainer:
     values, args, options = _parsed(values)
     set_seed(args.seed)
     settings = {name: values[name] for name in METHOD_SETTINGS if name in values} | prompting(values)
-    model = build(Loading, values).new(method=values["method"], **settings)
+    model = build(Loading, values).new(method=values["method"], examples=values.get("examples"), **settings)
     own = {name: values.get(name) for name in ("recipe", "validation_data", "validation_rows", "scorer")}
     return train_projector(model, build(DataSource, values), args, **own, **asdict(options))
 
@@ -51,15 +51,16 @@ def refuse_other_run(values: Mapping[str, Any]) -> None:
         return
     given = {name: value for name, value in asdict(options).items() if value is not None}
     wanted = vars(args) | values | given | asked_length(args, options) | _data_and_scorer(values)
-    wanted["learning_rate"] = values.get("learning_rate", METHODS[values["method"]].learning_rate)
+    wanted["learning_rate"] = values.get("learning_rate", stored["learning_rate"])
     wanted["recipe"] = THEN.join(values.get("recipe", [stored["recipe"]]))
-    # These two are stored as the model applies them.
-    names = stored.keys() & wanted.keys() - {"quantization", "prompt_date"}
+    # These are stored as the model applies them.
+    names = stored.keys() & wanted.keys() - {"quantization", "prompt_date", "examples"}
     refuse_other_settings(folder, {name: stored[name] for name in names}, wanted, "Choose another --output-dir.")
 
 
 def _parsed(values: Mapping[str, Any]) -> tuple[dict[str, Any], ProjectorTrainingArguments, TrainingOptions]:
-    given = {"method": "softcot"} | {name: value for name, value in values.items() if value is not None}
+    given = {name: value for name, value in values.items() if value is not None}
+    given.setdefault("method", "softcot" if given.get("assistant") else "prompt-tuning")
     if missing := [name for name in (*method_class(given["method"]).roles, "output_dir") if not given.get(name)]:
         raise ValueError(f"Give {' and '.join('--' + name.replace('_', '-') for name in missing)}.")
     given |= {"recipe": [given["recipe"]]} if isinstance(given.get("recipe"), str) else {}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.rows import Row
-from ..methods import plan_method
-from ..methods.interface import MethodPlan
+from ..methods import method_class, plan_method
+from ..methods.interface import FRAME_SETTINGS, MethodPlan
 from ..methods.tokenized_rows import commonest_kind
 from ..modeling_softcot import SoftCoTForCausalLM
-from .recipes import choose_recipe, recipe_settings
+from .recipes import choose_recipes, learn_by_reward, recipe_settings
 
 THEN = ", then "  # stands between the names of a run's recipes, wherever they are stored or shown
 
@@ -20,6 +20,7 @@ class TrainingPlan:
     recipes: list[str]  # in the order in which they run
     reason: str
     method: MethodPlan
+    num_examples: int | None  # to choose. With None the run decides whether to have one
 
     def describe(self, model: SoftCoTForCausalLM) -> str:
         config, lines = model.config, [f"Training by the recipe {THEN.join(self.recipes)}, because {self.reason}."]
@@ -30,7 +31,12 @@ class TrainingPlan:
 
 
 def make_plan(
-    model: SoftCoTForCausalLM, rows: Sequence[Row], labels: list[str] | None, asked: list[str], saved: dict[str, Any]
+    model: SoftCoTForCausalLM,
+    rows: Sequence[Row],
+    labels: list[str] | None,
+    asked: list[str],
+    num_examples: int | None,
+    saved: dict[str, Any],
 ) -> TrainingPlan:
     """Decide how to train a model, without changing it.
 
@@ -43,7 +49,19 @@ def make_plan(
         own = {name: saved.get(name, value) for name, value in recipe_settings(recipe, model.config.method).items()}
         _warn_of_fixed_settings(model, recipe, own)
         suited |= own
-    return TrainingPlan(recipes, reason, plan_method(model, rows, labels, recipes[0], suited, saved))
+    method = plan_method(model, rows, labels, recipes[0], suited, saved)
+    gains = method_class(model.config.method, method.settings.get("projector_init")).gains_by_examples
+    # A recipe that is asked for by name stays as it is described, unless it learns by reward.
+    may_choose = gains and (not asked or learn_by_reward(recipes))
+    if num_examples is None:
+        num_examples = saved.get("num_examples", None if may_choose and "examples" in model.open_settings else 0)
+    elif num_examples and not saved and (not gains or "examples" not in model.open_settings):
+        cause = "it has been trained, or was given its own" if gains else "its method or its projector takes none"
+        raise ValueError(f"Worked examples cannot be chosen for this model, because {cause}. Leave out num_examples.")
+    if num_examples != 0 or (may_choose and not saved) or saved.get("tune_frame"):
+        framed = {name: saved.get(name, suited.get(name, value)) for name, value in FRAME_SETTINGS.items()}
+        method.settings |= framed
+    return TrainingPlan(recipes, reason, method, num_examples)
 
 
 def _pick_recipes(
@@ -58,8 +76,7 @@ def _pick_recipes(
     has_encoder = model.assistant is not None and not model.assistant.can_generate()
     if has_encoder and all(row["answer"] for row in rows) and commonest_kind(rows) in ("yes_no", "choice"):
         return ["gold"], "the assistant is an encoder, which can only choose among the answers"
-    recipe, reason = choose_recipe(rows, model.config.method)
-    return [recipe], reason
+    return choose_recipes(rows, model.config.method)
 
 
 def _warn_of_fixed_settings(model: SoftCoTForCausalLM, recipe: str, suited: dict[str, Any]) -> None:

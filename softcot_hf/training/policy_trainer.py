@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers import TrainerControl, TrainingArguments
 
+from ..checkpoints.hub import GRPO_STATE
 from ..checkpoints.migrations import grpo_state_in_optimizer
 from ..utils.storage import reading
 from .arguments import GRPO_ROUNDS
@@ -30,16 +31,18 @@ from .time_limit import TimeLimit, now
 from .trainer import CachePrompts, ProjectorTrainer
 from .verifier import StoredRounds
 
-_STATE_NAME = "grpo_state.safetensors"
 _LARGEST_MULTIPLIER = 2  # of the learning rate, in a short run
 _WINDOW = 3  # rounds, over which the best reward so far is averaged
 _FALL = 3  # standard errors below that, at which the run goes back
-_ROUNDS_IN_TIME, _FEWEST_QUESTIONS = 25, 8  # with a time limit, rounds shrink so that this many fit
-_MOST_IDLE_ROUNDS = 10
+_ROUNDS_IN_TIME, FEWEST_QUESTIONS = 25, 8  # with a time limit, rounds shrink so that this many fit
+_FEWEST_ROUNDS = 4  # for the sake of these, they shrink further
+_MOST_IDLE_ROUNDS = 3
+# A stage in which fewer than this share of the first groups differ in reward has nothing to learn from.
+_LEAST_USEFUL_SHARE, _GROUPS_TO_TELL = 0.05, 64
 
 
 class NothingToLearnError(ValueError):
-    """In all the rounds so far, each question's chains had the same reward."""
+    """In the rounds so far, each question's chains had the same reward, or nearly each one's."""
 
 
 @dataclass
@@ -51,8 +54,19 @@ class RoundsState:
     rewards: list[tuple[float, float]] = field(default_factory=list)  # the last rounds' means, and their variances
     best: dict[str, float] | None = None  # the best `mean` of those, its `variance`, its `rounds` and its `step`
     seconds_per_question: float | None = None
-    idle_rounds: int | None = 0  # so far, or None once some group's rewards have differed
+    idle_rounds: int | None = 0  # so far, or None once enough groups' rewards have differed
     idle_cause: str = ""  # of the last of those
+    groups: int = 0  # in those rounds
+    useful_groups: int = 0  # whose rewards differed
+
+    @property
+    def are_idle(self) -> bool:
+        return bool(self.idle_rounds) and (not self.useful_groups or self.groups >= _GROUPS_TO_TELL)
+
+
+def guessed_seconds_per_question(sampler: Sampler) -> float:
+    """Before any round. A group shares its prompt, and learning from it takes about as long as writing it."""
+    return 1.5 * sampler.options.group_size * sampler.seconds_per_answer
 
 
 class PolicyTrainer(ProjectorTrainer):
@@ -78,11 +92,12 @@ class PolicyTrainer(ProjectorTrainer):
         self.solver = group_solver(model, options.group_size, options.temperature, **options.decoding())
         self.policy = Policy(model, self.rows, options.temperature, args.per_device_train_batch_size)
         self.rounds, self.best_weights = RoundsState([0] * len(self.rows)), self.policy.copy_weights()
+        self.rounds.seconds_per_question = guessed_seconds_per_question(sampler) or None
         self._figures: dict[str, list[float]] = defaultdict(list)  # since the last log
 
     @property
     def awaits_verdict(self) -> bool:
-        return super().awaits_verdict or bool(self.rounds.idle_rounds)
+        return super().awaits_verdict or self.rounds.are_idle
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """A batch is a round's row numbers, chosen when it is due. Every process gets them all."""
@@ -102,7 +117,7 @@ class PolicyTrainer(ProjectorTrainer):
         self._raise_if_idle()
 
     def _load_rounds(self, checkpoint: Path) -> None:
-        path = checkpoint / _STATE_NAME
+        path = checkpoint / GRPO_STATE
         if stored := self.folder.load(path) if path.exists() else grpo_state_in_optimizer(checkpoint, len(self.rows)):
             weights, state = stored
             with reading(path):
@@ -115,13 +130,14 @@ class PolicyTrainer(ProjectorTrainer):
         super().save_model(output_dir, _internal_call)
         if output_dir and _internal_call:  # for a checkpoint
             weights = {str(number): weight for number, weight in enumerate(self.best_weights)}
-            self.folder.save(Path(output_dir, _STATE_NAME), weights, asdict(self.rounds))
+            self.folder.save(Path(output_dir, GRPO_STATE), weights, asdict(self.rounds))
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         start, step, chosen = now(), self.state.global_step, inputs["rows"]
         if function := self.scorers.function:  # what trl gives a reward function
             function.extras |= {"trainer_state": self.state, "log_metric": self._add_figure}
-        groups = sample_groups(self.model.eval(), self.solver, self.scorers, self.rows, chosen, (self.args.seed, step))
+        parts = self.model.eval(), self.solver, self.scorers, self.rows, chosen, (self.args.seed, step)
+        groups = sample_groups(*parts, lambda share: self.bar.move_to(step + share / 2))
         if not groups:
             raise ValueError("Every question of this round is too long for the backbone, with the instruction.")
         if self.options.verifier and self.args.should_save:
@@ -138,6 +154,12 @@ class PolicyTrainer(ProjectorTrainer):
         self.rounds.seconds_per_question = (now() - start) / len(chosen)
         return torch.tensor(loss, device=self.args.device)
 
+    def questions_in_time_left(self, most: int) -> int:
+        """For how many questions groups can still be sampled, which takes half the time of a round."""
+        if not self.limit or not (seconds := self.rounds.seconds_per_question):
+            return most
+        return min(most, self.options.questions_per_round, int(2 * self.limit.spare / seconds))
+
     def _add_figure(self, name: str, value: float) -> None:
         self._figures[name].append(value)
 
@@ -146,31 +168,43 @@ class PolicyTrainer(ProjectorTrainer):
         count, seconds = self.options.questions_per_round, self.rounds.seconds_per_question
         if self.limit:
             fitting = int(self.limit.for_stage / _ROUNDS_IN_TIME / seconds) if seconds else 0
-            count = min(count, max(_FEWEST_QUESTIONS, fitting))
+            count = min(count, max(FEWEST_QUESTIONS, fitting))
+            if seconds:
+                most_seconds = self.limit.for_stage * min(1 / _FEWEST_ROUNDS, 1 - self.limit.used)
+                count = min(count, max(int(most_seconds / seconds), 1))
         order = Random(f"{self.args.seed} {self.state.global_step}").sample(range(len(self.rows)), len(self.rows))
         return sorted(order, key=self.rounds.turns.__getitem__)[:count]
 
     def _count_turns(self, chosen: list[int], groups: list[Group], differing: list[GroupAdvantages]) -> None:
-        """Skip a row whose rewards were equal for one pass, and raise if every row's have been so for long."""
+        """Skip a row whose rewards were equal for one pass, and raise if nearly every row's have been so."""
         rounds, useful = self.rounds, {own.group.row for own in differing}
         for row in chosen:
             rounds.turns[row] += 1 if row in useful else 2
-        rounds.idle_rounds = None if useful or rounds.idle_rounds is None else rounds.idle_rounds + 1
+        if rounds.idle_rounds is not None:
+            rounds.groups, rounds.useful_groups = rounds.groups + len(groups), rounds.useful_groups + len(useful)
+            is_enough = rounds.useful_groups >= _LEAST_USEFUL_SHARE * max(rounds.groups, _GROUPS_TO_TELL)
+            rounds.idle_rounds = None if is_enough else rounds.idle_rounds + 1
         rounds.idle_cause = self._idle_cause(groups) if rounds.idle_rounds else ""
-        if (rounds.idle_rounds or 0) >= _MOST_IDLE_ROUNDS:
+        if (rounds.idle_rounds or 0) >= _MOST_IDLE_ROUNDS and rounds.groups >= min(len(self.rows), FEWEST_QUESTIONS):
             self._raise_if_idle()
 
     def _idle_cause(self, groups: list[Group]) -> str:
         if all(score is None for group in groups for score in group.scores):
             return "the scorer gave every chain None. Check the scorer."
-        remedy = "Check the answers and the scorer, give easier questions, or start with --recipe gold grpo."
+        remedy = (
+            "Check the answers and the scorer, give easier questions or a stronger backbone, or add worked solutions "
+            "to imitate. examples/write_solutions.py has a larger model write those."
+        )
+        if all(right for group in groups for right in group.correct):
+            remedy = "They were all right, so the backbone needs no training on these rows. Give harder ones."
         if (cut_off := fmean(cut for group in groups for cut in group.cut_off)) > 0.5:
             remedy = f"{cut_off:.0%} of them were cut off at {self.options.token_limit} tokens: raise --max-new-tokens."
-        return f"the chains of each question all had the same reward. {remedy}"
+        which = "nearly every" if self.rounds.useful_groups else "each"
+        return f"the chains of {which} question all had the same reward. {remedy}"
 
     def _raise_if_idle(self) -> None:
-        """End the stage with the cause, if none of its rounds had anything to learn from."""
-        if count := self.rounds.idle_rounds:
+        """End the stage with the cause, if its rounds had next to nothing to learn from."""
+        if self.rounds.are_idle and (count := self.rounds.idle_rounds):
             self.state.max_steps, rounds = self.state.global_step, f"{count} rounds" if count > 1 else "1 round"
             raise NothingToLearnError(f"grpo has nothing to learn from: in {rounds}, {self.rounds.idle_cause}")
 
@@ -198,7 +232,8 @@ class PolicyTrainer(ProjectorTrainer):
         for part in parts:
             policy.recall_log_probs(part)
         predictions = policy.predictions(groups)
-        for part in parts:
+        for number, part in enumerate(parts):
+            self.bar.move_to(self.state.global_step + (1 + number / count) / 2)
             losses.append(self._set_gradients(part))
             if not isfinite(losses[-1]):
                 self.optimizer.zero_grad()

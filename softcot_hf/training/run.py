@@ -1,21 +1,23 @@
 """One training run, from the rows to the saved model and its verdict."""
 
-import textwrap
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tqdm.auto import tqdm
 from transformers import TrainingArguments, set_seed
 
 from ..checkpoints.config import read_config
 from ..checkpoints.hub import prepare_repo, repo_name
-from ..checkpoints.model_folder import VERIFIER_NAME, holds_our_model, read_generation_config, stored_questions
-from ..checkpoints.saving import keep_earlier_model
+from ..checkpoints.model_folder import holds_our_model, read_generation_config, stored_questions
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
-from ..data.splits import sample_rows, training_hashes
+from ..data.splits import example_hashes, find_leaks, sample_rows, shared_system_prompt, training_hashes
+from ..data.tokenizing import example_settings
 from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
 from ..evaluation.preview import show_first_row
@@ -27,17 +29,19 @@ from ..prompting.template import decode
 from ..scoring import UserScorer
 from ..scoring.row_scorers import RowScorers, as_labels
 from .arguments import ProjectorTrainingArguments, TrainingOptions, arguments_for, asked_length, rows_per_step
+from .delivery import Delivery, has_mean_thoughts
 from .divergence import DivergedError
-from .instructions import instruction_for
+from .first_prompt import TRIAL_SHARE, Trial
+from .held_out import LEAST_HELD_OUT, read_validation_rows, split_rows, stop_evaluating
 from .plan import THEN, TrainingPlan, make_plan
-from .recipes import Recipe, recipe_class
+from .recipes import Recipe, learn_by_reward, recipe_class
 from .recipes.equations import OWN_CHAINS
 from .run_folder import RunFolder
 from .sampling import Sampler
-from .stages import Stages, keep_as_checkpoint
-from .time_limit import TimeLimit, estimate_seconds
-from .trainer import ProjectorTrainer, held_out_losses
-from .validation import Validation, read_validation_rows, split_rows
+from .stages import Stages
+from .time_limit import TimeLimit
+from .trainer import ProjectorTrainer
+from .validation import Validation
 
 # These count in a run's identity. The Trainer's others, such as logging, may change when it is resumed.
 _TRAINER_SETTINGS = (
@@ -45,6 +49,8 @@ _TRAINER_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "label_smoothing_factor", "seed", "data_seed"),
 )
+_CHOSEN_SETTINGS = {"instruction", "examples", "system_prompt"}
+_VALIDATION_SHARE, _FEWEST_VALIDATED = 0.1, 8  # of a run's time, for one validation
 
 
 def train_projector(
@@ -61,24 +67,26 @@ def train_projector(
     """Train a model of any method as `softcot train` does, and save it in `args.output_dir`.
 
     Wherever `args` evaluates, the held-out questions are answered. The most accurate weights are kept, and the verdict
-    against zero-shot is printed, and goes in `model.config.training["validation"]`. If they are detectably worse than
-    zero-shot, or score less than the model that the folder holds, a `ValueError` is raised, and they are neither saved
-    as the model nor pushed. After a kill, or with a greater length, the same call goes on from the last checkpoint.
-    After rows were added or corrected, it trains again.
+    against the best untrained prompt is printed, and goes in `model.config.training["validation"]`. If they are
+    detectably worse than zero-shot, or score less than the model that the folder holds, a `ValueError` is raised, and
+    they are neither saved as the model nor pushed. After a kill, or with a greater length, the same call goes on from
+    the last checkpoint. After rows were added or corrected, it trains again.
 
     Args:
         model: The model to train. An untrained one takes the recipe's settings, apart from those it was given.
         data: A task's name, a file, a folder, a Hub data set, rows in memory, or a `DataSource`.
         args: The Trainer's arguments. Each stage or round has a Trainer of its own, with all of them.
         recipe: `gold`, `grpo`, `self-distill` or `equations`, or a list of them, which run in order, each from the
-            best weights so far. Default: one that is chosen from the rows.
+            best weights so far. Default: `["gold", "grpo"]` for rows with worked solutions, `grpo` for answers alone,
+            and `gold` for labels, JSON and text.
         validation_data: Rows to validate on, in any of the forms of `data`. Default: some of `data` are held out.
-        validation_rows: How many questions to validate on. Default: a tenth of `data`, at most 200, or all of
-            `validation_data`.
+        validation_rows: How many questions to validate on. Default: a tenth of `data`, from 30 to 200 where it
+            allows, or all of `validation_data`.
         scorer: Your own reward function, `file.py:name`, or a list of them. Rows then need no answer. Default:
             the scorer of the answers' kind.
         **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine`,
-            `base_url`, `train_minutes`, `max_rows`, `repetition_penalty` and `keep_worse`. For `equations`,
+            `base_url`, `train_minutes`, `num_examples`, `max_rows`,
+            `repetition_penalty` and `keep_worse`. For `equations`,
             `general_share`, `own_chains` and `samples_dir`. For `self-distill`, `num_samples`, `temperature`, `keep`,
             `rounds` and `samples_dir`. For `grpo`, `num_samples`, `temperature`, `length_penalty`,
             `questions_per_round`, `updates_per_round`, `max_kl`, `verifier` and `samples_dir`.
@@ -87,7 +95,6 @@ def train_projector(
         The last stage's Trainer, which has its logs.
     """
     args, source, chosen = arguments_for(model, args), as_source(data), TrainingOptions(**options)
-    _set_learning_rate(model, args)
     set_seed(args.seed)
 
     # Read the rows, and see whether the folder holds a run that this one goes on with.
@@ -99,12 +106,14 @@ def train_projector(
     scorers, folder = RowScorers([*all_rows, *given], known_labels, scorer), RunFolder(args, rows, model.config)
 
     # Decide what is trained, and fill in what was not given.
+    _set_learning_rate(model, args, folder.saved_choices)
     trained_limit = None if model.is_untrained else model.generation_config.max_new_tokens
+    has_default_limit = not chosen.max_new_tokens
     chosen.max_new_tokens = chosen.max_new_tokens or trained_limit or DEFAULT_MAX_NEW_TOKENS
     if chosen.own_chains is None:
         chosen.own_chains = folder.saved_choices.get("own_chains", OWN_CHAINS)
     asked = [recipe] if isinstance(recipe, str) else list(recipe or ())
-    plan = make_plan(model, rows, scorers.labels, asked, folder.saved_choices)
+    plan = make_plan(model, rows, scorers.labels, asked, chosen.num_examples, folder.saved_choices)
     plan.method.apply(model)
 
     # Tokenize, and hold some rows out.
@@ -112,8 +121,13 @@ def train_projector(
     fitting = tokenize_rows(model, rows, sampler.progress)
     held = tokenize_rows(model, given, sampler.progress) if given else None
     in_step = sum(recipe_class(name).rows_in_step(args, chosen) for name in plan.recipes)
-    run = TrainingRun(plan, sampler, folder, *split_rows(fitting, held, validation_rows, args, in_step))
-    own_options = run.settings() | {"validation_data": rows_fingerprint(given) if given else None}
+    least = folder.saved_choices.get("least_held_out", LEAST_HELD_OUT)
+    parts = split_rows(fitting, held, validation_rows, args, in_step, least)
+    run = TrainingRun(plan, sampler, folder, *parts, has_default_limit)
+    own_options = run.settings() | {
+        "validation_data": rows_fingerprint(given) if given else None,
+        "least_held_out": least,
+    }
     return run.train(source.name, run_identity(model, rows, scorers, own_options))
 
 
@@ -138,60 +152,73 @@ class TrainingRun:
     folder: RunFolder
     trained: Rows
     held_out: Rows
+    has_default_limit: bool  # of the tokens in a reply
 
     def __post_init__(self) -> None:
         self.model, self.args, self.options = self.sampler.model, self.folder.args, self.sampler.options
         if self.options.train_minutes and self.args.world_size > 1:
             raise ValueError("train_minutes needs one process. Use max_steps in its place.")
+        self.pool = self.trained.rows  # with any that become worked examples
         self._make_recipes()
 
     def settings(self) -> dict[str, Any]:
-        """The run's own part of its identity. An instruction that it chooses is not in that, but in its checkpoints."""
-        chooses = any(own.tries_instructions for own in self.recipes) and "instruction" not in self.model.given_settings
+        """The run's own part of its identity. A prompt that it chooses is not in that, but in its checkpoints."""
+        chosen: dict[str, Any] = {"instruction": ""} if learn_by_reward(self.plan.recipes) else {}
+        if self.plan.num_examples != 0:
+            chosen |= {"examples": None, "system_prompt": None}
         return {
             **self._recipe_settings(),
             **{name: getattr(self.args, name) for name in _TRAINER_SETTINGS},
             **{"quantization": self.model.quantization, "repetition_penalty": self.options.repetition_penalty},
-            **({"instruction": ""} if chooses else {}),
+            **{name: value for name, value in chosen.items() if name not in self.model.given_settings},
+            "num_examples": self.plan.num_examples,
         }
 
     def train(self, data_name: str, identity: dict[str, Any]) -> ProjectorTrainer:
+        model, sampler = self.model, self.sampler
         folders = self.folder.stage_folders(sum(recipe.stages for recipe in self.recipes))
         checkpoint = self.folder.find_checkpoint(folders, identity)
+        is_new = model.is_untrained
         self._check_before_writing(checkpoint)
-        with self.folder.running(identity, asked_length(self.args, self.options), checkpoint):
+        with ExitStack() as stack:
+            stack.enter_context(self.folder.running(identity, asked_length(self.args, self.options), checkpoint))
+            if self.folder.trains_again:
+                self._say(f"The rows have changed, so this trains again. {self.folder.path} keeps its model meanwhile.")
+            self._say(self.plan.describe(model))
+            if minutes := self.options.train_minutes:
+                sampler.limit = TimeLimit(60 * minutes, 1 + has_mean_thoughts(model))
+                stack.enter_context(sampler.limit.bar.shown() if sampler.progress else nullcontext())
+            if not hasattr(model, "hf_device_map"):
+                model.to(self.args.device)  # the Trainer would do so too late for reading and sampling
+            self._choose_prompt(checkpoint)
+            self._show_first_row()
+            validation = self._validation(checkpoint)
+            self._prepare_weights(resuming=bool(checkpoint))
             facts = {"data": data_name, **self._recipe_settings(), "held_out_rows": len(self.held_out.rows)}
             optional = {"stages": len(folders) if folders[1:] else None, "scorer": identity["scorer"]}
             facts |= {name: fact for name, fact in optional.items() if fact} | {"run": self.folder.identity}
-            limit = TimeLimit(60 * minutes, len(folders)) if (minutes := self.options.train_minutes) else None
-            if not hasattr(self.model, "hf_device_map"):
-                self.model.to(self.args.device)  # the Trainer would do so too late for reading and sampling
-            if self.folder.trains_again:
-                self._say(f"The rows have changed, so this trains again. {self.folder.path} keeps its model meanwhile.")
-            self._say(self.plan.describe(self.model))
-            self._choose_prompt(checkpoint)
-            validation = self._validation()
-            self._show_start(validation)
-            self._prepare_weights(validation, resuming=bool(checkpoint))
+            drop = self._drop_examples if self.plan.num_examples is None and model.config.examples else None
             try:
-                stages = Stages(self.recipes, folders, self.held_out, validation, limit, facts)
-                trainer, kept_step = stages.train(checkpoint)
+                stages = Stages(self.recipes, folders, self.held_out, validation, sampler.limit, facts, drop)
+                trainer, recipe, kept_step = stages.train(checkpoint)
             except DivergedError as error:
                 folder = self.folder.path / "_diverged" if holds_our_model(self.folder.path) else self.folder.path
-                self.model.eval().record_training(facts | {"stopped": str(error)})
-                self.model.save_pretrained(folder, is_main_process=self.args.should_save)
+                model.eval().record_training(facts | {"stopped": str(error)})
+                model.save_pretrained(folder, is_main_process=self.args.should_save)
                 raise DivergedError(f"{error} They are in {folder}.") from None
-            self._deliver(trainer, kept_step, validation)
-        self._summarise(trainer)
+            names = [own.name for own in self.recipes for _ in range(own.stages)]
+            summary = Delivery(trainer, recipe, kept_step, validation, self.held_out.rows).deliver(is_new, names)
+        self._say(summary)
         return trainer
 
     def _make_recipes(self) -> None:
         has_default_length = getattr(self.args, "has_default_length", False) and not self.options.train_minutes
         most_steps = self.plan.method.enough_steps(self.model, self.trained.rows) if has_default_length else None
         self.recipes: list[Recipe] = []
-        for name in self.plan.recipes:
-            earlier = sum(recipe.stages for recipe in self.recipes)
-            self.recipes.append(recipe_class(name)(self.sampler, self.trained, self.folder, earlier, most_steps))
+        names = self.plan.recipes
+        for number, name in enumerate(names, 1):
+            place = sum(recipe.stages for recipe in self.recipes), most_steps, learn_by_reward(names[number:][:1])
+            self.recipes.append(recipe_class(name)(self.sampler, self.trained, self.folder, *place))
 
     def _recipe_settings(self) -> dict[str, Any]:
         settings = {name: value for recipe in self.recipes for name, value in recipe.settings().items()}
@@ -199,7 +226,8 @@ class TrainingRun:
 
     def _say(self, text: str) -> None:
         if self.args.should_log:
-            print(text, flush=True)
+            tqdm.write(text)
+            sys.stdout.flush()
 
     def _check_before_writing(self, checkpoint: Path | None) -> None:
         """What the engine or the Hub would refuse shows now, and not after hours of training."""
@@ -209,128 +237,120 @@ class TrainingRun:
             model.generation_config = read_generation_config(str(checkpoint), {})
         if options.repetition_penalty:
             model.generation_config.repetition_penalty = options.repetition_penalty
-        if options.token_limit > (model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS):
-            model.generation_config.max_new_tokens = options.token_limit  # or its replies would be cut off in use
         if options.base_url:
             Solver(model, **options.decoding())
         if args.push_to_hub and args.process_index == 0:
-            prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token)
+            adds_examples = self.plan.num_examples != 0 and not checkpoint
+            prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token, False, adds_examples)
 
     def _choose_prompt(self, checkpoint: Path | None) -> None:
-        """Choose what the user left open in the prompt. A resumed run takes what its checkpoint has."""
-        model, recipe = self.model, next((own for own in self.recipes if own.tries_instructions), None)
-        if not recipe or "instruction" not in model.open_settings:
-            return
-        instruction = read_config(checkpoint, {}, {}).instruction if checkpoint else instruction_for(recipe)
-        if instruction != model.config.instruction:
-            model.fill_in(instruction=instruction)
-            self.trained = tokenize_rows(model, self.trained.rows, self.sampler.progress)
-            self.held_out = tokenize_rows(model, self.held_out.rows, False) if self.held_out.rows else self.held_out
-            self._make_recipes()
+        """Choose what the user left open in the prompt, and the token limit. A resumed run takes its checkpoint's."""
+        model, options, chosen = self.model, self.options, dict[str, Any]()
+        if self.has_default_limit:
+            lengths = sorted(len(own[-1]["labels"]) - own[-1]["labels"].count(IGNORED) for own in self.trained.examples)
+            for_solutions = round(1.25 * lengths[len(lengths) * 95 // 100]) if self.recipes[0].imitates_gold else 0
+            stored = model.generation_config.max_new_tokens if checkpoint else None
+            options.max_new_tokens = max(options.token_limit, for_solutions, stored or 0)
+        if checkpoint:
+            config = read_config(checkpoint, {}, {})
+            chosen = {name: getattr(config, name) for name in model.open_settings & _CHOSEN_SETTINGS}
+        else:
+            chains = sum(own.steps(len(own.rows)) * own.rows_in_step(own.args, options) for own in self.recipes)
+            trial = Trial(
+                self.sampler, self.pool, self.recipes[0].shared_samples / "instructions", TRIAL_SHARE * chains
+            )
+            instruction, examples = trial.best(self.plan.recipes, self.plan.num_examples, self.has_default_limit)
+            chosen = {"instruction": instruction}
+            if examples:
+                chosen |= example_settings(examples, None) | {"system_prompt": shared_system_prompt(self.pool)}
+                listed = f"{'rows' if examples[1:] else 'row'} {', '.join(row['id'] for row in examples)}"
+                self._say(f"The prompt has {listed} as a worked example. The model stores it, and may repeat it.")
+        if options.token_limit > (model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS):
+            model.generation_config.max_new_tokens = options.token_limit  # or its replies would be cut off in use
+        before = model.method
+        model.fill_in(**chosen)
+        if model.method is not before or model.config.examples:
+            self._tokenize_again()
 
-    def _validation(self) -> Validation | None:
-        if self.options.select_by != "accuracy" or self.args.eval_strategy == "no":
+    def _tokenize_again(self) -> None:
+        """Follow a change of the prompt. Its worked examples are neither trained nor validated on."""
+        model, hashes = self.model, example_hashes(self.model.config.examples or ())
+        model.training_questions |= hashes
+        trained, held = (
+            [row for row, own in zip(rows, find_leaks(rows, hashes), strict=True) if not own]
+            for rows in (self.pool, self.held_out.rows)
+        )
+        if not trained:
+            raise ValueError("Every training row is one of the worked examples. Give more rows.")
+        self.trained = tokenize_rows(model, trained, self.sampler.progress)
+        self.held_out = tokenize_rows(model, held, False) if held else Rows([], [])
+        if not held:
+            stop_evaluating(self.args)
+        self._make_recipes()
+
+    def _drop_examples(self) -> tuple[list[Recipe], Rows]:
+        self.model.config.update(dict.fromkeys({"examples", "system_prompt"} - self.model.given_settings))
+        self.model.start_afresh()
+        self._tokenize_again()
+        self._read_ahead()
+        self.recipes[-1].start()
+        return self.recipes, self.held_out
+
+    def _validation(self, checkpoint: Path | None) -> Validation | None:
+        """Under a time limit, it has only as many rows as leave most of the time for training."""
+        if (limit := self.sampler.limit) and (seconds := self.sampler.seconds_per_answer):
+            fitting = int(_VALIDATION_SHARE * limit.seconds / seconds)
+            count = min(max(LEAST_HELD_OUT, fitting // 2), max(_FEWEST_VALIDATED, fitting))
+        else:
+            facts = (read_config(checkpoint, {}, {}).training or {}) if limit and checkpoint else {}
+            count = facts.get("held_out_rows", len(self.held_out.rows))
+        self.held_out = self.held_out.take(range(min(count, len(self.held_out.rows))))
+        if not self._validates:
             return None
-        token_cost = self.options.token_cost if any(recipe.learns_by_reward for recipe in self.recipes) else 0
-        return Validation(self.sampler, self.held_out.rows, self.folder, token_cost)
+        token_cost = self.options.token_cost if learn_by_reward(self.plan.recipes) else 0
+        validation = Validation(self.sampler, self.held_out.rows, self.folder, token_cost)
+        validation.answer_baselines(self.pool)
+        return validation
 
-    def _show_start(self, validation: Validation | None) -> None:
-        """Show the first row, and an estimate of the time."""
-        if not self.sampler.progress:
-            return
-        first, validated = self.recipes[0], len(validation.rows) if validation else 0
-        reply = [token for token in first.examples[0][0]["labels"][:-1] if token != IGNORED]
-        shown = decode(self.model.tokenizer, reply) if first.imitates_gold else None
-        show_first_row(self.model, first.rows[0], None, shown)
-        works = [] if self.options.train_minutes else [recipe.workload() for recipe in self.recipes]
-        seconds = sum(estimate_seconds(self.model, self.args, work, validated, self.options) for work in works)
-        if minutes := round(seconds / 60):
-            self._say(f"Training should take roughly {minutes} min. To set a time, give --train-minutes.")
+    def _show_first_row(self) -> None:
+        if self.sampler.progress:
+            first = self.recipes[0]
+            reply = [token for token in first.examples[0][0]["labels"][:-1] if token != IGNORED]
+            with tqdm.external_write_mode(sys.stderr):
+                shown = decode(self.model.tokenizer, reply) if first.imitates_gold else None
+                show_first_row(self.model, first.rows[0], None, shown)
 
-    def _prepare_weights(self, validation: Validation | None, resuming: bool) -> None:
+    def _prepare_weights(self, resuming: bool) -> None:
         """Have the assistant read the questions, fit what takes no steps, and choose the first weights."""
-        model, first, questions = self.model, self.recipes[0], self.recipes[0].questions()
+        model, first = self.model, self.recipes[0]
         starts_afresh = model.is_untrained and not resuming
-        # A short run would read more questions than it trains on.
-        rows_read = first.steps(len(questions)) * rows_per_step(self.args)
-        is_long = not self.options.train_minutes and rows_read >= len(questions)
-        ahead = [row["question"] for row in validation.rows] if validation else []
-        if not first.learns_by_reward and (is_long or model.config.projector_init == "fitted"):
-            ahead += questions
-        model.method.read_ahead(ahead, model.config.num_thoughts, self.sampler.progress)
+        self._read_ahead()
         if found := self.plan.method.fit(model, first.rows, self.sampler.progress):
             self._say(found)
         if starts_afresh:
             first.start()
-        model.training_questions |= training_hashes(first.rows)
+        model.training_questions |= training_hashes(self.pool)
 
-    def _deliver(self, trainer: ProjectorTrainer, kept_step: int, validation: Validation | None) -> None:
-        """Save the model, and push it if the run pushes, unless it is worse than zero-shot or than the folder's."""
-        model, recipe, facts = self.model, self.recipes[-1], trainer.facts
-        if recipe.imitates_gold and trainer.eval_dataset and (losses := held_out_losses(trainer)):
-            loss = losses[kept_step] if kept_step in losses else trainer.evaluate()["eval_loss"]
-            facts["held_out_loss"] = round(loss, 4)
-        model.eval()
-        recipe.finish(kept_step, self.held_out.rows)
-        facts |= recipe.facts
-        if validation:
-            facts["validation"], is_worse = validation.verdict(facts.get("stages", 1))
-            if is_worse:
-                self._refuse_worse(trainer, " ".join(facts["validation"][:2]))
-            has_mean = model.assistant is not None and not model.method.predicts_replies(model.config)
-            if recipe.learns_by_reward and has_mean:
-                lines, facts["needs_assistant"] = validation.against_mean()
-                facts["validation"] += lines
-        if saved_weights := self.folder.saved_weights():
-            self._protect_saved_model(trainer, validation, is_same=saved_weights == model.weights_fingerprint())
-        trainer.save_model()
+    def _read_ahead(self) -> None:
+        model, first, questions = self.model, self.recipes[0], self.recipes[0].questions()
+        # A short run would read more questions than it trains on.
+        rows_read = first.steps(len(questions)) * rows_per_step(first.args)
+        is_long = not self.options.train_minutes and rows_read >= len(questions)
+        ahead = [row["question"] for row in self.held_out.rows] if self._validates else []
+        if not first.learns_by_reward and (is_long or model.config.projector_init == "fitted"):
+            ahead += questions
+        model.method.read_ahead(ahead, model.config.num_thoughts, self.sampler.progress)
 
-    def _protect_saved_model(self, trainer: ProjectorTrainer, validation: Validation | None, is_same: bool) -> None:
-        """Let the folder's model go only for one that validates better. Otherwise raise, or keep a copy."""
-        if is_same:
-            if self.model.verifier or not (self.folder.path / VERIFIER_NAME).exists():
-                return
-            reason = "The folder's model has a verifier, and this run's has none."
-        elif found := validation and validation.against_saved_model():
-            new, old, is_fair = found
-            reason = f"The folder's model has a mean held-out score of {old:.3f}, and this run's {new:.3f}."
-            if new < old:
-                self._refuse_worse(trainer, reason)
-            elif not is_fair:
-                reason = "The folder's model was trained by another scorer, or more of its replies have a score."
-            elif new > old:
-                return
-        else:
-            reason = "The folder's model could not be compared with this run's on held-out questions."
-        if self.args.should_save:
-            print(f"{reason} So the earlier model is kept in {keep_earlier_model(self.folder.path)}.", flush=True)
-
-    def _refuse_worse(self, trainer: ProjectorTrainer, reason: str) -> None:
-        if not self.options.keep_worse:
-            raise ValueError(
-                f"{reason} So no model was saved or pushed. The run is in {keep_as_checkpoint(trainer)}. Try a lower "
-                "--learning-rate, more rows or another --recipe, in another --output-dir. To save it all the same, run "
-                "the same command with --keep-worse."
-            )
-
-    def _summarise(self, trainer: ProjectorTrainer) -> None:
-        facts, steps = trainer.facts, trainer.state.global_step
-        each = f" in the last of {facts['stages']} stages" if "stages" in facts else ""
-        lines = [f"Trained for {steps} steps{each} by {facts['recipe']}, drawing on {facts['rows']} rows."]
-        lines += self.recipes[-1].describe()
-        if "held_out_loss" in facts:
-            losses = ", ".join(f"{loss:.3f} at step {step}" for step, loss in held_out_losses(trainer).items())
-            lines.append(f"Loss on {facts['held_out_rows']} held-out rows: {losses}.")
-        findings = facts.get("validation", ["No held-out question was answered, so it may be worse than zero-shot."])
-        findings = filter(None, [*findings, facts.get("verifier")])
-        self._say("\n".join(["", *lines, *(textwrap.fill(line, 100, subsequent_indent="  ") for line in findings)]))
+    @property
+    def _validates(self) -> bool:
+        return self.options.select_by == "accuracy" and self.args.eval_strategy != "no"
 
 
-def _set_learning_rate(model: SoftCoTForCausalLM, args: TrainingArguments) -> None:
-    """Give the method's own rate to arguments that have none. The stock ones cannot tell that, and get a warning."""
+def _set_learning_rate(model: SoftCoTForCausalLM, args: TrainingArguments, saved: dict[str, Any]) -> None:
+    """Give arguments that have no rate the resumed run's, or the method's. The stock ones cannot tell that."""
     rate = model.method.learning_rate
     if isinstance(args, ProjectorTrainingArguments):
-        args.learning_rate = rate if args.has_default_rate else args.learning_rate
+        args.learning_rate = saved.get("learning_rate", rate) if args.has_default_rate else args.learning_rate
     elif args.learning_rate == TrainingArguments.learning_rate != rate:
         said = f"The learning rate is the Trainer's default, {args.learning_rate:g}."
         warnings.warn(f"{said} For {model.config.method}, `softcot train` uses {rate:g}.", stacklevel=3)

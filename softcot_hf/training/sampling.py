@@ -17,6 +17,7 @@ from ..scoring.row_scorers import RowScorers
 from ..utils.processes import process_state, wait_for_everyone
 from ..utils.storage import digest, refuse_other_settings, sole_run
 from .arguments import TrainingOptions
+from .time_limit import TimeLimit
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Sampler:
     scorers: RowScorers
     options: TrainingOptions
     progress: bool
+    limit: TimeLimit | None = None
+    seconds_per_answer: float = field(default=0, init=False)  # of the bare backbone, once a timed run has seen some
     _scored: set[Path] = field(default_factory=set, init=False)  # the folders whose scores are this run's
 
     def answer(
@@ -35,7 +38,6 @@ class Sampler:
         method: str | None = None,
         worked_examples: Sequence[Row] = (),
         *,
-        instruction: str | None = None,
         seed: int = 0,
         in_subfolder: bool = False,
         **decoding: Any,
@@ -48,13 +50,12 @@ class Sampler:
         """
         model, name = self.model.eval(), method or self.model.config.method
         parts = model, rows, self.scorers, model.config.num_thoughts, worked_examples, len(worked_examples)
-        prompts = ALL_METHODS[name](*parts, instruction=instruction)
+        prompts = ALL_METHODS[name](*parts)
         is_trained = prompts.needs_projector
         solver = Solver(model, bare=not is_trained, use_verifier=False, **self.options.decoding() | decoding)
         # The dtype does not count, so that a run can move to another machine.
         options = {"methods": [name], "seeds": [seed], **solver_settings(solver)}
         options |= {"projector": model.weights_fingerprint()} if is_trained else {}
-        options |= {} if instruction is None else {"instruction": instruction}
         settings = run_identity(model, rows, self.scorers, options, is_trained)
         folder = ResultFolder(path / f"{name}-{digest(settings)}" if in_subfolder else path)
         is_main = process_state().is_main_process
@@ -65,7 +66,11 @@ class Sampler:
             elif is_main:
                 folder.claim(settings, {"model": None})
             self._score_once(folder, rows)
-            store_samples(folder, name, prompts, solver, [seed], description if self.progress else None)
+            if self.limit:
+                self.limit.bar.activity = description
+            store_samples(
+                folder, name, prompts, solver, [seed], description if self.progress and not self.limit else None
+            )
             wait_for_everyone()
         return folder
 

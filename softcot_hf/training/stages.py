@@ -2,12 +2,14 @@
 
 import copy
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 from torch.optim.lr_scheduler import LambdaLR
+from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
@@ -16,9 +18,13 @@ from ..methods.tokenized_rows import Rows
 from .policy_trainer import NothingToLearnError
 from .recipes import Recipe
 from .run_folder import checkpoint_state, is_whole
+from .spikes import GoBackOnSpike
 from .time_limit import TimeLimit
-from .trainer import CachePrompts, ProjectorTrainer
+from .trainer import CachePrompts, ProjectorTrainer, held_out_losses
 from .validation import Validation
+
+_CLEAR_LEAD = 1  # in standard errors. With less, imitation has not shown that it is a better start than none
+_HALF_WAY = 0.45
 
 
 @dataclass
@@ -31,17 +37,18 @@ class Stages:
     validation: Validation | None
     limit: TimeLimit | None
     facts: dict[str, Any]
+    # Takes the worked examples out of the prompt and starts the weights afresh, if the run chose them.
+    drop_examples: Callable[[], tuple[list[Recipe], Rows]] | None
 
-    def train(self, checkpoint: Path | None) -> tuple[ProjectorTrainer, int]:
-        """Train each stage that is left. Gives the last Trainer, and its step whose weights the model then has."""
-        stages = [recipe for recipe in self.recipes for _ in range(recipe.stages)]
+    def train(self, checkpoint: Path | None) -> tuple[ProjectorTrainer, Recipe, int]:
+        """Train each stage that is left. Gives the last Trainer, its recipe, and its step whose weights are kept."""
         places = [folder.resolve() for folder in self.folders]
         place = checkpoint.resolve().parent if checkpoint else places[0]
         first = places.index(place) if place in places else len(places) - 1
         if checkpoint and self.validation:
-            self.validation.resume(first)
-        for number, recipe in list(enumerate(stages))[first:]:
-            start = checkpoint if number == first else None
+            self.validation.resume(first, checkpoint_state(checkpoint).global_step)
+        for number in range(first, len(places)):
+            start, recipe = checkpoint if number == first else None, self._recipe(number)
             trainer = self._trainer(recipe, number, resuming=bool(start))
             if number > first:
                 clear_device_cache(garbage_collection=True)  # of the last stage's optimiser
@@ -49,9 +56,34 @@ class Stages:
             args, has_checkpoint = trainer.args, recipe.folder.last_checkpoint([self.folders[number]])
             if number and args.save_total_limit and args.should_save and has_checkpoint:
                 shutil.rmtree(self.folders[number - 1], ignore_errors=True)  # its checkpoints are older than the limit
+            if number + 1 < len(places) and not self._goes_on(trainer, recipe, self._recipe(number + 1)):
+                break
         if self.limit:
             trainer.facts["seconds"] = round(max(self.limit.by_step.values()), 1)
-        return trainer, kept_step
+        return trainer, recipe, kept_step
+
+    def _recipe(self, stage: int) -> Recipe:
+        return [recipe for recipe in self.recipes for _ in range(recipe.stages)][stage]
+
+    def _goes_on(self, trainer: ProjectorTrainer, recipe: Recipe, following: Recipe) -> bool:
+        """Whether there is time for the next stage. If so, it starts afresh where imitation has shown no gain."""
+        limit, validation = self.limit, self.validation
+        is_late = limit and ((recipe.is_warm_up and limit.is_up) or limit.left < following.least_seconds())
+        if is_late and following.learns_by_reward:
+            trainer.facts["left_out"] = f"{following.name}, for lack of time"
+            return False
+        if (
+            recipe.before_rewards
+            and self.drop_examples
+            and validation
+            and validation.lead_over_zero_shot() < _CLEAR_LEAD
+        ):
+            _say(
+                trainer,
+                f"{recipe.name} has no clear lead over zero-shot, so {following.name} starts afresh, with no example.",
+            )
+            (self.recipes, self.held_out), validation.best = self.drop_examples(), None
+        return True
 
     def _trainer(self, recipe: Recipe, number: int, resuming: bool) -> ProjectorTrainer:
         limit, own_number, args = self.limit, number - recipe.first_stage, copy.copy(recipe.args)
@@ -70,6 +102,10 @@ class Stages:
         callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
         trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
         trainer.facts = self.facts | recipe.facts
+        trainer.bar.label = f"Training by {recipe.name}" + f", stage {number + 1} of {len(self.folders)}" * bool(
+            self.folders[1:]
+        )
+        trainer.bar.clock = limit.bar if limit else None
         trainer.may_be_refused = bool(self.validation) or holds_our_model(recipe.folder.path)
         if limit:
             trainer.remove_callback(CachePrompts)  # it would go by epochs that the time may not allow
@@ -83,33 +119,63 @@ class Stages:
                 "more, or choose another --output-dir."
             )
         if self.limit:
-            self.limit.begin_stage(number, self.folders[number], step)
+            sharing = 1 if recipe.is_warm_up else len(self.folders) - number
+            self.limit.begin_stage(self.folders[number], step, sharing, len(self.folders))
         # A curriculum's earlier stages are trained on other prompts than the model is tested on.
         validation = self.validation if number >= len(recipe.examples[0]) - 1 else None
         if validation:
             validation.stage, validation.log = number, trainer.log
             trainer.add_callback(validation)
+        is_finished = bool(checkpoint) and (step == steps or bool(self.limit and self.limit.is_up))
+        if validation and recipe.is_warm_up:
+            trainer.add_callback(watcher := _StopWithoutGain(validation, self.limit))
+            is_finished |= bool(checkpoint and watcher.has_stopped(checkpoint_state(checkpoint)))
+        if not recipe.learns_by_reward and (recipe.model.method.frame or recipe.model.method.tunes_backbone):
+            trainer.add_callback(guard := GoBackOnSpike(recipe.folder, checkpoint))
+            trainer.on_loss.append(guard.add_loss)
         earlier_checkpoints = set(self.folders[number].glob("checkpoint-*"))
         try:
-            if checkpoint and (step == steps or (self.limit and self.limit.used >= 1)):
+            if checkpoint and is_finished:
                 trainer.load_finished(checkpoint)
             else:
                 trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         except NothingToLearnError as error:
-            # The stage has changed no weight, so any gain is that of the prompt or of an earlier stage.
+            # Any gain is that of the prompt or of an earlier stage.
             has_gain = validation.beats_zero_shot() if validation else number > 0
             if not has_gain and not recipe.options.keep_worse:
                 if trainer.args.should_save and not checkpoint:  # so that the command starts afresh once it is mended
                     for path in set(self.folders[number].glob("checkpoint-*")) - earlier_checkpoints:
                         shutil.rmtree(path)
                 raise
-            if trainer.args.should_log:
-                print(f"{error} The run goes on without it.", flush=True)
+            _say(trainer, f"{error} The run goes on without it.")
         if validation:
             trainer.remove_callback(validation)
         if trainer.args.load_best_model_at_end:
             return trainer.state.best_global_step or trainer.state.global_step
         return validation.load_best() if validation and validation.best else trainer.state.global_step
+
+
+class _StopWithoutGain(TrainerCallback):
+    """Ends a warm-up from half way on, if it has neither a clear lead over zero-shot nor halved its held-out loss."""
+
+    def __init__(self, validation: Validation, limit: TimeLimit | None) -> None:
+        self.validation, self.limit = validation, limit
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        progress = self.limit.progress(state) if self.limit else state.global_step / state.max_steps
+        if state.global_step and progress >= _HALF_WAY and self._has_no_gain(state):
+            state.max_steps, control.should_training_stop = state.global_step, True
+            control.should_save |= args.save_strategy != "no"
+            if self.limit:
+                self.limit.on_epoch_end(args, state, control)
+
+    def has_stopped(self, state: TrainerState) -> bool:
+        return state.global_step >= state.max_steps and self._has_no_gain(state)
+
+    def _has_no_gain(self, state: TrainerState) -> bool:
+        losses = held_out_losses(state)
+        has_halved = 0 in losses and min(losses.values()) <= losses[0] / 2
+        return not has_halved and self.validation.lead_over_zero_shot() < _CLEAR_LEAD
 
 
 class _FollowArguments(TrainerCallback):
@@ -124,6 +190,11 @@ class _FollowArguments(TrainerCallback):
             schedule.base_lrs = [args.learning_rate] * len(schedule.base_lrs)
             schedule.last_epoch -= 1
             schedule.step()
+
+
+def _say(trainer: ProjectorTrainer, text: str) -> None:
+    if trainer.args.should_log:
+        tqdm.write(text)
 
 
 def keep_as_checkpoint(trainer: ProjectorTrainer) -> Path:

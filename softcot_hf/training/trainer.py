@@ -3,7 +3,7 @@
 import copy
 import io
 import warnings
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,21 @@ from ..upstream import keep_on_host
 from ..utils.storage import write_atomically, writing_to
 from .arguments import arguments_for, rows_per_step
 from .divergence import StopIfDiverged
+from .progress import StepBar
 from .run_folder import checkpoint_state
 
 # These facts of a model's card are true only until its weights change.
-_ABOUT_WEIGHTS = ("run", "validation", "held_out_loss", "stopped", "settings", "verifier", "needs_assistant")
+_ABOUT_WEIGHTS = (
+    "run",
+    "validation",
+    "held_out_loss",
+    "stopped",
+    "left_out",
+    "settings",
+    "verifier",
+    "needs_assistant",
+    "against_mean",
+)
 _LEAST_READINGS = 1.5  # of each row by one process, below which caching its prompt saves too little
 
 
@@ -67,8 +78,9 @@ class ProjectorTrainer(Trainer):
         self.facts = {name: fact for name, fact in (model.config.training or {}).items() if name not in _ABOUT_WEIGHTS}
         self._most_rows: int | None = None  # that fit in memory at once
         super().__init__(model, args, data_collator or _Collator(model.tokenizer), *parts, **named_parts)
+        self.bar, self.on_loss = StepBar(), list[Callable[[Tensor], None]]()
         if self.pop_callback(ProgressCallback):
-            self.add_callback(LabelledProgress())
+            self.add_callback(self.bar)
         self.add_callback(StopIfDiverged())
         self.add_callback(CachePrompts())
 
@@ -110,7 +122,10 @@ class ProjectorTrainer(Trainer):
             try:
                 parts = (_rows(inputs, slice(first, first + size)) for first in range(0, rows, size))
                 step = super().training_step
-                return torch.stack([step(model, part, num_items_in_batch) for part in parts]).sum()
+                loss = torch.stack([step(model, part, num_items_in_batch) for part in parts]).sum()
+                for watcher in self.on_loss:
+                    watcher(loss)
+                return loss
             except RuntimeError as error:
                 if not should_reduce_batch_size(error):
                     raise
@@ -152,9 +167,9 @@ class _Collator(DataCollatorForSeq2Seq):
         return {**batch, HOST_COPIES: copies, "skip_logits": True}  # the held-out loss needs no logits either
 
 
-def held_out_losses(trainer: Trainer) -> dict[int, float]:
+def held_out_losses(state: TrainerState) -> dict[int, float]:
     """The held-out losses that a Trainer has logged, by step."""
-    return {entry["step"]: entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry}
+    return {entry["step"]: entry["eval_loss"] for entry in state.log_history if "eval_loss" in entry}
 
 
 def _rows(batch: dict[str, Any], rows: slice) -> dict[str, Any]:
@@ -163,22 +178,6 @@ def _rows(batch: dict[str, Any], rows: slice) -> dict[str, Any]:
         if name in part and not part[name].is_cpu:
             keep_on_host(part[name], torch.from_numpy(array[rows]))
     return part
-
-
-class LabelledProgress(ProgressCallback):
-    """The stock progress bars, named for what they count."""
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        super().on_train_begin(*args, **kwargs)
-        if self.training_bar is not None:
-            self.training_bar.unit = "step"
-            self.training_bar.set_description("Training")
-
-    def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
-        super().on_prediction_step(*args, **kwargs)
-        if (bar := self.prediction_bar) is not None and not bar.disable and not bar.desc:
-            bar.unit = "batch"
-            bar.set_description("Measuring the held-out loss")
 
 
 class CachePrompts(TrainerCallback):

@@ -58,8 +58,8 @@ def test_the_frame_is_all_that_comes_before_the_question_and_starts_at_zero(pair
     model, without = (pair(family, instruction=instruction, tune_frame=tuned) for tuned in (True, False))
     ids, frame = plain.prompt(model, QUESTIONS[1]), model.state_dict()["frame.ids"].tolist()
     assert ids[: len(frame)] == frame and model.tokenizer.decode(ids[len(frame) :]).lstrip().startswith(QUESTIONS[1])
-    batch = plain.prompts(model, QUESTIONS)
-    assert torch.allclose(model(**batch).logits, without(**batch).logits, atol=1e-4)
+    batch = {**plain.prompts(model, QUESTIONS), "thoughts": torch.ones(4, model.config.hidden_size)}
+    assert torch.equal(model(**batch).logits, without(**batch).logits)
     assert torch.allclose(
         moved(model).prompt_embeds(torch.tensor([ids]))[0], by_hand(model, ids, QUESTIONS[1]), atol=1e-4
     )

@@ -187,20 +187,29 @@ def test_a_comparison_gives_every_method_one_instruction_and_the_same_vote(softc
 
 @pytest.mark.parametrize(("length_penalty", "kept"), [(0, 2), (0.6, 1)])
 def test_of_weights_that_are_as_accurate_the_briefest_are_kept(new, tmp_path, monkeypatch, length_penalty, kept):
-    lengths, run = iter([5, 2, 4, 3, 3, 3]), Solver.run  # at steps 0, 1 and 2, and then for the verdict
+    lengths, run = iter([3, 3, 5, 2, 4, 3]), Solver.run  # two baselines, steps 0 to 2, and the mean thoughts
 
     def of_set_length(solver, jobs, scorers):
         chain = Chain("2", [1] * next(lengths), "2", False) if jobs else None
         return ((index, Solution("2", [chain])) for index, _ in run(solver, jobs, scorers))
 
     monkeypatch.setattr(Solver, "run", of_set_length)
-    trainer = train(new(), tmp_path, 2, {"eval_steps": 1}, validation_rows=4, length_penalty=length_penalty)
+    trainer = train(
+        new(), tmp_path, 2, {"eval_steps": 1}, validation_rows=4, length_penalty=length_penalty, num_examples=0
+    )
     assert f"The weights of step {kept} were kept" in " ".join(trainer.model.config.training["validation"])
 
 
 @pytest.mark.parametrize("instruction", ["", "Guess."])
 def test_a_given_instruction_stays(softcot, guess_command, tmp_path, instruction):
-    softcot(*guess_command, tmp_path / "out", "--max-steps=1", f"--instruction={instruction}", "--tune-frame=false")
+    softcot(
+        *guess_command,
+        tmp_path / "out",
+        "--max-steps=1",
+        f"--instruction={instruction}",
+        "--tune-frame=false",
+        "--num-examples=0",
+    )
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert (config["instruction"], config["tune_frame"]) == (instruction, False)
     assert not (tmp_path / "out/_samples/instructions").exists()
@@ -212,7 +221,7 @@ def test_with_a_time_limit_the_rounds_shrink_to_fit_and_fill_it(new, tmp_path, m
         monkeypatch.setattr(module, "now", lambda: sum(sizes))  # a question takes a second
     monkeypatch.setattr(policy_trainer, "sample_groups", lambda *a: sizes.append(len(a[4])) or sample_groups(*a))
     train(new(), tmp_path, -1, train_minutes=250 / 60, num_samples=2, updates_per_round=1, verifier=False)
-    assert sizes == [8] + [10] * 25
+    assert sizes[:26] == [8] + [10] * 24 + [2] and sum(sizes) <= 251
 
 
 @pytest.mark.parametrize("method", ["prompt-tuning", "lora"])

@@ -1,7 +1,6 @@
 """What `from_models` leaves open, who fills it in, and what is recorded of a run."""
 
 import json
-import re
 
 import plain
 import pytest
@@ -12,8 +11,6 @@ from transformers import AutoModel, Trainer, TrainingArguments
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, fit_probes, tokenize_example, train_gold
 from softcot_hf.methods.interface import Question
-from softcot_hf.training import time_limit
-from softcot_hf.training.arguments import TrainingOptions
 
 LABELLED = [{"text": f"My {name} is lost, case {i}", "label": name} for i in range(12) for name in ("card", "key")]
 
@@ -54,22 +51,3 @@ def test_a_record_survives_forward_passes_and_is_dropped_once_the_weights_change
     args = TrainingArguments(str(tmp_path / "c"), max_steps=1, use_cpu=True)
     Trainer(model, args, train_dataset=[tokenize_example(model.tokenizer, "Why?", "1")]).train()
     assert json.loads((tmp_path / "c/checkpoint-1/config.json").read_text())["training"] is None
-
-
-def test_the_estimate_prices_tokens_and_decoding_steps(model, monkeypatch, tmp_path):
-    monkeypatch.setattr(time_limit, "_time_pass", lambda _, tokens: 1 if tokens == 1 else tokens / 100)
-    args, options = TrainingArguments(str(tmp_path), max_steps=5), TrainingOptions(max_new_tokens=32, batch_size=4)
-    examples = [{"labels": [-100] * 20 + [1] * 10}] * 80
-    steps = 5 * 8 * (20 + 2 * 10) / 100
-    assert time_limit.estimate_seconds(model, args, time_limit.Workload(examples, 5), 0, options) == pytest.approx(
-        steps
-    )
-    sampled = time_limit.estimate_seconds(model, args, time_limit.Workload(examples, 5, sampled_chains=8), 0, options)
-    assert sampled == pytest.approx(steps + 8 * (20 + 32) / 100 + 8 * 32 / 4)
-
-
-def test_a_long_run_says_at_its_start_how_long_it_will_take(softcot, train, tmp_path, kill_after, capsys):
-    kill_after(0)
-    with pytest.raises(SystemExit):
-        softcot(*train, "--max-steps=1000000", "--disable-tqdm=false", "--output-dir", tmp_path)
-    assert re.search(r"should take roughly \d+ min", capsys.readouterr().out)

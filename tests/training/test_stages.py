@@ -15,7 +15,7 @@ from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.prompting.template import decode
 from softcot_hf.training import run, time_limit
 from softcot_hf.training.new_model import refuse_other_run, train_new_model
-from softcot_hf.training.validation import mean_scores
+from softcot_hf.training.scores import mean_scores
 
 ROWS = [{"question": question, "answer": "2", "rationale": "So"} for question in QUESTIONS]
 
@@ -55,7 +55,13 @@ def test_the_second_recipe_starts_from_the_best_weights_and_not_the_last(train, 
     def says_one(completions):
         return [float("1" in text) for text in completions]
 
-    trainer = train(["gold", "grpo"], {"max_steps": 3, "learning_rate": 1e-3, "eval_steps": 3}, rows, scorer=says_one)
+    trainer = train(
+        ["gold", "grpo"],
+        {"max_steps": 3, "learning_rate": 1e-3, "eval_steps": 3},
+        rows,
+        scorer=says_one,
+        num_examples=0,
+    )
     assert [own["folder"] for own in steps] == [str(tmp_path / "out/_stage-0")] * 3 + [str(tmp_path / "out")] * 3
     assert steps[3]["weights"] == steps[0]["weights"] != steps[2]["weights"]
     assert trainer.model.config.tune_frame and trainer.model.config.training["recipe"] == "gold, then grpo"
@@ -64,11 +70,11 @@ def test_the_second_recipe_starts_from_the_best_weights_and_not_the_last(train, 
 def test_each_recipe_has_its_own_default_length_and_the_arguments_stay(train, steps, monkeypatch):
     monkeypatch.setattr("softcot_hf.training.recipes.grpo.GRPO_ROUNDS", 2)
     trainer = train(["gold", "grpo"], {"eval_strategy": "no"}, verifier=False)
-    assert len(steps) == 3 * 3 + 2 and trainer.folder.args.max_steps == -1
+    assert len(steps) == 10 * 5 + 2 and trainer.folder.args.max_steps == -1
 
 
 def test_every_stage_reads_the_chosen_instruction(train, fresh, monkeypatch):
-    monkeypatch.setattr(run, "instruction_for", lambda _: "Guess a digit.")
+    monkeypatch.setattr(run.Trial, "best", lambda *_: ("Guess a digit.", []))
     trainer = train(["grpo", "gold"], {"max_steps": 1, "eval_strategy": "no"}, model=fresh())
     for example in (*trainer.train_dataset, *trainer.eval_dataset):
         assert "Guess a digit." in decode(trainer.model.tokenizer, example["input_ids"])
@@ -101,7 +107,7 @@ def test_a_negative_number_of_validation_rows_is_refused(train):
 
 @pytest.mark.parametrize("several", ["recipes", "rounds", "curriculum"])
 def test_the_stages_share_one_time_limit(train, guesser, steps, monkeypatch, several):
-    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(steps))
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * sum("rate" in own for own in steps))
     arguments, options = {"max_steps": 99, "eval_strategy": "no"}, {"train_minutes": 1, "rounds": 3, "verifier": False}
     coconut = SoftCoTForCausalLM.from_models(guesser, method="coconut", num_thoughts=2)
     recipe = {"recipes": ["gold", "grpo"], "rounds": "self-distill", "curriculum": "gold"}[several]
@@ -137,16 +143,16 @@ def test_an_extended_run_follows_the_longer_schedule_from_its_first_step(train, 
 
 def test_grpo_stops_when_every_chain_is_cut_off_and_saves_no_model(train, model, steps, tmp_path):
     model.generation_config.eos_token_id = None
-    with pytest.raises(ValueError, match=r"nothing to learn from: in 10 rounds.* cut off at 2 tokens"):
+    with pytest.raises(ValueError, match=r"nothing to learn from: in 3 rounds.* cut off at 2 tokens"):
         train("grpo", model=model, max_new_tokens=2, num_samples=2, keep_worse=False)
-    assert len(steps) == 10 and not list(tmp_path.rglob("config.json"))
+    assert len(steps) == 3 and not list(tmp_path.rglob("config.json"))
 
 
 @pytest.mark.parametrize(("rounds", "minutes"), [(1, None), (3, None), (99, 0.5)])
 def test_a_short_run_with_nothing_to_learn_fails_and_starts_afresh_once_mended(
     train, steps, tmp_path, monkeypatch, rounds, minutes
 ):
-    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(steps))
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * sum("rate" in own for own in steps))
     arguments, count = {"max_steps": rounds, "eval_strategy": "no"}, min(rounds, 3)
 
     def call(score):
@@ -224,7 +230,7 @@ def test_when_grpo_has_nothing_to_learn_an_earlier_stages_gain_is_kept(train, tm
         return train(["gold", "grpo"], {"max_steps": 11, "learning_rate": 1e-3}, rows, **options)
 
     if gains:
-        assert call().state.global_step == 9
+        assert call().state.global_step == 2
         assert (
             "2" in AutoModel.from_pretrained(tmp_path / "out").solve(QUESTIONS[:1], max_new_tokens=6)[0].chains[0].text
         )
@@ -262,7 +268,7 @@ def test_the_choice_of_weights_never_favours_a_wrong_or_an_unfinished_reply(tmp_
         for number, (answer, score, tokens) in enumerate(results):
             sample = {"method": "softcot", "seed": 0, "id": str(number), "gold": None, "answer": answer, "score": score}
             folder.append(sample | {"correct": (score or 0) >= 1, "chains": [{"tokens": tokens}]})
-        return folder
+        return list(folder.samples())
 
     right, near = answers("right", ("a", 1.0, 10), ("a", None, 1)), answers("near", ("b", 0.9, 1), ("b", 0.9, 1))
     assert mean_scores([right, near], token_cost=0.06) == pytest.approx([1 - 0.1 * 0.6, 0.9])
@@ -274,7 +280,7 @@ def test_a_folders_run_is_told_from_another_without_the_models(guesser, answers,
     values = {"method": "lora", "backbone": str(guesser), "data": str(answers), "output_dir": str(tmp_path / "out")}
     values |= {"recipe": "gold", "max_steps": 1, "eval_strategy": "no", "lora_rank": 2, "seed": None}
     refuse_other_run(values)
-    assert train_new_model(values).args.learning_rate == 1e-4
+    assert train_new_model(values).args.learning_rate == 3e-4
     refuse_other_run(values | {"backbone": "absent", "logging_steps": 7})
     for name, value in {"max_steps": None, "lora_rank": 4, "learning_rate": 0.1, "recipe": ["gold", "grpo"]}.items():
         with pytest.raises(ValueError, match=f"{name} was"):

@@ -26,10 +26,18 @@ def recipe_class(name: str) -> type[Recipe]:
     return RECIPES[name]
 
 
-def choose_recipe(rows: Sequence[Row], method: str) -> tuple[str, str]:
-    """The first recipe that suits the rows, and why it does."""
-    reasons = ((name, recipe.suits(rows, method_class(method))) for name, recipe in RECIPES.items())
-    return next((name, reason) for name, reason in reasons if reason)
+def learn_by_reward(names: Sequence[str]) -> bool:
+    """Whether any of these recipes does."""
+    return any(recipe_class(name).learns_by_reward for name in names)
+
+
+def choose_recipes(rows: Sequence[Row], method: str) -> tuple[list[str], str]:
+    """The default recipes for these rows, in their order, and the reason."""
+    own = method_class(method)
+    if own.gains_by_examples and (reason := GoldReplies.suits_before_grpo(rows)):
+        return [GoldReplies.name, GRPO.name], reason
+    reasons = ((name, recipe.suits(rows, own)) for name, recipe in RECIPES.items())
+    return next(([name], reason) for name, reason in reasons if reason)
 
 
 def recipe_settings(recipe: str, method: str = "softcot") -> dict[str, Any]:

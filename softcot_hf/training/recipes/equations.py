@@ -17,7 +17,6 @@ from ...methods.tokenized_rows import Rows
 from ...prompting.examples import Example
 from ...prompting.template import encode
 from ...prompting.texts import ANSWER_PLACEHOLDER, TERSE_EXAMPLES
-from ..time_limit import Workload
 from .equation_search import MAX_NUMBERS, find_equations, operations
 from .general_questions import general_examples, general_questions
 from .recipe import Recipe
@@ -59,11 +58,6 @@ class Equations(Recipe):
         self.count_usable(len(self.found), remedy)
         hard = (index for index in range(len(self.rows)) if _is_hard(self.found.get(index)))
         self.hard = list(hard) if self.options.own_chains else []
-
-    def workload(self) -> Workload:
-        examples = [self.examples[index][0] for index in self.found]
-        examples += examples[: len(self._general(len(examples)))]
-        return Workload(examples, self.steps(len(examples)), 1, (self.options.own_chains or 0) * len(self.hard))
 
     def questions(self) -> list[str]:
         return [self.rows[index]["question"] for index in self._used_rows()] + self._general(len(self.found))

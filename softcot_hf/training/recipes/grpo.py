@@ -1,7 +1,6 @@
 """Group-relative policy optimisation (Shao et al., 2024) on the scorer's rewards."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import ceil
 from typing import Any, ClassVar
 
@@ -10,12 +9,11 @@ from transformers import TrainingArguments
 from ...checkpoints.model_folder import read_verifier
 from ...data.rows import Row
 from ...data.splits import MAX_VALIDATION_ROWS, sample_rows
-from ...methods.interface import Method
-from ...prompting.texts import THOUGHT_WORDS
+from ...methods.interface import FRAME_SETTINGS, Method
 from ..arguments import GRPO_ROUNDS, TrainingOptions
 from ..groups import sample_groups
-from ..policy_trainer import PolicyTrainer
-from ..time_limit import TimeLimit, Workload
+from ..policy_trainer import FEWEST_QUESTIONS, PolicyTrainer, guessed_seconds_per_question
+from ..time_limit import TimeLimit
 from ..verifier import StoredRounds
 from .recipe import Recipe
 
@@ -35,8 +33,8 @@ class GRPO(Recipe):
         "updates_per_round",
         "max_kl",
     )
-    model_settings: ClassVar = {"tune_frame": True, "thought_words": THOUGHT_WORDS, "projector_init": "fitted"}
-    tries_instructions = learns_by_reward = True
+    model_settings: ClassVar = FRAME_SETTINGS
+    learns_by_reward = True
 
     @classmethod
     def suits(cls, rows: Sequence[Row], method: type[Method]) -> str | None:
@@ -68,9 +66,8 @@ class GRPO(Recipe):
             return _MOST_ROUNDS if self.options.train_minutes else GRPO_ROUNDS
         return args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * examples / self.in_round)
 
-    def workload(self) -> Workload:
-        size = self.options.group_size
-        return replace(super().workload(), chains_in_step=self.in_round * size, group_size=size)
+    def least_seconds(self) -> float:
+        return min(FEWEST_QUESTIONS, self.in_round) * guessed_seconds_per_question(self.sampler)
 
     def start(self) -> None:
         self.model.method.fit_start([row["question"] for row in sample_rows(self.rows, _FIT_QUESTIONS)], None)
@@ -91,7 +88,7 @@ class GRPO(Recipe):
         if saved and saved[1] == self.model.weights_fingerprint() and self._trainer.stored_rounds.are_missing():
             self.model.verifier, self.facts["verifier"] = saved[0], "The verifier is the one that these weights had."
             return
-        solver, most = self._trainer.solver, self.in_round if self.options.train_minutes else MAX_VALIDATION_ROWS
+        solver, most = self._trainer.solver, self._trainer.questions_in_time_left(MAX_VALIDATION_ROWS)
         chosen = range(min(len(held_out), most) if solver.wants_states else 0)
         groups = sample_groups(self.model, solver, self.sampler.scorers, held_out, chosen, self.args.seed)
         if self.args.should_save:

@@ -18,7 +18,7 @@ from ...prompting.reader import context_length
 from ..arguments import TrainingOptions
 from ..run_folder import SAMPLES_FOLDER, RunFolder
 from ..sampling import Sampler
-from ..time_limit import TimeLimit, Workload
+from ..time_limit import TimeLimit
 from ..trainer import ProjectorTrainer
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
@@ -28,8 +28,9 @@ _FIT_STATES = 16384  # which bounds the memory of the fit
 class Recipe(ABC):
     """What a run trains on. `examples` holds each row's gold example for each stage of the method's curriculum.
 
-    `first_stage` is the number of the run's stages that come before this recipe's, and `most_steps` caps a stage of the
-    default length. A recipe reads the run's `args`, and never changes them.
+    `first_stage` is the number of the run's stages that come before this recipe's, `most_steps` caps a stage of the
+    default length, and `before_rewards` says that the next recipe learns by reward. A recipe reads the run's `args`,
+    and never changes them.
     """
 
     name: ClassVar[str]
@@ -38,15 +39,22 @@ class Recipe(ABC):
     usable: ClassVar[str] = ""  # what a row needs, if some are left out
     imitates_gold: ClassVar[bool] = False  # so it needs answers, and the held-out loss measures what it trains
     follows_curriculum: ClassVar[bool] = False
-    tries_instructions: ClassVar[bool] = False  # whether the run chooses an instruction that was left open
-    learns_by_reward: ClassVar[bool] = False  # so validation penalises length too, and tries the mean thoughts
+    learns_by_reward: ClassVar[bool] = False  # so the run chooses its prompt, and validation penalises length too
+    is_warm_up = False  # whether it takes the time that it needs, and ends early if it gains nothing
 
     def __init__(
-        self, sampler: Sampler, data: Rows, folder: RunFolder, first_stage: int, most_steps: int | None
+        self,
+        sampler: Sampler,
+        data: Rows,
+        folder: RunFolder,
+        first_stage: int,
+        most_steps: int | None,
+        before_rewards: bool,
     ) -> None:
         self.model, self.sampler, self.options, self.args = sampler.model, sampler, sampler.options, folder.args
         self.rows, self.examples = data.rows, list(data.examples)
         self.folder, self.first_stage, self.most_steps, self.stages = folder, first_stage, most_steps, 1
+        self.before_rewards = before_rewards
         self.own_samples = folder.path / SAMPLES_FOLDER
         self.shared_samples = Path(self.options.samples_dir or self.own_samples).expanduser()  # the bare backbone's
         self.facts: dict[str, Any] = {}  # for the model card
@@ -89,8 +97,9 @@ class Recipe(ABC):
         steps = args.max_steps if args.max_steps > 0 else ceil(args.num_train_epochs * in_epoch)
         return min(steps, self.most_steps or steps)
 
-    def workload(self) -> Workload:
-        return Workload([own[-1] for own in self.examples], self.stages * self.steps(len(self.rows)), self.stages)
+    def least_seconds(self) -> float:
+        """The time below which it is left out, if an earlier recipe has trained."""
+        return 0
 
     def questions(self) -> list[str]:
         """All the questions that may be trained on."""

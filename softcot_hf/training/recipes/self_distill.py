@@ -1,7 +1,6 @@
 """Imitate sampled chains that finished with the right answer: the bare backbone's, then the trained model's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ...data.rows import Row
@@ -9,7 +8,6 @@ from ...evaluation.results import ResultFolder, Sample
 from ...evaluation.verdict import BASELINE
 from ...methods.interface import Method
 from ...prompting.examples import Example
-from ..time_limit import Workload
 from .recipe import Recipe
 
 _SAMPLES = 4
@@ -35,9 +33,6 @@ class SelfDistill(Recipe):
 
     def settings(self) -> dict[str, Any]:
         return {"num_samples": self.num_samples} | super().settings()
-
-    def workload(self) -> Workload:
-        return replace(super().workload(), sampled_chains=self.stages * self.num_samples * len(self.rows))
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         samples = {sample["id"]: sample for sample in self._samples(self.first_stage + stage, resuming).samples()}
