@@ -8,8 +8,8 @@ printed from those files alone: see own_task_table.py. The cells run in this ord
 
   default    Default training, with no assistant. The first seed runs now, and the others last.
   lora       LoRA by the same recipes. The later seeds take the rate that the search chose.
-  search     Both again on the first seed, at a third of their default rate and at three times it. The score on the
-             validation rows chooses, and a tie goes to the default.
+  search     Both again on the first seed, at a third of their default rate and at three times it. The runs' own
+             validation chooses, and a tie goes to the default.
   assistant  Default training with the assistant on the first seed, tested also with another question's thoughts.
   speed      The CPU time of a batch of answers, against the backbone's with no worked example, for as many tokens.
 
@@ -56,6 +56,7 @@ from softcot_hf.evaluation.baselines import ALL_METHODS
 from softcot_hf.evaluation.model_loading import Loading
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.scoring.row_scorers import RowScorers
+from softcot_hf.training.run_folder import VALIDATION_FOLDER
 from softcot_hf.utils.storage import digest, read_json, refuse_other_settings, sole_run, write_atomically, write_json
 
 GYM_TASK, GYM_ROWS = "basic_arithmetic", {"train": slice(400), "test": slice(400, 520)}
@@ -101,8 +102,8 @@ class Task:
                 cell |= self.answers(model, method, folder / "test")
                 if kind == ASSISTED:
                     cell["shuffled"] = self.answers(model, "shuffled", folder / "shuffled")
-                elif seed == FIRST_SEED:
-                    cell["validation"] = self.answers(model, method, folder / "validation", split="validation")
+                else:
+                    cell["validation"] = held_out_scores(model, folder / "model")
             if (kind, rate) == (DEFAULT, DEFAULT):
                 cell["baselines"] = self.baselines(model, seed)
             write_json(path, cell)
@@ -118,7 +119,8 @@ class Task:
         loading = replace(self.loading, assistant=self.flags.assistant if kind == ASSISTED else None)
         model = loading.new(method=LORA if kind == LORA else None)
         rate = factor * model.method.learning_rate
-        args = ProjectorTrainingArguments(str(saved), seed=seed, **{} if factor == 1 else {"learning_rate": rate})
+        given: dict[str, Any] = {} if factor == 1 else {"learning_rate": rate}
+        args = ProjectorTrainingArguments(str(saved), seed=seed, **given)
         facts, start, cpu_start = machine() | {"learning_rate": rate}, time.perf_counter(), time.process_time()
         try:
             train_projector(
@@ -139,8 +141,7 @@ class Task:
         options = {"limit": self.flags.limit, "max_new_tokens": self.flags.max_new_tokens} | options
         figures = evaluate_model(model, self.source, folder, methods=[method], **options)["methods"][method]
         right = {sample["id"]: sample["correct"] for sample in ResultFolder(folder).samples()}
-        rows = self.source.rows(options.get("split", "test"))[: self.flags.limit]
-        scores = "".join("1" if right[row["id"]] else "0" for row in rows)
+        scores = "".join("1" if right[row["id"]] else "0" for row in self.test_rows)
         return {"scores": scores, "tokens": figures["tokens_per_answer"], "prompt_tokens": figures["prompt_tokens"]}
 
     def baselines(self, model: SoftCoTForCausalLM, seed: int) -> dict[str, str]:
@@ -181,7 +182,8 @@ class Task:
 
         def seconds(method: str, count: int) -> float:
             prompts = ALL_METHODS[method](model, rows, scorers, model.config.num_thoughts)
-            never_ends = {"max_new_tokens": count, "eos_token_id": model.slot_id}  # a slot is never written
+            # A slot is never written, so no reply ends early.
+            never_ends: dict[str, Any] = {"max_new_tokens": count, "eos_token_id": model.slot_id}
             solver = Solver(model, batch_size=BATCH, bare=not prompts.needs_projector, use_verifier=False, **never_ends)
             start = time.process_time()
             list(solver.run([solver.job(prompts.prompt(row, 0), 0) for row in rows], list(map(scorers, rows))))
@@ -191,6 +193,13 @@ class Task:
         for label, method in {"seconds": model.config.method, "zero_shot_seconds": "zero-shot"}.items():
             cell[label] = seconds(method, round(tokens))
         write_json(path, cell)
+
+
+def held_out_scores(model: SoftCoTForCausalLM, folder: Path) -> dict[str, int]:
+    """By row number, the scores of the run's own validation of the weights that it kept."""
+    validations = map(ResultFolder, (folder / VALIDATION_FOLDER).glob(f"{model.config.method}-*"))
+    kept = next(own for own in validations if own.stored_settings()["projector"] == model.weights_fingerprint())
+    return {sample["id"]: int(sample["correct"]) for sample in kept.samples()}
 
 
 def machine() -> dict[str, Any]:

@@ -34,9 +34,11 @@ def read_cells(folder: Path) -> dict[str, Cell]:
 
 
 def searched(cells: Mapping[str, Cell], kind: str) -> dict[str, float]:
-    """The validation score of each rate that has been tried. A run that kept no model has -1."""
+    """Each tried rate's score on the validation rows that all the runs had time for, or -1 if it kept no model."""
     tried = {rate: cells[name] for rate in RATE_FACTORS if (name := cell_name(kind, 0, rate)) in cells}
-    return {rate: accuracy([cell["validation"]]) if "validation" in cell else -1 for rate, cell in tried.items()}
+    kept = {rate: cell["validation"] for rate, cell in tried.items() if "validation" in cell}
+    shared = [row for row in next(iter(kept.values()), ()) if all(row in own for own in kept.values())]
+    return {rate: 100 * fmean(kept[rate][row] for row in shared) if rate in kept else -1 for rate in tried}
 
 
 def chosen_rate(cells: Mapping[str, Cell], kind: str) -> str:

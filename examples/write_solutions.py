@@ -48,7 +48,7 @@ def solved_before(path: Path, rows: list[Row]) -> set[str]:
 def write_solution(client: OpenAI, model: str, row: Row, scorers: RowScorers) -> str | None:
     """The steps of one reply, if it has any and its answer is right."""
     question = "\n\n".join(filter(None, [row["question"], scorers.instruction(row), REQUEST]))
-    chat = [*row.get("earlier_turns", []), {"role": "user", "content": question}]
+    chat: list[Any] = [*row.get("earlier_turns", []), {"role": "user", "content": question}]
     choice = client.chat.completions.create(model=model, messages=chat).choices[0]
     reply = after_thinking(choice.message.content or "") or ""
     if choice.finish_reason == "length" or scorers(row).mark([reply], row)[0].score != 1:

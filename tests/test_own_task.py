@@ -31,7 +31,7 @@ def test_the_table_takes_the_best_prompt_and_the_rate_that_validates_best(script
     def run(kind, seed, rate, scores, validation="10", **facts):
         facts |= {"kind": kind, "rate": rate, "learning_rate": {"lower": 1, "default": 3, "higher": 9}[rate]}
         name = f"{kind}-seed-{seed}" + f"-{rate}-rate" * (rate != "default")
-        cell(name, scores, validation={"scores": validation}, **facts)
+        cell(name, scores, validation=dict(enumerate(map(int, validation))), **facts)
 
     (tmp_path / "wages").mkdir()
     for name, scores in {"zero": "0000", "few-0": "1110", "few-1": "0000", "own": "1100"}.items():
@@ -42,7 +42,7 @@ def test_the_table_takes_the_best_prompt_and_the_rate_that_validates_best(script
     run("lora", 0, "default", "1111")
     run("lora", 0, "lower", "1111")
     assert "rate chosen" not in script("own_task_table", tmp_path)
-    run("lora", 0, "higher", "1000", "11")
+    run("lora", 0, "higher", "1000", "110")
     failed = {"kind": "lora", "rate": "higher", "failure": "Nothing to keep.", "commit": "abc", "threads": 2}
     write_json(tmp_path / "wages/lora-seed-1-higher-rate.json", failed)
     printed = script("own_task_table", tmp_path)
@@ -55,17 +55,25 @@ def test_the_table_takes_the_best_prompt_and_the_rate_that_validates_best(script
 @pytest.mark.slow
 def test_each_cell_runs_once_and_its_file_holds_no_row(script, tiny, tmp_path, monkeypatch):
     def briefly(model, data, args, **options):
-        """A tiny model gains nothing, so it takes one step, and is kept as it is."""
+        """One step of imitation stands in for the minutes."""
         runs.append((model.config.method, args.seed, None if args.has_default_rate else args.learning_rate))
-        args.max_steps, args.eval_strategy, args.eval_on_start = 1, "no", False
-        train(model, data, args, recipe="gold", max_new_tokens=options["max_new_tokens"])
+        args.max_steps = 1
+        train(model, data, args, recipe="gold", num_examples=1, max_new_tokens=options["max_new_tokens"])
 
     train, runs = sys.modules["softcot_hf"].train_projector, []
     monkeypatch.setattr("softcot_hf.train_projector", briefly)
     (rows := tmp_path / "rows").mkdir()
     for split in ("train", "test"):
         (rows / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in demo_rows(split)[:20]))
-    flags = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--tasks=gym", "--gym-dir", rows]
+    flags = [
+        "--backbone",
+        tiny("llama", max_position_embeddings=1024),
+        "--assistant",
+        tiny("qwen2"),
+        "--tasks=gym",
+        "--gym-dir",
+        rows,
+    ]
     flags += ["--results", tmp_path / "results", "--work-dir", tmp_path / "work", "--quantization=none"]
     flags += ["--limit=3", "--max-new-tokens=2", "--seeds", 0, 1]
     script("own_task", *flags, "--cells=default")
@@ -80,7 +88,7 @@ def test_each_cell_runs_once_and_its_file_holds_no_row(script, tiny, tmp_path, m
     results, work = tmp_path / "results/gym", tmp_path / "work/gym"
     cell, stored = json.loads((results / "lora-seed-1.json").read_text()), ResultFolder(work / "lora-seed-1/test")
     assert cell["scores"] == "".join(str(int(s["correct"])) for s in sorted(stored.samples(), key=lambda s: s["id"]))
-    assert [len(list(results.glob(f"{name}-*"))) for name in ("zero-shot", "few-shot")] == [1, 2]
+    assert [len(list(results.glob(f"{name}-*"))) for name in ("zero-shot", "few-shot", "untuned")] == [1, 2, 1]
     assert not any("How many" in path.read_text() for path in results.iterdir())
     monkeypatch.setattr(ResultFolder, "append", None)
     assert printed.endswith(script("own_task", *flags)) and len(runs) == 9
