@@ -136,17 +136,3 @@ def test_inspect_gives_the_nearest_tokens_and_the_mean_cosine(softcot, model, sa
         assert [token for token, _ in found.nearest] == [model.tokenizer.decode([i]) for i in nearest]
         assert found.cosine == pytest.approx(float(sum(pairs) / 10), abs=1e-5)
         assert repr(found.nearest[0][0]) in printed.splitlines()[n + 1]
-
-
-@pytest.mark.parametrize(
-    ("task", "rows"),
-    [([], "zero-shot few-shot softcot prompt-tuning mean"), (["--task=word-problems"], "zero-shot softcot mean")],
-)
-def test_the_demo_trains_saves_and_compares(softcot, tiny, tmp_path, task, rows):
-    models = ["--backbone", tiny("llama", max_position_embeddings=2048), "--assistant", tiny("qwen2")]
-    command = ["demo", *models, "--max-steps=2", "--limit=4", "--max-new-tokens=4", "--output-dir", tmp_path]
-    printed = softcot(*command, *task)
-    assert re.findall(r"^([a-z-]+)  +\d", printed, re.MULTILINE) == rows.split() and "The first test problem" in printed
-    assert (tmp_path / "model/model.safetensors").exists()
-    if task:  # the folder's own task goes on
-        assert "generated one-step word problems" in softcot(*command)

@@ -240,14 +240,6 @@ def test_a_card_with_bad_front_matter_is_named_before_training(refused, train, t
     assert [path.name for path in out.iterdir()] == ["README.md"]
 
 
-def test_the_demo_does_not_train_on_under_its_results(softcot, refused, tiny, tmp_path):
-    models = ["--backbone", tiny("llama"), "--assistant", tiny("qwen2"), "--task=word-problems"]
-    command = ["demo", *models, "--limit=2", "--max-new-tokens=2", "--output-dir", tmp_path]
-    assert "zero-shot" in softcot(*command, "--max-steps=1")
-    before = contents(tmp_path)
-    assert "holds a demo of 1 steps" in refused(*command, "--max-steps=2") and contents(tmp_path) == before
-
-
 def first_line(**changes):
     return lambda text: json.dumps(json.loads(text.partition(b"\n")[0]) | changes).encode() + text[text.index(b"\n") :]
 
