@@ -20,7 +20,6 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, evaluate_model, fit_probes, train_projector
 from softcot_hf.checkpoints.frozen import fast_dtype
 from softcot_hf.evaluation.results import ResultFolder
-from softcot_hf.experiments.comparison import LEARNING_RATES
 from softcot_hf.methods.probes.fields import BEFORE_SKETCH
 from softcot_hf.methods.probes.fitting import COPYING_STEPS
 from softcot_hf.methods.probes.method import Probes
@@ -120,7 +119,7 @@ class Bench:
                 settings = {"num_thoughts": PROMPT_VECTORS} if method == "prompt-tuning" else {}
                 options = {"train_minutes": self.args.long_minutes if name != method else costs["training"] / 60}
             model = SoftCoTForCausalLM.from_models(self.backbone, self.args.assistant, method=method, **settings)
-            rate = self._rate(name) or LEARNING_RATES.get(method, model.method.learning_rate)
+            rate = self._rate(name) or (5e-4 if method == "lora" else model.method.learning_rate)
             epochs: Any = 100 if options else None
             steps = -1 if options else COPYING_STEPS
             args = ProjectorTrainingArguments(

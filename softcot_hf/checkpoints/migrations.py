@@ -130,4 +130,7 @@ def methods_to_answer_again(
 def upgrade_comparison_plan(plan: dict[str, Any]) -> dict[str, Any]:
     """The `plan.json` of `softcot compare`. LoRA's learning rate and the one chain were fixed before they had flags."""
     fixed = {"lora_learning_rate": 5e-4, "num_chains": 1, "min_confidence": None}
-    return {"instruction": plan["settings"].get("instruction")} | plan | {"settings": fixed | plan["settings"]}
+    # Before worked examples, every method was given the one recipe, and kept its last weights.
+    options = {"recipe": [plan["settings"]["used_recipe"]], "eval_strategy": "no", "validation_rows": 0}
+    prompt = {"instruction": plan["settings"].get("instruction"), "examples": {}}
+    return prompt | {"training_options": options} | plan | {"settings": fixed | plan["settings"]}

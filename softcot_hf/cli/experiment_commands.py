@@ -32,7 +32,7 @@ def _add_compare_arguments(parser: Parser) -> None:
     parser.set_defaults(max_new_tokens=DEFAULT_MAX_NEW_TOKENS)  # for all, whatever limit a model stores
     add_prompting(parser, saved=False)
     add_scorer(parser)
-    for name, metavar in {"test_data": "DATA", "output_dir": "DIR", "methods": "NAME"}.items():
+    for name, metavar in {"test_data": "DATA", "output_dir": "DIR", "methods": "NAME", "recipe": "NAME"}.items():
         parser.describe(name, metavar=metavar)
     parser.describe("backbone", "The frozen model that writes the replies: a Hub id or a folder.", "MODEL")
     parser.describe("assistant", "The frozen model that reads the question. Without one, SoftCoT is left out.", "MODEL")

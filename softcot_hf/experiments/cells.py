@@ -12,7 +12,7 @@ from ..checkpoints.config import read_config
 from ..checkpoints.model_folder import holds_our_model
 from ..evaluation.model_loading import PROMPTING
 from ..evaluation.named_models import check_evaluation, evaluate, load_model
-from ..evaluation.verdict import WARNING
+from ..evaluation.verdict import UNTUNED, WARNING
 from ..training.divergence import DivergedError
 from ..training.new_model import METHOD_SETTINGS, check_training, refuse_other_run, train_new_model
 from ..training.run_folder import saved_settings
@@ -26,7 +26,7 @@ _RECORDED = (
     *PROMPTING,
     *("recipe", "num_samples", "own_chains", "validation_rows", "select_by", "max_new_tokens", "dtype", "quantization"),
     *("do_sample", "temperature", "top_p", "top_k", "repetition_penalty", "response_format", "constrain_json"),
-    *("min_confidence", "use_verifier", "hint_tokens"),
+    *("min_confidence", "use_verifier", "hint_tokens", "num_examples", "learning_rate"),
 )
 
 
@@ -74,11 +74,18 @@ def run_cells(cells: Sequence[Cell]) -> None:
             clear_device_cache(garbage_collection=True)
             with suppress(DivergedError):  # its last good weights are tested, and the table says so
                 train_new_model(cell.train)
+        if is_zero_shot(cell):
+            continue
         clear_device_cache(garbage_collection=True)
         model = load_model(cell.eval)
         has_confidence = model.verifier or model.judges_replies  # or else it draws all its chains
         evaluate(model, cell.eval if has_confidence else cell.eval | {"min_confidence": None})
         del model
+
+
+def is_zero_shot(cell: Cell) -> bool:
+    """Whether it is `untuned` for a model that came to have no worked example, so that it would repeat zero-shot."""
+    return cell.method == UNTUNED and holds_our_model(Path(cell.model)) and not read_config(cell.model, {}, {}).examples
 
 
 def training_facts(cell: Cell) -> dict[str, Any]:

@@ -14,21 +14,23 @@ from accelerate.utils.memory import clear_device_cache
 from ..checkpoints.migrations import upgrade_comparison_plan
 from ..checkpoints.model_folder import holds_our_model
 from ..data.source import DataSource, rows_fingerprint
-from ..data.splits import find_leaks, sample_rows, training_hashes
+from ..data.splits import find_leaks, shared_system_prompt, training_hashes
 from ..evaluation.model_loading import PROMPTING, Loading, prompting
 from ..evaluation.named_models import load_model
 from ..evaluation.summary import summarise
-from ..evaluation.verdict import BASELINE, FEW_SHOT, listed
+from ..evaluation.verdict import BASELINE, FEW_SHOT, UNTUNED, listed
 from ..methods import METHODS
-from ..prompting.texts import REASONING_INSTRUCTIONS
+from ..modeling_softcot import SoftCoTForCausalLM
+from ..scoring.row_scorers import RowScorers
 from ..training.arguments import TrainingOptions
-from ..training.first_prompt import TRIAL_ROWS, TRIAL_SHARE, choose_prompt
-from ..training.recipes import GRPO, RECIPES, choose_recipes, recipe_class, recipe_settings
+from ..training.first_prompt import choose_prompt
+from ..training.plan import THEN, make_plan
+from ..training.recipes import RECIPES, choose_recipes, learn_by_reward, recipe_class
 from ..utils.flags import build, option
 from ..utils.processes import process_state
-from ..utils.storage import read_json, reading, refuse_other_settings, sole_run
+from ..utils.storage import check_types, read_json, reading, refuse_other_settings, sole_run
 from . import outputs
-from .budget import Timings, fits_without_steps, fitting_in, time_answers, time_training
+from .budget import Timings, fits_without_steps, time_answers, time_training
 from .cells import REMEDY, check_cells, run_cells
 from .comparison_report import REPORT_NAMES, duration_text, write_comparison
 from .grid import Arguments, Cell, Grid
@@ -36,9 +38,9 @@ from .grid import Arguments, Cell, Grid
 _LORA, _PLAN = "lora", "plan.json"
 # From the simplest to deploy. LoRA changes the backbone's layers, and SoftCoT needs a second model.
 _UNTRAINED, _TRAINED = (BASELINE, FEW_SHOT), ("prompt-tuning", _LORA, "softcot")
-# The others take the rate of `softcot train`. LoRA's, 1e-4, suits long runs and holds it back in short ones.
-LEARNING_RATES = {_LORA: 5e-4}
+_EPOCHS = 10  # for recipes that only imitate, whose own default would often leave time unused
 _LARGEST_OPTION = 1_000_000
+_STEP_OPTIONS = ("num_train_epochs", "lora_learning_rate", "per_device_train_batch_size")
 _GRID_KEYS = ("backbone", "assistant", "num_thoughts", "num_chains")
 
 
@@ -50,15 +52,19 @@ class CompareOptions:
     test_data: str | None = option(None, "The questions that decide. Default: the test split of --data.")
     minutes: float = option(30, "For the whole command, from when the models have first loaded.")
     methods: list[str] | None = option(None, "Those to train. Default: all that can be.", choices=_TRAINED)
-    recipe: str | None = option(None, "What they learn from. Default: chosen from the data.", choices=list(RECIPES))
-    num_train_epochs: float = option(10, "A method stops early after so many passes over its rows.")
-    lora_learning_rate: float = option(LEARNING_RATES[_LORA], "LoRA's learning rate. A short run may gain from more.")
-    seed: int = option(0, "The seed for training, and for drawing the worked examples.")
-    per_device_train_batch_size: int = option(8, "Rows in a training step.")
+    recipe: list[str] | None = option(
+        None, "What they learn from. Several run in order. Default: as for `softcot train`.", choices=list(RECIPES)
+    )
+    num_train_epochs: float | None = option(
+        None, f"A method stops early after so many passes over its rows. Default: {_EPOCHS}, or with grpo its own."
+    )
+    lora_learning_rate: float | None = option(None, f"LoRA's learning rate. Default: {METHODS[_LORA].learning_rate:g}.")
+    seed: int = option(0, "The seed for training, and for drawing few-shot's worked examples.")
+    per_device_train_batch_size: int | None = option(None, "Rows in a training step. Default: as for `softcot train`.")
 
     def __post_init__(self) -> None:
-        for name in ("minutes", "num_train_epochs", "lora_learning_rate", "per_device_train_batch_size"):
-            if not 0 < (value := getattr(self, name)) <= _LARGEST_OPTION:
+        for name in ("minutes", *_STEP_OPTIONS):
+            if (value := getattr(self, name)) is not None and not 0 < value <= _LARGEST_OPTION:
                 raise ValueError(f"{name} must be a number above 0 and at most {_LARGEST_OPTION:,}, not {value}.")
 
 
@@ -74,7 +80,6 @@ class Comparison:
         self.arguments, self.options = arguments, build(CompareOptions, arguments)
         self.folder, self.seconds = Path(self.options.output_dir).expanduser(), 60 * self.options.minutes
         self.trained = _methods_to_train(arguments)
-        self.methods = [*_UNTRAINED, *self.trained]
         source, keep_columns = build(DataSource, arguments), bool(arguments["scorer"])
         self.rows = source.rows("train", keep_columns)
         if not self.options.test_data and source.is_single_split:
@@ -85,6 +90,10 @@ class Comparison:
             raise ValueError("Every test question is also a training question. Give other --test-data.")
         self._open_folder()
         check_cells(self._cells())
+
+    @property
+    def methods(self) -> list[str]:
+        return [*_UNTRAINED, *[UNTUNED] * bool(self.plan["examples"]), *self.trained]
 
     def run(self, serve_flags: list[str]) -> str:
         """Run or go on, write the report and return its text. `serve_flags` load a model as it was tested here."""
@@ -102,15 +111,22 @@ class Comparison:
         """Read the plan of the run in the folder, if there is one. Raise if this run would destroy anything."""
         outputs.check_outputs("compare", self.folder, [_PLAN, *REPORT_NAMES])
         stored = _read_plan(self.folder / _PLAN) if (self.folder / _PLAN).exists() else {}
-        recipe = self.options.recipe or choose_recipes(self.rows, self.trained[-1])[0][-1]
-        self.recipe = stored["settings"]["used_recipe"] if stored else recipe  # it goes on as it began
+        asked = self.options.recipe
+        recipes = asked or choose_recipes(self.rows, self.trained[0])[0]
+        defaults = {"lora_learning_rate": METHODS[_LORA].learning_rate}
+        defaults |= {} if learn_by_reward(recipes) else {"num_train_epochs": _EPOCHS}
+        if stored:  # it goes on as it began
+            recipes, defaults = stored["settings"]["used_recipe"].split(THEN), stored["settings"]
+        self.recipes = recipes
         # The data is known by its rows, wherever they are kept and however they are read.
         may_change = ("output_dir", "device_map", *DataSource.__dataclass_fields__)
         settings = {name: value for name, value in self.arguments.items() if name not in may_change}
-        settings |= {"methods": self.trained, "used_recipe": self.recipe}
+        settings |= {"methods": self.trained, "recipe": asked and THEN.join(asked), "used_recipe": THEN.join(recipes)}
+        settings |= {name: settings[name] or defaults.get(name) for name in _STEP_OPTIONS}
         settings["scorer"] = settings["scorer"] and " ".join(settings["scorer"])
         settings |= {"data": rows_fingerprint(self.rows), "test_data": rows_fingerprint(self.test_rows)}
-        self.plan = stored or {"settings": settings, "instruction": self.arguments["instruction"]}
+        prompt = {"instruction": self.arguments["instruction"], "examples": {}}  # the rows, for each method
+        self.plan = stored or {"settings": settings, **prompt, "training_options": {"recipe": asked}}
         begun = {name: value for name, value in self.plan["settings"].items() if stored and name in settings}
         refuse_other_settings(self.folder, begun, settings, REMEDY)
         for cell in () if stored else self._cells():
@@ -122,12 +138,14 @@ class Comparison:
         given = {name: value for name, value in self.arguments.items() if value is not None}
         values = {name: given.pop(name) for name in _GRID_KEYS if name in given}
         shared = {name: value for name, value in given.items() if name not in ("data", "output_dir", "methods")}
-        training = shared | {"recipe": self.recipe, "instruction": self.plan["instruction"] or ""}
-        training |= {"eval_strategy": "no", "validation_rows": 0}
+        steps = {name: self.plan["settings"].get(name) for name in _STEP_OPTIONS}
+        # The prompt is chosen once for all, so no run chooses one of its own.
+        training = shared | steps | {"instruction": self.plan["instruction"] or "", "num_examples": 0}
+        training |= self.plan["training_options"]
         testing = {name: value for name, value in shared.items() if name not in PROMPTING}
         testing |= {"train_data": self.data["train"], "seeds": [self.options.seed]}
         testing["sample"] = self.plan.get("questions", self.arguments["sample"])
-        if self.recipe == GRPO.name and values["num_chains"] > 1:  # the baselines sample as its models do
+        if learn_by_reward(self.recipes) and values["num_chains"] > 1:  # the baselines sample as its models do
             testing["temperature"] = TrainingOptions.temperature
 
         methods: Arguments = dict.fromkeys(self.methods)
@@ -136,8 +154,11 @@ class Comparison:
             if len(set(shares["rows"].values())) == 1:  # with the same rows, the methods can share their sampled chains
                 training["samples_dir"] = str(self.folder / "samples")
             for name in self.trained:
-                rate = self.options.lora_learning_rate if name == _LORA else None
-                methods[name] = {"train": {"max_rows": shares["rows"].get(name), "learning_rate": rate}}
+                own = {"max_rows": shares["rows"].get(name), "examples": self.plan["examples"].get(name)}
+                if own["examples"] and "system_prompt" not in given:  # or one example's would become every chat's
+                    own["system_prompt"] = shared_system_prompt(self.rows) or ""
+                rate = steps["lora_learning_rate"] if name == _LORA else None
+                methods[name] = {"train": own | {"learning_rate": rate}}
         values |= {"data": self.data, "methods": methods, "train": training, "eval": testing}
         return Grid(values, self.folder, named_by_method=True).cells
 
@@ -146,14 +167,18 @@ class Comparison:
         outputs.write_outputs("compare", self.folder, {_PLAN: self.plan})
 
     def _time_trial(self) -> None:
-        """Time each kind of work, and choose the number of test questions and, for grpo, every method's instruction."""
+        """Time each kind of work, and choose the prompt and the number of test questions."""
         print("Timing the models on a few training rows.", flush=True)
-        arguments, few_shot = self.arguments, self._cells()[1].eval
+        arguments, asked = self.arguments, self.options.recipe or []
+        few_shot = self._cells()[1].eval | {"instruction": arguments["instruction"]}
         method = self.trained[-1]  # the one that has an assistant, if any has
-        settings = recipe_settings(self.recipe, method) | prompting(arguments)
-        model = build(Loading, arguments).new(method=method, **settings)
+        model = build(Loading, arguments).new(method=method, **prompting(arguments))
         start = time.perf_counter()  # after any download
         with warnings.catch_warnings(action="ignore"):  # the real runs warn, of the real rows
+            # As in `softcot train`, a recipe that was named may take no example, and neither may some projectors.
+            with_examples = self.trained if not asked or learn_by_reward(asked) else []
+            if make_plan(model, self.rows, RowScorers(self.rows).labels, asked, None, {}).num_examples == 0:
+                with_examples = with_examples[:-1]
             per_row = time_training(model, self.rows)
             del model
             clear_device_cache(garbage_collection=True)
@@ -161,26 +186,31 @@ class Comparison:
             model = load_model(few_shot)
             loading = time.perf_counter() - unloaded
             answering = time_answers(model, few_shot)
-            if self.recipe == GRPO.name and arguments["instruction"] is None:
-                count = fitting_in(TRIAL_SHARE * self.seconds, len(REASONING_INSTRUCTIONS) * answering[BASELINE])
-                options = {name: arguments[name] for name in ("scorer", "max_new_tokens", "batch_size")}
-                rows = sample_rows(self.rows, min(TRIAL_ROWS, count))
-                self.plan["instruction"] = choose_prompt(model, rows, [self.recipe], num_examples=0, **options)[
-                    "instruction"
-                ]
+            self._choose_prompt(model, with_examples)
         answering = {name: arguments["num_chains"] * seconds for name, seconds in answering.items()}
         timings = Timings(time.perf_counter() - start, loading, *per_row, answering)
         count = arguments["sample"] or arguments["limit"] or timings.questions_in_time(self.seconds, self.methods)
         available = len(self.test_rows[: arguments["limit"]])
         self._store(pace=asdict(timings), questions=min(count, available), available=available)
 
+    def _choose_prompt(self, model: SoftCoTForCausalLM, with_examples: list[str]) -> None:
+        """Choose every method's instruction, and one worked example for the methods `with_examples`."""
+        options = {name: self.arguments[name] for name in ("scorer", "max_new_tokens", "batch_size")}
+        options |= {"train_minutes": self.options.minutes, "num_examples": None if with_examples else 0}
+        chosen = choose_prompt(model, self.rows, self.recipes, **options)
+        rows = [{name: value for name, value in row.items() if name != "columns"} for row in chosen["examples"]]
+        self.plan |= {
+            "instruction": chosen["instruction"],
+            "examples": dict.fromkeys(with_examples if rows else (), rows),
+        }
+
     def _share_training(self) -> None:
         timings = build(Timings, self.plan["pace"])
         for cell in self._cells()[: len(_UNTRAINED)]:  # a whole run shows the speed better, if any question fitted
             if seconds := summarise(cell.results)["methods"][cell.method]["seconds_per_answer"]:
                 timings.answering = timings.answering | {cell.method: seconds}
-        sizes = self.plan["questions"], len(self.rows), recipe_class(self.recipe).shared_chains(self.rows)
-        fits_rows = fits_without_steps(self.trained[-1], self.rows, self.recipe)
+        sizes = self.plan["questions"], len(self.rows), recipe_class(self.recipes[0]).shared_chains(self.rows)
+        fits_rows = fits_without_steps(self.trained[-1], self.rows, self.recipes[0])
         shares = timings.share_training(self.seconds, self.methods, *sizes, fits_rows)
         if shares["overrun"] >= 1:
             late = duration_text(shares["overrun"])
@@ -192,7 +222,9 @@ def _read_plan(path: Path) -> dict[str, Any]:
     plan = read_json(path)
     with reading(path):
         plan = upgrade_comparison_plan(plan)
-        recipe_class(plan["settings"]["used_recipe"])
+        for recipe in plan["settings"]["used_recipe"].split(THEN):
+            recipe_class(recipe)
+        check_types(plan, {"examples": dict, "training_options": dict})
         timings, shares = build(Timings, plan["pace"]), plan.get("training", {"seconds": 1, "rows": {}})
         counts = plan["questions"], plan["available"], *shares["rows"].values()
         answering = timings.seconds_to_answer(_TRAINED)
@@ -208,10 +240,8 @@ def _methods_to_train(arguments: Arguments) -> list[str]:
         raise ValueError("Give --backbone.")
     wanted = [name for name in _TRAINED if name in (arguments["methods"] or _TRAINED)]
     possible = [name for name in wanted if all(arguments[role] for role in METHODS[name].roles)]
-    if impossible := listed(name for name in wanted if name not in possible):
-        if arguments["methods"]:
-            raise ValueError(f"{impossible} needs --assistant.")
-        warnings.warn(f"With no --assistant, {impossible} is left out.", stacklevel=2)
+    if arguments["methods"] and (impossible := listed(name for name in wanted if name not in possible)):
+        raise ValueError(f"{impossible} needs --assistant.")
     if _LORA in possible and not find_spec("peft"):
         raise ImportError("LoRA needs peft: pip install 'softcot_hf[lora]'. Or leave lora out of --methods.")
     return possible

@@ -11,7 +11,8 @@ from transformers.utils import SAFE_WEIGHTS_NAME
 
 from ..evaluation.baselines import ANY_QUESTION
 from ..evaluation.scale import Scale
-from ..evaluation.verdict import WARNING, listed
+from ..evaluation.verdict import UNTUNED, WARNING, listed
+from ..methods import METHODS
 from . import outputs
 from .cells import training_facts, training_warnings
 from .grid import Cell
@@ -40,7 +41,9 @@ def write_comparison(folder: Path, cells: list[Cell], plan: dict[str, Any], serv
     if plan["questions"] < plan["available"]:
         legend += f" The questions are a random sample of {plan['available']} rows."
         legend += "" if plan["settings"].get("sample") else " More --minutes would test more."
-    warnings = warnings_of(rows, [pair(row, rows[0]) for row in rows[1:]]) + training_warnings(cells)
+    baseline = next((row for row in rows if row.method == choice.best_prompt), rows[0])
+    warnings = warnings_of(rows, [pair(row, baseline) for row in rows if row is not baseline])
+    warnings += training_warnings(cells)
     lost = {row.method: row.figures["wrong_and_truncated"] for row in rows}
     if cut := listed(f"{share:.0%} of {name}'s" for name, share in lost.items() if share >= _MANY_TRUNCATED):
         warnings.append(f"{WARNING}some answers were wrong and ran out of tokens: {cut}. Raise --max-new-tokens.")
@@ -69,7 +72,7 @@ def write_comparison(folder: Path, cells: list[Cell], plan: dict[str, Any], serv
 
 def _trained(cell: Cell) -> dict[str, Any]:
     """The figures that only a trained method has."""
-    if not cell.train:
+    if cell.method not in METHODS:
         return dict.fromkeys(("model", "training", "stored_bytes", "training_seconds"))
     size, facts = Path(cell.model, SAFE_WEIGHTS_NAME).stat().st_size, training_facts(cell)
     return {"model": cell.model, "training": facts, "stored_bytes": size, "training_seconds": facts.get("seconds")}
@@ -95,15 +98,17 @@ def duration_text(seconds: float) -> str:
 
 def _effort(cells: list[Cell], plan: dict[str, Any]) -> str:
     """How the methods were trained."""
+    facts = {cell.method: training_facts(cell) for cell in cells if cell.method in METHODS}
     each = (
-        f"{cell.method} took {own['steps']} steps on {own['rows']} rows, at a learning rate of {own['learning_rate']:g}"
-        for cell in cells
-        if "steps" in (own := training_facts(cell))
+        f"{name} by {own['recipe']}, on {own['rows']} rows at a learning rate of {own['learning_rate']:g}"
+        for name, own in facts.items()
+        if "learning_rate" in own
     )
+    kept = "best validated" if all("validation" in own for own in facts.values()) else "last"
+    shared = f" The prompt of {listed([UNTUNED, *plan['examples']])} has one worked example." * bool(plan["examples"])
     return (
-        f"Each method could train for {duration_text(plan['training']['seconds'])}, with any assistant's pass, or "
-        f"until it had been through its rows {cells[0].eval['num_train_epochs']:g} times, by the recipe "
-        f"{plan['settings']['used_recipe']}: {'; '.join(each)}. Nothing was tuned, and each kept its last weights."
+        f"Each method could train for {duration_text(plan['training']['seconds'])}, with any assistant's pass and any "
+        f"validation: {'; '.join(each)}. No rate was searched, and each kept its {kept} weights.{shared}"
     )
 
 
@@ -112,7 +117,7 @@ def _request(chosen: Cell) -> tuple[dict[str, Any], str]:
     header = chosen.results.header()
     settings, name, messages = header["settings"], chosen.method, [{"role": "user", "content": ANY_QUESTION}]
     how = f'To serve it, and to ask it once you have put a question in place of "{ANY_QUESTION}" in request.json:'
-    if not chosen.train:
+    if name not in METHODS:
         backbone, messages = settings["backbone_name_or_path"], header["about"]["chats"][chosen.method]
         name = Path(backbone).name if Path(backbone).is_absolute() else backbone
         flags = listed(f"--{key.replace('_', '-')}" for key in ("prompt_date", "constrain_labels") if settings[key])
@@ -125,6 +130,8 @@ def _request(chosen: Cell) -> tuple[dict[str, Any], str]:
     request |= {"temperature": settings["temperature"] or 0, "max_tokens": settings["max_new_tokens"]}
     if settings["num_chains"] > 1:
         request |= {key: settings[key] for key in ("num_chains", "min_confidence") if settings[key]}
-    own = "constrain_labels" if chosen.train else "chat_template_kwargs"  # a trained model stores its variables
+    own = (
+        "constrain_labels" if chosen.method in METHODS else "chat_template_kwargs"
+    )  # a trained model stores its variables
     request |= {own: settings[own]} if settings[own] else {}
     return request, how

@@ -11,10 +11,10 @@ from typing import Any
 
 from ..data.source import DataSource
 from ..engine import DEFAULT_MAX_NEW_TOKENS
-from ..evaluation.baselines import ALL_METHODS
+from ..evaluation.baselines import ALL_METHODS, NO_FRAME
 from ..evaluation.model_loading import PROMPTING
 from ..evaluation.results import ResultFolder
-from ..evaluation.verdict import BASELINE, CONTROLS, FEW_SHOT
+from ..evaluation.verdict import BASELINE, CONTROLS, FEW_SHOT, UNTUNED
 from ..methods import METHODS
 
 Arguments = dict[str, Any]  # a command's arguments, by name
@@ -90,8 +90,16 @@ class Grid:
             raise ValueError(f"{command} cannot hold {taken[0]}, which the sweep sets.")
         return arguments | self.overrides.get(command, {})
 
+    def _model_for(self, method: str) -> str:
+        """The method whose model this one is tested with. That is its own, unless it changes another's prompt."""
+        if method not in (UNTUNED, NO_FRAME):
+            return "softcot" if method in CONTROLS else method
+        if not (trained := [name for name in self.methods if name in METHODS]):
+            raise ValueError(f"{method} takes the prompt of the first trained method, and there is none.")
+        return trained[0]
+
     def _cells(self, method: str, source: str | None, task: str) -> Iterator[Cell]:
-        trained_as = "softcot" if method in CONTROLS else method
+        trained_as = self._model_for(method)
         is_trained = trained_as in METHODS
         train, evaluate = self._arguments(trained_as, "train"), self._arguments(method, "eval")
         is_assisted = has_assistant(trained_as) or ALL_METHODS[method].needs_assistant

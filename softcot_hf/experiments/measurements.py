@@ -116,8 +116,8 @@ def pair(first: Measurement, second: Measurement, comparisons: int = 1) -> Pair:
 
 
 def warnings_of(measurements: Sequence[Measurement], pairs: Sequence[Pair]) -> list[str]:
-    """The warnings for a table of measurements and its paired differences."""
-    lines = folder_warnings((own.name, own.summary) for own in measurements) + prompt_warnings(pairs)
+    """The warnings for a table of measurements and its paired differences, apart from `prompt_warnings`."""
+    lines = folder_warnings((own.name, own.summary) for own in measurements)
     figures = {own.name: own.figures for own in measurements}
     for other in dict.fromkeys(own.second for own in pairs):
         against = {own.first.name: own.comparison for own in pairs if own.second is other and own.comparison}

@@ -10,7 +10,7 @@ from scipy import special
 
 from ..evaluation.scale import Scale
 from ..evaluation.statistics import ALPHA, CANNOT_TELL, compare
-from ..evaluation.verdict import BASELINE, comparison_text, listed
+from ..evaluation.verdict import BASELINE, UNTRAINED, comparison_text, difference_text, listed
 
 _SAME_COST = 1.25  # times the fewest seconds. Timings that are closer may swap places in another run
 _MARGIN = 0.05  # a gap that is worth knowing of, as a share of the scores' range
@@ -24,17 +24,19 @@ class Choice:
 
     best: str
     chosen: str
-    candidates: list[str]  # detectably worse than neither the best, which is among them, nor zero-shot
+    candidates: list[str]  # not detectably worse than the best, which is among them, zero-shot or the best prompt
     against_best: dict[str, dict[str, Any]]
     comparisons: int
     worse_than_zero_shot: list[str]
+    best_prompt: str | None  # of the untrained ones
+    against_best_prompt: dict[str, dict[str, Any]]
     left_out: list[str]  # because too many questions have no score from them
     explanation: list[str]  # in words, with the recommendation last
     doubt: dict[str, Any] | None  # the method that could still be well ahead, if the questions are too few to tell
 
 
 def choose(scores: Mapping[str, Mapping[str, list[float]]], seconds: Mapping[str, float], scale: Scale) -> Choice:
-    """Choose the cheapest method that is detectably worse than neither the best one nor zero-shot.
+    """Choose the cheapest method that is not detectably worse than the best, zero-shot or the best untrained prompt.
 
     `scores` are each method's, by question and seed. The methods go from the simplest to deploy to the hardest, which
     settles ties in score and in cost. `seconds` are for one answer.
@@ -44,11 +46,14 @@ def choose(scores: Mapping[str, Mapping[str, list[float]]], seconds: Mapping[str
     left_out = [name for name in scores if len(scores[name]) < _LEAST_COVERAGE * most]
     shared = set.intersection(*(set(own) for name, own in scores.items() if name not in left_out))
     scores = {name: {key: own[key] for key in shared} for name, own in scores.items() if name not in left_out}
-    best = max(scores, key=lambda name: round(fmean(map(fmean, scores[name].values())), 12))
+    ranked = sorted(scores, key=lambda name: -round(fmean(map(fmean, scores[name].values())), 12))
+    best, best_prompt = ranked[0], next((name for name in ranked if name in UNTRAINED), None)
     comparisons, limits = comb(len(scores), 2), (scale.low, scale.high)  # the best is known only afterwards
 
-    def against(other: str) -> dict[str, Any]:
-        others = [name for name in scores if name != other and other in scores]
+    def against(other: str | None) -> dict[str, Any]:
+        if other is None or other not in scores:
+            return {}
+        others = [name for name in scores if name != other]
         return {name: compare(scores[name], scores[other], comparisons=comparisons, limits=limits) for name in others}
 
     def worse(paired: dict[str, Any]) -> list[str]:
@@ -56,13 +61,16 @@ def choose(scores: Mapping[str, Mapping[str, list[float]]], seconds: Mapping[str
 
     # Paired tests are not transitive: a loss to zero-shot may show where a larger one to the best does not.
     against_best, harmful = against(best), worse(against(BASELINE))
-    candidates = [name for name in scores if name not in (*worse(against_best), *harmful)]
+    against_prompt = against(best_prompt)
+    candidates = [name for name in scores if name not in (*worse(against_best), *worse(against_prompt), *harmful)]
     fewest = min(seconds[name] for name in candidates)
     chosen = next(name for name in candidates if seconds[name] <= _SAME_COST * fewest)
 
     lines = [f"The choice leaves out {listed(left_out)}, for too many questions with no score."] if left_out else []
     if harmful:
         lines.append(f"{listed(harmful)} {'are' if harmful[1:] else 'is'} detectably worse than {BASELINE}.")
+    if against_prompt and (trained := next((name for name in ranked if name not in UNTRAINED), None)):
+        lines.append(difference_text(trained, f"the best untrained prompt, {best_prompt}", against_prompt[trained]))
     if open_gap := _open_gap(scores, chosen, against(chosen), scale.width):
         step = 10 ** max(0, floor(log10(open_gap["questions"])) - 1)  # two digits are all that the estimate has
         lines.append(
@@ -75,7 +83,8 @@ def choose(scores: Mapping[str, Mapping[str, list[float]]], seconds: Mapping[str
     lines.append(f"Recommendation{', on this evidence' if open_gap else ''}: {chosen}. {reason}")
     if {found["verdict"] for found in against_best.values()} == {CANNOT_TELL}:
         lines = [f"No recommendation: this metric cannot tell the methods apart. {chosen} is the cheapest."]
-    return Choice(best, chosen, candidates, against_best, comparisons, harmful, left_out, lines, open_gap)
+    against_prompts = harmful, best_prompt, against_prompt
+    return Choice(best, chosen, candidates, against_best, comparisons, *against_prompts, left_out, lines, open_gap)
 
 
 def _reason(best: str, chosen: str, candidates: list[str], against_best: dict[str, Any], measure: str) -> str:

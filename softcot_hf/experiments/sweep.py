@@ -9,12 +9,13 @@ from ..data.files import read_records
 from ..evaluation.scale import Scale
 from ..evaluation.statistics import CANNOT_TELL
 from ..evaluation.summary import summarise
-from ..evaluation.verdict import BASELINE, correction_text
+from ..evaluation.verdict import BASELINE, UNTRAINED, correction_text
+from ..methods import METHODS
 from ..utils.storage import sole_run
 from . import outputs
-from .cells import ARGUMENTS_NAME, check_arguments, check_cells, run_cells, training_warnings
+from .cells import ARGUMENTS_NAME, check_arguments, check_cells, is_zero_shot, run_cells, training_warnings
 from .grid import Cell, Grid, short_name
-from .measurements import Measurement, Pair, Revote, measure, pair, warnings_of
+from .measurements import Measurement, Pair, Revote, measure, pair, prompt_warnings, warnings_of
 
 Row = dict[str, Any]  # a cell's settings at one number of chains, and later its figures
 
@@ -60,8 +61,12 @@ def run_sweep(grid: Grid, path: Path, report_only: bool = False) -> tuple[str, l
     if not (finished := list(filter(_is_finished, grid.cells))):
         raise ValueError(f"{grid.folder} has no finished cell of {path}.")
     comparisons = sum(row["method"] != BASELINE for row in planned)
+    # The best prompt is known only afterwards, so those tests are corrected for every prompt that it could be.
+    prompts = len(grid.methods.keys() & set(UNTRAINED))
+    with_prompts = prompts * sum(row["method"] in METHODS for row in planned)
     rows, warnings = _measure(finished, grid.num_chains, comparisons)
-    for row in rows.values():
+    for own, row in rows.items():
+        row |= _against_best_prompt(own, rows if prompts > 1 else {}, row, with_prompts)
         key = grid.backbone, row["assistant"] or "", row["method"], row["task"], row["num_chains"]
         row["published"] = published.get(key)
 
@@ -72,7 +77,7 @@ def run_sweep(grid: Grid, path: Path, report_only: bool = False) -> tuple[str, l
     )
     legend += f" {correction_text(comparisons)}" if comparisons > 1 else ""
     legend += " A repeated question counts once." if any(row["repeats"] for row in points) else ""
-    if unfinished := len(grid.cells) - len(finished):
+    if unfinished := len(grid.cells) - len(finished) - sum(map(is_zero_shot, grid.cells)):
         legend += f" {unfinished} of {len(grid.cells)} cells are unfinished, and left out."
     blocks = [outputs.table_of([_table_row(own, row, scale) for own, row in rows.items()]), legend, *warnings]
     plots = {name: _plot(points, axis, scale) for axis, name in plot_names.items()}
@@ -122,7 +127,21 @@ def _measure(cells: list[Cell], num_chains: list[int], comparisons: int) -> tupl
         elif baseline is not own:
             pairs.append(pair(own, baseline, comparisons))
             row |= {"against_zero_shot": pairs[-1].comparison, "note": _note(pairs[-1])}
-    return rows, warnings_of(list(rows), pairs) + training_warnings(cells)
+    return rows, warnings_of(list(rows), pairs) + prompt_warnings(pairs) + training_warnings(cells)
+
+
+def _against_best_prompt(own: Measurement, rows: dict[Measurement, Row], row: Row, comparisons: int) -> Row:
+    """A trained method's difference from the best of the untrained prompts among `rows`."""
+    prompts = [
+        other
+        for other, its in rows.items()
+        if other.method in UNTRAINED and other.scores and other.scorer == own.scorer
+        if (its["task"], its["num_chains"]) == (row["task"], row["num_chains"])
+    ]
+    if own.method not in METHODS or not prompts:
+        return {"best_prompt": None, "against_best_prompt": None}
+    best = max(prompts, key=lambda other: other.figures["accuracy"])
+    return {"best_prompt": best.method, "against_best_prompt": pair(own, best, comparisons).comparison}
 
 
 def _note(paired: Pair) -> str:
@@ -153,6 +172,8 @@ def _table_row(own: Measurement, row: Row, scale: Scale) -> dict[str, str]:
         scale.measure: own.score_text(scale),
         "published": "" if row["published"] is None else f"{100 * row['published']:.2f}",
         "against zero-shot": scale.paired(row["against_zero_shot"]),
+        "best prompt": row["best_prompt"] or "",
+        "against it": scale.paired(row["against_best_prompt"]),
         "truncated": f"{row['truncated']:.0%}",
         "note": row["note"],
     }

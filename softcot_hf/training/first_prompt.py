@@ -70,11 +70,9 @@ def choose_prompt(
     sampler = Sampler(model, RowScorers(rows, (), scorer), TrainingOptions(**options), progress=False)
     if minutes := sampler.options.train_minutes:
         sampler.limit = TimeLimit(60 * minutes, 0)
-    if (num_examples := sampler.options.num_examples) is None and not learn_by_reward(recipes):
-        num_examples = 0
     with TemporaryDirectory() as folder:
         trial = Trial(sampler, rows, Path(folder), TRIAL_ROWS * len(REASONING_INSTRUCTIONS))
-        instruction, examples = trial.best(recipes, num_examples)
+        instruction, examples = trial.best(recipes, sampler.options.num_examples)
     return {"instruction": instruction, "examples": list(examples)}
 
 

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from softcot_hf import ProjectorTrainingArguments, train_gold
 from softcot_hf.engine.solver import Solver
@@ -45,6 +46,14 @@ def test_a_method_that_is_worse_than_zero_shot_is_not_chosen_though_the_test_can
     assert (found.chosen, found.candidates) == ("zero-shot", ["zero-shot", "softcot"])
     said = found.explanation
     assert said[0] == "lora is detectably worse than zero-shot." and ": zero-shot. " in said[-1]
+
+
+def test_training_is_judged_against_the_best_untrained_prompt():
+    scores = first_right(200, **{"zero-shot": 20, "few-shot": 60, "untuned": 100, "prompt-tuning": 88})
+    scores["lora"] = {str(i): [float(i >= 98)] for i in range(200)}  # the best, on other questions
+    found = choose(scores, dict.fromkeys(scores, 1) | {"prompt-tuning": 0.1}, Scale())
+    assert (found.best_prompt, found.chosen, found.candidates) == ("untuned", "untuned", ["untuned", "lora"])
+    assert "lora shows no detectable difference from the best untrained prompt, untuned (+1.0" in found.explanation[0]
 
 
 def test_a_method_that_was_seldom_asked_is_left_out_and_the_others_meet_on_the_same_questions():
@@ -175,7 +184,7 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
     assert len(begun) == 3 * 2 + 1 and (out / "plan.json").read_bytes() == plan
 
     figures = json.loads((out / "compare.json").read_text())
-    assert [own["method"] for own in figures["methods"]] == METHODS
+    assert [own["method"] for own in figures["methods"]] == [*METHODS[:2], "untuned", *METHODS[2:]]
     shared = ("data", "instruction", "system_prompt", "labels", "constrain_labels", "max_new_tokens", "dtype")
     settings = [ResultFolder(out / "results" / name).header()["settings"] for name in METHODS]
     assert len({repr([own[name] for name in shared]) for own in settings}) == 1
@@ -185,10 +194,17 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
         assert own["interval"] == pytest.approx(stats.binomtest(right, 5).proportion_ci(method="wilson"))
         assert own["seconds_per_answer"] == pytest.approx(np.mean([sample["seconds"] for sample in samples]), abs=1e-4)
         assert re.search(rf"^{own['method']} +{20 * right:.1f} \(", printed, re.MULTILINE)
-    trained = figures["methods"][2:]
-    assert [own["training"]["learning_rate"] for own in trained] == [5e-5, 5e-4, 5e-5]
+    # The probes take no example. The others share one, which is neither trained nor validated on.
+    trained, configs = (
+        figures["methods"][3:],
+        [AutoConfig.from_pretrained(out / "models" / name) for name in METHODS[2:]],
+    )
+    assert configs[0].examples == configs[1].examples and len(configs[0].examples) == 1 and not configs[2].examples
+    assert configs[0].tune_frame and "had different" not in printed and "best validated weights" in printed
+    assert [own["training"]["learning_rate"] for own in trained] == [5e-5, 3e-4, 5e-5]
     assert all(own["stored_bytes"] == Path(own["model"], "model.safetensors").stat().st_size for own in trained)
-    assert all(0 <= own["training_seconds"] < 600 and own["training"]["rows"] == 16 for own in trained)
+    assert all(0 <= own["training_seconds"] < 600 for own in trained)
+    assert [own["training"]["rows"] + own["training"]["held_out_rows"] for own in trained] == [15, 15, 16]
     assert "5 questions are too few to tell" in printed and printed.splitlines()[-2].startswith("  softcot serve ")
 
     monkeypatch.setattr(ResultFolder, "append", None)
@@ -196,7 +212,7 @@ def test_a_killed_comparison_goes_on_and_treats_every_method_alike(
     assert "minutes was 30, now 5" in refused(*command, "--minutes=5")
 
 
-@pytest.mark.parametrize("chosen", ["few-shot", "prompt-tuning"])
+@pytest.mark.parametrize("chosen", ["few-shot", "untuned", "prompt-tuning"])
 def test_the_request_asks_the_chosen_method_as_it_was_tested(softcot, command, tiny, tmp_path, monkeypatch, chosen):
     path = "softcot_hf.experiments.comparison_report.choose"
     monkeypatch.setattr(path, lambda *given: replace(choose(*given), chosen=chosen))
@@ -204,7 +220,7 @@ def test_the_request_asks_the_chosen_method_as_it_was_tested(softcot, command, t
     printed = softcot(*command, "--methods", "prompt-tuning", "--instruction=Sort it.", *flags)
     request, folder = json.loads((tmp_path / "out/request.json").read_text()), tmp_path / "out/models/prompt-tuning"
     assert f"softcot serve {folder}\n" in printed
-    assert request.get("chat_template_kwargs") == ({"tone": "dry"} if chosen == "few-shot" else None)
+    assert request.get("chat_template_kwargs") == ({"tone": "dry"} if chosen != "prompt-tuning" else None)
     served = {"prompt-tuning": folder, Path(tiny("llama")).name: tiny("llama")}[request["model"]]
     model, tokenizer = AutoModelForCausalLM.from_pretrained(served), AutoTokenizer.from_pretrained(served)
     sample = next(ResultFolder(tmp_path / "out/results" / chosen).samples())
@@ -222,7 +238,7 @@ def test_the_methods_share_their_sampled_chains_and_a_users_scorer(softcot, comm
     flags = ["--recipe=self-distill", f"--scorer={tmp_path}/mine.py:anything", "--methods", "prompt-tuning", "softcot"]
     printed = softcot(*command, *flags)
     assert len(re.findall(r"^\S+ +50\.0 \(", printed, re.MULTILINE)) == 4 and re.match("method +score", printed)
-    assert len(list(ResultFolder(tmp_path / "out/samples").samples())) == 16
+    assert len(list(ResultFolder(tmp_path / "out/samples").samples())) == 15  # one is held out
     assert not list((tmp_path / "out/models").glob("*/_samples"))
 
 
@@ -237,15 +253,46 @@ def test_answering_is_given_time_though_zero_shot_never_fits(softcot, command, t
 def test_lora_takes_the_given_rate_and_a_plan_that_names_none_means_the_default(softcot, refused, command, tmp_path):
     command += ["--methods=lora", "--sample=2"]
     softcot(*command, "--lora-learning-rate=2e-3")
-    assert json.loads((tmp_path / "out/compare.json").read_text())["methods"][2]["training"]["learning_rate"] == 2e-3
+    assert json.loads((tmp_path / "out/compare.json").read_text())["methods"][-1]["training"]["learning_rate"] == 2e-3
     plan = json.loads((path := tmp_path / "out/plan.json").read_text())
     del plan["settings"]["lora_learning_rate"]
     write_json(path, plan)
     assert "lora_learning_rate was 0.0005, now 0.002" in refused(*command, "--lora-learning-rate=2e-3")
     assert "lora_learning_rate must be a number above 0" in refused(*command, "--lora-learning-rate=0")
-    for damage in ({"settings": []}, {"questions": "2"}, {"pace": {}}, {"training": {"seconds": -1, "rows": {}}}):
+    for damage in (
+        {"settings": []},
+        {"questions": "2"},
+        {"pace": {}},
+        {"examples": []},
+        {"training": {"seconds": -1, "rows": {}}},
+    ):
         write_json(path, plan | damage)
         assert "plan.json is damaged" in refused(*command)
+
+
+def test_a_plan_from_before_worked_examples_goes_on_with_its_own_settings(softcot, command, tmp_path, kill_after):
+    command += ["--methods=lora", "--sample=2"]
+    kill_after(0)
+    with pytest.raises(SystemExit):
+        softcot(*command, "--lora-learning-rate=5e-4", "--per-device-train-batch-size=8")
+    shutil.rmtree(tmp_path / "out/models")
+    plan = json.loads((path := tmp_path / "out/plan.json").read_text())
+    write_json(path, {name: value for name, value in plan.items() if name not in ("examples", "training_options")})
+    printed = softcot(*command)
+    config = AutoConfig.from_pretrained(tmp_path / "out/models/lora")
+    assert (config.training["learning_rate"], config.training["rows"], config.examples) == (5e-4, 16, None)
+    assert "its last weights" in printed and "untuned" not in printed
+
+
+@pytest.mark.slow
+def test_rows_with_solutions_get_both_recipes_and_one_example_with_no_assistant(softcot, tiny, tmp_path):
+    flags = ["--data=demo", "--limit=2", "--max-new-tokens=2", "--minutes=0.2", "--num-examples=2"]
+    printed = softcot("compare", "--backbone", tiny("llama"), *flags, "--output-dir", tmp_path)
+    assert re.findall(r"^(\S+) +[\d.]+ \(", printed, re.MULTILINE) == [*METHODS[:2], "untuned", *METHODS[2:4]]
+    prompt, lora = (AutoConfig.from_pretrained(tmp_path / "models" / name) for name in METHODS[2:4])
+    assert prompt.training["recipe"] == lora.training["recipe"] == "gold, then grpo"
+    assert (prompt.instruction, prompt.examples) == (lora.instruction, lora.examples) and len(lora.examples) == 1
+    assert ResultFolder(tmp_path / "results/few-shot").stored_settings()["num_examples"] == 2
 
 
 def test_mistakes_show_before_anything_runs(refused, command, tmp_path, monkeypatch):

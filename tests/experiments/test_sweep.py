@@ -276,6 +276,7 @@ def test_its_own_files_are_replaced_but_not_with_a_users_notes(softcot, refused,
         ({"methods": ["best"]}, "has 'best'"),
         ({"num_thoughts": [4, "many"]}, "num_thoughts must be"),
         ({"assistant": None}, "softcot needs an assistant"),
+        ({"methods": ["untuned"]}, "untuned takes the prompt of the first trained method"),
         ({"data": "rows.jsonl"}, "softcot needs training data"),
         ({"data": {"train": "demo", "test": ["demo", "absent.csv"]}}, "There is no file"),
         ({"eval": {"num_chains": 3}}, "eval cannot hold num_chains"),
@@ -334,6 +335,20 @@ def test_each_shipped_file_runs_unchanged_on_stand_ins(softcot, tiny, stand_in_d
     points = json.loads(Path("out", f"{path.stem}.json").read_text())["points"]
     assert len(points) == len(plan.cells) * len(plan.num_chains)
     assert any(point["published"] for point in points) == bool(plan.values.get("published"))
+    for config in (json.loads((path / "config.json").read_text()) for path in Path("out/models").iterdir()):
+        assert config["training"]["recipe"] == "gold" and not config.get("tune_frame") and not config.get("examples")
+
+
+@pytest.mark.parametrize("num_examples", [0, 1])
+def test_a_trained_method_is_tested_against_the_best_untrained_prompt(softcot, sweep, tmp_path, num_examples):
+    train = {"recipe": "gold", "max_steps": 1, "eval_strategy": "no", "num_examples": num_examples}
+    printed = softcot(*sweep(assistant=None, methods=["few-shot", "untuned", "prompt-tuning"], train=train))
+    points = {point["method"]: point for point in json.loads((tmp_path / "out/grid.json").read_text())["points"]}
+    assert ("untuned" in points) == bool(num_examples) and "unfinished" not in printed and "best prompt" in printed
+    trained = points.pop("prompt-tuning")
+    best = max(point["accuracy"] for point in points.values())
+    assert trained["against_best_prompt"]["means"] == [trained["accuracy"], best]
+    assert trained["against_best_prompt"]["comparisons"] == 3 and not points["few-shot"]["best_prompt"]
 
 
 def test_the_papers_files_have_a_cell_for_every_published_figure(tmp_path):
