@@ -68,7 +68,14 @@ class Outcome:
 
     def table(self) -> str:
         scale = Scale.of(self.summary)
-        rows = [["Held-out questions", scale.title, "Tokens", f"Lead of {self.method} (95% interval)"]]
+        rows = [
+            [
+                f"On {len(self.validation.rows)} held-out questions",
+                scale.title,
+                "Tokens",
+                f"Lead of {self.method} (95% interval)",
+            ]
+        ]
         for name in self.samples:
             score, gap = self.summary["methods"][name]["accuracy"], name != self.method and self._compared_with(name)
             rows.append([name, scale.number(score), f"{self._tokens(name):.0f}", scale.paired(gap or None)])

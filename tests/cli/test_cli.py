@@ -31,7 +31,11 @@ def test_the_help_of_train_is_short_and_true_and_the_rest_is_under_help_all(soft
 
     short, whole = shown("--help"), shown("--help-all")
     assert len(short.splitlines()) < 100 and "--adam-beta1" not in short and "--adam-beta1" in whole
-    for default in ("Default: 5e-05; 0.0001 for coconut and lora.", "Default: 4; 6 for coconut.", "Default: 0.25."):
+    for default in (
+        "Default: 5e-05; 0.0001 for coconut; 0.0003 for lora.",
+        "Default: 4; 6 for coconut.",
+        "Default: 0.25.",
+    ):
         assert default in " ".join(short.split())
 
 
@@ -104,7 +108,7 @@ def test_a_yaml_file_that_is_damaged_or_too_large_is_refused_by_name(refused, tm
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("train --data demo", "--backbone and --assistant and --output-dir"),
+        ("train --data demo", "--backbone and --output-dir"),
         ("train --backbone {b} --assistant {b} --output-dir {t}/o --data {t}/no.csv", "There is no file"),
         ("train --backbone {b} --assistant {b} --output-dir {t}/o --data demo --num-thoughts 0", "num_thoughts"),
         ("train --backbone {t} --assistant {b} --output-dir {t}/o --data demo", "Could not load the backbone"),

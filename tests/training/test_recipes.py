@@ -36,7 +36,7 @@ def test_answers_alone_teach_it_and_the_verdict_says_so(softcot, guess_command, 
     printed = softcot(*guess_command, tmp_path / "out", "--max-steps=16", *(["--recipe", recipe] if recipe else []))
     model = AutoModel.from_pretrained(tmp_path / "out")
     assert model.config.training["recipe"] == (recipe or "grpo")
-    assert ("softcot export" in printed) == (recipe is None)  # the mean thoughts say 2 as well
+    assert "--standalone" in printed  # the mean thoughts say 2 as well
     assert {solution.answer for solution in model.solve(QUESTIONS, max_new_tokens=6)} == {"2"}
     for text in (printed, (tmp_path / "out/README.md").read_text()):
         assert "softcot is better than zero-shot (+100.0 points" in text

@@ -57,7 +57,7 @@ def test_the_second_recipe_starts_from_the_best_weights_and_not_the_last(train, 
 
     trainer = train(
         ["gold", "grpo"],
-        {"max_steps": 3, "learning_rate": 1e-3, "eval_steps": 3},
+        {"max_steps": 3, "learning_rate": 1e-2, "eval_steps": 3},
         rows,
         scorer=says_one,
         num_examples=0,

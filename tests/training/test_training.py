@@ -66,7 +66,7 @@ def test_evaluation_gives_the_plain_loss_and_the_best_checkpoint_is_kept(model, 
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     run = trainer(model, tmp_path, max_steps=6, eval_strategy="steps", eval_steps=2, save_steps=2, **best)
     run.train()
-    losses = held_out_losses(run)
+    losses = held_out_losses(run.state)
     step = max(losses, key=losses.get)
     assert step != 6 and torch.equal(model.projector.weight, weights(tmp_path / f"checkpoint-{step}"))
     expected = plain.loss(model, examples(model)[:6], [row["question"] for row in ROWS[:6]])
@@ -76,7 +76,7 @@ def test_evaluation_gives_the_plain_loss_and_the_best_checkpoint_is_kept(model, 
 def test_the_default_settings_lower_the_held_out_loss(tiny, tmp_path):
     model = SoftCoTForCausalLM.from_models(tiny("llama"), tiny("qwen2"))
     run = train_gold(model, "demo", ProjectorTrainingArguments(str(tmp_path), max_steps=16), max_new_tokens=4)
-    losses = held_out_losses(run)
+    losses = held_out_losses(run.state)
     assert losses[16] < losses[0] - 0.05
     assert f"| held out loss | {round(losses[16], 4)} |" in (tmp_path / "README.md").read_text()
 

@@ -1,0 +1,329 @@
+"""What a run does when it is given only rows: its worked example, its token limit, its stages and its verdict."""
+
+import json
+import re
+import time
+from functools import partial
+
+import pytest
+import torch
+from guessing import QUESTIONS
+from PIL import Image
+from transformers import AutoModel, TrainerCallback
+
+from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, train_projector
+from softcot_hf.data.generated import demo_rows
+from softcot_hf.data.splits import hold_out_rows
+from softcot_hf.engine.solver import Solver
+from softcot_hf.engine.voting import Chain, Solution
+from softcot_hf.evaluation.results import ResultFolder
+from softcot_hf.prompting.template import decode
+from softcot_hf.training import first_prompt, policy_trainer, progress, time_limit
+from softcot_hf.training.first_prompt import choose_prompt
+from softcot_hf.training.groups import sample_groups
+from softcot_hf.training.recipes import choose_recipes
+
+SOLVED = [{"question": question, "answer": "2", "rationale": "So"} for question in QUESTIONS]
+BARE = [{"question": question, "answer": "2"} for question in QUESTIONS]
+
+
+@pytest.fixture
+def train(guesser, tmp_path):
+    def call(rows=SOLVED, arguments=(), model=None, folder="out", **options):
+        args = ProjectorTrainingArguments(str(tmp_path / folder), **{"max_steps": 1} | dict(arguments))
+        options = {"max_new_tokens": 6, "validation_rows": 6, "questions_per_round": 4, "keep_worse": True} | options
+        model = model or SoftCoTForCausalLM.from_models(guesser, instruction="")
+        return train_projector(model, rows, args, verifier=False, **options)
+
+    return call
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """Make greedy replies a function of the solver and the prompt's text. It may also say that one was cut off."""
+
+    def arrange(reply):
+        def run(solver, jobs, scorers):
+            for index, (job, scorer) in enumerate(zip(jobs, scorers, strict=True)):
+                text = reply(solver, decode(solver.model.tokenizer, job.ids))
+                text, is_cut = text if isinstance(text, tuple) else (text, False)
+                yield index, Solution(None, [Chain(text, [1] * len(text.split()), scorer.extract(text), is_cut)])
+
+        monkeypatch.setattr(Solver, "run", run)
+
+    return arrange
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """A list that gains each step's stage, examples and weights as it ends."""
+    steps = []
+
+    def record(self, args, *_, model, **__):
+        if type(self).__name__ == "DefaultFlowCallback":
+            steps.append(("_stage-0" not in args.output_dir, model.config.examples, model.weights_fingerprint()))
+
+    monkeypatch.setattr(TrainerCallback, "on_optimizer_step", record)
+    return steps
+
+
+def is_trained(solver, prompt):
+    return "<|softcot_thought|>" in prompt and bool(solver.model.method.frame.weight.any())
+
+
+@pytest.mark.parametrize(
+    ("solved", "kind", "method", "recipes"),
+    [
+        (100, "number", "lora", ["gold", "grpo"]),
+        (16, "choice", "softcot", ["gold", "grpo"]),
+        (15, "number", "softcot", ["grpo"]),
+        (100, "label", "prompt-tuning", ["gold"]),
+        (100, "number", "softcot++", ["self-distill"]),
+    ],
+)
+def test_rows_with_solutions_are_imitated_first(solved, kind, method, recipes):
+    rows = [{"answer": "1", "kind": kind, "rationale": "So" if number < solved else None} for number in range(100)]
+    assert choose_recipes(rows, method)[0] == recipes
+
+
+@pytest.mark.parametrize(("count", "held"), [(24, 2), (50, 10), (110, 30), (400, 40), (480, 48)])
+def test_thirty_rows_are_held_out_where_the_data_allows(count, held):
+    rows = demo_rows("train")[:count]
+    assert len(hold_out_rows(rows, least=30)[1]) == held
+    assert set(hold_out_rows(rows)[1]) <= set(hold_out_rows(rows, least=30)[1])
+
+
+@pytest.mark.parametrize("method", [None, "lora"])
+@pytest.mark.parametrize("count", [None, 2])
+def test_the_examples_are_neither_trained_nor_validated_on(train, guesser, tmp_path, method, count):
+    system = {"role": "system", "content": "Count."}
+    rows = [row | {"earlier_turns": [system]} for row in SOLVED[:-4] + BARE[-4:]]
+    model = SoftCoTForCausalLM.from_models(guesser, method=method, instruction="")
+    trainer = train(rows, {"eval_strategy": "no"}, model, num_examples=count, recipe=["gold"] if count else None)
+    stored = AutoModel.from_pretrained(tmp_path / "out").config
+    shown = [turns[0]["content"] for turns in stored.examples]
+    assert len(shown) == (count or 1) and set(shown) < set(QUESTIONS[:-4]) and stored.system_prompt == "Count."
+    assert (stored.method, stored.tune_frame) == (method or "prompt-tuning", not method)
+    if count:
+        texts = [decode(model.tokenizer, own["input_ids"]) for own in (*trainer.train_dataset, *trainer.eval_dataset)]
+        assert len(texts) == 24 - count and all(text.count(question) == 1 for text in texts for question in shown)
+    else:
+        assert sorted({*shown, *(row["question"] for row in trainer.rows)}) == sorted(
+            QUESTIONS[i] for i in hold_out_rows(rows, 6)[0]
+        )
+
+
+def test_gold_by_name_stays_the_papers_recipe_and_examples_can_be_refused(train, fresh):
+    config = train(model=fresh(), recipe="gold").model.config
+    assert (config.examples, config.tune_frame, config.projector_init) == (None, False, "scaled")
+    config = train(folder="none", num_examples=0).model.config
+    assert config.examples is None and config.tune_frame
+    with pytest.raises(ValueError, match="or was given its own"):
+        train(model=fresh(examples=SOLVED[:1]), folder="both", num_examples=1)
+
+
+def test_the_example_is_the_one_that_makes_the_other_solutions_likeliest(tiny):
+    model, rows = SoftCoTForCausalLM.from_models(tiny("llama"), instruction=""), demo_rows("train")[:7]
+    rows = [row | {"id": str(number), "kind": "number"} for number, row in enumerate(rows)]
+    reply = lambda row: f"{row['rationale']}\nThe answer is {row['answer']}."  # noqa: E731
+    candidates = sorted(rows, key=lambda row: len(row["question"] + reply(row)))[2:5]
+
+    def loss(example, row):
+        turns = [example["question"], reply(example), row["question"]]
+        chat = [
+            {"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), turns, strict=True)
+        ]
+        ids = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, num_thoughts=0)["input_ids"]
+        said = model.tokenizer.encode(reply(row), add_special_tokens=False)
+        scores = model.backbone(torch.tensor([ids + said])).logits[0, len(ids) - 1 : -1].log_softmax(-1)
+        return -scores[range(len(said)), said].sum().item()
+
+    best = min(candidates, key=lambda example: sum(loss(example, row) for row in rows if row not in candidates))
+    assert choose_prompt(model, rows, ["gold", "grpo"])["examples"] == [best]
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_with_answers_alone_the_backbone_writes_its_own_example_which_stays_if_it_helps(train, replies, helps):
+    def reply(_, prompt):
+        has_example = "One and one." in prompt
+        return "One and one.\nIt is 2." if "box c" in prompt.rpartition("How")[2] or (has_example and helps) else "7"
+
+    replies(reply)
+    examples = train(BARE, {"max_steps": 3}, validation_rows=0, questions_per_round=24).model.config.examples
+    turns = [{"role": "user", "content": QUESTIONS[2]}, {"role": "assistant", "content": "One and one.\nIt is 2."}]
+    assert examples == ([turns] if helps else None)
+
+
+@pytest.mark.parametrize(("needed", "loops", "stored"), [(100, False, None), (1500, False, 2048), (9000, True, None)])
+def test_the_token_limit_grows_until_replies_end_unless_they_loop(train, replies, tiny, needed, loops, stored):
+    words = "and so on " * 200 if loops else " ".join(map(str, range(1000, 9000, 37)))
+    replies(lambda solver, _: (words, True) if solver.max_new_tokens < needed else "It is 2.")
+    model = SoftCoTForCausalLM.from_models(tiny("llama", max_position_embeddings=40000), instruction="")
+    model.generation_config.eos_token_id = list(range(200))  # so that sampled chains are short
+    trainer = train(BARE, model=model, max_new_tokens=None, num_examples=0, num_samples=2)
+    assert AutoModel.from_pretrained(trainer.args.output_dir).generation_config.max_new_tokens == stored
+
+
+def test_the_token_limit_has_room_for_the_solutions(train, tiny):
+    model = SoftCoTForCausalLM.from_models(tiny("llama", max_position_embeddings=4000))
+    rows = [row | {"rationale": "1 + " * 300} for row in SOLVED[:2]]
+    trainer = train(rows, model=model, recipe="gold", max_new_tokens=None, validation_rows=0)
+    assert model.generation_config.max_new_tokens > sum(own != -100 for own in trainer.train_dataset[0]["labels"]) > 512
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_imitation_without_a_gain_ends_half_way_and_grpo_starts_without_it(
+    train, guesser, replies, seen, monkeypatch, kill_after, helps
+):
+    monkeypatch.setattr("softcot_hf.training.recipes.grpo.GRPO_ROUNDS", 2)
+    monkeypatch.setattr("softcot_hf.training.recipes.gold._MOST_STEPS", 8)
+    replies(lambda *given: "2" if is_trained(*given) == helps else "7")
+    call = partial(train, arguments={"max_steps": -1, "learning_rate": 1e-7})
+    whole = call().model
+    assert [(stage, bool(examples)) for stage, examples, _ in seen] == [(0, True)] * (4 + 4 * helps) + [(1, helps)] * 2
+    kill_after(len(seen) - 1 if helps else 4)
+    with pytest.raises(KeyboardInterrupt):
+        call(folder="killed")
+    resumed = call(folder="killed").model
+    assert (resumed.config.examples, resumed.weights_fingerprint()) == (
+        whole.config.examples,
+        whole.weights_fingerprint(),
+    )
+
+
+def test_imitation_that_needs_all_the_time_gets_it_and_more_time_goes_on(train, replies, seen, monkeypatch, capsys):
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(seen))
+    replies(lambda *given: "2" if is_trained(*given) else "7")
+    for minutes, steps in ((1, 6), (1, 6), (1.5, 9)):
+        trainer = train(arguments={"max_steps": -1}, train_minutes=minutes)
+        assert [stage for stage, *_ in seen] == [0] * steps
+        assert AutoModel.from_pretrained(trainer.args.output_dir).weights_fingerprint() == seen[-1][2]
+        assert "left out grpo, for lack of time" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("seconds", "validated"), [(0.1, 50), (1.5, 30), (5, 12)])
+def test_the_time_limit_holds_with_the_choice_and_every_validation_in_it(
+    train, replies, seen, monkeypatch, seconds, validated
+):
+    answered = []
+    monkeypatch.setattr(time_limit, "now", lambda: 20.0 * len(seen) + seconds * len(answered))
+    replies(lambda *given: answered.append(len(seen)) or ("2" if is_trained(*given) else "7"))
+    choice, best = [], first_prompt.Trial.best
+    monkeypatch.setattr(first_prompt.Trial, "best", lambda *given: (best(*given), choice.append(time_limit.now()))[0])
+    rows = [{"question": f"How many in box {number}?", "answer": "2", "rationale": "So"} for number in range(150)]
+    model = train(rows[:4], {"eval_strategy": "no"}, folder="first", validation_rows=0, recipe="gold").model
+    seen.clear(), answered.clear(), choice.clear()
+    model = SoftCoTForCausalLM.from_models(model.backbone)
+    facts = train(rows, {"max_steps": -1}, model, train_minutes=10, validation_rows=50).facts
+    assert choice[0] <= 120 and 540 <= time_limit.now() <= 660 and facts["held_out_rows"] == validated
+    assert any(0 < step < len(seen) for step in answered)
+
+
+def test_the_verdict_is_against_the_best_untrained_prompt(train, replies, tmp_path, capsys):
+    def reply(solver, prompt):
+        return "2" if prompt.count("The answer is") == 4 or is_trained(solver, prompt) else "It is 7"
+
+    replies(reply)
+    lines = train(validation_rows=8).model.config.training["validation"]
+    assert "few-shot: 100.0% right in 1 tokens an answer; untuned: 0.0% right in 3 tokens" in lines[0]
+    assert "shows no detectable difference from few-shot, the best untrained prompt" in lines[1]
+    assert "is better than zero-shot" in lines[2]
+    assert re.search(r"\nzero-shot +0\.0 +3 +\+100\.0 .*\nfew-shot +100\.0 +1 +0\.0 ", capsys.readouterr().out)
+    assert Image.open(tmp_path / "out/_validation/training.png").size > (0, 0)
+
+
+@pytest.mark.parametrize("harms", [True, False])
+def test_the_mean_thoughts_are_stored_and_replace_an_assistant_that_does_harm(
+    train, fresh, tmp_path, monkeypatch, harms
+):
+    def run(solver, jobs, scorers):
+        """The replies are right if all the questions have the same thoughts, or with `harms` off if they do not."""
+        slots = [job.requests[0].embeds()[torch.tensor(job.ids) == solver.model.slot_id] for job in jobs]
+        are_same = all(torch.allclose(own, slots[0], atol=1e-6) for own in slots)
+        text = "2" if slots and len(slots[0]) and are_same == harms else "7"
+        return ((index, Solution(None, [Chain(text, [1], text, False)])) for index in range(len(jobs)))
+
+    monkeypatch.setattr(Solver, "run", run)
+    model = fresh(instruction="", tune_frame=True, projector_init="fitted")
+    model.projector.weight.data.normal_(0, 0.01)
+    train(model=model, recipe="gold")
+    stored, folder = AutoModel.from_pretrained(tmp_path / "out"), next(tmp_path.glob("out/_validation/mean-*"))
+    thoughts = [stored.prompt_for(sample["question"]).thoughts()[0] for sample in ResultFolder(folder).samples()]
+    assert torch.allclose(stored.mean_thoughts, torch.stack(thoughts).mean(0), atol=1e-5)
+    assert (
+        torch.equal(thoughts[0], thoughts[1]) == harms
+        and "softcot: 100.0% right" in stored.config.training["validation"][0]
+    )
+    assert stored.config.training["against_mean"]["difference"] == (not harms)
+    stored.method.frame.weight.data += 1
+    assert stored.mean_thoughts is None
+
+
+@pytest.mark.parametrize(("useful", "stops"), [(2, True), (5, False)])
+def test_grpo_stops_if_hardly_any_group_has_a_reward(train, monkeypatch, tmp_path, useful, stops):
+    sampled = []
+
+    def sample(*args):
+        for group in (groups := sample_groups(*args)):
+            sampled.append(group)
+            group.scores, group.correct = [float(len(sampled) <= useful), 0.0], [False, False]
+        return groups
+
+    monkeypatch.setattr(policy_trainer, "sample_groups", sample)
+    options = {"num_samples": 2, "questions_per_round": 24, "validation_rows": 0, "keep_worse": False}
+    if stops:
+        with pytest.raises(ValueError, match=r"in 3 rounds, the chains of nearly every question.*write_solutions\.py"):
+            train(BARE, {"max_steps": 4}, num_examples=0, **options)
+    else:
+        train(BARE, {"max_steps": 4}, num_examples=0, **options)
+    assert len(sampled) == 24 * (4 - stops) and (tmp_path / "out/config.json").exists() != stops
+
+
+def test_the_bar_moves_within_a_round(train, monkeypatch):
+    places, move = [], progress.StepBar.move_to
+    monkeypatch.setattr(
+        progress.StepBar, "move_to", lambda bar, step: (move(bar, step), places.append(bar.training_bar.n))
+    )
+    train(BARE, {"max_steps": 2, "disable_tqdm": False}, num_examples=0, validation_rows=0)
+    assert (
+        places == sorted(places) and places[-1] == pytest.approx(2) and len({own for own in places if 0 < own < 1}) >= 4
+    )
+
+
+def test_the_clocks_bar_moves_by_itself_and_says_how_much_time_is_left(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_REFRESH_SECONDS", 0)
+    readings = []
+    with progress.ClockBar(300, lambda: readings.append(1) or 75).shown():
+        while len(readings) < 5:
+            time.sleep(0.01)
+    assert re.search(r"25%\|.*\| 03:45 left, Starting", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("method", ["prompt-tuning", "lora"])
+def test_a_spike_sends_the_run_back_at_half_the_rate(
+    train, guesser, seen, monkeypatch, kill_after, tmp_path, capsys, method
+):
+    """The loss is 1, and 5 in steps 9 to 12. SGD on the weights' sum then moves each by the rate."""
+
+    def compute_loss(trainer, model, *_, **__):
+        total = sum(weight.sum() for weight in model.parameters() if weight.requires_grad)
+        return total - total.detach() + (5 if 8 <= trainer.state.global_step < 12 else 1)
+
+    def call(folder):
+        torch.manual_seed(0)
+        model = SoftCoTForCausalLM.from_models(guesser, method=method, examples=SOLVED[:1])
+        arguments = {"max_steps": 14, "optim": "sgd", "learning_rate": 1e-6, "lr_scheduler_type": "constant"}
+        train(
+            SOLVED, arguments | {"max_grad_norm": 0, "save_steps": 1}, model, folder, recipe="gold", validation_rows=0
+        )
+        return next(own for name, own in model.state_dict().items() if "lora_B" in name or name == "frame.weight")
+
+    monkeypatch.setattr("softcot_hf.training.trainer.ProjectorTrainer.compute_loss", compute_loss)
+    whole = call("whole")
+    assert torch.allclose(whole, torch.tensor(-(4 + 2 / 2) * 1e-6), atol=1e-9)
+    assert "from 1 to 5: going back to the weights of step 4" in capsys.readouterr().err
+    kill_after(10)
+    with pytest.raises(KeyboardInterrupt):
+        call("killed")
+    assert torch.equal(call("killed"), whole)
+    assert json.loads((tmp_path / "killed/config.json").read_text())["training"]["steps"] == 14
