@@ -108,10 +108,13 @@ def stored_model(
     return model
 
 
-def example_rows(examples: Iterable[Mapping[str, Any]], kind: str | None) -> Sequence[Mapping[str, Any]]:
+def example_rows(examples: Iterable[Any], kind: str | None) -> Sequence[Mapping[str, Any]]:
     """Read rows in any layout that training reads. Those of `load_task` stay as they are."""
+    if isinstance(examples, Mapping) and all(isinstance(column, list) for column in examples.values()):
+        # A slice of a `Dataset` is a dict of its columns.
+        examples = [dict(zip(examples, values, strict=True)) for values in zip(*examples.values(), strict=True)]
     if isinstance(examples, str | Mapping):
-        raise TypeError("examples takes a list of rows, such as `rows[:1]` or `dataset.select([0])`.")
+        raise TypeError("examples takes a list of rows, such as `rows[:1]`.")
     rows = list(examples)
     if all(isinstance(row, Mapping) and {"question", "answer", "rationale", "kind"} <= row.keys() for row in rows):
         return rows

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.hf_argparser import string_to_bool
 
-from ..conversion.static_model import refuse_dynamic, refuse_family, stored_thoughts
+from ..conversion.static_model import checked_loss, refuse_dynamic, refuse_family, stored_thoughts
 from ..data.source import DataSource
 from ..evaluation.model_loading import PROMPTING, Loading
 from ..methods import METHODS
@@ -94,7 +94,8 @@ def run(arguments: Namespace) -> None:
     try:
         refuse_dynamic(config := trainer.model.config)
         refuse_family(config, trainer.model.backbone.config)
-        stored_thoughts(trainer.model)
+        if comparison := stored_thoughts(trainer.model)[1]:
+            checked_loss(comparison)
     except ValueError:
         print(f"To serve it:\n  softcot serve {folder}")
     else:

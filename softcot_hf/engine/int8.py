@@ -105,7 +105,8 @@ class _Product:
             outputs = self.multiply(torch.from_numpy(token.reshape(inputs.shape)), float(abs(token).max()) / 127 or 1.0)
         else:
             rotated = self._rotate(inputs)
-            largest = rotated.abs().amax(-1, keepdim=True).clamp_min_(1e-30)  # a gradient may be all zeros
+            largest = torch.maximum(rotated.amax(-1, True), -rotated.amin(-1, True))  # `abs` would copy them all
+            largest.clamp_min_(1e-30)  # a gradient may be all zeros
             outputs = self.multiply(rotated.div_(largest), 1 / 127).mul_(largest)
         outputs = outputs if self.bias is None else outputs.add_(self.bias)
         return outputs if dtype is torch.float32 else outputs.to(dtype)

@@ -197,7 +197,7 @@ def _other_model(model: SoftCoTForCausalLM) -> dict[str, Any]:
 
 
 def _chat_settings(model: SoftCoTForCausalLM) -> dict[str, Any]:
-    """Worked examples count by their hash, so that no result folder holds one."""
+    """Worked examples count by their hash, which is short."""
     settings = {name: getattr(model.config, name) or None for name in ("system_prompt", "chat_template_kwargs")}
     return settings | {"examples": digest({"turns": model.config.examples}) if model.config.examples else None}
 

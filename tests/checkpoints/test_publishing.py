@@ -14,7 +14,14 @@ from plain import QUESTIONS
 from training.test_verifier import with_random_verifier
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from softcot_hf import ProjectorTrainer, SoftCoTForCausalLM, fit_probes, tokenize_example
+from softcot_hf import (
+    ProjectorTrainer,
+    ProjectorTrainingArguments,
+    SoftCoTForCausalLM,
+    fit_probes,
+    tokenize_example,
+    train_projector,
+)
 
 TOKEN = "hf_MADE_UP"
 PATIENTS = [
@@ -114,6 +121,18 @@ def test_values_from_the_rows_go_to_a_private_repo_unless_a_public_one_is_asked_
         warnings.filterwarnings("error", ".*private repo")
         with_values.push_to_hub("user/open", private=False)
     assert hub.private == {"user/m"} and b"lungs" in hub.files("user/open")["config.json"]
+
+
+def test_worked_examples_go_to_a_private_repo_and_a_run_that_may_choose_one_asks_first(hub, tiny, data, tmp_path):
+    model = SoftCoTForCausalLM.from_models(tiny("llama"), examples=[{"question": "Ada's pay?", "answer": "7"}])
+    with pytest.warns(UserWarning, match="worked examples.* So it goes to user/m as a private repo"):
+        model.push_to_hub("user/m")
+    model.push_to_hub("user/open", private=False)
+    assert hub.private == {"user/m"} and b"Ada" not in hub.files()["README.md"]
+    args = ProjectorTrainingArguments(str(tmp_path / "out"), push_to_hub=True, hub_model_id="user/open")
+    with pytest.raises(ValueError, match=r"user/open is public.*--num-examples 0"):
+        train_projector(SoftCoTForCausalLM.from_models(tiny("llama")), data, args)
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_public_repo_that_exists_takes_nothing_private(hub, with_values, model):

@@ -5,6 +5,7 @@ import json
 import plain
 import pytest
 import torch
+from datasets import Dataset
 from engine.test_vllm import server  # noqa: F401
 from plain import QUESTIONS, chat
 from transformers import AutoModel, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
@@ -95,6 +96,7 @@ def test_their_text_stays_text(tiny):
 def test_rows_of_any_layout_are_read_and_others_are_refused(tiny, tmp_path):
     raw = build(tiny, examples=[{"question": "What is 2 + 3?", "answer": "Two and three.\n#### 5"}])
     assert raw.config.examples == build(tiny, examples=ROWS[:1]).config.examples
+    assert build(tiny, examples=Dataset.from_list(ROWS)[:1]).config.examples == raw.config.examples
     with pytest.raises(TypeError, match="a list of rows"):
         build(tiny, examples=ROWS[0])
     raw.save_pretrained(tmp_path)
