@@ -1,5 +1,6 @@
 """`softcot export`, which writes an ordinary model, or the mean thoughts as a tuned prompt."""
 
+import logging
 import os
 import shlex
 from argparse import Namespace
@@ -66,6 +67,9 @@ def _export_standalone(arguments: Namespace, config: SoftCoTConfig, folder: Path
         )
     source = build(DataSource, vars(arguments)) if arguments.data else None
     model = _load(arguments) if source and config.assistant_hidden_size else arguments.model
+    # The check loads the new folder from disk, with a temperature of 0, and these would remark on both.
+    for name in ("accelerate.big_modeling", "transformers.generation.configuration_utils"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     names = ("scorer", "split", "limit", "sample", "backbone", "allow_other_weights")
     facts = export_standalone(model, folder, data=source, **{name: getattr(arguments, name) for name in names})
 

@@ -62,12 +62,14 @@ def check_embeddings(
 
 def new_token_probability(folder: Path, scratch: Path, embeds: Tensor, reply_length: int, new_ids: range) -> float:
     """The most probability that the new tokens get at a step of the reply. One layer at a time is in memory."""
-    options = {"dtype": torch.float32, "device_map": {"": "disk"}, "offload_folder": scratch}
+    # Loading in another dtype would read every weight at once, so each is converted only as it is used.
+    files = WeightFiles.in_folder(folder)
+    options = {"dtype": files.dtype, "device_map": {"": "disk"}, "offload_folder": scratch}
     exported, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise ValueError(f"The export failed its check, and was not kept: it lacks {min(report['missing_keys'])}.")
-    exported.set_output_embeddings(_HeadOnDisk(WeightFiles.in_folder(folder), reply_length + 1))
-    chances = exported(inputs_embeds=embeds[None], use_cache=False).logits[0].softmax(-1)
+    exported.set_output_embeddings(_HeadOnDisk(files, reply_length + 1))
+    chances = exported.float()(inputs_embeds=embeds[None], use_cache=False).logits[0].softmax(-1)
     probability = float(chances[:, new_ids.start : new_ids.stop].sum(-1).max())
     if not probability < MAX_PROBABILITY:
         warnings.warn(

@@ -5,6 +5,7 @@ The template renders the model's own layout as text, and then replaces the frame
 """
 
 import json
+import re
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -25,7 +26,8 @@ SAMPLE_CHATS = (
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CALIBRATION_QUESTIONS[1]}],
     [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "How can I help?"}, *_QUESTION],
 )
-_MERGING = (" \n", "\n", "\r", "\t", " ", "/", ".")  # what a tokenizer may join to the end of the text before it
+# A tokenizer may join the start of each of these to the text before it.
+_MERGING = (" \n", "  ", *(f" {digit}" for digit in range(10)), "\n", "\r", "\t", " ", "/", ".")
 
 _TEMPLATE = """\
 {%- if softcot is defined -%}
@@ -33,16 +35,21 @@ _TEMPLATE = """\
 {%- endif -%}
 {%- set softcot_tuned = true if tuned | default(none) is none else tuned -%}
 {%- if softcot_tuned is not boolean -%}{{- raise_exception('tuned must be true or false.') -}}{%- endif -%}
+{%- set softcot_new = NEW_TOKENS -%}
+{#- llama.cpp, which alone sets `datetime`, cannot see through this template that a system turn is refused. -#}
+{%- if datetime is defined and not softcot_new.takes_system and messages[1:] and messages[0]['role'] == 'system' -%}
+  {%- set softcot_first = messages[0]['content'] ~ '\\n' ~ messages[1]['content'] -%}
+  {%- set messages = [{'role': messages[1]['role'], 'content': softcot_first}] + messages[2:] -%}
+{%- endif -%}
 {%- if softcot_tuned -%}
-  {#- llama.cpp sets these two to today's date, which the model was not trained with. -#}
+  {#- llama.cpp also sets `date_string` to today's date, which the model was not trained with. -#}
   {%- if datetime is defined -%}{%- set date_string = softcot_undefined -%}{%- endif -%}
   {%- set softcot_prompt %}
-{LAYOUT}{{ '' }}{% endset -%}
+LAYOUT{{ '' }}{% endset -%}
 {%- else -%}
   {%- set softcot_prompt %}
-{ORIGINAL}{{ '' }}{% endset -%}
+ORIGINAL{{ '' }}{% endset -%}
 {%- endif -%}
-{%- set softcot_new = {NEW_TOKENS} -%}
 {%- set softcot_out = namespace(text=softcot_prompt.replace(softcot_new.prefix, softcot_new.escaped)) -%}
 {%- if softcot_tuned and softcot_new.slot in softcot_out.text -%}
   {%- set parts = softcot_out.text.split(softcot_new.slots.text) -%}
@@ -95,45 +102,49 @@ class NewTokens:
         # Each fix is a text and its replacement, for a place where a tokenizer does not split at the end of a run.
         self._fixes: dict[str, str] = {}
         new: dict[str, Any] = {"prefix": PREFIX, "escaped": escape(PREFIX, [PREFIX]), "slot": SLOT_TOKEN}
-        if thoughts is not None:
-            new |= self._add_runs(thoughts)
-        parts = {
-            "{NEW_TOKENS}": json.dumps(new | {"fixes": list(self._fixes.items())}, ensure_ascii=False),
-            "{ORIGINAL}": _NO_ORIGINAL if thoughts is None else backbone_template(model.tokenizer),
-            "{LAYOUT}": model.tokenizer.chat_template.replace(END_OF_PRELUDE, "{#- The base template. -#}\n"),
-        }
-        self.chat_template = _TEMPLATE
-        for mark, part in parts.items():  # from the end, so that no mark is looked for in a user's text
-            self.chat_template = self.chat_template.replace(mark, part.removesuffix("\n"), 1)
-
-    def _add_runs(self, thoughts: Tensor) -> dict[str, Any]:
-        layout, samples = self.model.layout, []
+        chats = []
         for chat in SAMPLE_CHATS:
             with suppress(ValueError):  # some templates allow no system turn
-                samples.append(_Sample(self.model, thoughts, chat))
-        plain, runs = samples[0], {}
+                chat_text(model.tokenizer, chat)
+                chats.append(chat)
+        new["takes_system"] = any(chat[0]["role"] == "system" for chat in chats)
+        if thoughts is not None:
+            new |= self._add_runs([_Sample(model, thoughts, chat) for chat in chats])
+        parts = {
+            "NEW_TOKENS": json.dumps(new | {"fixes": list(self._fixes.items())}, ensure_ascii=False),
+            "LAYOUT": model.tokenizer.chat_template.replace(END_OF_PRELUDE, "{#- The base template. -#}\n"),
+            "ORIGINAL": _NO_ORIGINAL if thoughts is None else backbone_template(model.tokenizer),
+        }
+        self.chat_template = re.sub("|".join(parts), lambda found: parts[found[0]].removesuffix("\n"), _TEMPLATE)
+
+    def _add_runs(self, samples: list[_Sample]) -> dict[str, Any]:
+        layout, plain, runs = self.model.layout, samples[0], {}
         opening, examples = len(layout.opening_ids), len(layout.example_ids)
         ends = (0, opening, opening + examples, opening + examples + len(layout.lead_ids))
         for name, (first, end) in zip(("opening", "examples", "lead"), pairwise(ends), strict=True):
             if first < end and self.model.method.frame:
                 place = plain.places[first]
-                runs[name] = self._add_run(plain, place, place + end - first, opens=name == "opening")
+                runs[name] = self._add_run(plain, place, place + end - first, name)
                 self._fix_start(samples, first, self.tokens[first - end].content)
 
         slots = "".join(self._add(plain, place) for place, i in enumerate(plain.ids) if i == layout.slot_id)
-        found = {"slots": {"text": SLOT_TOKEN * len(thoughts), "tokens": slots}}
+        found = {"slots": {"text": SLOT_TOKEN * plain.ids.count(layout.slot_id), "tokens": slots}}
         before_lead = [runs[name] for name in ("examples", "opening") if name in runs]
         return found | ({"lead": runs["lead"], "before_lead": before_lead} if runs else {})
 
-    def _add_run(self, sample: _Sample, first: int, end: int, opens: bool) -> dict[str, Any]:
+    def _add_run(self, sample: _Sample, first: int, end: int, name: str) -> dict[str, Any]:
         """Add a run's tokens. Those that merge with what follows stay text, and then so does all of an opening."""
-        names = [self._add(sample, place) for place in range(first, end)]
+        names, opens = [self._add(sample, place) for place in range(first, end)], name == "opening"
+        sought = end
+        if name == "examples" and names[1:]:  # their last token may open the next turn, and tools may come before it
+            sought -= 1
+            self._fixes[names[-2] + sample.between(sought, end)] = names[-2] + names[-1]
         for following in _MERGING:
             ids = encode(self.model.tokenizer, f"{sample.between(0, end)}{following}What")
             if (kept := len(common_start([ids, sample.ids]))) < end:
                 kept = first if opens else max(first, kept)
                 self._fixes["".join(names[kept - first :]) + following] = sample.between(kept, end) + following
-        return {"text": sample.between(first, end), "tokens": "".join(names), "opens": opens}
+        return {"text": sample.between(first, sought), "tokens": "".join(names[: sought - first]), "opens": opens}
 
     def _fix_start(self, samples: list[_Sample], number: int, name: str) -> None:
         """Before a new token, GPT-2 would merge two line breaks that it keeps apart before a word. So one is copied."""

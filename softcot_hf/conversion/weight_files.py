@@ -72,7 +72,7 @@ class WeightFiles:
         table, head = (self._by_key.get(_key(name), name) for name in self._names)
         if table.startswith("language_model.") and head not in self._paths:  # as multimodal checkpoints have it
             head = f"language_model.{head}"
-        changes = {table: (self.table, rows), head: (self.head, None)}
+        changes: dict[str, tuple[str, Tensor | None]] = {table: (self.table, rows), head: (self.head, None)}
         if self.bias:
             changes[self.bias] = self.bias, None
         for name, (stored, new_rows) in changes.items():
@@ -96,10 +96,11 @@ class WeightFiles:
             if not shards or size + sum(self._sizes[other] for other in shards[-1]) > SHARD_BYTES:
                 shards.append([])
             shards[-1].append(name)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else SAFE_WEIGHTS_NAME
             save_file({name: self._readers[name]() for name in names}, folder / file, {"format": "pt"})
+            (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
             weight_map |= dict.fromkeys(names, file)
         if shards[1:]:
             index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}

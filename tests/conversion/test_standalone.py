@@ -68,11 +68,13 @@ def accepted(model):
     return [case for case in CASES if "No system turn" not in model.tokenizer.chat_template or len(case[0]) % 2]
 
 
-def assert_same(folder, model, **options):
+def assert_same(folder, model, variables=(), **options):
     """The folder gives the model's logits for one chat."""
     exported, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    expected = model(**ids_of(model.tokenizer, chat(QUESTIONS[0])), **options).logits[..., : model.slot_id]
-    found = exported(**ids_of(tokenizer, chat(QUESTIONS[0]))).logits[..., : expected.shape[-1]]
+    expected = model(**ids_of(model.tokenizer, chat(QUESTIONS[0]), **dict(variables)), **options).logits[
+        ..., : model.slot_id
+    ]
+    found = exported(**ids_of(tokenizer, chat(QUESTIONS[0]), **dict(variables))).logits[..., : expected.shape[-1]]
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=1e-4)
 
 
@@ -153,6 +155,20 @@ def test_the_spelling_of_a_new_token_stays_text_wherever_a_request_has_it(export
     assert new_ids(text) == new_ids("Hello") and bool(new_ids(text)) != bool(variables)
 
 
+def test_tools_may_come_between_the_examples_and_the_question(tiny, tmp_path):
+    """As in Mistral's templates, which also put the system prompt in the last turn."""
+    tokenizer = make_tokenizer("tools")
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role != 'system' %}{% if loop.last and tools %}{{ tools | tojson }}{% endif %}"
+        "{{ '<|im_start|>' * (m.role == 'user') }}"
+        "{{ messages[0].content if loop.last and loop.length < messages | length }}"
+        "{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    model = tuned(tiny("granite"), examples=[EXAMPLE], backbone_kwargs={"tokenizer": tokenizer})
+    export_standalone(model, tmp_path)
+    assert_same(tmp_path, model, variables={"tools": TOOLS})
+
+
 def test_the_template_refuses_what_it_cannot_do(exported, tiny, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(exported[1])
     for variables, cause in (({"tuned": "false"}, "true or false"), ({"num_thoughts": 5}, "fixed number")):
@@ -174,11 +190,20 @@ def test_the_date_that_llama_cpp_passes_does_not_replace_the_models(tiny, tmp_pa
     assert render(tuned=False).startswith(str(date.today().year))
 
 
+def test_for_llama_cpp_a_system_turn_that_the_template_refuses_joins_the_first_turn(tiny, tmp_path):
+    export_standalone(tuned(tiny("mistral")), tmp_path)
+    render = partial(AutoTokenizer.from_pretrained(tmp_path).apply_chat_template, tokenize=False)
+    assert render([SYSTEM, *chat("Why?")], datetime="now") == render(chat("Be kind.\nWhy?"))
+    with pytest.raises(TemplateError, match="No system turn"):
+        render([SYSTEM, *chat("Why?")])
+
+
 def test_the_folder_has_what_each_runtime_needs_and_nothing_private(exported):
     model, folder, facts = exported
     texts = {path.name: path.read_text() for path in folder.iterdir() if path.suffix != ".safetensors"}
     for private in (str(folder.parent.parent), "secret.csv", "auto_map", *model.training_questions):
         assert not [name for name, text in texts.items() if private in text]
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1  # so a server's own user can read them all
     assert not [name for name in texts if name.endswith(".py") or name.startswith("_")]
     generation, settings = (json.loads(texts[f"{name}_config.json"]) for name in ("generation", "tokenizer"))
     assert (generation["temperature"], generation["repetition_penalty"], generation["max_new_tokens"]) == (0, 1, 512)
