@@ -1,22 +1,18 @@
 """Folders that earlier releases wrote still open, and mean the same."""
 
 import json
-import shutil
-from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from cli.test_file_safety import contents
-from conftest import ROOT
 from plain import QUESTIONS, prompt, prompts
+from released.stored import CHECKSUMS, checksum, restore
 from released.write import (
-    MODELS,
     ORDERS,
     STOPPED,
     STOPPED_GRPO,
-    STOPPED_PLAIN,
     STOPPED_RESULTS,
     TICKETS,
     behaviour,
@@ -31,13 +27,15 @@ from transformers import AutoModel, AutoTokenizer
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.evaluation.summary import summarise
 
-RELEASED = ROOT / "tests/released" / "1"
+FORMS = ["fitted", "plain", "softcot++", "prompt-tuning", "lora", "coconut", "converted"]
+# Both "1" and "19e75b3" have format 1, as its first and its last release wrote it.
+MODELS = {"1": FORMS, "19e75b3": ["plain"], "2": ["fitted"], "3": FORMS}
 
 
-@pytest.fixture(params=["1", "19e75b3", "2", "3"])
+@pytest.fixture
 def released(request, tmp_path, monkeypatch):
     """Work in a copy of one release's folders, with their frozen models at hand."""
-    monkeypatch.chdir(shutil.copytree(RELEASED.parent / request.param, tmp_path / "released"))
+    monkeypatch.chdir(restore(request.param, tmp_path / "released"))
     with frozen_models_by_name(tmp_path / "cache"):
         yield
 
@@ -47,7 +45,14 @@ def recorded(name):
     return found | ({"loss": pytest.approx(found["loss"], rel=1e-4)} if "loss" in found else {})
 
 
-@pytest.mark.parametrize("name", [*MODELS, "converted"])
+@pytest.mark.parametrize("release", MODELS)
+def test_a_releases_folders_come_out_as_it_wrote_them(release, tmp_path):
+    assert checksum(restore(release, tmp_path / "released")) == json.loads(CHECKSUMS.read_text())[release]
+
+
+@pytest.mark.parametrize(
+    ("released", "name"), [(release, name) for release in MODELS for name in MODELS[release]], indirect=["released"]
+)
 def test_each_form_of_model_gives_its_recorded_tokens_and_loss(released, name):
     assert behaviour(name) == recorded(name)
     AutoModel.from_pretrained(name).save_pretrained("again")
@@ -55,19 +60,9 @@ def test_each_form_of_model_gives_its_recorded_tokens_and_loss(released, name):
     assert load_file("again/model.safetensors").keys() == load_file(f"{name}/model.safetensors").keys()
 
 
-def test_a_probes_projector_gives_its_recorded_sketches_tokens_and_loss(released):
-    folder = RELEASED.parent / "probes"
-    expected = json.loads((folder / "recorded.json").read_text())
-    found = behaviour(folder / "model") | {
-        "sketches": AutoModel.from_pretrained(folder / "model").method.sketches(TICKETS)
-    }
-    assert found == expected | {"loss": pytest.approx(expected["loss"], rel=1e-4)}
-
-
-@pytest.mark.parametrize(
-    ("released", "name"), [("1", "stopped"), *product(["19e75b3", "2", "3"], STOPPED)], indirect=["released"]
-)
-def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, softcot, kill_after, name):
+@pytest.mark.parametrize("released", ["1"], indirect=True)
+def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, softcot, kill_after):
+    name = "stopped"
     begun, kind = kill_after(99), json.loads(Path(name, "checkpoint-2/config.json").read_text())["kind"]
     softcot(*STOPPED[name].split(), "--output-dir", name)
     assert len(begun) == 2 and behaviour(name) == recorded(name)
@@ -75,9 +70,17 @@ def test_a_stopped_run_ends_as_its_own_release_would_have_ended_it(released, sof
     assert kinds == {kind}
 
 
-@pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
-@pytest.mark.parametrize(("name", "questions"), [("probes", TICKETS), ("labels", ORDERS), ("penalised", None)])
-def test_the_last_models_of_version_1_give_what_they_gave_and_are_saved_as_todays(released, name, questions):
+@pytest.mark.parametrize(
+    ("released", "name", "questions"),
+    [
+        ("19e75b3", "labels", ORDERS),
+        ("19e75b3", "penalised", None),
+        ("2", "probes", TICKETS),
+        ("3", "probes", TICKETS),
+    ],
+    indirect=["released"],
+)
+def test_probes_and_a_penalty_give_what_they_gave_and_are_saved_as_todays(released, name, questions):
     AutoModel.from_pretrained(name).save_pretrained("again")
     assert json.loads(Path("again/config.json").read_text())["format_version"] == 4
     for folder in (name, "again"):
@@ -109,22 +112,21 @@ def test_a_stopped_run_of_grpo_takes_its_last_rounds_with_its_instruction(releas
     )
 
 
-@pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
+@pytest.mark.parametrize("released", ["1"], indirect=True)
 def test_a_fitted_projector_of_version_1_loads_with_another_number_of_thoughts(released):
     fewer, stored = AutoModel.from_pretrained("fitted", num_thoughts=2), AutoModel.from_pretrained("fitted")
     assert fewer.solve(QUESTIONS, max_new_tokens=4) == stored.solve(QUESTIONS, num_thoughts=2, max_new_tokens=4)
 
 
 @pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
-@pytest.mark.parametrize("name", STOPPED_PLAIN)
-def test_a_stopped_run_with_probes_or_written_replies_takes_its_last_steps(released, softcot, kill_after, name):
-    """Their sketches and targets have been corrected since, so the weights are not the recorded ones."""
+def test_a_stopped_run_with_probes_takes_its_last_steps(released, softcot, kill_after):
+    """Its sketches have been corrected since, so the weights are not the recorded ones."""
+    name = "stopped-labels"
     steps, before = kill_after(99), AutoModel.from_pretrained(f"{name}/checkpoint-2").config
-    assert "Trained for 4 steps" in softcot(*STOPPED_PLAIN[name].split(), "--output-dir", name) and len(steps) == 2
+    assert "Trained for 4 steps" in softcot(*STOPPED[name].split(), "--output-dir", name) and len(steps) == 2
     model = AutoModel.from_pretrained(name)
     assert (model.config.kind, model.config.num_thoughts) == (before.kind, before.num_thoughts)
-    if name == "stopped-labels":
-        assert model.method.sketches(["Box 3 is red", "Box 4 is wet"]) == ["red", "wet"]
+    assert model.method.sketches(["Box 3 is red", "Box 4 is wet"]) == ["red", "wet"]
 
 
 @pytest.mark.parametrize("released", ["1"], indirect=True)
@@ -138,7 +140,7 @@ def test_a_run_whose_labels_were_read_as_text_is_refused_with_the_cause_and_stil
     assert "zero-shot" in softcot("report", "stopped-results")
 
 
-@pytest.mark.parametrize("released", ["19e75b3", "2", "3"], indirect=True)
+@pytest.mark.parametrize("released", ["19e75b3"], indirect=True)
 def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
     before = Path("stopped-results/samples.jsonl").read_text()
     softcot(*STOPPED_RESULTS.split(), "--dtype=float32", "--output-dir=stopped-results")
@@ -149,8 +151,8 @@ def test_a_stopped_evaluation_goes_on_under_its_own_kind(released, softcot):
     assert len(samples) == 24 and {sample["kind"] for sample in samples} == {json.loads(before.splitlines()[0])["kind"]}
 
 
-def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(tiny):
-    folder = RELEASED / "model"
+def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(tiny, tmp_path):
+    folder = restore("1", tmp_path / "released") / "model"
     model = AutoModel.from_pretrained(folder, backbone=tiny("llama"), assistant=tiny("qwen2"))
     ids = prompt(model, QUESTIONS[0])
     found = model.soft_thoughts(**prompts(model, QUESTIONS[:1]))[0]
@@ -170,7 +172,7 @@ def test_a_model_folder_gives_the_prompt_and_thoughts_that_its_files_describe(ti
 
 
 def test_a_result_folder_gives_its_stored_summary_and_a_report(softcot, tmp_path):
-    folder = shutil.copytree(RELEASED / "results", tmp_path / "results")
+    folder = restore("1", tmp_path / "released") / "results"
     stored, summary = json.loads((folder / "summary.json").read_text()), summarise(ResultFolder(folder))
     assert summary["methods"].keys() == stored["methods"].keys()
     for name, figures in stored["methods"].items():

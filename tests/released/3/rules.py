@@ -1,2 +1,0 @@
-def odd(completions):
-    return [len(text) % 2 for text in completions]
