@@ -31,7 +31,7 @@ if TYPE_CHECKING:
         train_self_distill,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AnswerAccuracy",
     "Chain",
