@@ -1,12 +1,16 @@
-"""The README's Python runs, and the links between the pages lead somewhere."""
+"""The README's Python and the tutorial's commands run, and the links between the pages lead somewhere."""
 
 import re
+import shlex
 
 import pytest
 from checkpoints.test_hub import hub  # noqa: F401 (a fixture)
 from conftest import ROOT
 from markdown_it import MarkdownIt
 from safetensors.torch import load
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from softcot_hf.data.wages import POLICY
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TINY_MODELS = {"HuggingFaceTB/SmolLM2-360M-Instruct": "maker/big", "HuggingFaceTB/SmolLM2-135M-Instruct": "maker/small"}
@@ -67,3 +71,29 @@ def test_the_readmes_python_trains_pushes_loads_and_generates(hub, python):  # n
     assert by_solve.strip() and by_readme.strip().endswith(by_solve.strip())
     # A scaled projector's weight starts at zero, so this one has been trained.
     assert load(hub.files("user/my-projector")["model.safetensors"])["projector.weight"].any()
+
+
+def test_the_tutorial_goes_from_a_file_to_a_model_that_its_last_commands_run(softcot, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = parse(ROOT / "docs/tutorial.md")
+    exec("\n".join(block.content for block in blocks if block.info == "python"), {})
+    lines = [line for block in blocks if block.info == "bash" for line in block.content.splitlines()]
+    # A random model learns nothing, so these flags keep it all the same, and make the commands short.
+    short = {
+        "train": "--keep-worse --max-steps=2 --max-new-tokens=4 --validation-rows=4 --max-rows=24 --num-samples=2",
+        "eval": "--max-new-tokens=4 --limit=4",
+        "ask": "--max-new-tokens=4",
+        "export": "",
+    }
+    printed = {}
+    for line in (line for line in lines if line.startswith("softcot ")):
+        _, name, *flags = shlex.split(line.replace("ibm-granite/granite-4.0-350m", str(tiny("llama"))))
+        printed[name] = softcot(name, *flags, *short[name].split())
+
+    assert list(printed) == list(short)
+    for name in ("train", "eval"):
+        assert all(method in printed[name] for method in ("zero-shot", "few-shot", "untuned", "prompt-tuning"))
+    deploying = [line for line in lines if not line.startswith("softcot ")]
+    assert deploying and set(deploying) <= set(map(str.strip, printed["export"].splitlines()))
+    assert AutoConfig.from_pretrained("my-projector").system_prompt == POLICY
+    assert type(AutoModelForCausalLM.from_pretrained("my-model")).__name__ == "LlamaForCausalLM"
