@@ -1,7 +1,6 @@
 """Write `api.md` from the docstrings of the public names: python docs/write_api.py"""
 
 import inspect
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ MODEL_METHODS = (
 _INTRODUCTION = """\
 # API reference
 
-Everything that `softcot_hf` exports. `python docs/write_api.py` writes this page from the docstrings.
+Everything that `softcot_hf` exports. `help(name)` describes each argument, and what is returned.
+`python docs/write_api.py` writes this page from the docstrings.
 """
 
 
@@ -35,17 +35,11 @@ def parameters(thing: Any) -> list[inspect.Parameter] | None:
 
 
 def section(name: str, thing: Any) -> str:
-    text, _, returns = inspect.cleandoc(thing.__doc__).partition("\nReturns:\n")
-    text, _, arguments = text.partition("\nArgs:\n")
+    """The name, the signature and the docstring's first paragraph."""
     parts = [f"{'###' if '.' in name else '##'} `{name}`"]
-    if (own := parameters(thing)) is not None and (arguments or not own):
+    if (own := parameters(thing)) is not None:
         parts.append(f"```python\n{name.rpartition('.')[2]}{inspect.Signature(own)}\n```")
-    parts.append(text.strip())
-    entries = re.split(r"^    (\*{0,2}\w+): ", arguments, flags=re.MULTILINE)[1:]
-    rows = (f"| `{key}` | {' '.join(value.split())} |" for key, value in zip(entries[::2], entries[1::2], strict=True))
-    parts += ["\n".join(["| Argument | Meaning |", "|---|---|", *rows])] if entries else []
-    parts += [f"**Returns:** {' '.join(returns.split())}"] if returns else []
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join([*parts, inspect.cleandoc(thing.__doc__).partition("\n\n")[0]]) + "\n"
 
 
 def page() -> str:
