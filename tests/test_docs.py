@@ -4,6 +4,7 @@ import re
 import shlex
 
 import pytest
+import torch
 from checkpoints.test_hub import hub  # noqa: F401 (a fixture)
 from conftest import ROOT
 from markdown_it import MarkdownIt
@@ -73,6 +74,7 @@ def test_the_readmes_python_trains_pushes_loads_and_generates(hub, python):  # n
     assert load(hub.files("user/my-projector")["model.safetensors"])["projector.weight"].any()
 
 
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="It trains in int8, which is for x86.")
 def test_the_tutorial_goes_from_a_file_to_a_model_that_its_last_commands_run(softcot, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = parse(ROOT / "docs/tutorial.md")
@@ -85,9 +87,9 @@ def test_the_tutorial_goes_from_a_file_to_a_model_that_its_last_commands_run(sof
         "ask": "--max-new-tokens=4",
         "export": "",
     }
-    printed = {}
+    backbone, printed = tiny("llama", max_position_embeddings=4096), {}
     for line in (line for line in lines if line.startswith("softcot ")):
-        _, name, *flags = shlex.split(line.replace("ibm-granite/granite-4.0-350m", str(tiny("llama"))))
+        _, name, *flags = shlex.split(line.replace("ibm-granite/granite-4.0-350m", str(backbone)))
         printed[name] = softcot(name, *flags, *short[name].split())
 
     assert list(printed) == list(short)
