@@ -80,9 +80,9 @@ def test_the_tutorial_goes_from_a_file_to_a_model_that_its_last_commands_run(sof
     blocks = parse(ROOT / "docs/tutorial.md")
     exec("\n".join(block.content for block in blocks if block.info == "python"), {})
     lines = [line for block in blocks if block.info == "bash" for line in block.content.splitlines()]
-    # A random model learns nothing, so these flags keep it all the same, and make the commands short.
+    # A random model learns nothing, so these flags keep it and its example all the same, and make the commands short.
     short = {
-        "train": "--keep-worse --max-steps=2 --max-new-tokens=4 --validation-rows=4 --max-rows=24 --num-samples=2",
+        "train": "--keep-worse --num-examples=1 --max-steps=2 --max-new-tokens=4 --validation-rows=4 --max-rows=12",
         "eval": "--max-new-tokens=4 --limit=4",
         "ask": "--max-new-tokens=4",
         "export": "",
