@@ -29,7 +29,7 @@ from softcot_hf.evaluation.summary import summarise
 
 FORMS = ["fitted", "plain", "softcot++", "prompt-tuning", "lora", "coconut", "converted"]
 # Both "1" and "19e75b3" have format 1, as its first and its last release wrote it.
-MODELS = {"1": FORMS, "19e75b3": ["plain"], "2": ["fitted"], "3": FORMS}
+MODELS = {"1": FORMS, "19e75b3": ["plain"], "2": ["fitted"], "3": FORMS, "4": ["mean", "examples"]}
 
 
 @pytest.fixture
@@ -58,6 +58,18 @@ def test_each_form_of_model_gives_its_recorded_tokens_and_loss(released, name):
     AutoModel.from_pretrained(name).save_pretrained("again")
     assert behaviour("again") == recorded(name)
     assert load_file("again/model.safetensors").keys() == load_file(f"{name}/model.safetensors").keys()
+
+
+@pytest.mark.parametrize("released", ["4"], indirect=True)
+def test_worked_examples_mean_thoughts_and_a_token_limit_outlast_a_save_and_are_exported(released, softcot):
+    AutoModel.from_pretrained("mean").save_pretrained("again")
+    (example,) = json.loads(Path("mean/config.json").read_text())["examples"]
+    for folder in ("mean", "again"):
+        model = AutoModel.from_pretrained(folder)
+        assert all(turn["content"] in model.tokenizer.decode(prompt(model, QUESTIONS[0])) for turn in example)
+        assert torch.equal(model.mean_thoughts, load_file("mean/mean_thoughts.safetensors")["thoughts"])
+        assert model.generation_config.max_new_tokens == 520
+    assert "On 2 held-out questions" in softcot("export", "mean", "--standalone", "--output-dir=ordinary")
 
 
 @pytest.mark.parametrize("released", ["1"], indirect=True)

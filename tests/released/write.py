@@ -38,7 +38,7 @@ SCORED_RESULTS = (
 STOPPED_RESULTS = "eval plain --data colours.jsonl --limit 12 --max-new-tokens 4 --methods zero-shot softcot"
 
 MODELS = {
-    "mean": "--assistant tiny/qwen2 --num-examples 1 --max-new-tokens 520 --validation-rows 2 --select-by last",
+    "mean": "--assistant tiny/qwen2 --num-examples 1 --max-new-tokens 520 --validation-rows 2",
     "examples": "--num-examples 2 --system-prompt Add. --instruction Think. --validation-rows 0",
 }
 
