@@ -146,7 +146,8 @@ class Ollama(Server):
         (self.home / "model.gguf").hardlink_to(self.gguf())
         shutil.copyfile(self.export / "Modelfile", self.home / "Modelfile")
         self.tokenizer = AutoTokenizer.from_pretrained(self.export)
-        self.common = {"model": "export", "stream": False, "options": {"num_thread": self.threads, "num_ctx": _CONTEXT}}
+        options = {"num_thread": self.threads, "num_ctx": _CONTEXT}
+        self.common: dict[str, Any] = {"model": "export", "stream": False, "options": options}
         environment = {"HOME": self.home, "OLLAMA_MODELS": self.home / "models", "OLLAMA_NO_CLOUD": 1}
         environment |= {"OLLAMA_HOST": f"127.0.0.1:{self.port}", "OLLAMA_NUM_PARALLEL": self.parallel}
         return [self.programs / "ollama/bin/ollama", "serve"], environment

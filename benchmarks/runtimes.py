@@ -127,7 +127,7 @@ class Benchmark:
     def run(self, runtime: str) -> bool:
         name, _, quantization = runtime.partition(":")
         if name not in SERVERS:
-            options = {"quantization": "int8"} if quantization == "int8" else {"dtype": quantization}
+            options: dict[str, Any] = {"quantization": "int8"} if quantization == "int8" else {"dtype": quantization}
             model = SoftCoTForCausalLM.from_pretrained(self.args.model, **options)
             for method in self.methods:
                 self.store(runtime, method, self._own_answers(model, method, self.missing(runtime, method)))

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ..checkpoints.card import CARD_NAME, TAGS, markdown_text, read_card
+from ..checkpoints.card import TAGS, markdown_text, read_card
 from ..modeling_softcot import SoftCoTForCausalLM
 from .modelfile import GGUF_NAME
 from .static_model import FAMILIES
@@ -60,7 +61,9 @@ def card(model: SoftCoTForCausalLM, name: str, base_card: str | None, facts: dic
     """The card of the export `name`. `base_card` is the backbone's own, and `facts` are the export's."""
     config = model.config
     base = None if os.path.isabs(config.backbone_name_or_path or os.sep) else config.backbone_name_or_path
-    published = read_card(Path(base_card).parent, CARD_NAME).data.to_dict() if base_card else {}
+    published: dict[str, Any] = {}
+    with suppress(ValueError):  # a card that cannot be read names no licence
+        published = read_card(Path(base_card).parent).data.to_dict() if base_card else {}
     terms = {key: published[key] for key in ("license", "license_name", "license_link") if key in published}
     data = ModelCardData(
         base_model=base, library_name="transformers", pipeline_tag="text-generation", tags=list(TAGS), **terms

@@ -43,7 +43,7 @@ _MEASURED_ROWS = 200  # by default
 # The families whose own output head vLLM and llama.cpp use, even where the publisher's model ties it to the embeddings.
 FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "gemma3_text", "phi3", "smollm3", "gpt2"),
-    *("granite", "granitemoe", "granitemoehybrid", "lfm2", "falcon_h1"),
+    *("granite", "granitemoe", "granitemoehybrid", "falcon_h1"),
 )
 _ALWAYS_TIED = ("gemma", "gemma2", "cohere", "cohere2")
 

@@ -130,14 +130,15 @@ class WeightFiles:
             from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
         except ImportError as error:
             raise ImportError("LoRA needs peft: pip install peft") from error
-        settings = replace(LoraConfig.from_pretrained(folder), target_modules=["0"], task_type=None)
+        settings = replace(LoraConfig.from_pretrained(str(folder)), target_modules=["0"], task_type=None)
         weight, layer = self.read(name), Conv1D(1, 1) if settings.fan_in_fan_out else nn.Linear(1, 1)
         layer.weight = nn.Parameter(weight.to(torch.float32, copy=True))
         layer.in_features, layer.out_features = down.shape[1], len(up)
         wrapped = get_peft_model(nn.Sequential(layer), settings)
         parts = {"base_model.model.0.lora_A.weight": down, "base_model.model.0.lora_B.weight": up}
         set_peft_model_state_dict(wrapped, parts)
-        return wrapped.merge_and_unload(safe_merge=True)[0].weight.detach().to(weight.dtype)
+        wrapped.merge_and_unload(safe_merge=True)
+        return layer.weight.detach().to(weight.dtype)
 
 
 def _key(name: str) -> tuple[str, ...]:

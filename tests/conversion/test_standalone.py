@@ -6,6 +6,7 @@ import subprocess
 import sys
 from datetime import date
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -216,6 +217,15 @@ def test_the_folder_has_what_each_runtime_needs_and_nothing_private(exported):
     assert texts["Modelfile"].isascii() and f"<|tuned_{facts['new_tokens'] - 1}|>" in texts["Modelfile"]
 
 
+def test_the_cards_example_prints_the_models_greedy_reply(tiny, tmp_path, monkeypatch, capsys):
+    model = tuned(tiny("llama"))
+    model.generation_config.max_new_tokens = 8
+    export_standalone(model, tmp_path / "my-model")
+    monkeypatch.chdir(tmp_path)
+    exec(Path("my-model/README.md").read_text().partition("```python")[2].partition("```")[0])
+    assert capsys.readouterr().out.strip() == model.solve(["YOUR QUESTION"])[0].chains[0].text.strip()
+
+
 def test_the_publishers_files_are_kept_as_far_as_they_can_be(tiny, tmp_path):
     backbone = shutil.copytree(tiny("gpt2", **TIED), tmp_path / "backbone")
     weights = {
@@ -247,10 +257,15 @@ def test_a_tokenizer_that_exceeds_its_table_keeps_its_ids(tiny, tmp_path):
     assert_same(tmp_path / "out", model)
 
 
-@pytest.mark.parametrize("method", ["prompt-tuning", "lora"])
-@pytest.mark.parametrize("model_type", ["gemma3", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    ("model_type", "method"),
+    [
+        *product(["gemma3", "granitemoehybrid"], ["prompt-tuning", "lora"]),
+        *product(["falcon_h1", "qwen3_moe"], ["prompt-tuning"]),
+    ],
+)
 def test_a_backbone_in_memory_is_exported_as_it_is_there(tmp_path, model_type, method):
-    extra = {"num_local_experts": 0} if model_type != "gemma3" else {}
+    extra = {"num_local_experts": 0} if model_type == "granitemoehybrid" else {}
     backbone = stock_model(model_type, vocab_size=440, tie_word_embeddings=True, **extra)
     model = tuned(backbone, method=method, backbone_kwargs={"tokenizer": make_tokenizer("qwen")})
     export_standalone(model, tmp_path)
