@@ -9,7 +9,7 @@ import pytest
 import torch
 from guessing import QUESTIONS
 from PIL import Image
-from transformers import AutoModel, TrainerCallback
+from transformers import AutoModel, DataCollatorForSeq2Seq, TrainerCallback
 
 from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, train_projector
 from softcot_hf.data.generated import demo_rows
@@ -327,3 +327,16 @@ def test_a_spike_sends_the_run_back_at_half_the_rate(
         call("killed")
     assert torch.equal(call("killed"), whole)
     assert json.loads((tmp_path / "killed/config.json").read_text())["training"]["steps"] == 14
+
+
+def test_a_frame_with_examples_takes_muons_step_and_the_thoughts_take_adamws(train, guesser):
+    model, before = (SoftCoTForCausalLM.from_models(guesser, examples=SOLVED[:1]) for _ in range(2))
+    trainer = train(SOLVED[:3], model=model, recipe="gold", validation_rows=0)
+    before(**DataCollatorForSeq2Seq(model.tokenizer)(trainer.train_dataset)).loss.backward()
+    frame = before.method.frame.weight
+    muon = torch.optim.Muon([frame], 1.0, weight_decay=0, momentum=0.9)
+    muon.step()
+    expected = 0.5 * 5e-5 * frame / frame.square().mean().sqrt()
+    assert (model.method.frame.weight - expected).norm() < 0.1 * expected.norm()  # torch's rounds to bf16
+    thoughts = before.method.prompt.weight
+    assert torch.allclose(model.method.prompt.weight, thoughts - 5e-5 * thoughts.grad.sign(), atol=1e-6)

@@ -5,8 +5,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import TrainingArguments
+
 from ...data.rows import Row
 from ...methods.interface import Method
+from ..muon import MuonWithAdamW
+from ..time_limit import TimeLimit
+from ..trainer import ProjectorTrainer
 from .recipe import Recipe
 
 _REASONED = ("number", "choice", "yes_no", "math")  # kinds whose answers a backbone has to work out
@@ -78,6 +83,14 @@ class GoldReplies(Recipe):
             return steps
         fewest = min(_FEWEST_STEPS, round(_MOST_EPOCHS * steps / self.args.num_train_epochs))
         return min(max(steps, fewest), _MOST_STEPS)
+
+    def trainer(self, args: TrainingArguments, limit: TimeLimit | None, **parts: Any) -> ProjectorTrainer:
+        frame, has_default_optimizer = self.model.method.frame, args.optim == TrainingArguments.optim
+        if frame and self.model.config.examples and has_default_optimizer and not args.deepspeed:
+            options = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+            parts["optimizer_cls_and_kwargs"] = MuonWithAdamW, options | {"matrix": frame.weight}
+            self.facts["frame_optimizer"] = "muon"
+        return super().trainer(args, limit, **parts)
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         return [examples[stage] for examples in self.examples]
