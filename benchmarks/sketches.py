@@ -126,7 +126,7 @@ class Bench:
                 str(folder), eval_strategy="no", learning_rate=rate, num_train_epochs=epochs, max_steps=steps
             )
             start = time.perf_counter()
-            trainer = train_projector(model, self.train, args, validation_rows=0, **options)
+            trainer = train_projector(model, self.train, args, recipe="gold", validation_rows=0, **options)
             seconds, state = time.perf_counter() - start, trainer.state
             losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
             write_json(

@@ -7,9 +7,9 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
-from conftest import ROOT
 from evaluation.test_evaluation import samples
 from plain import QUESTIONS
+from released.stored import restore
 from released.write import frozen_models_by_name
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -119,7 +119,7 @@ def test_training_validates_on_the_server(server, softcot, train, tmp_path):
 
 def test_a_released_model_is_refused_until_its_stored_penalty_is_turned_off(server, tmp_path):
     with frozen_models_by_name(tmp_path):
-        model = AutoModel.from_pretrained(ROOT / "tests/released/19e75b3/penalised")
+        model = AutoModel.from_pretrained(restore("19e75b3", tmp_path / "released") / "penalised")
     server.name, server.backbone = "tiny/llama", model.backbone
     with pytest.raises(ValueError, match=r"repetition_penalty=1\.5.*--repetition-penalty 1"):
         model.solve(QUESTIONS, **server.options)

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from released.stored import restore
 from released.write import SCORED_RESULTS, frozen_models_by_name
 from sacrebleu.metrics import CHRF
 
@@ -206,7 +206,7 @@ def write_scorer(path, name, score):
 def test_a_released_folder_goes_on_with_an_edited_file_and_is_not_paired_with_other_scores(
     softcot, tmp_path, monkeypatch
 ):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/19e75b3", tmp_path / "released"))
+    monkeypatch.chdir(restore("19e75b3", tmp_path / "released"))
     monkeypatch.setattr("sys.dont_write_bytecode", False)
     texts = [sample["chains"][0]["text"] for sample in ResultFolder("scored-results").samples()]
     with frozen_models_by_name(tmp_path / "cache"):

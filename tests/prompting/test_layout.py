@@ -3,7 +3,7 @@
 from itertools import product
 
 import pytest
-from conftest import ROOT
+from released.stored import restore
 from tiny import make_tokenizer
 from transformers import AutoTokenizer
 
@@ -70,9 +70,10 @@ def test_a_changed_message_keeps_its_other_keys_and_needs_no_dict():
 
 
 @pytest.mark.parametrize(
-    "folder", sorted(path.parent for path in (ROOT / "tests/released/3").glob("*/*.jinja")), ids=lambda path: path.name
+    "name", ["fitted", "plain", "converted", "softcot++", "prompt-tuning", "lora", "coconut", "probes", "verified"]
 )
-def test_a_released_model_keeps_the_prompts_that_its_stored_template_writes(folder):
+def test_a_released_model_keeps_the_prompts_that_its_stored_template_writes(name, tmp_path):
+    folder = restore("3", tmp_path / "released") / name
     stored, config = AutoTokenizer.from_pretrained(folder), SoftCoTConfig.from_pretrained(folder)
     template = stored.chat_template
     today = PromptLayout(stored, config, method_of(config).num_markers).tokenizer

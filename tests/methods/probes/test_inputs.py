@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from conftest import ROOT
+from released.stored import restore
 from released.write import ORDERS, frozen_models_by_name
 from transformers import DataCollatorForSeq2Seq
 
@@ -93,8 +93,9 @@ def test_the_backbone_is_not_trained_reply_an_email_that_the_question_lacks(tiny
 
 
 def test_a_released_model_that_stored_emails_gives_one_only_if_the_question_has_it(tmp_path):
+    folder = restore("19e75b3", tmp_path / "released") / "orders"
     with frozen_models_by_name(tmp_path):
-        model = SoftCoTForCausalLM.from_pretrained(ROOT / "tests/released/19e75b3/orders", dtype="float32")
+        model = SoftCoTForCausalLM.from_pretrained(folder, dtype="float32")
     sketches = list(map(json.loads, model.method.sketches(ORDERS)))
     assert [own.get("email") for own in sketches] == ["p2@inn.example", None, None]
     assert sketches[0]["items"] == [{"dish": "tea", "size": "small"}, {"dish": "soup", "size": "large"}]
