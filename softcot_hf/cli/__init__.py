@@ -8,7 +8,7 @@ from typing import Any
 
 # For each subcommand: what has its `add_arguments(parser)` and `run(arguments)`, and its line in the help.
 COMMANDS = {
-    "demo": ("demo", "Train a small projector and test it, in minutes on a CPU."),
+    "demo": ("demo", "Train a small model on a generated task and test it, in minutes on a CPU."),
     "compare": ("experiment_commands:COMPARE", "Try the main methods on your data, and say which to deploy."),
     "train": ("train", "Train a projector, or another method, on questions and answers."),
     "ask": ("model_commands:ASK", "Answer one question."),
