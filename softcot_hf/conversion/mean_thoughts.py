@@ -102,6 +102,7 @@ def _as_tuned_prompt(model: SoftCoTForCausalLM, thoughts: torch.Tensor) -> SoftC
     dropped = {"method", *model.method.settings} - {"layout", *PromptTuning.settings}
     kept = (name for name in SoftCoTConfig.__annotations__ if name not in dropped and "assistant_" not in name)
     exported.config.update({name: copy.deepcopy(getattr(model.config, name)) for name in kept})
+    exported.start_afresh()  # so that its frame covers any worked examples
     exported.generation_config = copy.deepcopy(model.generation_config)
     exported.training_questions = set(model.training_questions)
     # A power of two, so that dividing and multiplying loses no bit.

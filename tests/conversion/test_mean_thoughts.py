@@ -7,7 +7,7 @@ import plain
 import pytest
 import torch
 from checkpoints.test_released import released  # noqa: F401
-from plain import QUESTIONS
+from plain import QUESTIONS, prompts
 from transformers import AutoModel
 
 from softcot_hf import evaluate_model, export_mean_thoughts
@@ -107,3 +107,12 @@ def test_an_earlier_export_is_kept_when_another_replaces_it(model, tmp_path):
         export_mean_thoughts(model, ROWS, tmp_path)
     (kept,) = tmp_path.glob("earlier-model-*")
     assert AutoModel.from_pretrained(kept).method.prompt().equal(first.method.prompt())
+
+
+def test_the_worked_examples_and_their_offsets_are_kept(pair, tmp_path):
+    model = pair(examples=[{"question": "Dan has 2 pens and gets 5. How many?", "answer": "7"}])
+    model.method.frame.weight.data.normal_(std=1e-3)
+    exported = export_mean_thoughts(model, [{"question": QUESTIONS[0], "answer": "7"}], tmp_path)
+    assert exported.config.examples == model.config.examples
+    found, expected = (own.prompt_embeds(**prompts(own, QUESTIONS[:1])) for own in (exported, model))
+    torch.testing.assert_close(found, expected)
