@@ -140,5 +140,5 @@ class Delivery:
             lines.append(f"The run left out {facts['left_out']}. A greater --train-minutes goes on from here.")
         if "held_out_loss" in facts:
             losses = (f"{loss:.3f} at step {step}" for step, loss in held_out_losses(self.trainer.state).items())
-            lines.append(f"Loss on {facts['held_out_rows']} held-out rows: {', '.join(losses)}.")
+            lines.append(f"Loss on {len(self.trainer.eval_dataset)} held-out rows: {', '.join(losses)}.")
         return lines

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
 
 from ..data.rows import Row
@@ -99,7 +100,7 @@ class Trial:
         needs_chains = num_examples != 0 and not imitates and not any(map(has_solution, self.rows))
         chosen = wordings[0]
         if wordings[1:] or needs_chains:
-            chosen = self._highest_scoring(wordings, TRIAL_SHARE / 2, "instruction")
+            chosen = self._highest_scoring(wordings, TRIAL_SHARE / (3 if imitates else 2), "instruction")
         if num_examples == 0:
             return chosen
 
@@ -210,9 +211,7 @@ class Trial:
         """The candidates, ordered by how likely each makes the other rows' solutions. That takes no decoding."""
         shown, model = {row["id"] for row in candidates}, self.model.for_decoding(self.model.backbone)
         # Reading a solution takes under half the time of writing one.
-        count = min(
-            max(2 * self._affordable(TRIAL_SHARE * 2 / 3) / max(len(candidates), 1), _FEWEST_LOSS_ROWS), _LOSS_ROWS
-        )
+        count = min(max(2 * self._affordable(TRIAL_SHARE / 2) / max(len(candidates), 1), _FEWEST_LOSS_ROWS), _LOSS_ROWS)
         rows = [row for row in self.tried if has_solution(row) and row["id"] not in shown][: int(count)]
         replies = [encode(self.model.tokenizer, solution_of(row)) for row in rows]
 
@@ -227,7 +226,7 @@ class Trial:
                     )
             return total
 
-        return sorted(candidates, key=loss) if rows else candidates
+        return broadcast_object_list(sorted(candidates, key=loss)) if rows else candidates  # devices round differently
 
     def _prompt(self, wording: Wording, row: Row) -> list[int]:
         turns = row.get("earlier_turns") or ()

@@ -40,8 +40,9 @@ class MuonWithAdamW(torch.optim.AdamW):
         if gradient is not None:
             group = next(group for group in self.param_groups if any(own is matrix for own in group["params"]))
             state = self.state[matrix]
-            state.setdefault("step", torch.zeros(()))  # which AdamW looks for as it loads a checkpoint
-            momentum = state.setdefault("momentum", torch.zeros_like(matrix)).lerp_(gradient, 1 - _MOMENTUM)
+            if not state:  # in AdamW's form, so that either can load the other's checkpoint
+                state |= {"step": torch.zeros(()), "exp_avg": 0 * gradient, "exp_avg_sq": 0 * gradient}
+            momentum = state["exp_avg"].lerp_(gradient, 1 - _MOMENTUM)
             update = orthogonalised(gradient.lerp(momentum, _MOMENTUM))
             update *= _STEP_SHARE / update.square().mean().sqrt().clamp_min(1e-20)
             matrix.sub_(group["lr"] * (update + group["weight_decay"] * matrix))

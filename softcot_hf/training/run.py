@@ -108,6 +108,7 @@ def train_projector(
     # Decide what is trained, and fill in what was not given.
     _set_learning_rate(model, args, folder.saved_choices)
     trained_limit = None if model.is_untrained else model.generation_config.max_new_tokens
+    trained_limit = folder.saved_choices.get("max_new_tokens") or trained_limit  # as it was before the run raised it
     has_default_limit = not chosen.max_new_tokens
     chosen.max_new_tokens = chosen.max_new_tokens or trained_limit or DEFAULT_MAX_NEW_TOKENS
     if chosen.own_chains is None:
@@ -178,6 +179,8 @@ class TrainingRun:
         model, sampler = self.model, self.sampler
         folders = self.folder.stage_folders(sum(recipe.stages for recipe in self.recipes))
         checkpoint = self.folder.find_checkpoint(folders, identity)
+        if checkpoint and self.folder.has_other_rows and any(recipe.stages > 1 for recipe in self.recipes):
+            raise ValueError("A run of several stages or rounds cannot go on with other rows. Give a new --output-dir.")
         is_new = model.is_untrained
         self._check_before_writing(checkpoint)
         with ExitStack() as stack:
@@ -246,11 +249,12 @@ class TrainingRun:
     def _choose_prompt(self, checkpoint: Path | None) -> None:
         """Choose what the user left open in the prompt, and the token limit. A resumed run takes its checkpoint's."""
         model, options, chosen = self.model, self.options, dict[str, Any]()
-        if self.has_default_limit:
+        if self.has_default_limit and checkpoint:
+            options.max_new_tokens = max(options.token_limit, model.generation_config.max_new_tokens or 0)
+        elif self.has_default_limit and self.recipes[0].imitates_gold:
             lengths = sorted(len(own[-1]["labels"]) - own[-1]["labels"].count(IGNORED) for own in self.trained.examples)
-            for_solutions = round(1.25 * lengths[len(lengths) * 95 // 100]) if self.recipes[0].imitates_gold else 0
-            stored = model.generation_config.max_new_tokens if checkpoint else None
-            options.max_new_tokens = max(options.token_limit, for_solutions, stored or 0)
+            for_solutions = round(1.25 * lengths[len(lengths) * 95 // 100])
+            options.max_new_tokens = max(options.token_limit, for_solutions)
         if checkpoint:
             config = read_config(checkpoint, {}, {})
             chosen = {name: getattr(config, name) for name in model.open_settings & _CHOSEN_SETTINGS}

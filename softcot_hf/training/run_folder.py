@@ -80,8 +80,6 @@ class RunFolder:
                 raise FileNotFoundError(f"{named} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
         elif named and not checkpoint:
             raise FileNotFoundError(f"{self.path} has no checkpoint to resume from.")
-        if checkpoint and stages[1:] and self.has_other_rows:
-            raise ValueError("A run of several stages or rounds cannot go on with other rows. Give a new --output-dir.")
         if checkpoint:
             _check_checkpoint(checkpoint)
         return checkpoint
@@ -102,8 +100,9 @@ class RunFolder:
         is_another_run = bool(self._record and storage.changed_settings(self._record["settings"], settings))
         # A later release may know more settings, so the hash is kept for as long as the stored ones agree.
         self.identity = (not is_another_run and self._record.get("identity")) or storage.digest(settings)
-        outdated = [*_WORK] if is_another_run and (self.has_other_rows or not checkpoint) else []
-        outdated += ["checkpoint-*"] if is_another_run and not checkpoint else []
+        outdated = [*_WORK, "checkpoint-*"] if is_another_run and not checkpoint else []
+        if is_another_run and checkpoint and self.has_other_rows:
+            outdated = [SAMPLES_FOLDER, VALIDATION_FOLDER, TIME_NAME]
         self._record = {"identity": self.identity, "settings": settings, "length": length}
         wait_for_everyone()  # each process has read the folder as it was
         with ExitStack() as stack:

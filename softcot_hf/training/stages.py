@@ -25,6 +25,7 @@ from .validation import Validation
 
 _CLEAR_LEAD = 1  # in standard errors. With less, imitation has not shown that it is a better start than none
 _HALF_WAY = 0.45
+_LOSS_ROWS_IN_TIME = 8  # where answers choose the weights. On a CPU, a row's loss takes almost as long as its answer
 
 
 @dataclass
@@ -42,8 +43,8 @@ class Stages:
 
     def train(self, checkpoint: Path | None) -> tuple[ProjectorTrainer, Recipe, int]:
         """Train each stage that is left. Gives the last Trainer, its recipe, and its step whose weights are kept."""
-        places = [folder.resolve() for folder in self.folders]
-        place = checkpoint.resolve().parent if checkpoint else places[0]
+        places = [folder.name for folder in self.folders]
+        place = checkpoint.resolve().parent.name if checkpoint else places[0]
         first = places.index(place) if place in places else len(places) - 1
         if checkpoint and self.validation:
             self.validation.resume(first, checkpoint_state(checkpoint).global_step)
@@ -99,6 +100,7 @@ class Stages:
             args.seed += stages_left
             args.data_seed = None if args.data_seed is None else args.data_seed + stages_left
         held = [examples[min(own_number, len(examples) - 1)] for examples in recipe.held_out(self.held_out)]
+        held = held[:_LOSS_ROWS_IN_TIME] if limit and self.validation and not args.load_best_model_at_end else held
         callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
         trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
         trainer.facts = self.facts | recipe.facts
@@ -130,7 +132,7 @@ class Stages:
         if validation and recipe.is_warm_up:
             trainer.add_callback(watcher := _StopWithoutGain(validation, self.limit))
             is_finished |= bool(checkpoint and watcher.has_stopped(checkpoint_state(checkpoint)))
-        if not recipe.learns_by_reward and (recipe.model.method.frame or recipe.model.method.tunes_backbone):
+        if not recipe.learns_by_reward and (recipe.model.method.frame or recipe.model.config.lora_rank):
             trainer.add_callback(guard := GoBackOnSpike(recipe.folder, checkpoint))
             trainer.on_loss.append(guard.add_loss)
         earlier_checkpoints = set(self.folders[number].glob("checkpoint-*"))

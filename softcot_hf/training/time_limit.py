@@ -13,7 +13,7 @@ from .run_folder import TIME_NAME
 
 _LEAST_SHARE = 0.25  # of its time, which a stage's steps get however long the work before them took
 _CHECKPOINTS = 10
-_VALIDATION_SHARE = 0.2  # of a stage's time, for the validations before its last
+_VALIDATION_SHARE = 0.15  # of a stage's time, for the validations before its last
 _OVERRUN = 0.04  # of the run's time, by which a last step may end late
 
 

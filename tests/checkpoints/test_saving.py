@@ -32,7 +32,7 @@ def test_a_reloaded_model_gives_the_same_logits(pair, tmp_path, loader, backbone
 def test_a_folder_holds_the_projector_and_no_frozen_weight_or_pickle(saved):
     assert all(key.startswith("projector.") for key in load_file(Path(saved, "model.safetensors")))
     assert {path.suffix for path in Path(saved).iterdir()} == {".json", ".safetensors", ".jinja", ".md", ".py"}
-    assert json.loads(Path(saved, "config.json").read_text())["format_version"] == 3
+    assert json.loads(Path(saved, "config.json").read_text())["format_version"] == 4
 
 
 def test_local_copies_stand_in_and_a_new_save_keeps_the_original_names(saved, tiny, tmp_path):

@@ -340,3 +340,23 @@ def test_a_frame_with_examples_takes_muons_step_and_the_thoughts_take_adamws(tra
     assert (model.method.frame.weight - expected).norm() < 0.1 * expected.norm()  # torch's rounds to bf16
     thoughts = before.method.prompt.weight
     assert torch.allclose(model.method.prompt.weight, thoughts - 5e-5 * thoughts.grad.sign(), atol=1e-6)
+
+
+@pytest.mark.parametrize("minutes", [None, 1])
+def test_a_default_run_goes_on_from_its_weights_with_more_rows(train, replies, seen, monkeypatch, minutes):
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(seen))
+    replies(lambda *given: "2" if is_trained(*given) else "7")
+    steps = -1 if minutes else 1
+    examples = train(SOLVED[:20], {"max_steps": steps}, train_minutes=minutes).model.config.examples
+    seen.clear()
+    arguments = {"max_steps": -1 if minutes else 2, "resume_from_checkpoint": True}
+    trainer = train(SOLVED, arguments, train_minutes=minutes and 1.5)
+    assert [stage for stage, *_ in seen] == ([0] * 3 if minutes else [1]) and trainer.model.config.examples == examples
+
+
+@pytest.mark.slow
+def test_two_processes_choose_one_prompt_and_train_both_recipes(two_processes, guesser, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in SOLVED))
+    flags = ["--data=rows.jsonl", "--max-steps=5", "--max-new-tokens=6", "--questions-per-round=4", "--keep-worse"]
+    printed = two_processes("-m", "softcot_hf", "train", "--backbone", guesser, *flags, "--output-dir=out")
+    assert printed.count("as a worked example") == printed.count("in the last of 2 stages by gold, then grpo") == 1

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from ...configuration_softcot import SoftCoTConfig
 from ...data.rows import Row
 from ...data.source import Data, DataSource, as_source
 from ...data.splits import find_leaks, training_hashes
@@ -65,6 +66,11 @@ def fit_probes(model: PreTrainedModel, data: Data | DataSource, progress: bool =
     model.training_questions |= training_hashes(rows)
 
 
+def refuse_examples(config: SoftCoTConfig) -> None:
+    if config.examples:
+        raise ValueError("A model with probes takes no worked examples. Leave out those, or the assistant.")
+
+
 def has_fields(rows: Sequence[Row], kind: str) -> bool:
     answers = AnswersToSketch(rows, kind, None)
     questions = [row["question"] for row in answers.rows]
@@ -78,6 +84,7 @@ class ProbesPlan(MethodPlan):
 
     def prepare(self, model: PreTrainedModel, rows: Sequence[Row], recipe: str, saved: Mapping[str, Any]) -> None:
         """Find the fields, and the number of thoughts that their sketches need."""
+        refuse_examples(model.config)
         self.settings |= {"projector_init": "probes", "assistant_instruction": ""}
         known = [] if model.is_untrained else model.method.fields
         if recipe != "gold" and not known:

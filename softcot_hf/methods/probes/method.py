@@ -39,7 +39,7 @@ from .fields import (
     read_fields,
     stored_value_fields,
 )
-from .fitting import ProbesPlan, has_fields
+from .fitting import ProbesPlan, has_fields, refuse_examples
 from .projector import CLOSING, VECTORS, ProbesProjector, room_for_sketch
 from .reading import DEPTHS, Reading, Tokens, read, text_of, tokenize
 from .sketch import AnswerSplitter, is_answer, sketch
@@ -87,8 +87,7 @@ class Probes(Method):
     @classmethod
     def check_config(cls, config: SoftCoTConfig) -> None:
         super().check_config(config)
-        if config.examples:
-            raise ValueError("A model with probes takes no worked examples. Leave out those, or the assistant.")
+        refuse_examples(config)
 
     @classmethod
     def predicts_replies(cls, config: SoftCoTConfig) -> bool:
