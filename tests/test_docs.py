@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from softcot_hf.data.wages import POLICY
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
-TINY_MODELS = {"HuggingFaceTB/SmolLM2-360M-Instruct": "maker/big", "HuggingFaceTB/SmolLM2-135M-Instruct": "maker/small"}
+TINY_MODELS = {"ibm-granite/granite-4.0-350m": "maker/big"}
 
 
 def parse(page):
@@ -65,13 +65,13 @@ def test_the_readmes_python_trains_pushes_loads_and_generates(hub, python):  # n
         script = script.replace(name, tiny_name)
 
     # `solve` decodes by another path than `generate`, and must give the reply that the README prints.
-    reply = "model.solve([chat], max_new_tokens=64)[0].chains[0].text"
+    reply = "model.solve([chat], max_new_tokens=128)[0].chains[0].text"
     printed = python("-c", f"{script}\nprint('SOLVED', {reply})", **hub.environment("author"))
 
     by_readme, _, by_solve = printed.rpartition("SOLVED ")
     assert by_solve.strip() and by_readme.strip().endswith(by_solve.strip())
-    # A scaled projector's weight starts at zero, so this one has been trained.
-    assert load(hub.files("user/my-projector")["model.safetensors"])["projector.weight"].any()
+    # A frame's offsets start at zero, so this one has been trained.
+    assert load(hub.files("user/my-projector")["model.safetensors"])["frame.weight"].any() and hub.private
 
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="It trains in int8, which is for x86.")

@@ -61,8 +61,8 @@ def test_a_model_of_the_wrong_width_is_refused(saved, tiny, role):
 
 def test_a_newer_format_is_refused(copy):
     config = copy / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 4}))
-    with pytest.raises(ValueError, match=r"format_version 4.*Upgrade"):
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"format_version": 5}))
+    with pytest.raises(ValueError, match=r"format_version 5.*Upgrade"):
         AutoModel.from_pretrained(copy)
 
 

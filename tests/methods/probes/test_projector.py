@@ -169,9 +169,9 @@ def test_special_tokens_in_a_question_or_a_sketch_stay_text(probed):
     [
         (LABELS, "qwen2", {}, "probes, with .* because the answers have values that recur"),
         (LABELS, "qwen2", {"projector_init": "scaled"}, "scaled, with 4 thoughts, because it was asked for"),
-        (LABELS, "qwen2", {"placeholder": "So"}, "scaled, with 4 thoughts"),
+        (LABELS, "qwen2", {"placeholder": "So"}, "fitted, with 4 thoughts"),
         (LABELS, "qwen2", {"method": "softcot++"}, "scaled, with 4 thoughts"),
-        (COPIES, "qwen2", {}, "scaled"),
+        (COPIES, "qwen2", {}, "fitted"),
         (
             COPIES,
             "bert",
