@@ -160,7 +160,7 @@ class Ollama(Server):
         """Ollama shows a chat's prompt only as text, and ids only for a completion."""
         rendered = self.post("/api/chat", self.common | {"messages": chat, "_debug_render_only": True})
         request = self.common | {"prompt": rendered["_debug_info"]["rendered_template"], "template": "{{ .Prompt }}"}
-        found = self.post("/api/generate", request | {"options": request["options"] | {"num_predict": 1}})
+        found = self.post("/api/generate", request | {"options": self.common["options"] | {"num_predict": 1}})
         return found["context"][: found["prompt_eval_count"]]
 
     def answer(self, chat: Chat, variables: dict[str, Any]) -> tuple[str, int]:
