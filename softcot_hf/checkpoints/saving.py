@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
+from transformers.utils.logging import set_tqdm_hook
 
 from ..configuration_softcot import SoftCoTConfig
 from ..methods import method_of, settings_of
@@ -63,7 +64,8 @@ def save_model(model: PreTrainedModel, folder: Path, **kwargs: Any) -> None:
     with saving_to(folder, variant) as staging:
         card = updated_card(folder, model.config, fingerprint, str(folder))
         (staging / CARD_NAME).write_text(card, encoding="utf-8")
-        PreTrainedModel.save_pretrained(model, staging, **kwargs)
+        with _without_progress_bars():  # one for a single small file, at each checkpoint of a run
+            PreTrainedModel.save_pretrained(model, staging, **kwargs)
         model.tokenizer.save_pretrained(staging)
         if model.config.stores_assistant_tokenizer:
             model.reader.assistant_tokenizer.save_pretrained(staging / ASSISTANT_TOKENIZER_FOLDER)
@@ -76,6 +78,15 @@ def save_model(model: PreTrainedModel, folder: Path, **kwargs: Any) -> None:
         model.method.save_extra_files(staging)
         if variant and holds_our_model(folder):
             _keep_only_variant(staging, folder, variant)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(hook)
 
 
 @contextmanager

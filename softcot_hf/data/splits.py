@@ -71,6 +71,18 @@ def example_hashes(examples: Iterable[Sequence[Mapping[str, str]]]) -> set[str]:
     return training_hashes([{"question": turns[-2]["content"], "earlier_turns": turns[:-2]} for turns in examples])
 
 
+def with_system_in_question(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A worked example has no system turn. Where each row has its own, that goes before the question."""
+    turns = [turn for turn in row.get("earlier_turns") or () if turn["role"] != "system"]
+    return {**row, "question": "\n\n".join([*_system_turns(row), row["question"]]), "earlier_turns": turns}
+
+
+def without_examples(rows: Sequence[dict[str, Any]], hashes: Collection[str]) -> list[dict[str, Any]]:
+    """The rows that are none of the worked examples which have these `example_hashes`."""
+    leaks = zip(rows, find_leaks(rows, hashes), strict=True)
+    return [row for row, is_shown in leaks if not is_shown and row_key(with_system_in_question(row)) not in hashes]
+
+
 def find_leaks(rows: Rows, trained_on: Collection[str]) -> list[bool]:
     """Whether each row was trained on, according to a model's `training_questions` or to `training_hashes`.
 

@@ -251,8 +251,9 @@ class PromptLayout:
         samples = self._samples(_QUESTION, num_thoughts=1, softcot_examples=self.config.examples)[:-1]
         starts = [self._ids_before_a_word(before.rpartition(_QUESTION)[0]) for before, _ in samples]
         starts = [ids[: len(ids) - len(self.lead_ids)] for ids in starts]
-        # Some templates put the system prompt in the last turn, after the examples.
-        self.example_ids = max(_common_end_ids(starts), common_start(starts), key=len)
+        self.example_ids, added = _common_end_ids(starts), len(starts[0]) - len(self.opening_ids)
+        if len(self.example_ids) < added / 2:  # this template puts the system prompt after them, in the last turn
+            self.example_ids = common_start(starts)
         self.opening_ids = starts[0][: self._find(self.example_ids, starts[0])]
 
     def _find(self, run: list[int], ids: list[int], last: bool = False) -> int | None:

@@ -17,7 +17,7 @@ from accelerate.utils import broadcast_object_list
 from tqdm.auto import tqdm
 
 from ..data.rows import Row
-from ..data.splits import sample_rows
+from ..data.splits import sample_rows, shared_system_prompt, with_system_in_question
 from ..data.tokenizing import example_settings, solution_of
 from ..engine.attention import Segment
 from ..engine.policy import Replies, policy_log_probs, read_once
@@ -94,8 +94,8 @@ class Trial:
         if by_reward and "instruction" in self.model.open_settings:
             instructions = REASONING_INSTRUCTIONS
         wordings = list(map(Wording, instructions))
-        if self.limit or (by_reward and may_raise_limit):
-            self._first_look(wordings, by_reward and may_raise_limit)
+        if self.limit or may_raise_limit:
+            self._first_look(wordings, may_raise_limit)
         imitates = recipe_class(recipes[0]).imitates_gold
         needs_chains = num_examples != 0 and not imitates and not any(map(has_solution, self.rows))
         chosen = wordings[0]
@@ -105,6 +105,8 @@ class Trial:
             return chosen
 
         pool = self._own_solutions(chosen) if needs_chains else self._given_solutions()
+        if shared_system_prompt(self.rows) is None:
+            pool = [with_system_in_question(row) if row.get("earlier_turns") else row for row in pool]
         candidates = self._fitting(pool, num_examples)
         if len(candidates) < (num_examples or 0):
             raise ValueError(

@@ -33,9 +33,7 @@ class Policy:
     chains_at_once: int
 
     def __post_init__(self) -> None:
-        method = self.model.method
-        self.weights: list[Tensor] = [weight for weight in method.parameters() if weight.requires_grad]
-        self.rate_multipliers = method.grpo_rate_multipliers()
+        self.weights: list[Tensor] = [weight for weight in self.model.method.parameters() if weight.requires_grad]
 
     def copy_weights(self) -> list[Tensor]:
         return [weight.detach().clone() for weight in self.weights]
@@ -113,7 +111,8 @@ class Policy:
         return 0.0, before
 
     def _at_their_rates(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [multiplier * part for multiplier, part in zip(self.rate_multipliers, tensors, strict=True)]
+        multipliers = self.model.method.grpo_rate_multipliers()  # by now, of the gains that any checkpoint has
+        return [multiplier * part for multiplier, part in zip(multipliers, tensors, strict=True)]
 
     def _divergence(self, before: Tensor | None, after: Tensor | None) -> float:
         sums = torch.zeros(2, device=self.weights[0].device)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -16,7 +17,7 @@ from ..checkpoints.config import read_config
 from ..checkpoints.hub import prepare_repo, repo_name
 from ..checkpoints.model_folder import holds_our_model, read_generation_config, stored_questions
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
-from ..data.splits import example_hashes, find_leaks, sample_rows, shared_system_prompt, training_hashes
+from ..data.splits import example_hashes, sample_rows, shared_system_prompt, training_hashes, without_examples
 from ..data.tokenizing import example_settings
 from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
@@ -243,7 +244,8 @@ class TrainingRun:
         if options.base_url:
             Solver(model, **options.decoding())
         if args.push_to_hub and args.process_index == 0:
-            adds_examples = self.plan.num_examples != 0 and not checkpoint
+            is_settled = checkpoint and not self.recipes[1:] and not read_config(checkpoint, {}, {}).examples
+            adds_examples = self.plan.num_examples != 0 and not is_settled
             prepare_repo(model.config, repo_name(args), args.hub_private_repo, args.hub_token, False, adds_examples)
 
     def _choose_prompt(self, checkpoint: Path | None) -> None:
@@ -263,7 +265,8 @@ class TrainingRun:
             trial = Trial(
                 self.sampler, self.pool, self.recipes[0].shared_samples / "instructions", TRIAL_SHARE * chains
             )
-            instruction, examples = trial.best(self.plan.recipes, self.plan.num_examples, self.has_default_limit)
+            may_raise_limit = self.has_default_limit and (self._validates or learn_by_reward(self.plan.recipes))
+            instruction, examples = trial.best(self.plan.recipes, self.plan.num_examples, may_raise_limit)
             chosen = {"instruction": instruction}
             if examples:
                 chosen |= example_settings(examples, None) | {"system_prompt": shared_system_prompt(self.pool)}
@@ -280,10 +283,7 @@ class TrainingRun:
         """Follow a change of the prompt. Its worked examples are neither trained nor validated on."""
         model, hashes = self.model, example_hashes(self.model.config.examples or ())
         model.training_questions |= hashes
-        trained, held = (
-            [row for row, own in zip(rows, find_leaks(rows, hashes), strict=True) if not own]
-            for rows in (self.pool, self.held_out.rows)
-        )
+        trained, held = (without_examples(rows, hashes) for rows in (self.pool, self.held_out.rows))
         if not trained:
             raise ValueError("Every training row is one of the worked examples. Give more rows.")
         self.trained = tokenize_rows(model, trained, self.sampler.progress)
@@ -308,11 +308,12 @@ class TrainingRun:
         else:
             facts = (read_config(checkpoint, {}, {}).training or {}) if limit and checkpoint else {}
             count = facts.get("held_out_rows", len(self.held_out.rows))
-        self.held_out = self.held_out.take(range(min(count, len(self.held_out.rows))))
+        order = Random(0).sample(range(len(self.held_out.rows)), len(self.held_out.rows))  # a file may be sorted
+        self.held_out = self.held_out.take(sorted(order[:count]))
         if not self._validates:
             return None
-        token_cost = self.options.token_cost if learn_by_reward(self.plan.recipes) else 0
-        validation = Validation(self.sampler, self.held_out.rows, self.folder, token_cost)
+        by_reward = [recipe.first_stage for recipe in self.recipes if recipe.learns_by_reward]
+        validation = Validation(self.sampler, self.held_out.rows, self.folder, by_reward)
         validation.answer_baselines(self.pool)
         return validation
 

@@ -134,11 +134,10 @@ class RunFolder:
         """Whether the run here has finished, and these are its rows with some added or corrected."""
         checkpoint = self.last_checkpoint([*sorted(self.path.glob("_stage-*")), self.path])
         state = checkpoint_state(checkpoint) if checkpoint else TrainerState()
-        # A run that had no time for its last stage has saved its model all the same.
-        is_saved = holds_our_model(self.path) and _identity_of(self.path) == self._record["identity"]
-        is_finished = state.global_step >= state.max_steps and (
-            not checkpoint or checkpoint.parent == self.path or is_saved
-        )
+        is_finished = state.global_step >= state.max_steps and (not checkpoint or checkpoint.parent == self.path)
+        # A run may also have saved its model after it left out its last stage, or cut that short.
+        facts = (read_config(self.path, {}, {}).training or {}) if holds_our_model(self.path) else {}
+        is_finished |= facts.get("run", "") == self._record["identity"] and facts.get("steps", -1) >= state.global_step
         earlier = stored_questions(checkpoint or self.path)
         known = max(len(earlier & training_hashes(rows)), sum(find_leaks(rows, earlier)))
         is_same_sort = all(self._record["settings"][name] == getattr(config, name) for name in _SAME_SORT)

@@ -41,7 +41,7 @@ def mean_scores(
     return [fmean(scores) for scores in paired_scores(answers, token_cost, left_out) if scores]
 
 
-def lead(answers: Iterable[Sample], others: Iterable[Sample], token_cost: float = 0) -> float:
+def lead(answers: Iterable[Sample], others: Iterable[Sample], *, token_cost: float = 0) -> float:
     """How far the answers are ahead of the others, in standard errors of the paired difference."""
     gaps = [own - other for own, other in zip(*paired_scores([answers, others], token_cost), strict=True)]
     if not gaps or not (mean := fmean(gaps)):

@@ -59,6 +59,8 @@ class Stages:
                 shutil.rmtree(self.folders[number - 1], ignore_errors=True)  # its checkpoints are older than the limit
             if number + 1 < len(places) and not self._goes_on(trainer, recipe, self._recipe(number + 1)):
                 break
+        if self.validation and self.validation.restore_dropped():
+            recipe = self._recipe(0)  # so that nothing is fitted to the later stage's chains
         if self.limit:
             trainer.facts["seconds"] = round(max(self.limit.by_step.values()), 1)
         return trainer, recipe, kept_step
@@ -83,7 +85,8 @@ class Stages:
                 trainer,
                 f"{recipe.name} has no clear lead over zero-shot, so {following.name} starts afresh, with no example.",
             )
-            (self.recipes, self.held_out), validation.best = self.drop_examples(), None
+            self.recipes, self.held_out = self.drop_examples()
+            validation.best, validation.dropped = None, validation.best
         return True
 
     def _trainer(self, recipe: Recipe, number: int, resuming: bool) -> ProjectorTrainer:
@@ -146,8 +149,9 @@ class Stages:
             has_gain = validation.beats_zero_shot() if validation else number > 0
             if not has_gain and not recipe.options.keep_worse:
                 if trainer.args.should_save and not checkpoint:  # so that the command starts afresh once it is mended
-                    for path in set(self.folders[number].glob("checkpoint-*")) - earlier_checkpoints:
-                        shutil.rmtree(path)
+                    written = set(self.folders[number].glob("checkpoint-*")) - earlier_checkpoints
+                    for path in (*written, *self.folders[:number]):
+                        shutil.rmtree(path, ignore_errors=True)
                 raise
             _say(trainer, f"{error} The run goes on without it.")
         if validation:
@@ -172,7 +176,8 @@ class _StopWithoutGain(TrainerCallback):
                 self.limit.on_epoch_end(args, state, control)
 
     def has_stopped(self, state: TrainerState) -> bool:
-        return state.global_step >= state.max_steps and self._has_no_gain(state)
+        """Whether it stopped at this checkpoint. Another run's checkpoint has no best weights to judge."""
+        return bool(self.validation.best) and state.global_step >= state.max_steps and self._has_no_gain(state)
 
     def _has_no_gain(self, state: TrainerState) -> bool:
         losses = held_out_losses(state)

@@ -1,7 +1,7 @@
 """Validation: choosing the weights by their answers to the held-out rows, beside those of the untrained prompts."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -18,7 +18,7 @@ from ..evaluation.summary import summarise
 from ..evaluation.verdict import BASELINE, FEW_SHOT, UNTUNED, score_text
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..utils.processes import wait_for_everyone
-from ..utils.storage import digest, reading
+from ..utils.storage import reading
 from .recipes.gold import has_solution
 from .run_folder import VALIDATION_FOLDER, RunFolder
 from .sampling import Sampler
@@ -52,10 +52,11 @@ class Validation(TrainerCallback):
     sampler: Sampler
     rows: Sequence[Row]
     folder: RunFolder
-    token_cost: float  # the length penalty in choosing the weights
+    reward_stages: Collection[int]  # in which the length penalty counts in choosing the weights
     stage: int = 0
     log: Callable[[dict[str, float]], None] | None = None  # the stage's `Trainer.log`
     best: BestWeights | None = None
+    dropped: BestWeights | None = None  # the best from before the run started afresh without its examples
     history: list[Measurement] = field(default_factory=list)
     baselines: dict[str, ResultFolder] = field(default_factory=dict)
 
@@ -71,28 +72,31 @@ class Validation(TrainerCallback):
 
     def untrained(self, is_new: bool) -> dict[str, ResultFolder]:
         """The baselines' answers, and those of a model that `is_new` with its worked examples, before any step."""
-        first = self.history[0] if self.history else None
-        if not (is_new and first and first.has_examples) or first.stage or first.step:
-            return self.baselines
-        path, rows = self.path / first.answers, self.baselines[BASELINE].stored_settings()["data"]
-        if ResultFolder(path).stored_settings().get("data") != rows:  # a resumed run may validate on more rows
-            return self.baselines
-        return self.baselines | {UNTUNED: self.sampler.stored(path, self.rows)}
+        has_examples = any(own.has_examples for own in self.history[:1])
+        answers = self._stored_answers(0, 0) if is_new and has_examples else None
+        return self.baselines | ({UNTUNED: answers} if answers else {})
 
     def resume(self, last_stage: int, last_step: int) -> None:
         """Find the best of the weights that the run has stored, which changes the model's.
 
         They are scored again, because the scorer, the rows or the token limit may have changed.
         """
-        for path in sorted(self.path.rglob("best-*.safetensors"), key=lambda path: (len(path.name), path.name)):
-            with reading(path):
-                stage = int(path.stem.removeprefix("best-"))
-            if stage <= last_stage and (step := self._load(path)) is not None:
-                self._consider(BestWeights(stage, step, path, self.answers()))
         if (path := self.path / _HISTORY_NAME).exists() and (stored := self.folder.load(path)):
             with reading(path):
                 history = (Measurement(*own) for own in stored[1]["history"])
                 self.history = [own for own in history if (own.stage, own.step) <= (last_stage, last_step)]
+        for path in sorted(self.path.rglob("best-*.safetensors"), key=lambda path: (len(path.name), path.name)):
+            with reading(path):
+                stage = int(path.stem.removeprefix("best-"))
+            if stage > last_stage or not (stored := self.folder.load(path)):
+                continue
+            with reading(path):
+                step, prompt = int(stored[1]["step"]), stored[1].get("prompt", self._prompt())
+            if prompt == self._prompt():
+                self._load(path)
+                self._consider(BestWeights(stage, step, path, self.answers()))
+            elif answers := self._stored_answers(stage, step):
+                self.dropped = BestWeights(stage, step, path, answers)
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_step = state.global_step
@@ -113,14 +117,26 @@ class Validation(TrainerCallback):
         self._load(self.best.path)
         return self.best.step if self.best.stage == self.stage else 0
 
+    def restore_dropped(self) -> bool:
+        """If the weights that were dropped score more than the best since, give the model those and their prompt."""
+        if not self.dropped or not self.best or lead(self.dropped.answers.samples(), self.best.answers.samples()) <= 0:
+            return False
+        self.best, self.dropped = self.dropped, None
+        self._load(self.best.path)
+        return True
+
     def beats_zero_shot(self) -> bool:
-        answers = self.best.answers if self.best else self.answers()
-        return lead(answers.samples(), self.baselines[BASELINE].samples()) > 0
+        found = [own.answers for own in (self.best, self.dropped) if own] or [self.answers()]
+        return any(lead(answers.samples(), self.baselines[BASELINE].samples()) > 0 for answers in found)
 
     def lead_over_zero_shot(self) -> float:
-        """That of the best weights so far, in standard errors."""
-        answers = self.best.answers if self.best else self.answers()
-        return lead(answers.samples(), self.baselines[BASELINE].samples(), self.token_cost)
+        """That of the best weights so far, in standard errors. If they are no less accurate, brevity counts too."""
+        both = [
+            list(own.samples())
+            for own in (self.best.answers if self.best else self.answers(), self.baselines[BASELINE])
+        ]
+        by_score = lead(*both)
+        return max(by_score, lead(*both, token_cost=self.sampler.options.token_cost)) if by_score >= 0 else by_score
 
     def against_saved_model(self) -> tuple[float, float, bool] | None:
         """The mean scores of the model and of the folder's, on the rows that neither was trained on.
@@ -166,26 +182,40 @@ class Validation(TrainerCallback):
         )
         self.folder.save(self.path / _HISTORY_NAME, {}, {"history": self.history})
         if self._consider(BestWeights(self.stage, step, path, answers)):
-            self.folder.save(path, self.model.state_dict(), {"step": step, "examples": self._examples_hash()})
+            self.folder.save(path, self.model.state_dict(), {"step": step, "prompt": self._prompt()})
 
     def _consider(self, weights: BestWeights) -> bool:
         """Take these as the best, unless they score less on the questions that both have a score for.
 
         A tie goes to the later. With no such question, so does a tie in the number of scores.
         """
+        token_cost = self.sampler.options.token_cost if weights.stage in self.reward_stages else 0
         both = [list(own.answers.samples()) for own in (weights, self.best or weights)]
-        new, old = mean_scores(both, self.token_cost) or [len(judged(answers)) for answers in both]
+        new, old = mean_scores(both, token_cost) or [len(judged(answers)) for answers in both]
         if is_best := new >= old:
             self.best = weights
         return is_best
 
-    def _load(self, path: Path) -> int | None:
-        """Load stored weights, and give their step, unless they are another run's or go with other examples."""
-        if not (stored := self.folder.load(path)) or stored[1].get("examples") != self._examples_hash():
-            return None
+    def _load(self, path: Path) -> None:
+        """Give the model the weights that this run has stored, and their prompt."""
+        stored = self.folder.load(path)
+        assert stored
         with reading(path):
+            if (prompt := stored[1].get("prompt", self._prompt())) != self._prompt():
+                self.model.config.update({name: prompt[name] for name in self._prompt()})
+                self.model.start_afresh()
             self.model.load_state_dict(stored[0])
-            return int(stored[1]["step"])
 
-    def _examples_hash(self) -> str | None:
-        return digest({"turns": examples}) if (examples := self.model.config.examples) else None
+    def _prompt(self) -> dict[str, Any]:
+        """The settings that may differ between a run's stages."""
+        return {name: getattr(self.model.config, name) for name in ("examples", "system_prompt")}
+
+    def _stored_answers(self, stage: int, step: int) -> ResultFolder | None:
+        """Those of an earlier validation, with today's scores, unless that was on other rows."""
+        paths = (self.path / own.answers for own in self.history if (own.stage, own.step) == (stage, step))
+        rows, path = self.baselines[BASELINE].stored_settings()["data"], next(paths, None)
+        return (
+            self.sampler.stored(path, self.rows)
+            if path and ResultFolder(path).stored_settings().get("data") == rows
+            else None
+        )

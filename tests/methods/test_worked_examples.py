@@ -115,3 +115,10 @@ def test_an_evaluation_has_them_as_plain_text_and_zero_shot_has_none(tiny, tmp_p
     for name, turns in {"zero-shot": [], "untuned": TURNS}.items():
         lengths = [len(ids_of(bare, [*turns, *chat(row["question"])], num_thoughts=0)) for row in rows]
         assert summary["methods"][name]["prompt_tokens"] == sum(lengths) / len(rows)
+
+
+def test_one_that_is_shorter_than_the_templates_own_header_is_tuned_too(tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny("llama"))
+    tokenizer.chat_template = "{{ 'Knowledge ends in 2023. ' * 4 }}" + tokenizer.chat_template
+    model = build(tiny, examples=[{"question": "Card?", "answer": "billing"}], backbone_kwargs={"tokenizer": tokenizer})
+    assert "billing" in model.tokenizer.decode(model.layout.example_ids)

@@ -21,6 +21,7 @@ from softcot_hf.prompting.template import decode
 from softcot_hf.training import first_prompt, policy_trainer, progress, time_limit
 from softcot_hf.training.first_prompt import choose_prompt
 from softcot_hf.training.groups import sample_groups
+from softcot_hf.training.policy_update import Policy
 from softcot_hf.training.recipes import choose_recipes
 
 SOLVED = [{"question": question, "answer": "2", "rationale": "So"} for question in QUESTIONS]
@@ -360,3 +361,66 @@ def test_two_processes_choose_one_prompt_and_train_both_recipes(two_processes, g
     flags = ["--data=rows.jsonl", "--max-steps=5", "--max-new-tokens=6", "--questions-per-round=4", "--keep-worse"]
     printed = two_processes("-m", "softcot_hf", "train", "--backbone", guesser, *flags, "--output-dir=out")
     assert printed.count("as a worked example") == printed.count("in the last of 2 stages by gold, then grpo") == 1
+
+
+def test_longer_solutions_that_are_more_often_right_are_kept(train, replies):
+    replies(lambda *given: "So " * 5 + "2" if is_trained(*given) else "7" if "box a" in given[1][-90:] else "2")
+    model = train(SOLVED[6:], validation_data=SOLVED[:6], validation_rows=None).model
+    assert model.config.examples and "prompt-tuning: 100.0% right" in model.config.training["validation"][0]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_small_gain_that_was_dropped_comes_back_if_grpo_does_no_better(train, replies, seen, kill_after, killed):
+    def reply(solver, prompt):
+        letters = "abc" if is_trained(solver, prompt) and solver.model.config.examples else "de"
+        return "2" if re.findall(r"box (\w)", prompt)[-1] in letters else "7"
+
+    replies(reply)
+    call = partial(train, SOLVED[6:], {"max_steps": 2}, validation_data=SOLVED[:6], validation_rows=None)
+    if killed:
+        kill_after(3)
+        with pytest.raises(KeyboardInterrupt):
+            call()
+    stored = AutoModel.from_pretrained(call().args.output_dir)
+    assert [bool(examples) for _, examples, _ in seen] == [True, True, False, False]
+    assert (stored.config.examples, stored.weights_fingerprint()) == seen[1][1:]
+
+
+def test_a_time_limit_validates_on_a_sample_of_sorted_rows(train, replies, monkeypatch):
+    answered = []
+    monkeypatch.setattr(time_limit, "now", lambda: 5.0 * len(answered))
+    replies(lambda *_: answered.append(1) or "1")
+    held = [{"question": f"How many in bag {number}?", "answer": str(1 + number // 30)} for number in range(90)]
+    facts = train(recipe="gold", validation_data=held, validation_rows=None, train_minutes=10).facts
+    assert facts["held_out_rows"] == 12 and "100.0%" not in facts["validation"][0]
+
+
+def test_an_example_keeps_a_system_turn_that_is_its_own(train):
+    rows = [
+        {
+            "question": "How many?",
+            "answer": str(n),
+            "rationale": "So",
+            "earlier_turns": [{"role": "system", "content": f"Box holds {n}."}],
+        }
+        for n in range(10)
+    ]
+    trainer = train(rows, recipe="gold", num_examples=1, validation_rows=0)
+    (question, reply), config = trainer.model.config.examples[0], trainer.model.config
+    assert question["content"] == f"Box holds {reply['content'][-2]}.\n\nHow many?" and config.system_prompt is None
+    assert len(trainer.train_dataset) == 9
+
+
+def test_after_grpo_had_nothing_to_learn_the_folder_takes_the_next_command(train, replies):
+    replies(lambda *_: "7")
+    rows, arguments = [row | {"answer": "77"} for row in SOLVED], {"max_steps": 5, "save_steps": 2}
+    with pytest.raises(ValueError, match="nothing to learn"):
+        train(rows[:20], arguments, keep_worse=False)
+    assert train(rows[:20], arguments, max_new_tokens=7).facts["rows"] < train(rows, arguments).facts["rows"]
+
+
+def test_grpo_takes_its_own_step_whatever_gain_was_stored(fresh):
+    model = fresh(tune_frame=True, projector_init="fitted")
+    policy, size = Policy(model, [], 1, 1), model.method.frozen.embedding_size()
+    model.load_state_dict(model.state_dict() | {"frame.gain": 60 * size, "projector.gain": 5000 * size})
+    assert policy._at_their_rates([1, 1, 1]) == pytest.approx([1, 0.012, 0.012])
