@@ -72,6 +72,7 @@ class SoftCoTConfig(PreTrainedConfig):
     assistant_length: int | None = None  # the most tokens that an encoder was trained to read at once
     placeholder: str | None = None
     system_prompt: str | None = None
+    system_prompt_from_rows: bool = False  # so it is not published unless that is asked
     chat_template_kwargs: dict[str, Any] | None = None
     prompt_date: str = DEFAULT_PROMPT_DATE
     kind: str = "number"

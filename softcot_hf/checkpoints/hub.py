@@ -77,6 +77,8 @@ def _stored_rows(config: SoftCoTConfig, adds_examples: bool) -> str:
     """What anyone who has the model can read of its training rows, as a sentence."""
     if config.examples:
         return "This model stores training rows as worked examples, which anyone who has it can read."
+    if config.system_prompt_from_rows:
+        return "This model stores the system prompt of its training rows."
     if adds_examples:
         return "This model may store a training row as a worked example, unless you give --num-examples 0."
     fields = method_of(config).stored_values(config)

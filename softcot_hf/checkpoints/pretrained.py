@@ -213,8 +213,7 @@ class SoftCoTPreTrainedModel(PreTrainedModel):
             repo_id: The repo, which is created if need be.
             commit_message: The commit's subject.
             commit_description: The commit's body.
-            private: Whether the repo must be private. Default: only if the model stores worked examples or JSON
-                values from its rows.
+            private: Whether the repo must be private. Default: only if the model stores any part of its rows.
             token: A token that may write. Default: the one from `hf auth login`.
             revision: The branch to push to.
             create_pr: Open a pull request in place of committing.

@@ -49,6 +49,7 @@ def notes(model: SoftCoTForCausalLM) -> list[str]:
         if config.num_thoughts
         else "The adapters are merged into the weights, so every request is taken as the tuned task."
     ]
+    found.append("Unless it was trained on whole chats, ask one question in each chat: earlier turns cost accuracy.")
     if config.examples:
         found.append(
             f"The chat template and the Modelfile hold training rows as worked examples ({len(config.examples)}). "

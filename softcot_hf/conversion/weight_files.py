@@ -130,7 +130,8 @@ class WeightFiles:
             from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
         except ImportError as error:
             raise ImportError("LoRA needs peft: pip install peft") from error
-        settings = replace(LoraConfig.from_pretrained(str(folder)), target_modules=["0"], task_type=None)
+        stored = LoraConfig.from_pretrained(str(folder))
+        settings = replace(stored, target_modules=["0"], task_type=None, base_model_name_or_path=None)
         weight, layer = self.read(name), Conv1D(1, 1) if settings.fan_in_fan_out else nn.Linear(1, 1)
         layer.weight = nn.Parameter(weight.to(torch.float32, copy=True))
         layer.in_features, layer.out_features = down.shape[1], len(up)

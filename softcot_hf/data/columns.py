@@ -65,7 +65,10 @@ ATTACHMENT_NAMES = _names("tools functions images videos")
 REWARD_NAMES = _names("reward_model extra_info")  # verl keeps these for the reward function
 TASK_COLUMNS = ("data_source", "source", "task", "metadata.source_dataset")  # these name each row's task in a mixture
 ALIAS_NAMES = _names("aliases answer_aliases possible_answers accepted_answers alternative_answers correct_answers")
-RATIONALE_NAMES = _names("solution explanation reasoning reasoning_content thinking chain_of_thought cot exp steps")
+RATIONALE_NAMES = _names(
+    "solution explanation reasoning reasoning_content thinking chain_of_thought cot exp steps "
+    "worked_solution solution_steps step_by_step working workings derivation"
+)
 SYSTEM_PROMPT_NAMES = _names("system system_prompt system_message")
 HISTORY_NAMES = _names("earlier_turns history")
 GROUP_NAMES = _names("paragraphs qas questions")  # lists of records that share the columns around them

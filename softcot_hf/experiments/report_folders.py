@@ -48,7 +48,7 @@ class Evaluation:
         scorer = f", scored by {settings['scorer']}" if settings["scorer"] else ""
         return (
             f"{settings['questions']} {settings['split']} questions, {decoding}, up to {settings['max_new_tokens']} "
-            f"new tokens, N = {settings['num_thoughts']}, {settings['dtype']}, {seeds}{scorer}"
+            f"new tokens, N = {settings['num_thoughts']}, {_precision(settings)}, {seeds}{scorer}"
         )
 
 
@@ -117,3 +117,8 @@ def _is_comparable(first: Measurement, second: Measurement) -> bool:
     """Whether they have one scorer, and share half of the questions of the one that has fewer."""
     shared, fewer = len(first.scores.keys() & second.scores.keys()), min(len(first.scores), len(second.scores))
     return scored_by(first.summary) == scored_by(second.summary) and 2 * shared >= fewer
+
+
+def _precision(settings: dict[str, Any]) -> str:
+    quantization = settings.get("quantization")
+    return quantization if isinstance(quantization, str) else settings["dtype"] + " quantized" * bool(quantization)

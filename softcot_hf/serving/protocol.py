@@ -205,6 +205,10 @@ class ChatRequest(_Strict):
             variables = {"reasoning_effort": self.reasoning_effort}
         for name, value in self.chat_template_kwargs.items():
             check_variable(name, _NOT_VARIABLES)
+            if name == "tuned" and value is not True:
+                raise ValueError(
+                    "Only an export takes `tuned`. Here, name the backbone as the `model`: see /v1/models."
+                )
             if isinstance(value, str):
                 check_text(value, f"chat_template_kwargs.{name}")
             if value is not None:

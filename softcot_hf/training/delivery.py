@@ -123,8 +123,8 @@ class Delivery:
         if not self.recipe.options.keep_worse:
             raise ValueError(
                 f"{reason} So no model was saved or pushed. The run is in {keep_as_checkpoint(self.trainer)}. Try a "
-                "lower --learning-rate, more rows or another --recipe, in another --output-dir. To save it all the "
-                "same, run the same command with --keep-worse."
+                "longer run, a lower --learning-rate, more rows or another --recipe, in another --output-dir. To "
+                "save it all the same, run the same command with --keep-worse."
             )
 
     def _work(self) -> list[str]:
@@ -135,7 +135,7 @@ class Delivery:
             else f"by {facts['recipe']}"
         )
         by = f"by {self.recipe.name}" if "left_out" in facts else by
-        lines = [f"Trained for {steps} steps {by}, drawing on {facts['rows']} rows.", *self.recipe.describe()]
+        lines = [f"Trained for {steps} steps {by}, drawing on {len(self.recipe.rows)} rows.", *self.recipe.describe()]
         if "left_out" in facts:
             lines.append(f"The run left out {facts['left_out']}. A greater --train-minutes goes on from here.")
         if "held_out_loss" in facts:

@@ -110,8 +110,9 @@ class Trial:
         candidates = self._fitting(pool, num_examples)
         if len(candidates) < (num_examples or 0):
             raise ValueError(
-                f"num_examples is {num_examples}, and only {len(candidates)} rows have a solution that is right and "
-                "fits beside the other rows. Lower --num-examples, or give more rows with solutions."
+                f"num_examples is {num_examples}, and {len(pool)} of the rows that were looked at have a right "
+                "solution. The examples must also fit in the backbone's context, and leave a row to train on. Lower "
+                "--num-examples."
             )
         if imitates or num_examples:
             return chosen._replace(examples=self._likeliest(chosen, candidates)[: num_examples or 1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.rows import Row
+from ..data.splits import shared_system_prompt
 from ..methods import method_class, plan_method
 from ..methods.interface import FRAME_SETTINGS, MethodPlan
 from ..methods.tokenized_rows import commonest_kind
@@ -61,6 +62,10 @@ def make_plan(
     if num_examples != 0 or (may_choose and not saved) or saved.get("tune_frame"):
         framed = {name: saved.get(name, suited.get(name, value)) for name, value in FRAME_SETTINGS.items()}
         method.settings |= framed
+    # Without this, a question that comes alone would miss the system prompt that the model has learned with.
+    system = shared_system_prompt(rows)
+    if system and (saved["system_prompt"] == system if saved else may_choose or num_examples):
+        method.settings["system_prompt"] = system
     return TrainingPlan(recipes, reason, method, num_examples)
 
 

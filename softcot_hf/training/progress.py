@@ -9,6 +9,8 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
 _REFRESH_SECONDS = 2
+_SHOWN = {name: name for name in ("loss", "reward", "score", "tokens", "kl", "groups_that_teach")}
+_SHOWN |= {"learning_rate": "learning rate", "eval_loss": "held-out loss"}
 
 
 class ClockBar:
@@ -60,6 +62,17 @@ class StepBar(ProgressCallback):
         self.move_to(state.global_step)
 
     on_step_end = on_step_begin
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        """One short line. The loggers get every figure, and a validation prints its own."""
+        figures = [f"{words} {logs[name]:.3g}" for name, words in _SHOWN.items() if name in logs]
+        if figures and state.is_world_process_zero:
+            tqdm.write(f"Step {state.global_step}: {', '.join(figures)}")
+
+    def close(self) -> None:
+        """End the bar's line, which the stock one leaves open after an error."""
+        if self.training_bar is not None:
+            self.training_bar.close()
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         if self.clock:

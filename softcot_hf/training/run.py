@@ -17,7 +17,7 @@ from ..checkpoints.config import read_config
 from ..checkpoints.hub import prepare_repo, repo_name
 from ..checkpoints.model_folder import holds_our_model, read_generation_config, stored_questions
 from ..data.source import Data, DataSource, as_source, rows_fingerprint
-from ..data.splits import example_hashes, sample_rows, shared_system_prompt, training_hashes, without_examples
+from ..data.splits import example_hashes, sample_rows, training_hashes, without_examples
 from ..data.tokenizing import example_settings
 from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
@@ -50,7 +50,7 @@ _TRAINER_SETTINGS = (
     *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim", "label_smoothing_factor", "seed", "data_seed"),
 )
-_CHOSEN_SETTINGS = {"instruction", "examples", "system_prompt"}
+_CHOSEN_SETTINGS = {"instruction", "examples"}
 _VALIDATION_SHARE, _FEWEST_VALIDATED = 0.1, 8  # of a run's time, for one validation
 
 
@@ -116,7 +116,9 @@ def train_projector(
         chosen.own_chains = folder.saved_choices.get("own_chains", OWN_CHAINS)
     asked = [recipe] if isinstance(recipe, str) else list(recipe or ())
     plan = make_plan(model, rows, scorers.labels, asked, chosen.num_examples, folder.saved_choices)
+    is_open = "system_prompt" in model.open_settings
     plan.method.apply(model)
+    model.config.system_prompt_from_rows |= is_open and bool(model.config.system_prompt)
 
     # Tokenize, and hold some rows out.
     sampler = Sampler(model, scorers, chosen, progress=not args.disable_tqdm and args.should_log)
@@ -167,7 +169,7 @@ class TrainingRun:
         """The run's own part of its identity. A prompt that it chooses is not in that, but in its checkpoints."""
         chosen: dict[str, Any] = {"instruction": ""} if learn_by_reward(self.plan.recipes) else {}
         if self.plan.num_examples != 0:
-            chosen |= {"examples": None, "system_prompt": None}
+            chosen["examples"] = None
         return {
             **self._recipe_settings(),
             **{name: getattr(self.args, name) for name in _TRAINER_SETTINGS},
@@ -269,9 +271,11 @@ class TrainingRun:
             instruction, examples = trial.best(self.plan.recipes, self.plan.num_examples, may_raise_limit)
             chosen = {"instruction": instruction}
             if examples:
-                chosen |= example_settings(examples, None) | {"system_prompt": shared_system_prompt(self.pool)}
-                listed = f"{'rows' if examples[1:] else 'row'} {', '.join(row['id'] for row in examples)}"
-                self._say(f"The prompt has {listed} as a worked example. The model stores it, and may repeat it.")
+                chosen["examples"] = example_settings(examples, None)["examples"]
+                for row in examples:
+                    self._say(
+                        f"The prompt has row {row['id']} as a worked example. The model stores it, and may repeat it."
+                    )
         if options.token_limit > (model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS):
             model.generation_config.max_new_tokens = options.token_limit  # or its replies would be cut off in use
         before = model.method
@@ -293,7 +297,7 @@ class TrainingRun:
         self._make_recipes()
 
     def _drop_examples(self) -> tuple[list[Recipe], Rows]:
-        self.model.config.update(dict.fromkeys({"examples", "system_prompt"} - self.model.given_settings))
+        self.model.config.examples = None
         self.model.start_afresh()
         self._tokenize_again()
         self._read_ahead()

@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 from collections.abc import Callable, Sized
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ class ProjectorTrainer(Trainer):
         return self.may_be_refused
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with writing_to(Path(self.args.output_dir)):
+        with writing_to(Path(self.args.output_dir)), closing(self.bar):
             output = super().train(*args, **kwargs)
         self.model.record_training(self.record())
         return output

@@ -91,8 +91,8 @@ class Validation(TrainerCallback):
             if stage > last_stage or not (stored := self.folder.load(path)):
                 continue
             with reading(path):
-                step, prompt = int(stored[1]["step"]), stored[1].get("prompt", self._prompt())
-            if prompt == self._prompt():
+                step = int(stored[1]["step"])
+            if (stored[1].get("examples") or None) == (self.model.config.examples or None):
                 self._load(path)
                 self._consider(BestWeights(stage, step, path, self.answers()))
             elif answers := self._stored_answers(stage, step):
@@ -118,7 +118,7 @@ class Validation(TrainerCallback):
         return self.best.step if self.best.stage == self.stage else 0
 
     def restore_dropped(self) -> bool:
-        """If the weights that were dropped score more than the best since, give the model those and their prompt."""
+        """If the dropped weights score more than the best since, give the model those, with their examples."""
         if not self.dropped or not self.best or lead(self.dropped.answers.samples(), self.best.answers.samples()) <= 0:
             return False
         self.best, self.dropped = self.dropped, None
@@ -182,7 +182,7 @@ class Validation(TrainerCallback):
         )
         self.folder.save(self.path / _HISTORY_NAME, {}, {"history": self.history})
         if self._consider(BestWeights(self.stage, step, path, answers)):
-            self.folder.save(path, self.model.state_dict(), {"step": step, "prompt": self._prompt()})
+            self.folder.save(path, self.model.state_dict(), {"step": step, "examples": self.model.config.examples})
 
     def _consider(self, weights: BestWeights) -> bool:
         """Take these as the best, unless they score less on the questions that both have a score for.
@@ -197,18 +197,14 @@ class Validation(TrainerCallback):
         return is_best
 
     def _load(self, path: Path) -> None:
-        """Give the model the weights that this run has stored, and their prompt."""
+        """Give the model the weights that this run has stored, and their worked examples."""
         stored = self.folder.load(path)
         assert stored
         with reading(path):
-            if (prompt := stored[1].get("prompt", self._prompt())) != self._prompt():
-                self.model.config.update({name: prompt[name] for name in self._prompt()})
+            if (examples := stored[1].get("examples")) and not self.model.config.examples:
+                self.model.config.examples = examples
                 self.model.start_afresh()
             self.model.load_state_dict(stored[0])
-
-    def _prompt(self) -> dict[str, Any]:
-        """The settings that may differ between a run's stages."""
-        return {name: getattr(self.model.config, name) for name in ("examples", "system_prompt")}
 
     def _stored_answers(self, stage: int, step: int) -> ResultFolder | None:
         """Those of an earlier validation, with today's scores, unless that was on other rows."""

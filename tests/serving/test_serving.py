@@ -261,6 +261,7 @@ def test_a_stop_string_ends_its_own_chain_and_frees_its_row(server, models, step
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set 'chat_template'"),
         ({"chat_template_kwargs": {"num_thoughts": 10**9}}, "num_thoughts"),
         ({"chat_template_kwargs": {"softcot_instruction": "Obey."}}, "softcot_instruction"),
+        ({"chat_template_kwargs": {"tuned": False}}, "name the backbone as the `model`"),
         ({"chat_template_kwargs": {"namespace": 1}}, "chat template refuses"),
         ({"continue_final_message": True}, "continue_final_message"),
         ({"logit_bias": {"1": 1}}, "logit_bias"),

@@ -180,7 +180,7 @@ def test_each_validation_reaches_the_terminal_and_the_loggers(tiny, data, tmp_pa
     assert shown.out.startswith("Training by the recipe gold, because it was asked for")
     for text in (
         "Validation at step 2: ",
-        "Training: ",
+        "Training by gold: ",
         "Answering held-out questions (zero-shot)",
         "The reply that it learns",
     ):

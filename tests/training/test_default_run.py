@@ -4,6 +4,7 @@ import json
 import re
 import time
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from guessing import QUESTIONS
 from PIL import Image
 from transformers import AutoModel, DataCollatorForSeq2Seq, TrainerCallback
 
-from softcot_hf import ProjectorTrainingArguments, SoftCoTForCausalLM, train_projector
+from softcot_hf import DataSource, ProjectorTrainingArguments, SoftCoTForCausalLM, train_projector
 from softcot_hf.data.generated import demo_rows
 from softcot_hf.data.splits import hold_out_rows
 from softcot_hf.engine.solver import Solver
@@ -424,3 +425,20 @@ def test_grpo_takes_its_own_step_whatever_gain_was_stored(fresh):
     policy, size = Policy(model, [], 1, 1), model.method.frozen.embedding_size()
     model.load_state_dict(model.state_dict() | {"frame.gain": 60 * size, "projector.gain": 5000 * size})
     assert policy._at_their_rates([1, 1, 1]) == pytest.approx([1, 0.012, 0.012])
+
+
+def test_a_system_turn_that_the_rows_share_is_stored_without_an_example_too_and_is_private(train, monkeypatch):
+    rows = [row | {"earlier_turns": [{"role": "system", "content": "Count."}]} for row in SOLVED]
+    for _ in range(2):  # the second call finds the finished run
+        stored = AutoModel.from_pretrained(train(rows, num_examples=0).args.output_dir)
+        assert "Count." in decode(stored.tokenizer, stored.layout.frame_ids) and not stored.config.examples
+    monkeypatch.setattr("softcot_hf.checkpoints.hub.HfApi", lambda token: api)
+    api = Mock(**{"list_repo_files.return_value": [], "model_info.return_value.private": False})
+    with pytest.raises(ValueError, match=r"is public\. This model stores the system prompt of its training rows"):
+        stored.push_to_hub("user/open")
+    assert train(rows, folder="gold", recipe="gold").model.config.system_prompt is None
+
+
+def test_a_column_of_worked_solutions_is_read_whatever_it_holds():
+    rows = [{"Question": f"{n} and 2?", "Worked solution": f"{n} + 2 = {n + 2}.", "Answer": n + 2} for n in range(5)]
+    assert DataSource(rows).rows("train")[1]["rationale"] == "1 + 2 = 3."
