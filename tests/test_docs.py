@@ -2,11 +2,13 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
 from checkpoints.test_hub import hub  # noqa: F401 (a fixture)
 from conftest import ROOT
+from hub import commit
 from markdown_it import MarkdownIt
 from safetensors.torch import load
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -58,7 +60,9 @@ def test_a_missing_file_or_anchor_is_found_and_a_comment_in_code_is_no_heading(t
 
 
 @pytest.mark.slow
-def test_the_readmes_python_trains_pushes_loads_and_generates(hub, python):  # noqa: F811
+def test_the_readmes_python_trains_pushes_loads_and_generates(hub, python, tiny):  # noqa: F811
+    roomy = Path(tiny("llama", max_position_embeddings=1024))  # for the worked example
+    commit(hub.repos, "maker/big", {path.name: path.read_bytes() for path in roomy.iterdir()})
     script = "\n".join(token.content for token in parse(ROOT / "README.md") if token.info == "python")
     for name, tiny_name in TINY_MODELS.items():
         assert name in script

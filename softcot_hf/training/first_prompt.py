@@ -46,6 +46,7 @@ from .time_limit import TimeLimit
 TRIAL_ROWS = 200  # for each prompt, at most
 TRIAL_SHARE = 0.18  # of a run's time or of its chains, which is the most that all the choices may take
 _FIRST_ANSWERS = 16  # which show how long an answer takes, and whether replies are cut off
+_FIRST_PART = 0.4
 _OTHER_CANDIDATES, _LOSS_ROWS, _FEWEST_LOSS_ROWS = 2, 24, 4
 _MOST_EXAMPLE_TOKENS = 1024  # unless a number of examples was asked for
 _MOST_CUT_OFF, _MOST_TOKENS = 0.25, 8192
@@ -142,9 +143,13 @@ class Trial:
         shown = {row["id"] for wording in wordings for row in wording.examples}
         rows = [row for row in self.tried if row["id"] not in shown]
         rows = rows[: ceil(self.most_answers / max(len(wordings), len(REASONING_INSTRUCTIONS)))]
-        while rows and len(self._missing(wordings, rows)) > self._affordable(share):
-            rows.pop()
-        self._answer(wordings, rows)
+        # These answers may take longer than the last ones, so under a time limit a first part shows how long.
+        for part in (_FIRST_PART, 1):
+            fitting, most = list(rows), part * self._affordable(share)
+            while fitting and len(self._missing(wordings, fitting)) > most:
+                fitting.pop()
+            if part == 1 or most >= _FIRST_ANSWERS:
+                self._answer(wordings, fitting)
         answers = [self.answers.get(repr(wording), {}).values() for wording in wordings]
         # Of two examples that are as good, the one that leads to briefer replies wins.
         if not (scores := mean_scores(answers, self.options.token_cost if shown else 0, shown)):

@@ -86,11 +86,10 @@ def train_projector(
         scorer: Your own reward function, `file.py:name`, or a list of them. Rows then need no answer. Default:
             the scorer of the answers' kind.
         **options: For any recipe, `select_by`, `max_new_tokens`, `batch_size`, `constrain_labels`, `engine`,
-            `base_url`, `train_minutes`, `num_examples`, `max_rows`,
-            `repetition_penalty` and `keep_worse`. For `equations`,
-            `general_share`, `own_chains` and `samples_dir`. For `self-distill`, `num_samples`, `temperature`, `keep`,
-            `rounds` and `samples_dir`. For `grpo`, `num_samples`, `temperature`, `length_penalty`,
-            `questions_per_round`, `updates_per_round`, `max_kl`, `verifier` and `samples_dir`.
+            `base_url`, `train_minutes`, `num_examples`, `max_rows`, `repetition_penalty` and `keep_worse`. For
+            `equations`, `general_share`, `own_chains` and `samples_dir`. For `self-distill`, `num_samples`,
+            `temperature`, `keep`, `rounds` and `samples_dir`. For `grpo`, `num_samples`, `temperature`,
+            `length_penalty`, `questions_per_round`, `updates_per_round`, `max_kl`, `verifier` and `samples_dir`.
 
     Returns:
         The last stage's Trainer, which has its logs.
@@ -346,7 +345,8 @@ class TrainingRun:
         rows_read = first.steps(len(questions)) * rows_per_step(first.args)
         is_long = not self.options.train_minutes and rows_read >= len(questions)
         ahead = [row["question"] for row in self.held_out.rows] if self._validates else []
-        if not first.learns_by_reward and (is_long or model.config.projector_init == "fitted"):
+        fits_to_all = model.config.projector_init == "fitted" and not model.method.frame
+        if not first.learns_by_reward and (is_long or fits_to_all):
             ahead += questions
         model.method.read_ahead(ahead, model.config.num_thoughts, self.sampler.progress)
 

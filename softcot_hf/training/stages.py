@@ -75,16 +75,10 @@ class Stages:
         if is_late and following.learns_by_reward:
             trainer.facts["left_out"] = f"{following.name}, for lack of time"
             return False
-        if (
-            recipe.before_rewards
-            and self.drop_examples
-            and validation
-            and validation.lead_over_zero_shot() < _CLEAR_LEAD
-        ):
-            _say(
-                trainer,
-                f"{recipe.name} has no clear lead over zero-shot, so {following.name} starts afresh, with no example.",
-            )
+        if not (recipe.before_rewards and self.drop_examples and validation):
+            return True
+        if validation.lead_over_zero_shot() < _CLEAR_LEAD:
+            _say(trainer, f"{recipe.name} has no clear lead over zero-shot, so grpo starts afresh, with no example.")
             self.recipes, self.held_out = self.drop_examples()
             validation.best, validation.dropped = None, validation.best
         return True
@@ -107,9 +101,8 @@ class Stages:
         callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
         trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
         trainer.facts = self.facts | recipe.facts
-        trainer.bar.label = f"Training by {recipe.name}" + f", stage {number + 1} of {len(self.folders)}" * bool(
-            self.folders[1:]
-        )
+        stage = f", stage {number + 1} of {len(self.folders)}" if self.folders[1:] else ""
+        trainer.bar.label = f"Training by {recipe.name}{stage}"
         trainer.bar.clock = limit.bar if limit else None
         trainer.may_be_refused = bool(self.validation) or holds_our_model(recipe.folder.path)
         if limit:

@@ -59,12 +59,12 @@ def test_a_run_pushes_only_the_models_files_and_no_token_and_every_push_loads(hu
     files, (first, early), *_ = hub.files("user/trained"), *list(hub.repos["user/trained"].items())[1:]
     card = ModelCard(files["README.md"].decode())
     assert card.data.base_model == ["maker/big", "maker/small"] and "name = 'user/trained'" in card.text
-    assert "| learning rate | 5e-05 |" in card.text and "## Against zero-shot" in card.text
+    assert "| learning rate | 5e-05 |" in card.text and "## Against the untrained backbone" in card.text
     own = {name for name in files if not name.startswith("last-checkpoint/")}
     assert all(name.startswith("last-checkpoint/") for name in early) and "last-checkpoint/optimizer.pt" in files
     assert own == {
         *("README.md", "config.json", "generation_config.json", "model.safetensors", "softcot_remote.py"),
-        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "mean_thoughts.safetensors"),
     }
     stored = [*files.values(), *(path.read_bytes() for path in out.rglob("*") if path.is_file())]
     assert not any(b"hf_SECRET" in content for content in stored)

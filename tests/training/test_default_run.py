@@ -442,3 +442,20 @@ def test_a_system_turn_that_the_rows_share_is_stored_without_an_example_too_and_
 def test_a_column_of_worked_solutions_is_read_whatever_it_holds():
     rows = [{"Question": f"{n} and 2?", "Worked solution": f"{n} + 2 = {n + 2}.", "Answer": n + 2} for n in range(5)]
     assert DataSource(rows).rows("train")[1]["rationale"] == "1 + 2 = 3."
+
+
+def test_before_a_short_run_the_assistant_reads_only_a_sample_of_many_rows(train, fresh, read):
+    rows = [{"question": f"How many in box {number}?", "answer": "2", "rationale": "So"} for number in range(600)]
+    train(rows, model=fresh(instruction=""), num_examples=1)
+    assert 256 <= sum(read) < 400
+
+
+def test_the_choice_keeps_to_its_time_where_answers_after_an_example_are_slower(guesser, replies, monkeypatch):
+    seconds = []
+    monkeypatch.setattr(time_limit, "now", lambda: sum(seconds))
+    replies(lambda _, prompt: seconds.append(1 if "So it is" in prompt else 0.5) or "So it is\n2")
+    rows = DataSource([{"question": f"How many in box {number}?", "answer": "2"} for number in range(200)]).rows(
+        "train"
+    )
+    choose_prompt(SoftCoTForCausalLM.from_models(guesser), rows, ["grpo"], train_minutes=10)
+    assert 90 < sum(seconds) <= 120

@@ -280,6 +280,7 @@ def test_the_ablations_leave_out_the_instruction_and_the_frame(pair, tmp_path):
     evaluate_model(model, rows, tmp_path, methods=["no-instruction", "no-frame"], max_new_tokens=6)
     found = {(s["method"], s["question"]): s["chains"][0]["text"] for s in ResultFolder(tmp_path).samples()}
     for name, own, count in (("no-instruction", pair(), 0), ("no-frame", pair(instruction="Add."), 4)):
+        own.projector.load_state_dict(model.projector.state_dict())  # whose gain is smaller beside a frame
         expected = [solution.chains[0].text for solution in own.solve(QUESTIONS, num_thoughts=count, max_new_tokens=6)]
         assert [found[name, question] for question in QUESTIONS] == expected
 

@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 
 from ...checkpoints.model_folder import read_verifier
 from ...data.rows import Row
-from ...data.splits import MAX_VALIDATION_ROWS, sample_rows
+from ...data.splits import MAX_VALIDATION_ROWS
 from ...methods.interface import FRAME_SETTINGS, Method
 from ..arguments import GRPO_ROUNDS, TrainingOptions
 from ..groups import sample_groups
@@ -18,7 +18,6 @@ from ..verifier import StoredRounds
 from .recipe import Recipe
 
 _MOST_ROUNDS = 1000  # of a run that ends when its time is up
-_FIT_QUESTIONS = 256
 
 
 class GRPO(Recipe):
@@ -68,9 +67,6 @@ class GRPO(Recipe):
 
     def least_seconds(self) -> float:
         return min(FEWEST_QUESTIONS, self.in_round) * guessed_seconds_per_question(self.sampler)
-
-    def start(self) -> None:
-        self.model.method.fit_start([row["question"] for row in sample_rows(self.rows, _FIT_QUESTIONS)], None)
 
     def dataset(self, stage: int, resuming: bool) -> list[Any]:
         return self.rows

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from transformers import TrainingArguments
 
 from ...data.rows import Row
+from ...data.splits import sample_rows
 from ...data.tokenizing import tokenize_example
 from ...methods.interface import Method
 from ...methods.tokenized_rows import Rows
@@ -22,6 +23,7 @@ from ..time_limit import TimeLimit
 from ..trainer import ProjectorTrainer
 
 _FEW_QUESTIONS, _FEW_SHARE = 100, 0.1  # a rule of thumb, not a measured limit
+_FIT_QUESTIONS = 256
 _FIT_STATES = 16384  # which bounds the memory of the fit
 
 
@@ -110,8 +112,11 @@ class Recipe(ABC):
         return data.examples
 
     def start(self) -> None:
-        """Give an untrained model its first weights."""
-        self.model.method.fit_start(self.questions()[: self.fit_size], None)
+        """Give an untrained model its first weights. Beside a frame the projector matters less, and a sample does."""
+        if self.model.method.frame or self.learns_by_reward:
+            self.model.method.fit_start([row["question"] for row in sample_rows(self.rows, _FIT_QUESTIONS)], None)
+        else:
+            self.model.method.fit_start(self.questions()[: self.fit_size], None)
 
     def finish(self, kept_step: int, held_out: Sequence[Row]) -> None:  # noqa: B027 (it is optional)
         """Add to the model whatever comes last, if this recipe ends the run. It has the weights of `kept_step`."""
