@@ -53,6 +53,7 @@ def refuse_other_run(values: Mapping[str, Any]) -> None:
     wanted = vars(args) | values | given | asked_length(args, options) | _data_and_scorer(values)
     wanted["learning_rate"] = values.get("learning_rate", stored["learning_rate"])
     wanted["recipe"] = THEN.join(values.get("recipe", [stored["recipe"]]))
+    wanted |= {"system_prompt": None} if values.get("system_prompt") == "" else {}  # as it is stored
     # These are stored as the model applies them.
     names = stored.keys() & wanted.keys() - {"quantization", "prompt_date", "examples"}
     refuse_other_settings(folder, {name: stored[name] for name in names}, wanted, "Choose another --output-dir.")
