@@ -316,8 +316,9 @@ class TrainingRun:
         if not self._validates:
             return None
         by_reward = [recipe.first_stage for recipe in self.recipes if recipe.learns_by_reward]
-        validation = Validation(self.sampler, self.held_out.rows, self.folder, by_reward)
-        validation.answer_baselines(self.pool)
+        validation = Validation(self.sampler, self.held_out.rows, self.pool, self.folder, by_reward)
+        if limit:
+            _ = validation.baselines  # answered now, so that the limit knows what is left to do
         return validation
 
     def _show_first_row(self) -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ class Validation(TrainerCallback):
 
     sampler: Sampler
     rows: Sequence[Row]
+    training_rows: Sequence[Row]  # from which few-shot draws its examples
     folder: RunFolder
     reward_stages: Collection[int]  # in which the length penalty counts in choosing the weights
     stage: int = 0
@@ -58,17 +60,17 @@ class Validation(TrainerCallback):
     best: BestWeights | None = None
     dropped: BestWeights | None = None  # the best from before the run started afresh without its examples
     history: list[Measurement] = field(default_factory=list)
-    baselines: dict[str, ResultFolder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.model, self.path = self.sampler.model, self.folder.path / VALIDATION_FOLDER
 
-    def answer_baselines(self, training_rows: Sequence[Row]) -> None:
-        """Answer with the untrained prompts. That comes first, so that a time limit knows what is left to do."""
-        self.baselines[BASELINE] = self.answers(BASELINE)
-        solved = [row for row in training_rows if has_solution(row)]
-        if pool := solved or [row for row in training_rows if row["answer"]]:
-            self.baselines[FEW_SHOT] = self.answers(FEW_SHOT, sample_rows(pool, EvalOptions.num_examples))
+    @cached_property
+    def baselines(self) -> dict[str, ResultFolder]:
+        """The untrained prompts' answers, which are written when they are first needed."""
+        found, rows = {BASELINE: self.answers(BASELINE)}, self.training_rows
+        if pool := [row for row in rows if has_solution(row)] or [row for row in rows if row["answer"]]:
+            found[FEW_SHOT] = self.answers(FEW_SHOT, sample_rows(pool, EvalOptions.num_examples))
+        return found
 
     def untrained(self, is_new: bool) -> dict[str, ResultFolder]:
         """The baselines' answers, and those of a model that `is_new` with its worked examples, before any step."""

@@ -187,7 +187,7 @@ def test_a_comparison_gives_every_method_one_instruction_and_the_same_vote(softc
 
 @pytest.mark.parametrize(("length_penalty", "kept"), [(0, 2), (0.6, 1)])
 def test_of_weights_that_are_as_accurate_the_briefest_are_kept(new, tmp_path, monkeypatch, length_penalty, kept):
-    lengths, run = iter([3, 3, 5, 2, 4, 3]), Solver.run  # two baselines, steps 0 to 2, and the mean thoughts
+    lengths, run = iter([5, 2, 4, 3, 3, 3]), Solver.run  # steps 0 to 2, the mean thoughts, and two baselines
 
     def of_set_length(solver, jobs, scorers):
         chain = Chain("2", [1] * next(lengths), "2", False) if jobs else None
