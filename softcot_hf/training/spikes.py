@@ -17,8 +17,9 @@ from ..utils.storage import reading
 from .run_folder import RunFolder
 
 _WINDOW = 4  # steps, whose losses are judged together
-# A spike is twice the lowest loss so far, and a tenth of the first on top. Near 0, doubling alone is mere noise.
-_FACTOR, _SHARE_OF_FIRST = 2, 0.1
+# A spike is above the first loss by this many times the lowest. A smaller rise is often only that of harder rows:
+# where most of a solution's tokens are certain, a few rows' loss varies fivefold.
+_FACTOR = 2
 
 
 @dataclass
@@ -67,7 +68,7 @@ class GoBackOnSpike(TrainerCallback):
         history, losses = self.history, self._losses()
         history.first, history.window = history.first or losses[0], []
         lowest = history.first if history.lowest is None else history.lowest
-        bound = _FACTOR * lowest + _SHARE_OF_FIRST * history.first
+        bound = history.first + _FACTOR * lowest
         if median_low(losses) > bound:  # which one hard row does not move
             with torch.no_grad():
                 for weight, value in zip(self.weights, self.good, strict=True):

@@ -331,6 +331,20 @@ def test_a_spike_sends_the_run_back_at_half_the_rate(
     assert json.loads((tmp_path / "killed/config.json").read_text())["training"]["steps"] == 14
 
 
+def test_hard_rows_are_no_spike_while_the_loss_is_below_the_first(train, guesser, monkeypatch):
+    losses = [0.06, 0.05, 0.04, 0.03, *[0.008] * 4, *[0.05] * 4]
+
+    def compute_loss(trainer, model, *_, **__):
+        total = model.method.frame.weight.sum()
+        return total - total.detach() + losses[trainer.state.global_step]
+
+    monkeypatch.setattr("softcot_hf.training.trainer.ProjectorTrainer.compute_loss", compute_loss)
+    model = SoftCoTForCausalLM.from_models(guesser, examples=SOLVED[:1])
+    arguments = {"max_steps": 12, "optim": "sgd", "learning_rate": 1e-6, "lr_scheduler_type": "constant"}
+    train(SOLVED, arguments | {"max_grad_norm": 0}, model, recipe="gold", validation_rows=0)
+    assert torch.allclose(model.method.frame.weight, torch.tensor(-12e-6), atol=1e-9)
+
+
 def test_a_frame_with_examples_takes_muons_step_and_the_thoughts_take_adamws(train, guesser):
     model, before = (SoftCoTForCausalLM.from_models(guesser, examples=SOLVED[:1]) for _ in range(2))
     trainer = train(SOLVED[:3], model=model, recipe="gold", validation_rows=0)
