@@ -9,7 +9,7 @@ from typing import Any
 
 from ..data.rows import Row
 from ..data.source import Data, DataSource, as_source
-from ..data.splits import find_leaks, hold_out_rows, training_hashes
+from ..data.splits import find_leaks, hold_out_rows, row_key, training_hashes
 from ..data.tasks import TASKS, MissingSplitError
 from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..engine.solver import Solver
@@ -62,7 +62,7 @@ def evaluate_model(
         data: A task's name, a file, a folder, a Hub data set, rows in memory, or a `DataSource`.
         output_dir: The result folder.
         methods: What to run. Default: `zero-shot`, the model's own method, and for SoftCoT `shuffled` and `mean`. A
-            model that has worked examples also gets `untuned` and, if the training rows are known, `few-shot`.
+            model that has worked examples also gets `untuned` and, if training rows with answers are known, `few-shot`.
         rivals: Models of other methods on the same backbone, to score beside `model`.
         scorer: Your own reward function, `file.py:name`, or a list of them. Default: the scorer of the answers' kind.
         split: `test`, `validation` or `train`.
@@ -90,7 +90,8 @@ def evaluate_model(
     options.max_new_tokens = options.max_new_tokens or max(limits)
     stored, all_rows = folder.stored_settings(), source.rows(split, scorer is not None)
     training_rows = _training_rows(source, split, train_data, scorer is not None)
-    models = _choose_models(model, rivals, options.methods, len(training_rows) > num_examples)
+    answered = {row_key(row) for row in training_rows if row["answer"]}
+    models = _choose_models(model, rivals, options.methods, len(answered) > num_examples)
     known_labels = model.config.labels or RowScorers(training_rows).labels or []
     all_rows = all_rows if source.kind else as_labels(all_rows, known_labels)
     rows, scorers = options.choose(all_rows), RowScorers(all_rows, known_labels, scorer)
@@ -161,7 +162,7 @@ def _solver(
 
 
 def _choose_models(
-    model: SoftCoTForCausalLM, rivals: Sequence[SoftCoTForCausalLM], chosen: list[str] | None, has_training_rows: bool
+    model: SoftCoTForCausalLM, rivals: Sequence[SoftCoTForCausalLM], chosen: list[str] | None, has_few_shot: bool
 ) -> dict[str, SoftCoTForCausalLM]:
     """The methods to run, in order, and the model that runs each."""
     own = model.config.method
@@ -179,7 +180,7 @@ def _choose_models(
         if (model.assistant is not None or not method.needs_assistant)
         and (model.method.needs_slots or not method.needs_slots)
     ]
-    with_examples = [UNTUNED, *[FEW_SHOT] * has_training_rows] if model.config.examples else []
+    with_examples = [UNTUNED, *[FEW_SHOT] * has_few_shot] if model.config.examples else []
     names = chosen or [name for name in (BASELINE, *with_examples, own, *CONTROLS) if name in usable]
     for name in names:
         if name in METHODS and name not in trained:

@@ -21,11 +21,12 @@ from PIL import Image
 from ..checkpoints.card import markdown_text
 from ..evaluation.scale import Scale
 from ..utils.storage import write_atomically, write_json
+from ..utils.terminal import aligned, wrapped
 
 Table = Sequence[Sequence[str]]  # the header, and then the rows
 Block = Table | str  # a part of a document. A plain string is a paragraph
 
-_LINE_WIDTH, _PANELS_PER_ROW, _MARKERS = 100, 3, "os^Dv*P<X"
+_PANELS_PER_ROW, _MARKERS = 3, "os^Dv*P<X"
 _PNG_SIGNATURE, _MARKDOWN_SIGNATURE = "softcot", "<!-- Written by softcot {}. -->"
 _BYTES_AT_EACH_END = 4096  # of a text file, in which its signature is looked for
 
@@ -62,12 +63,7 @@ def as_text(blocks: Iterable[Block]) -> str:
 def _text(block: Block) -> str:
     if isinstance(block, Commands):
         return textwrap.indent(block, "  ")
-    if isinstance(block, str):  # a flag or a path is never broken
-        return textwrap.fill(block, _LINE_WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
-    # A label may hold a line break or a terminal's escape code, so those are blanked.
-    table = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in block]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return wrapped(block) if isinstance(block, str) else aligned(block)
 
 
 def as_markdown(blocks: Iterable[Block]) -> str:

@@ -1,6 +1,5 @@
 """The end of a run: measuring the kept weights, and saving them unless they are worse than what the user has."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from ..evaluation.statistics import CANNOT_TELL, compare
 from ..evaluation.summary import question_scores
 from ..evaluation.verdict import difference_text
 from ..modeling_softcot import SoftCoTForCausalLM
+from ..utils.terminal import wrapped
 from .outcome import Outcome
 from .recipes import Recipe
 from .stages import keep_as_checkpoint
@@ -66,10 +66,7 @@ class Delivery:
             self._protect_saved_model(is_same=saved_weights == self.model.weights_fingerprint())
         trainer.args.output_dir, trainer.args.push_to_hub = args.output_dir, args.push_to_hub  # if a stage was left out
         trainer.save_model()
-        findings = (
-            textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
-            for line in filter(None, [*lines, facts.get("verifier")])
-        )
+        findings = map(wrapped, filter(None, [*lines, facts.get("verifier")]))
         return "\n".join(["", *self._work(), *table, *findings])
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ That is the token limit, the instruction and the worked examples.
 import sys
 import zlib
 from collections.abc import Sequence
+from itertools import islice
 from math import ceil
 from pathlib import Path
 from random import Random
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import broadcast_object_list
-from tqdm.auto import tqdm
 
 from ..data.rows import Row
 from ..data.splits import sample_rows, shared_system_prompt, with_system_in_question
@@ -34,11 +34,11 @@ from ..prompting.texts import REASONING_INSTRUCTIONS
 from ..scoring import UserScorer
 from ..scoring.row_scorers import RowScorers
 from ..upstream import embed_tokens
-from ..utils.processes import process_state
+from ..utils.terminal import say
 from ..utils.thinking import after_thinking
 from .arguments import TrainingOptions
 from .recipes import learn_by_reward, recipe_class
-from .recipes.gold import has_solution
+from .recipes.gold import has_solution, possible_examples
 from .sampling import Sampler
 from .scores import mean_scores
 from .time_limit import TimeLimit
@@ -132,7 +132,7 @@ class Trial:
             if not may_raise_limit or unfinished <= _MOST_CUT_OFF * len(chains) or old >= most:
                 return
             self.options.max_new_tokens = new = min(old * (4 if len(cut) == len(chains) else 2), most)
-            _say(f"{len(cut)} of {len(chains)} replies were cut off at {old} tokens, so the limit is now {new}.")
+            say(f"{len(cut)} of {len(chains)} replies were cut off at {old} tokens, so the limit is now {new}.")
             self.answers.clear()
             self.sampler.seconds_per_answer *= new / old
             if self._affordable(TRIAL_SHARE) < len(chains):
@@ -157,7 +157,7 @@ class Trial:
         names = [_name(wording) if shown else wording.instruction or "(none)" for wording in wordings]
         listed = "".join(f"\n  {score:6.3f}  {name}" for score, name in zip(scores, names, strict=True))
         count = min(sum(sample["id"] not in shown for sample in own) for own in answers)
-        _say(f"On {count} training rows, the bare backbone has this mean score with each {what}:{listed}")
+        say(f"On {count} training rows, the bare backbone has this mean score with each {what}:{listed}")
         return wordings[scores.index(max(scores))]
 
     def _affordable(self, share: float) -> float:
@@ -186,8 +186,8 @@ class Trial:
 
     def _given_solutions(self) -> list[Row]:
         """Those of a usual length come first. An odd one is a poor model, and a long one slows each step."""
-        rows = [row for row in self.rows if has_solution(row)] or [row for row in self.rows if row["answer"]]
-        by_length = sorted(sample_rows(rows, TRIAL_ROWS), key=lambda row: len(row["question"] + solution_of(row)))
+        rows = sample_rows(possible_examples(self.rows), TRIAL_ROWS)
+        by_length = sorted(rows, key=lambda row: len(row["question"] + solution_of(row)))
         return [row for _, row in sorted(enumerate(by_length), key=lambda pair: abs(pair[0] - len(by_length) / 2))]
 
     def _own_solutions(self, chosen: Wording) -> list[Row]:
@@ -212,7 +212,8 @@ class Trial:
 
         room = (context_length(self.model.backbone.config) or sys.maxsize) - max(map(length, self.tried))
         room = room // (count + 1) if num_examples else min(room // 2, _MOST_EXAMPLE_TOKENS)  # the rest is for replies
-        return [row for row in pool if length(row) <= room][: min(count + _OTHER_CANDIDATES, len(self.rows) - 1)]
+        fitting = (row for row in pool if length(row) <= room)
+        return list(islice(fitting, min(count + _OTHER_CANDIDATES, len(self.rows) - 1)))
 
     @torch.no_grad()
     def _likeliest(self, chosen: Wording, candidates: list[Row]) -> list[Row]:
@@ -234,7 +235,9 @@ class Trial:
                     )
             return total
 
-        return broadcast_object_list(sorted(candidates, key=loss)) if rows else candidates  # devices round differently
+        if not rows or len(candidates) < 2:
+            return candidates
+        return broadcast_object_list(sorted(candidates, key=loss))  # devices round differently
 
     def _prompt(self, wording: Wording, row: Row) -> list[int]:
         turns = row.get("earlier_turns") or ()
@@ -243,8 +246,3 @@ class Trial:
 
 def _name(wording: Wording) -> str:
     return f"row {wording.examples[0]['id']}" if wording.examples else "(none)"
-
-
-def _say(text: str) -> None:
-    if process_state().is_main_process:
-        tqdm.write(text)

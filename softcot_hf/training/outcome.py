@@ -16,6 +16,7 @@ from ..evaluation.statistics import compare
 from ..evaluation.summary import question_scores, summarise_samples
 from ..evaluation.verdict import BASELINE, difference_text, score_text
 from ..utils.storage import write_atomically
+from ..utils.terminal import aligned
 from .scores import judged, mean_scores
 from .validation import Validation
 
@@ -79,8 +80,7 @@ class Outcome:
         for name in self.samples:
             score, gap = self.summary["methods"][name]["accuracy"], name != self.method and self._compared_with(name)
             rows.append([name, scale.number(score), f"{self._tokens(name):.0f}", scale.paired(gap or None)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return aligned(rows)
 
     def write_plot(self, stage_names: Sequence[str]) -> Path:
         """Plot each validation's score and tokens. The stages follow one another, and the baselines are level lines."""
@@ -97,7 +97,7 @@ class Outcome:
                 of_score.axhline(unit * score, color="grey", linestyle=style, label=name)
                 of_tokens.axhline(self._tokens(name), color="grey", linestyle=style)
         of_score.set(xlabel="Steps", ylabel=f"{scale.title}, on held-out rows")
-        of_tokens.set(xlabel="Steps", ylabel="Tokens in an answer", ylim=0)
+        of_tokens.set(xlabel="Steps", ylabel="Tokens in an answer", ylim=(0, 1.1 * of_tokens.get_ylim()[1]))
         figure.legend(loc="outside right upper")
         figure.savefig(content := io.BytesIO(), format="png")
         write_atomically(path := self.validation.path / PLOT_NAME, content.getvalue())

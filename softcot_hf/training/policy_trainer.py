@@ -15,12 +15,12 @@ import torch
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
 from transformers import TrainerControl, TrainingArguments
 
 from ..checkpoints.hub import GRPO_STATE
 from ..checkpoints.migrations import grpo_state_in_optimizer
 from ..utils.storage import reading
+from ..utils.terminal import say
 from .arguments import GRPO_ROUNDS
 from .divergence import DivergedError, StopIfDiverged
 from .groups import Group, GroupAdvantages, group_rewards, group_solver, sample_groups, with_advantages
@@ -215,9 +215,8 @@ class PolicyTrainer(ProjectorTrainer):
             self.policy.set_weights(self.best_weights)
             self.optimizer.state.clear()  # whose momentum led there
             rounds.rate_multiplier, rounds.rewards, rounds.best = rounds.rate_multiplier / 2, [], None
-            if self.args.should_log:
-                fall = f"The reward fell from {best['mean']:.2f} to {mean:.2f}"
-                tqdm.write(f"{fall}: going back to the weights of step {best['step']}, at half the rate.", sys.stderr)
+            fall = f"The reward fell from {best['mean']:.2f} to {mean:.2f}"
+            say(f"{fall}: going back to the weights of step {best['step']}, at half the rate.", sys.stderr)
             return True
         rounds.rewards = recent = [*rounds.rewards, (mean, variance)][-_WINDOW:]
         means, variances = zip(*recent, strict=True)

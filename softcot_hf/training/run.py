@@ -29,6 +29,7 @@ from ..prompting.examples import IGNORED
 from ..prompting.template import decode
 from ..scoring import UserScorer
 from ..scoring.row_scorers import RowScorers, as_labels
+from ..utils.terminal import say
 from .arguments import ProjectorTrainingArguments, TrainingOptions, arguments_for, asked_length, rows_per_step
 from .delivery import Delivery, has_mean_thoughts
 from .divergence import DivergedError
@@ -188,8 +189,8 @@ class TrainingRun:
         with ExitStack() as stack:
             stack.enter_context(self.folder.running(identity, asked_length(self.args, self.options), checkpoint))
             if self.folder.trains_again:
-                self._say(f"The rows have changed, so this trains again. {self.folder.path} keeps its model meanwhile.")
-            self._say(self.plan.describe(model))
+                say(f"The rows have changed, so this trains again. {self.folder.path} keeps its model meanwhile.")
+            say(self.plan.describe(model))
             if minutes := self.options.train_minutes:
                 sampler.limit = TimeLimit(60 * minutes, 1 + has_mean_thoughts(model))
                 stack.enter_context(sampler.limit.bar.shown() if sampler.progress else nullcontext())
@@ -213,7 +214,7 @@ class TrainingRun:
                 raise DivergedError(f"{error} They are in {folder}.") from None
             names = [own.name for own in self.recipes for _ in range(own.stages)]
             summary = Delivery(trainer, recipe, kept_step, validation, self.held_out.rows).deliver(is_new, names)
-        self._say(summary)
+        say(summary)
         return trainer
 
     def _make_recipes(self) -> None:
@@ -228,11 +229,6 @@ class TrainingRun:
     def _recipe_settings(self) -> dict[str, Any]:
         settings = {name: value for recipe in self.recipes for name, value in recipe.settings().items()}
         return {"recipe": THEN.join(self.plan.recipes), "rows": len(self.trained.rows), **settings}
-
-    def _say(self, text: str) -> None:
-        if self.args.should_log:
-            tqdm.write(text)
-            sys.stdout.flush()
 
     def _check_before_writing(self, checkpoint: Path | None) -> None:
         """What the engine or the Hub would refuse shows now, and not after hours of training."""
@@ -272,9 +268,7 @@ class TrainingRun:
             if examples:
                 chosen["examples"] = example_settings(examples, None)["examples"]
                 for row in examples:
-                    self._say(
-                        f"The prompt has row {row['id']} as a worked example. The model stores it, and may repeat it."
-                    )
+                    say(f"The prompt has row {row['id']} as a worked example. The model stores it, and may repeat it.")
         if options.token_limit > (model.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS):
             model.generation_config.max_new_tokens = options.token_limit  # or its replies would be cut off in use
         before = model.method
@@ -335,7 +329,7 @@ class TrainingRun:
         starts_afresh = model.is_untrained and not resuming
         self._read_ahead()
         if found := self.plan.method.fit(model, first.rows, self.sampler.progress):
-            self._say(found)
+            say(found)
         if starts_afresh:
             first.start()
         model.training_questions |= training_hashes(self.pool)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from accelerate.utils import reduce
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..checkpoints.hub import SPIKES_STATE
 from ..utils.storage import reading
+from ..utils.terminal import say
 from .run_folder import RunFolder
 
 _WINDOW = 4  # steps, whose losses are judged together
@@ -75,11 +75,8 @@ class GoBackOnSpike(TrainerCallback):
                     weight.copy_(value)
             own["optimizer"].state.clear()  # whose momentum led there
             history.rate_multiplier, history.lowest = history.rate_multiplier / 2, bound / _FACTOR
-            if args.should_log:
-                rise = f"The loss rose from {lowest:.3g} to {fmean(losses):.3g}"
-                tqdm.write(
-                    f"{rise}: going back to the weights of step {history.good_step}, at half the rate.", sys.stderr
-                )
+            rise = f"The loss rose from {lowest:.3g} to {fmean(losses):.3g}"
+            say(f"{rise}: going back to the weights of step {history.good_step}, at half the rate.", sys.stderr)
         elif fmean(losses) <= bound:
             history.lowest = fmean(losses) if history.lowest is None else min(lowest, fmean(losses))
             self.good, history.good_step = self.recent, state.global_step - _WINDOW

@@ -9,12 +9,12 @@ from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 from torch.optim.lr_scheduler import LambdaLR
-from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..checkpoints.model_folder import holds_our_model
 from ..methods.tokenized_rows import Rows
+from ..utils.terminal import say
 from .policy_trainer import NothingToLearnError
 from .recipes import Recipe
 from .run_folder import checkpoint_state, is_whole
@@ -78,7 +78,7 @@ class Stages:
         if not (recipe.before_rewards and self.drop_examples and validation):
             return True
         if validation.lead_over_zero_shot() < _CLEAR_LEAD:
-            _say(trainer, f"{recipe.name} has no clear lead over zero-shot, so grpo starts afresh, with no example.")
+            say(f"{recipe.name} has no clear lead over zero-shot, so grpo starts afresh, with no example.")
             self.recipes, self.held_out = self.drop_examples()
             validation.best, validation.dropped = None, validation.best
         return True
@@ -146,7 +146,7 @@ class Stages:
                     for path in (*written, *self.folders[:number]):
                         shutil.rmtree(path, ignore_errors=True)
                 raise
-            _say(trainer, f"{error} The run goes on without it.")
+            say(f"{error} The run goes on without it.")
         if validation:
             trainer.remove_callback(validation)
         if trainer.args.load_best_model_at_end:
@@ -190,11 +190,6 @@ class _FollowArguments(TrainerCallback):
             schedule.base_lrs = [args.learning_rate] * len(schedule.base_lrs)
             schedule.last_epoch -= 1
             schedule.step()
-
-
-def _say(trainer: ProjectorTrainer, text: str) -> None:
-    if trainer.args.should_log:
-        tqdm.write(text)
 
 
 def keep_as_checkpoint(trainer: ProjectorTrainer) -> Path:

@@ -8,7 +8,6 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..data.rows import Row
@@ -20,7 +19,8 @@ from ..evaluation.verdict import BASELINE, FEW_SHOT, UNTUNED, score_text
 from ..modeling_softcot import SoftCoTForCausalLM
 from ..utils.processes import wait_for_everyone
 from ..utils.storage import reading
-from .recipes.gold import has_solution
+from ..utils.terminal import say
+from .recipes.gold import possible_examples
 from .run_folder import VALIDATION_FOLDER, RunFolder
 from .sampling import Sampler
 from .scores import judged, lead, mean_scores
@@ -67,8 +67,8 @@ class Validation(TrainerCallback):
     @cached_property
     def baselines(self) -> dict[str, ResultFolder]:
         """The untrained prompts' answers, which are written when they are first needed."""
-        found, rows = {BASELINE: self.answers(BASELINE)}, self.training_rows
-        if pool := [row for row in rows if has_solution(row)] or [row for row in rows if row["answer"]]:
+        found = {BASELINE: self.answers(BASELINE)}
+        if pool := possible_examples(self.training_rows):
             found[FEW_SHOT] = self.answers(FEW_SHOT, sample_rows(pool, EvalOptions.num_examples))
         return found
 
@@ -103,14 +103,14 @@ class Validation(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._first_step = state.global_step
         if not self.best and not args.load_best_model_at_end:
-            self._validate(args, state)
+            self._validate(state)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         control.should_evaluate |= state.global_step >= state.max_steps
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step != self._first_step:  # or a resumed run would have one more to choose from
-            self._validate(args, state)
+            self._validate(state)
 
     def load_best(self) -> int:
         """Load the best weights so far. Gives their step in this stage, which began with those of the earlier ones."""
@@ -169,16 +169,15 @@ class Validation(TrainerCallback):
             self.rows, self.path, said, method, worked_examples, labels=labels, in_subfolder=True
         )
 
-    def _validate(self, args: TrainingArguments, state: TrainerState) -> None:
+    def _validate(self, state: TrainerState) -> None:
         method, path = self.model.config.method, self.path / f"best-{self.stage}.safetensors"
         summary = summarise(answers := self.answers())
         figures, step = summary["methods"][method], state.global_step
         score, tokens = figures["accuracy"], figures["tokens_per_answer"]
         if self.log and score is not None:
             self.log({"held_out_accuracy": score, "held_out_tokens": tokens})
-        if args.should_log:
-            said = f"Validation at step {step}: {score_text(summary, method)} on {figures['scored']} questions"
-            tqdm.write(f"{said}, in {tokens:.0f} tokens an answer.", file=sys.stderr)
+        said = f"Validation at step {step}: {score_text(summary, method)} on {figures['scored']} questions"
+        say(f"{said}, in {tokens:.0f} tokens an answer.", sys.stderr)
         self.history.append(
             Measurement(self.stage, step, score, tokens, answers.path.name, bool(self.model.config.examples))
         )

@@ -117,6 +117,16 @@ def test_an_evaluation_has_them_as_plain_text_and_zero_shot_has_none(tiny, tmp_p
         assert summary["methods"][name]["prompt_tokens"] == sum(lengths) / len(rows)
 
 
+@pytest.mark.parametrize("has_answers", [True, False])
+def test_few_shot_is_a_default_baseline_only_where_training_rows_have_answers(tiny, tmp_path, has_answers):
+    def short(completions, **_):
+        return [float(len(text) < 9) for text in completions]
+
+    rows = [{"question": f"Name {n} birds."} | ({"answer": str(n)} if has_answers else {}) for n in range(8)]
+    options = {"train_data": rows[2:], "scorer": short, "max_new_tokens": 3, "progress": False}
+    assert ("few-shot" in evaluate_model(build(tiny), rows[:2], tmp_path, **options)["methods"]) == has_answers
+
+
 def test_one_that_is_shorter_than_the_templates_own_header_is_tuned_too(tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny("llama"))
     tokenizer.chat_template = "{{ 'Knowledge ends in 2023. ' * 4 }}" + tokenizer.chat_template

@@ -25,6 +25,11 @@ def has_solution(row: Row) -> bool:
     return bool(row["answer"] and (row["rationale"] or row.get("completion") or row["kind"] not in _REASONED))
 
 
+def possible_examples(rows: Sequence[Row]) -> list[Row]:
+    """The rows that have a solution, or if none has, those that have an answer."""
+    return [row for row in rows if has_solution(row)] or [row for row in rows if row["answer"]]
+
+
 class GoldReplies(Recipe):
     name = "gold"
     imitates_gold = follows_curriculum = True
