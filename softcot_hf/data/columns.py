@@ -124,6 +124,7 @@ class ColumnOptions:
     first_position: int | None = None
     label_separator: str | None = None
     ignored: tuple[str, ...] = ()
+    needs_rationale: bool = True  # if its column is named
 
     @property
     def in_template(self) -> list[str]:
@@ -205,9 +206,10 @@ def find_roles(records: list[Record], spellings: dict[str, str], columns: Column
     for role in ("question", "answer", "rationale"):
         name = getattr(columns, role)
         if name not in (None, role) and not (role == "question" and columns.template):
-            if column_key(name) not in spellings:
+            if column_key(name) in spellings:
+                setattr(roles, role, column_key(name))
+            elif role != "rationale" or columns.needs_rationale:
                 raise ValueError(missing_column_message(role, name, list(spellings.values())))
-            setattr(roles, role, column_key(name))
     if columns.template is not None:
         roles.in_template = _template_columns(columns, spellings)
 

@@ -104,10 +104,11 @@ class DataSource:
         path = _local_path(self.data)
         return path is not None and not (path.is_dir() and has_splits(path, self.subset))
 
-    def rows(self, split: str, keep_columns: bool = False) -> list[Row]:
+    def rows(self, split: str, keep_columns: bool = False, needs_rationale: bool = True) -> list[Row]:
         """Read and check a split, with the fields that `load_task` gives.
 
         `keep_columns` adds each record to its row as `columns`, for a user's scorer. A row then needs no answer.
+        Without `needs_rationale`, the split may lack the `rationale_column`, as a test file often does.
         """
         if split not in SPLITS:
             raise ValueError(f"Unknown split {split!r}. Choose from {', '.join(SPLITS)}.")
@@ -120,6 +121,7 @@ class DataSource:
             first_position=self.first_position,
             label_separator=self.label_separator,
             ignored=tuple(self.ignore_columns or ()),
+            needs_rationale=needs_rationale,
         )
         if kind is not None:
             check_kind(kind)

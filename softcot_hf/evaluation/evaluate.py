@@ -88,8 +88,8 @@ def evaluate_model(
     source, folder = as_source(data, data_dir=data_dir and os.fspath(data_dir)), ResultFolder(output_dir)
     limits = (own.generation_config.max_new_tokens or DEFAULT_MAX_NEW_TOKENS for own in (model, *rivals))
     options.max_new_tokens = options.max_new_tokens or max(limits)
-    stored, all_rows = folder.stored_settings(), source.rows(split, scorer is not None)
-    training_rows = _training_rows(source, split, train_data, scorer is not None)
+    stored, training_rows = folder.stored_settings(), _training_rows(source, split, train_data, scorer is not None)
+    all_rows = source.rows(split, scorer is not None, needs_rationale=not training_rows)
     answered = {row_key(row) for row in training_rows if row["answer"]}
     models = _choose_models(model, rivals, options.methods, len(answered) > num_examples)
     known_labels = model.config.labels or RowScorers(training_rows).labels or []

@@ -25,7 +25,10 @@ def check_evaluation(arguments: Mapping[str, Any]) -> None:
     """
     scorer, source, options = arguments.get("scorer"), build(DataSource, arguments), build(EvalOptions, arguments)
     now = {"scorer": function_scorer(scorer).name if scorer else None}
-    rows, folder = source.rows(options.split, bool(scorer)), ResultFolder(arguments["output_dir"])
+    rows, folder = (
+        source.rows(options.split, bool(scorer), needs_rationale=False),
+        ResultFolder(arguments["output_dir"]),
+    )
     if stored := folder.stored_settings():
         now["data"] = rows_fingerprint(options.choose(rows if source.kind else as_labels(rows, stored["labels"] or ())))
         given = {name: value for name, value in (asdict(options) | prompting(arguments)).items() if value is not None}

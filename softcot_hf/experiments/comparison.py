@@ -85,7 +85,7 @@ class Comparison:
         if not self.options.test_data and source.is_single_split:
             raise ValueError(f"{source.name} has no test split. Give --test-data, with other questions.")
         self.data = {"train": source.data, "test": self.options.test_data or source.data}
-        self.test_rows = replace(source, data=self.data["test"]).rows("test", keep_columns)
+        self.test_rows = replace(source, data=self.data["test"]).rows("test", keep_columns, needs_rationale=False)
         if all(find_leaks(self.test_rows, training_hashes(self.rows))):
             raise ValueError("Every test question is also a training question. Give other --test-data.")
         self._open_folder()

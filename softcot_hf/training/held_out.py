@@ -21,7 +21,7 @@ def read_validation_rows(
         raise ValueError(f"validation_rows must be at least 0, not {size}.")
     source = data if isinstance(data, DataSource) else replace(like, data=data)
     source = replace(source, kind=source.kind or commonest_kind(rows))
-    return source.rows("test" if source.is_single_split else "validation", keep_columns)[:size]
+    return source.rows("test" if source.is_single_split else "validation", keep_columns, needs_rationale=False)[:size]
 
 
 def split_rows(

@@ -181,6 +181,17 @@ def test_lm_eval_gets_the_same_replies(model, saved, python, questions, tmp_path
     assert replies == [reply(model, prompt(model, question), question) for question in QUESTIONS]
 
 
+def test_only_the_training_file_needs_the_named_column_of_rationales(model, questions, tmp_path, softcot, refused):
+    train = write_rows(tmp_path / "train.jsonl", [{"question": "Twice 3?", "answer": "6", "memo": "Add 3 and 3."}])
+    model.save_pretrained(tmp_path / "model")
+    command = ["eval", tmp_path / "model", "--data", questions, "--methods", "few-shot", "--num-examples", 1]
+    command += ["--max-new-tokens", 2, "--output-dir", tmp_path / "out", "--rationale-column"]
+    for others in (["memo"], ["nemo", "--train-data", train]):
+        assert f"no column '{others[0]}'" in refused(*command, *others)
+    softcot(*command, "memo", "--train-data", train)
+    assert "Add 3 and 3." in (tmp_path / "out/settings.json").read_text()
+
+
 @pytest.mark.parametrize("kept", [3, 5])
 def test_few_shot_with_earlier_prompts_is_kept_if_finished_and_otherwise_written_again(model, data, tmp_path, kept):
     def run():
