@@ -191,8 +191,11 @@ def _is_too_large(root: yaml.Node | None) -> bool:
 
 def as_flags(values: dict[str, Any]) -> list[str]:
     """Arguments by name as they are typed, for a command that the user is advised to run."""
-    texts = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in values.items()}
-    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items()]
+    flags: list[str] = []
+    for name, value in values.items():
+        flag, text = f"--{name.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else value
+        flags += [flag, *value] if isinstance(value, list) else [f"{flag}={text}"]
+    return flags
 
 
 def changed_fields(options: Any) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from ..training import ProjectorTrainingArguments
 from ..training.arguments import TrainingOptions
 from ..training.new_model import METHOD_SETTINGS, train_new_model
 from ..training.recipes import RECIPES
-from .parser import Parser
+from ..utils.flags import build
+from .parser import Parser, as_flags, changed_fields
 from .shared_flags import DATA_FLAGS, add_prompting, add_scorer
 
 _GROUPS = {
@@ -85,9 +86,8 @@ def run(arguments: Namespace) -> None:
     if not trainer.is_world_process_zero():
         return
     folder = shlex.quote(arguments.output_dir)
-    own = "".join(f" --scorer {shlex.quote(name)}" for name in arguments.scorer or ())
     print(f"Saved in {folder}. To test it on other questions:")
-    print(f"  softcot eval {folder} --data TEST_DATA{own} --output-dir RESULTS")
+    print(f"  softcot eval {folder} --data TEST_DATA {shlex.join(_eval_flags(arguments))} --output-dir RESULTS")
     if trainer.facts.get("needs_assistant") is False:
         print("The assistant adds nothing that these questions show. For a model that does without it:")
         print(f"  softcot export {folder} --data TRAINING_DATA --split train --output-dir SMALLER")
@@ -101,6 +101,14 @@ def run(arguments: Namespace) -> None:
     else:
         print("For an ordinary model, which runs in vLLM, llama.cpp and Ollama:")
         print(f"  softcot export {folder} --standalone --output-dir MY_MODEL")
+
+
+def _eval_flags(arguments: Namespace) -> list[str]:
+    """The flags with which `softcot eval` reads and scores rows as this run did."""
+    flags = changed_fields(build(DataSource, vars(arguments)))
+    flags = {"train_data": flags.pop("data"), **flags}
+    flags |= {"quantization": arguments.quantization} if arguments.quantization else {}
+    return as_flags(flags) + [part for name in arguments.scorer or () for part in ("--scorer", name)]
 
 
 def _add_setting(parser: Parser, name: str, by_method: dict[str, Setting]) -> None:

@@ -52,7 +52,7 @@ def notes(model: SoftCoTForCausalLM) -> list[str]:
     found.append("Unless it was trained on whole chats, ask one question in each chat: earlier turns cost accuracy.")
     if config.examples:
         found.append(
-            f"The chat template and the Modelfile hold training rows as worked examples ({len(config.examples)}). "
+            f"The model holds training rows as worked examples ({len(config.examples)}). "
             "Anyone who has this folder can read them, and replies may repeat them."
         )
     return found

@@ -227,7 +227,9 @@ def find_roles(records: list[Record], spellings: dict[str, str], columns: Column
     if chat and not (columns.template or is_question_named or (roles.question and roles.answer)):
         roles.question = chat
     if not (roles.question or columns.template):
-        raise ValueError(missing_column_message("question", "question", list(spellings.values())))
+        message = missing_column_message("question", "question", list(spellings.values()))
+        lacks_answer = needs_answer and not roles.answer and not find_column(CLASS_NAMES, unused())
+        raise ValueError(message + " Name the answer's column too, with --answer-column." * lacks_answer)
     holds_chat = roles.question is not None and is_chat(_first_value(records, roles.question))
     is_text = roles.question is None or bare_name(roles.question) in TEXT_NAMES
     if not (roles.answer or holds_chat):

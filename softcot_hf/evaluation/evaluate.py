@@ -102,6 +102,7 @@ def evaluate_model(
     if stored:  # so that all of a baseline's answers come from one prompt
         scorers.json_schema = stored["json_schema"]
     examples = _of_one_kind(training_rows or _borrowed_examples(source, all_rows), rows) if "few-shot" in models else []
+    _check_solutions(model, examples, is_asked_for=bool(options.methods))
 
     num_thoughts = options.num_thoughts or model.config.num_thoughts
     # The assistant reads each question once, however many controls and seeds need its thoughts.
@@ -213,6 +214,18 @@ def _borrowed_examples(source: DataSource, test_rows: list[Row]) -> list[Row]:
         return DataSource(lender, source.data_dir).rows("train")
     warnings.warn("With no --train-data, few-shot takes its worked examples from the other test rows.", stacklevel=3)
     return test_rows
+
+
+def _check_solutions(model: SoftCoTForCausalLM, examples: list[Row], is_asked_for: bool) -> None:
+    """A model that imitated solutions must not win over few-shot because their column was not found."""
+    recipes = (model.config.training or {}).get("recipe") or ""
+    has_solutions = any(row["rationale"] or row.get("completion") for row in examples)
+    if examples and not has_solutions and "gold" in recipes and "grpo" in recipes:
+        cause = "The model learned from worked solutions, and few-shot's rows have none, which makes it a weak baseline"
+        message = f"{cause}. Give --train-data that has them, and name their column with --rationale-column."
+        if not is_asked_for:
+            raise ValueError(f"{message} Or name the --methods.")
+        warnings.warn(message, stacklevel=3)
 
 
 def _of_one_kind(examples: list[Row], test_rows: list[Row]) -> list[Row]:

@@ -45,10 +45,11 @@ class Evaluation:
         settings = self.settings
         decoding = f"sampled at temperature {settings['temperature']}" if settings["do_sample"] else "greedy"
         seeds = f"seed{'s' * (len(settings['seeds']) > 1)} {' '.join(map(str, settings['seeds']))}"
+        thoughts = f"{settings['num_thoughts']} thought{'s' * (settings['num_thoughts'] != 1)}"
         scorer = f", scored by {settings['scorer']}" if settings["scorer"] else ""
         return (
             f"{settings['questions']} {settings['split']} questions, {decoding}, up to {settings['max_new_tokens']} "
-            f"new tokens, N = {settings['num_thoughts']}, {_precision(settings)}, {seeds}{scorer}"
+            f"new tokens, {thoughts}, {_precision(settings)}, {seeds}{scorer}"
         )
 
 

@@ -41,11 +41,8 @@ class Delivery:
     def __post_init__(self) -> None:
         self.model, self.folder, self.facts = self.recipe.model, self.recipe.folder, self.trainer.facts
 
-    def deliver(self, is_new: bool, stage_names: Sequence[str]) -> str:
-        """Save the model, and push it if the run pushes. Gives what the run has to say of it.
-
-        `is_new` says that the run began with an untrained model.
-        """
+    def deliver(self, stage_names: Sequence[str]) -> str:
+        """Save the model, and push it if the run pushes. Gives what the run has to say of it."""
         trainer, validation, facts, args = self.trainer, self.validation, self.facts, self.folder.args
         if self.recipe.imitates_gold and trainer.eval_dataset and (losses := held_out_losses(trainer.state)):
             loss = losses[self.kept_step] if self.kept_step in losses else trainer.evaluate()["eval_loss"]
@@ -56,7 +53,7 @@ class Delivery:
         lines = ["No held-out question was answered, so it may be worse than zero-shot."]
         table = []
         if validation:
-            outcome = Outcome(validation, validation.answers(), validation.untrained(is_new))
+            outcome = Outcome(validation, validation.answers(), validation.untrained())
             scores, *lines = facts["validation"] = [*outcome.verdict(), *of_mean, *self._choice(outcome)]
             if outcome.is_worse_than_zero_shot:
                 self._refuse_worse(f"{scores} {outcome.against_zero_shot['verdict'][0]}")

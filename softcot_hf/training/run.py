@@ -184,7 +184,6 @@ class TrainingRun:
         checkpoint = self.folder.find_checkpoint(folders, identity)
         if checkpoint and self.folder.has_other_rows and any(recipe.stages > 1 for recipe in self.recipes):
             raise ValueError("A run of several stages or rounds cannot go on with other rows. Give a new --output-dir.")
-        is_new = model.is_untrained
         self._check_before_writing(checkpoint)
         with ExitStack() as stack:
             stack.enter_context(self.folder.running(identity, asked_length(self.args, self.options), checkpoint))
@@ -213,7 +212,7 @@ class TrainingRun:
                 model.save_pretrained(folder, is_main_process=self.args.should_save)
                 raise DivergedError(f"{error} They are in {folder}.") from None
             names = [own.name for own in self.recipes for _ in range(own.stages)]
-            summary = Delivery(trainer, recipe, kept_step, validation, self.held_out.rows).deliver(is_new, names)
+            summary = Delivery(trainer, recipe, kept_step, validation, self.held_out.rows).deliver(names)
         say(summary)
         return trainer
 
@@ -312,7 +311,7 @@ class TrainingRun:
         by_reward = [recipe.first_stage for recipe in self.recipes if recipe.learns_by_reward]
         validation = Validation(self.sampler, self.held_out.rows, self.pool, self.folder, by_reward)
         if limit:
-            _ = validation.baselines  # answered now, so that the limit knows what is left to do
+            validation.untrained()  # answered now, so that the limit knows what is left to do
         return validation
 
     def _show_first_row(self) -> None:

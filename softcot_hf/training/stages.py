@@ -100,7 +100,7 @@ class Stages:
         held = held[:_LOSS_ROWS_IN_TIME] if limit and self.validation and not args.load_best_model_at_end else held
         callbacks = [_FollowArguments(), *filter(None, [limit])]  # ahead of those that ask whether a step is the last
         trainer = recipe.trainer(args, limit, train_dataset=dataset, eval_dataset=held or None, callbacks=callbacks)
-        trainer.facts = self.facts | recipe.facts
+        trainer.facts = self.facts | recipe.facts | {"seed": recipe.args.seed}
         stage = f", stage {number + 1} of {len(self.folders)}" if self.folders[1:] else ""
         trainer.bar.label = f"Training by {recipe.name}{stage}"
         trainer.bar.clock = limit.bar if limit else None

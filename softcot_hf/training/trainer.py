@@ -111,7 +111,7 @@ class ProjectorTrainer(Trainer):
         args = self.args
         settings = {"learning_rate": args.learning_rate, "lr_scheduler": args.lr_scheduler_type.value}
         settings |= {"optimizer": args.optim.value, "batch_size": rows_per_step(args)}
-        return self.facts | settings | {"steps": self.state.max_steps, "seed": args.seed}
+        return self.facts | settings | {"steps": self.state.max_steps, "seed": self.facts.get("seed", args.seed)}
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Out of memory, take the same step in smaller parts. Their losses are shares of the whole, so they add up."""

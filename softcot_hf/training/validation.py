@@ -43,7 +43,6 @@ class Measurement(NamedTuple):
     score: float | None
     tokens: float
     answers: str
-    has_examples: bool
 
 
 @dataclass(eq=False)
@@ -72,11 +71,9 @@ class Validation(TrainerCallback):
             found[FEW_SHOT] = self.answers(FEW_SHOT, sample_rows(pool, EvalOptions.num_examples))
         return found
 
-    def untrained(self, is_new: bool) -> dict[str, ResultFolder]:
-        """The baselines' answers, and those of a model that `is_new` with its worked examples, before any step."""
-        has_examples = any(own.has_examples for own in self.history[:1])
-        answers = self._stored_answers(0, 0) if is_new and has_examples else None
-        return self.baselines | ({UNTUNED: answers} if answers else {})
+    def untrained(self) -> dict[str, ResultFolder]:
+        """The baselines' answers, and those with any worked examples that the model has now, as plain text."""
+        return self.baselines | ({UNTUNED: self.answers(UNTUNED)} if self.model.config.examples else {})
 
     def resume(self, last_stage: int, last_step: int) -> None:
         """Find the best of the weights that the run has stored, which changes the model's.
@@ -178,9 +175,7 @@ class Validation(TrainerCallback):
             self.log({"held_out_accuracy": score, "held_out_tokens": tokens})
         said = f"Validation at step {step}: {score_text(summary, method)} on {figures['scored']} questions"
         say(f"{said}, in {tokens:.0f} tokens an answer.", sys.stderr)
-        self.history.append(
-            Measurement(self.stage, step, score, tokens, answers.path.name, bool(self.model.config.examples))
-        )
+        self.history.append(Measurement(self.stage, step, score, tokens, answers.path.name))
         self.folder.save(self.path / _HISTORY_NAME, {}, {"history": self.history})
         if self._consider(BestWeights(self.stage, step, path, answers)):
             self.folder.save(path, self.model.state_dict(), {"step": step, "examples": self.model.config.examples})

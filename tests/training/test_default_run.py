@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 from functools import partial
 from unittest.mock import Mock
@@ -232,6 +233,36 @@ def test_the_verdict_is_against_the_best_untrained_prompt(train, replies, tmp_pa
     assert "is better than zero-shot" in lines[2]
     assert re.search(r"\nzero-shot +0\.0 +3 +\+100\.0 .*\nfew-shot +100\.0 +1 +0\.0 ", capsys.readouterr().out)
     assert Image.open(tmp_path / "out/_validation/training.png").size > (0, 0)
+
+
+def test_untuned_has_the_example_as_plain_text_with_no_slots_as_in_an_evaluation(train, replies):
+    def reply(solver, prompt):
+        return "2" if prompt.count("The answer is") == 1 and "<|softcot_thought|>" not in prompt else "It is 7"
+
+    replies(reply)
+    arguments = {"validation_rows": 8, "num_examples": 1, "recipe": "gold", "keep_worse": True}
+    lines = train(**arguments).model.config.training["validation"]
+    assert "untuned: 100.0% right" in lines[0] and "is worse than untuned, the best untrained prompt" in lines[1]
+
+
+def test_the_printed_eval_command_runs_and_few_shot_does_not_lose_the_solutions(
+    guesser, softcot, refused, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"How many in box {number}?,2,So,ok\n" for number in range(12))
+    (tmp_path / "my rows.csv").write_text(f"Asked for,Metres,How we got it,Note\n{rows}")
+    (tmp_path / "test.csv").write_text("Asked for,Metres,Note\nHow many in the bag?,2,ok\n")
+    command = ["train", "--backbone", guesser, "--data", "my rows.csv", "--output-dir", "out"]
+    assert re.search("--question-column.*--answer-column", refused(*command))
+    columns = ["--question-column", "Asked for", "--answer-column", "Metres", "--ignore-columns", "Note"]
+    command += [*columns, "--rationale-column", "How we got it", "--max-steps", 1, "--max-new-tokens", 2]
+    printed = softcot(*command, "--validation-rows", 0, "--keep-worse")
+    assert json.loads((tmp_path / "out/config.json").read_text())["training"]["seed"] == 42
+
+    _, *advised = shlex.split(re.search("softcot eval .*", printed)[0].replace("TEST_DATA", "test.csv"))
+    assert "few-shot" in softcot(*advised, "--max-new-tokens", 2)
+    without = [flag for flag in advised if "rationale" not in flag]
+    assert "few-shot's rows have none" in refused(*without, "--output-dir", "other")
 
 
 @pytest.mark.parametrize("harms", [True, False])
