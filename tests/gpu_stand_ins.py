@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from softcot_hf import upstream
-from softcot_hf.engine import graphs, spans
+from softcot_hf.engine import graphs, kernels, spans
 
 
 @torch.library.custom_op("softcot_tests::_flash_attention_forward", mutates_args=())
@@ -95,6 +95,7 @@ def use_kernel(monkeypatch, name):
         monkeypatch.setattr(upstream, "flash_attention", flash_attention)
         monkeypatch.setattr(graphs, "has_graphs", lambda _: True)
         monkeypatch.setattr(graphs, "record", record)
+        monkeypatch.setattr(kernels, "best_kernel", lambda: None)  # oneDNN's is for CPUs, and cannot be recorded
     spans._passes_flash_trial.cache_clear()
 
 
