@@ -64,7 +64,7 @@ def test_a_config_file_holds_any_argument_and_typed_flags_win(softcot, saved, tm
     config = tmp_path / "eval.yaml"
     config.write_text(f"model: {saved}\ndata: demo\nlimit: 9\nmax-new-tokens: 2\nseeds: [3, 4]\ndo_sample: true\n")
     printed = softcot("eval", "--config", config, "--limit=2", "--output-dir", tmp_path / "out")
-    assert re.search("\n\ndemo: 2 test questions, sampled .* up to 2 new tokens, .* seeds 3 4", printed)
+    assert re.search(r"\n\ndemo: 2 test questions, sampled .* up to 2 new tokens, .*\sseeds\s+3\s+4\n", printed)
 
 
 @pytest.mark.parametrize(
