@@ -31,6 +31,12 @@ def test_self_distill_trains_on_the_right_finished_chains_alone(fresh, answers, 
     assert (len(expected) > usable) == (keep == "all")
 
 
+def test_where_every_question_gave_a_right_chain_the_remedy_is_more_rows(fresh, answers, tmp_path):
+    args = ProjectorTrainingArguments(str(tmp_path / "out"), max_steps=1, eval_strategy="no")
+    with pytest.warns(UserWarning, match="Only 22 questions are left for training.* Give more rows"):
+        train_self_distill(fresh(), answers, args, num_samples=64, max_new_tokens=6, temperature=1.3)
+
+
 @pytest.mark.parametrize("recipe", [None, "self-distill"])
 def test_answers_alone_teach_it_and_the_verdict_says_so(softcot, guess_command, tmp_path, recipe):
     printed = softcot(*guess_command, tmp_path / "out", "--max-steps=16", *(["--recipe", recipe] if recipe else []))

@@ -147,5 +147,7 @@ class Recipe(ABC):
         if not usable:
             raise ValueError(f"{said}, so there is nothing to learn from. {remedy}")
         if usable < max(_FEW_QUESTIONS, _FEW_SHARE * len(self.rows)):
+            if usable == len(self.rows):
+                said, remedy = f"{usable} questions are left for training", "Give more rows."
             warnings.warn(f"Only {said}. That is probably too few to learn from. {remedy}", stacklevel=3)
         self.facts["usable_rows"] = usable
