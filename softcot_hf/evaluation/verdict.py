@@ -95,7 +95,7 @@ def verdict(summary: dict[str, Any]) -> list[str]:
     methods, own = summary["methods"], summary["settings"]["method"]
     lines = [difference_text(name, BASELINE, found) for name, found in _against_baseline(methods).items()]
     if BASELINE not in summary["settings"]["methods"]:
-        lines.append(f"There is no verdict without {BASELINE} among the methods.")
+        lines.append(f"There is no verdict against {BASELINE}, because it is not among the methods.")
     against = methods.get(own, {}).get("against", {})
     lines += [difference_text(own, other, against[other]) for other in _without_controls(against) if other != BASELINE]
     lines += _controls(own, against, can_export(summary))
@@ -194,7 +194,10 @@ def _against_baseline(methods: dict[str, Any]) -> dict[str, Any]:
 def cautions(summary: dict[str, Any]) -> Iterator[str]:
     """Why the figures may mislead: one line for each cause, however many methods it concerns."""
     methods, settings = summary["methods"], summary["settings"]
-    yield from artefacts(methods, _against_baseline(methods), BASELINE)
+    # A gap between two untrained prompts that may be chance needs no explanation.
+    compared = _against_baseline(methods)
+    compared = {name: own for name, own in compared.items() if name not in UNTRAINED or own["verdict"] != UNDETECTED}
+    yield from artefacts(methods, compared, BASELINE)
     differences = {name: prompt_differences(settings, other) for name, other in settings.get("rivals", {}).items()}
     if unlike := [name for name in differences if differences[name]]:
         what = listed(dict.fromkeys(words for name in unlike for words in differences[name]))

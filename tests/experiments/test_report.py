@@ -37,6 +37,14 @@ def runs(tmp_path):
     return tmp_path / "runs"
 
 
+@pytest.mark.parametrize(
+    ("method", "right", "is_explained"), [("untuned", 5, False), ("untuned", 18, True), ("softcot", 5, True)]
+)
+def test_a_chance_gap_between_untrained_prompts_is_not_explained(tmp_path, method, right, is_explained):
+    summary = summarise(results(tmp_path / "a", "t", {"zero-shot": (4, 4), method: (right, right)}, unparsed=True))
+    assert any("parsing could explain" in line for line in summary["verdict"]) == is_explained
+
+
 def test_the_figures_follow_from_the_samples(tmp_path):
     right = {"zero-shot": (4, 4), "softcot": (14, 16), "shuffled": (14, 15)}
     summary = summarise(results(tmp_path / "a", "t", right, unparsed=True))
