@@ -128,6 +128,8 @@ def _about(config: SoftCoTConfig, name: str) -> str:
         settings["values from the training rows"] = f"of {', '.join(fields)}, listed in config.json"
     training, package = dict(config.training or {}), "'.[lora]'" if config.lora_rank else "."
     verdict = "\n".join(f"- {markdown_text(line)}" for line in training.pop("validation", ()))
+    if left_out := training.pop("left_out", None):
+        training["recipe"] += f". The run left out {left_out}."
     return "\n\n".join(
         [
             f"{method.description} {_LIMITS}",

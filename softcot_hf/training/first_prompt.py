@@ -155,10 +155,12 @@ class Trial:
         if not (scores := mean_scores(answers, self.options.token_cost if shown else 0, shown)):
             return wordings[0]
         names = [_name(wording) if shown else wording.instruction or "(none)" for wording in wordings]
+        best = scores.index(max(scores))
+        names[best] += " (chosen)" if scores.count(scores[best]) == 1 else " (chosen, as the first of a tie)"
         listed = "".join(f"\n  {score:6.3f}  {name}" for score, name in zip(scores, names, strict=True))
         count = min(sum(sample["id"] not in shown for sample in own) for own in answers)
         say(f"On {count} training rows, the bare backbone has this mean score with each {what}:{listed}")
-        return wordings[scores.index(max(scores))]
+        return wordings[best]
 
     def _affordable(self, share: float) -> float:
         """How many more answers can be written before `share` of the run's time has passed."""

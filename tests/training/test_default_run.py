@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 from functools import partial
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -202,6 +203,7 @@ def test_imitation_that_needs_all_the_time_gets_it_and_more_time_goes_on(train, 
         assert [stage for stage, *_ in seen] == [0] * steps
         assert AutoModel.from_pretrained(trainer.args.output_dir).weights_fingerprint() == seen[-1][2]
         assert "left out grpo, for lack of time" in capsys.readouterr().out
+        assert "gold, then grpo. The run left out grpo" in Path(trainer.args.output_dir, "README.md").read_text()
 
 
 @pytest.mark.parametrize(("seconds", "validated"), [(0.1, 50), (1.5, 30), (5, 12)])

@@ -141,7 +141,7 @@ def test_a_question_whose_rewards_were_equal_is_skipped_for_a_pass(new, tmp_path
     assert sorted(first_pass) == list(range(24)) and sorted(third) == list(range(0, 24, 2))
 
 
-def test_the_best_instruction_is_tuned_from_and_zero_shot_gets_it(tiny, tmp_path):
+def test_the_best_instruction_is_tuned_from_and_zero_shot_gets_it(tiny, tmp_path, capsys):
     model, answers = SoftCoTForCausalLM.from_models(tiny("llama"), method="prompt-tuning"), {}
     for instruction in REASONING_INSTRUCTIONS:
         own = SoftCoTForCausalLM.from_models(tiny("llama"), method="prompt-tuning", instruction=instruction)
@@ -153,6 +153,7 @@ def test_the_best_instruction_is_tuned_from_and_zero_shot_gets_it(tiny, tmp_path
 
     train(model, tmp_path, 2, scorer=as_with_the_third, validation_rows=4, keep_worse=True)
     assert AutoModel.from_pretrained(tmp_path).config.instruction == REASONING_INSTRUCTIONS[2]
+    assert f"{REASONING_INSTRUCTIONS[2]} (chosen)" in "".join(capsys.readouterr())
     assert all(s["score"] == 1 for s in ResultFolder(next(tmp_path.glob("_validation/zero-shot-*"))).samples())
 
 
