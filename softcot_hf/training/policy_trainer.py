@@ -34,6 +34,7 @@ from .verifier import StoredRounds
 _LARGEST_MULTIPLIER = 2  # of the learning rate, in a short run
 _WINDOW = 3  # rounds, over which the best reward so far is averaged
 _FALL = 3  # standard errors below that, at which the run goes back
+_FEWEST_TO_JUDGE = 4  # questions. The rewards of fewer are often all equal, and would seem to have no error
 _ROUNDS_IN_TIME, FEWEST_QUESTIONS = 25, 8  # with a time limit, rounds shrink so that this many fit
 _FEWEST_ROUNDS = 4  # for the sake of these, they shrink further
 _MOST_IDLE_ROUNDS = 3
@@ -210,6 +211,8 @@ class PolicyTrainer(ProjectorTrainer):
 
     def _goes_back(self, rewards: list[float]) -> bool:
         """If the questions' rewards are clearly below the best so far, take those weights again, and smaller steps."""
+        if len(rewards) < _FEWEST_TO_JUDGE:
+            return False
         rounds, best, mean, variance = self.rounds, self.rounds.best, fmean(rewards), pvariance(rewards) / len(rewards)
         if best and best["mean"] - mean > _FALL * sqrt(best["variance"] + variance):
             self.policy.set_weights(self.best_weights)
@@ -231,6 +234,7 @@ class PolicyTrainer(ProjectorTrainer):
         for part in parts:
             policy.recall_log_probs(part)
         predictions = policy.predictions(groups)
+        share = most = self.rounds.rate_multiplier * self._short_run_multiplier()
         for number, part in enumerate(parts):
             self.bar.move_to(self.state.global_step + (1 + number / count) / 2)
             losses.append(self._set_gradients(part))
@@ -240,8 +244,10 @@ class PolicyTrainer(ProjectorTrainer):
                     f"Training diverged in round {self.state.global_step + 1}: a gradient was NaN or infinite. Use "
                     "another dtype than float16. The last good weights were kept."
                 )
-            bound = self.rounds.rate_multiplier * self._short_run_multiplier(), self.options.max_kl
-            divergence, predictions = policy.step(self.optimizer, *bound, groups, predictions)
+            share, divergence, predictions = policy.step(
+                self.optimizer, share, self.options.max_kl, groups, predictions
+            )
+            share = min(2 * share, most)  # each try takes a forward pass, so the next update begins near this one
             self._add_figure("kl", divergence)
         return fmean(losses)
 

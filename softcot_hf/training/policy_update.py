@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import isfinite
+from math import ceil, isfinite
 
 import torch
 from accelerate.utils import reduce
@@ -17,7 +17,10 @@ from ..utils.processes import own_share, process_state
 from .groups import Group, GroupAdvantages
 
 _MOST_RATIO = 2.0  # a token counts at most this many times, however much likelier it has become since it was sampled
-_WATCHED_CHAINS, _WATCHED_TOKENS = 4, 48  # on which the KL divergence is measured
+# The KL divergence is measured on whole chains, because their starts may be a formula that no update changes.
+_WATCHED_CHAINS, _WATCHED_TOKENS = 4, 192  # chains are added until either is reached
+# In nats for a token. After imitation a chain has a few open choices, and the whole bound spent on those ruins them.
+_USUAL_ENTROPY = 0.2
 _TOKENS_AT_ONCE = 1536  # each has several copies of a score for every token of the vocabulary
 _TRIES = 4  # to bring an update within the bound, before it is dropped
 _MARGIN = 0.8
@@ -75,13 +78,18 @@ class Policy:
 
     @torch.no_grad()
     def predictions(self, groups: Sequence[GroupAdvantages]) -> Tensor | None:
-        """The policy's distributions over the start of a few chains, of which this process takes its share."""
-        if not (watched := own_share([scored.group for scored in groups[:_WATCHED_CHAINS]])):
+        """The policy's distributions over a few chains, of which this process takes its share."""
+        watched: list[Group] = []
+        for scored in groups[:_WATCHED_CHAINS]:
+            if sum(len(group.tokens[0]) for group in watched) < _WATCHED_TOKENS:
+                watched.append(scored.group)
+        if not (watched := own_share(watched)):
             return None
-        replies = [Replies(self._embeds(group), [group.tokens[0][:_WATCHED_TOKENS]]) for group in watched]
+        replies = [Replies(self._embeds(group), group.tokens[:1]) for group in watched]
         start = self._common_start(watched)
         # Never in int8, whose rounding would pass for a change of the policy.
-        return policy_log_probs(self.model.language_model, replies, self.temperature, self.model.slot_id, start)
+        found = policy_log_probs(self.model.language_model, replies, self.temperature, self.model.slot_id, start)
+        return found[:: ceil(len(found) / _TOKENS_AT_ONCE)].contiguous()
 
     @torch.no_grad()
     def step(
@@ -91,11 +99,14 @@ class Policy:
         max_kl: float,
         watched: Sequence[GroupAdvantages],
         before: Tensor | None,
-    ) -> tuple[float, Tensor | None]:
+    ) -> tuple[float, float, Tensor | None]:
         """Take `share` of the optimizer's step, or as much of that as keeps the KL divergence within `max_kl`.
 
-        `before` is `predictions(watched)`. Returns the divergence for each token, and the new predictions.
+        The bound is lower in proportion where the policy's entropy is below the usual. `before` is
+        `predictions(watched)`. Returns the share that was last tried, the divergence for each token, and the new
+        predictions.
         """
+        max_kl *= min(1, -self._mean(before, before) / _USUAL_ENTROPY)
         start = self.copy_weights()
         optimizer.step()
         optimizer.zero_grad()
@@ -104,22 +115,26 @@ class Policy:
             self.set_weights([old + share * move for old, move in zip(start, moves, strict=True)])
             after = self.predictions(watched)
             if (divergence := self._divergence(before, after)) <= max_kl:
-                return divergence, after
+                return share, divergence, after
             # It grows as the square of a small step, and more slowly once the policy has broken down.
             share *= _MARGIN * (max_kl / divergence) ** 0.5 if divergence < 1 else 0.05
         self.set_weights(start)
-        return 0.0, before
+        return share, 0.0, before
 
     def _at_their_rates(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         multipliers = self.model.method.grpo_rate_multipliers()  # by now, of the gains that any checkpoint has
         return [multiplier * part for multiplier, part in zip(multipliers, tensors, strict=True)]
 
-    def _divergence(self, before: Tensor | None, after: Tensor | None) -> float:
+    def _mean(self, before: Tensor | None, values: Tensor | None) -> float:
+        """That of `values` for a token, under the distributions `before`, over all the processes."""
         sums = torch.zeros(2, device=self.weights[0].device)
-        if before is not None and after is not None:
-            sums[0], sums[1] = (before.exp() * (before - after)).sum(), len(before)
-        divergence, tokens = reduce(sums, "sum").tolist()
-        return divergence / tokens
+        if before is not None and values is not None:
+            sums[0], sums[1] = (before.exp() * values).sum(), len(before)
+        total, tokens = reduce(sums, "sum").tolist()
+        return total / tokens
+
+    def _divergence(self, before: Tensor | None, after: Tensor | None) -> float:
+        return self._mean(before, None if before is None or after is None else before - after)
 
     def _chosen(self, groups: Sequence[GroupAdvantages]) -> Iterator[tuple[GroupAdvantages, slice, Tensor]]:
         """For a few chains at a time: their group, their tokens' places in it, and those tokens' log-probabilities.

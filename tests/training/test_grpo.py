@@ -18,7 +18,7 @@ from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.prompting.texts import REASONING_INSTRUCTIONS
 from softcot_hf.scoring.row_scorers import RowScorers
 from softcot_hf.training import policy_trainer, recipe_settings, time_limit
-from softcot_hf.training.groups import group_solver, sample_groups
+from softcot_hf.training.groups import GroupAdvantages, group_solver, sample_groups
 from softcot_hf.training.policy_update import Policy
 
 ROWS = [{"id": str(n), "question": text, "answer": "2", "kind": "number"} for n, text in enumerate(QUESTIONS)]
@@ -106,15 +106,51 @@ def test_an_update_follows_the_plain_policy_gradient_with_truncated_ratios(new, 
         assert (model.state_dict()[name] - weight - expected).norm() < 0.01 * expected.norm(), name
 
 
+def divergence_and_entropy(before, after, groups):
+    pairs = [[distributions(own, QUESTIONS[g.row], g.tokens[0]) for own in (before, after)] for g in groups]
+    old, now = (torch.cat(own) for own in zip(*pairs, strict=True))
+    return (old.exp() * (old - now)).sum(1).mean(), -(old.exp() * old).sum(1).mean()
+
+
 def test_a_rate_that_would_break_the_policy_is_held_to_the_bound(new, tmp_path, rounds):
     divergences = {}
     for max_kl in (0.002, 1000):
         model, before = new(), new()
         rounds.clear()
         train(model, tmp_path / str(max_kl), 1, {"learning_rate": 0.05}, updates_per_round=1, max_kl=max_kl)
-        pairs = [[distributions(own, QUESTIONS[g.row], g.tokens[0]) for own in (before, model)] for g in rounds[0]]
-        divergences[max_kl] = torch.cat([(old.exp() * (old - now)).sum(1) for old, now in pairs]).mean()
+        divergences[max_kl], _ = divergence_and_entropy(before, model, rounds[0])
     assert 0 < divergences[0.002] < 0.004 and divergences[1000] > 0.2
+
+
+@pytest.mark.parametrize("sharpness", [1, 300])
+def test_the_bound_holds_on_whole_chains_and_is_lower_for_a_confident_policy(new, monkeypatch, sharpness):
+    model, before = new(), new()
+    sharpened = torch.nn.Parameter(sharpness * model.backbone.lm_head.weight, requires_grad=False)
+    for own in (model, before):
+        monkeypatch.setattr(own.backbone.lm_head, "weight", sharpened)
+    solver = group_solver(model, 2, 0.7, max_new_tokens=70, eos_token_id=model.slot_id)
+    groups = sample_groups(model, solver, RowScorers(), ROWS, [0, 1], 0)
+    scored, policy = [GroupAdvantages(group, [1, -1]) for group in groups], Policy(model, ROWS, 0.7, 2)
+    predictions = policy.predictions(scored)
+    policy.set_gradients(scored)
+    _, reported, _ = policy.step(torch.optim.Adam(policy.weights, 0.01), 1, 0.01, scored, predictions)
+    divergence, entropy = divergence_and_entropy(before, model, groups)
+    assert (entropy < 0.1) == (sharpness > 1) and reported == pytest.approx(divergence.item(), rel=0.05)
+    assert 0 < reported <= 0.01 * min(1, entropy / 0.2)
+
+
+def test_a_round_of_too_few_questions_does_not_pass_for_a_fall(new, tmp_path, monkeypatch, capsys):
+    counts = iter([12, 12, 2])
+
+    def sample(*args):
+        groups = sample_groups(*args)[: (count := next(counts))]
+        for number, group in enumerate(groups):
+            group.scores = [1.0] * 7 + [0.0] if count > 2 and number % 2 else [0.0] * 8
+        return groups
+
+    monkeypatch.setattr(policy_trainer, "sample_groups", sample)
+    train(new(), tmp_path, 3, updates_per_round=1, length_penalty=0)
+    assert "going back" not in capsys.readouterr().err
 
 
 def test_when_the_reward_falls_it_goes_back_and_halves_the_rate(new, tmp_path, monkeypatch, capsys):
