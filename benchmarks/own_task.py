@@ -8,8 +8,8 @@ printed from those files alone: see own_task_table.py. The cells run in this ord
 
   default    Default training, with no assistant. The first seed runs now, and the others last.
   lora       LoRA by the same recipes. The later seeds take the rate that the search chose.
-  search     Both again on the first seed, at a third of their default rate and at three times it. The runs' own
-             validation chooses, and a tie goes to the default.
+  search     LoRA again on the first seed, at a third of its default rate and at three times it. The runs' own
+             validation chooses, and a tie goes to the earlier, so the search ends at a run with every row right.
   assistant  Default training with the assistant on the first seed, tested also with another question's thoughts.
   speed      The CPU time of a batch of answers, against the backbone's with no worked example, for as many tokens.
 
@@ -43,6 +43,7 @@ from own_task_table import (
     cell_name,
     chosen_rate,
     read_cells,
+    search_is_over,
     table,
 )
 from transformers import set_seed
@@ -88,7 +89,7 @@ class Task:
 
     def run_cell(self, kind: str, seed: int, rate: str | None = None) -> None:
         """Train and test, unless that has been done. With no `rate`, LoRA takes the one that the search chose."""
-        rate = rate or (chosen_rate(read_cells(self.results), kind) if kind == LORA else DEFAULT)
+        rate = rate or (chosen_rate(read_cells(self.results)) if kind == LORA else DEFAULT)
         name = cell_name(kind, seed, rate)
         if (path := self.results / f"{name}.json").exists():
             return
@@ -232,10 +233,10 @@ def run(tasks: list[Task], cells: list[str], seeds: list[int]) -> None:
         for task in tasks:
             for kind in methods:
                 task.run_cell(kind, FIRST_SEED, DEFAULT)
-        for kind in (LORA, DEFAULT) if SEARCH in cells else ():
-            for task in tasks:
-                for rate in RATE_FACTORS:
-                    task.run_cell(kind, FIRST_SEED, rate)
+        for task in tasks if SEARCH in cells else ():
+            for rate in RATE_FACTORS:
+                if not search_is_over(read_cells(task.results)):
+                    task.run_cell(LORA, FIRST_SEED, rate)
         for task in tasks if ASSISTED in cells else ():
             task.run_cell(ASSISTED, FIRST_SEED)
         for task in tasks if SPEED in cells else ():

@@ -33,16 +33,22 @@ def read_cells(folder: Path) -> dict[str, Cell]:
     return {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
 
 
-def searched(cells: Mapping[str, Cell], kind: str) -> dict[str, float]:
-    """Each tried rate's score on the validation rows that all the runs had time for, or -1 if it kept no model."""
-    tried = {rate: cells[name] for rate in RATE_FACTORS if (name := cell_name(kind, 0, rate)) in cells}
+def searched(cells: Mapping[str, Cell]) -> dict[str, float]:
+    """Each of LoRA's rates, with its score on the validation rows that all had time for, or -1 for no model."""
+    tried = {rate: cells[name] for rate in RATE_FACTORS if (name := cell_name(LORA, 0, rate)) in cells}
     kept = {rate: cell["validation"] for rate, cell in tried.items() if "validation" in cell}
     shared = [row for row in next(iter(kept.values()), ()) if all(row in own for own in kept.values())]
     return {rate: 100 * fmean(kept[rate][row] for row in shared) if rate in kept else -1 for rate in tried}
 
 
-def chosen_rate(cells: Mapping[str, Cell], kind: str) -> str:
-    scores = searched(cells, kind)
+def search_is_over(cells: Mapping[str, Cell]) -> bool:
+    """Whether every rate has been tried, or none that is left could score more."""
+    scores = searched(cells)
+    return len(scores) == len(RATE_FACTORS) or 100 in scores.values()
+
+
+def chosen_rate(cells: Mapping[str, Cell]) -> str:
+    scores = searched(cells)
     return max(scores, key=scores.__getitem__, default=DEFAULT)
 
 
@@ -56,18 +62,14 @@ def task_rows(cells: Mapping[str, Cell]) -> Rows:
     def runs(kind: str, rate: str = DEFAULT) -> list[Cell]:
         return [cell for cell in cells.values() if (cell.get("kind"), cell.get("rate")) == (kind, rate)]
 
-    def after_search(kind: str) -> list[Cell]:
-        return runs(kind, chosen_rate(cells, kind)) if len(searched(cells, kind)) == len(RATE_FACTORS) else []
-
     rows = {name: [cells[cell["baselines"][name]] for cell in runs(DEFAULT)] for name in BASELINES}
     rows[BEST_PROMPT] = max(filter(None, rows.values()), key=accuracy, default=[])
     rows |= {
         TRAINED: runs(DEFAULT),
-        f"{TRAINED}, rate chosen": after_search(DEFAULT),
         "with the assistant": runs(ASSISTED),
         "with another question's thoughts": [cell.get("shuffled", cell) for cell in runs(ASSISTED)],
         "LoRA, default rate": runs(LORA),
-        SEARCHED_LORA: after_search(LORA),
+        SEARCHED_LORA: runs(LORA, chosen_rate(cells)) if search_is_over(cells) else [],
     }
     stand_in = {"scores": rows["zero-shot"][0]["scores"]} if rows["zero-shot"] else {}
     rows = {name: [stand_in | cell for cell in own if stand_in or "scores" in cell] for name, own in rows.items()}
@@ -128,10 +130,9 @@ def table(results: Path) -> str:
         gains[name] |= {mean: f"{means[TRAINED] - means[name]:+.1f}"} if means.keys() >= {TRAINED, name} else {}
     rates: dict[str, dict[str, str]] = {}
     for task in rows:
-        for kind in (DEFAULT, LORA):
-            for rate, score in searched(cells[task], kind).items():
-                label = f"{kind} at {cells[task][cell_name(kind, 0, rate)]['learning_rate']:.2g}"
-                rates.setdefault(label, {})[task] = f"{score:.1f}" if score >= 0 else "no model"
+        for rate, score in searched(cells[task]).items():
+            label = f"LoRA at {cells[task][cell_name(LORA, 0, rate)]['learning_rate']:.2g}"
+            rates.setdefault(label, {})[task] = f"{score:.1f}" if score >= 0 else "no model"
     timed = {task: cells[task][SPEED] for task in rows if SPEED in cells[task]}
     speed = {
         TRAINED: {task: f"{own['seconds']:.3f}" for task, own in timed.items()},

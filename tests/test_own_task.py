@@ -39,6 +39,8 @@ def test_the_table_takes_the_best_prompt_and_the_rate_that_validates_best(script
     for seed, scores in enumerate(["1111", "1110"]):
         few = dict.fromkeys(["few-shot", "few-shot, no instruction"], f"few-{seed}")
         run("default", seed, "default", scores, baselines={"zero-shot": "zero", "untuned": "own", **few})
+    run("lora", 0, "default", "1111", "11")
+    assert "| LoRA, rate chosen | 100.0 (1) |" in script("own_task_table", tmp_path)  # no other rate could win
     run("lora", 0, "default", "1111")
     run("lora", 0, "lower", "1111")
     assert "rate chosen" not in script("own_task_table", tmp_path)
@@ -48,7 +50,7 @@ def test_the_table_takes_the_best_prompt_and_the_rate_that_validates_best(script
     printed = script("own_task_table", tmp_path)
     assert "| few-shot | 37.5 (2) |" in printed and "| the best untrained prompt | 50.0 (2) |" in printed
     assert "| default training | 87.5 (2) |" in printed and "| the best untrained prompt | +37.5 (" in printed
-    assert "| LoRA, default rate | 100.0 (1) |" in printed and "| lora at 9 | 100.0 |" in printed
+    assert "| LoRA, default rate | 100.0 (1) |" in printed and "| LoRA at 9 | 100.0 |" in printed
     assert "| LoRA, rate chosen | 12.5 (2, 1 with no model) |" in printed
 
 
@@ -79,7 +81,7 @@ def test_each_cell_runs_once_and_its_file_holds_no_row(script, tiny, tmp_path, m
     script("own_task", *flags, "--cells=default")
     printed = script("own_task", *flags)
     assert [run[:2] for run in runs] == [
-        *[("prompt-tuning", 0), ("prompt-tuning", 1), *[("lora", 0)] * 3, *[("prompt-tuning", 0)] * 2],
+        *[("prompt-tuning", 0), ("prompt-tuning", 1), *[("lora", 0)] * 3],
         *[("softcot", 0), ("lora", 1)],
     ]
     assert runs[4][2] == pytest.approx(9 * runs[3][2]) and runs[2][2] is None
@@ -91,6 +93,6 @@ def test_each_cell_runs_once_and_its_file_holds_no_row(script, tiny, tmp_path, m
     assert [len(list(results.glob(f"{name}-*"))) for name in ("zero-shot", "few-shot", "untuned")] == [1, 2, 1]
     assert not any("How many" in path.read_text() for path in results.iterdir())
     monkeypatch.setattr(ResultFolder, "append", None)
-    assert printed.endswith(script("own_task", *flags)) and len(runs) == 9
+    assert printed.endswith(script("own_task", *flags)) and len(runs) == 7
     with pytest.raises(ValueError, match="minutes was 10, now 5"):
         script("own_task", *flags, "--minutes=5")
