@@ -79,11 +79,11 @@ class Policy:
     @torch.no_grad()
     def predictions(self, groups: Sequence[GroupAdvantages]) -> Tensor | None:
         """The policy's distributions over a few chains, of which this process takes its share."""
-        watched: list[Group] = []
+        chosen: list[Group] = []
         for scored in groups[:_WATCHED_CHAINS]:
-            if sum(len(group.tokens[0]) for group in watched) < _WATCHED_TOKENS:
-                watched.append(scored.group)
-        if not (watched := own_share(watched)):
+            if sum(len(group.tokens[0]) for group in chosen) < _WATCHED_TOKENS:
+                chosen.append(scored.group)
+        if not (watched := own_share(chosen)):
             return None
         replies = [Replies(self._embeds(group), group.tokens[:1]) for group in watched]
         start = self._common_start(watched)
