@@ -24,7 +24,7 @@ from .graphs import Graphs, Output
 from .kernels import inference_copy
 from .memory import most_tokens
 from .pool import GROWTH, PIECE_TOKENS, KeyPool, Region, Step
-from .prefix_cache import NEIGHBOURS, PrefixCache
+from .prefix_cache import NEIGHBOURS, Prefix, PrefixCache
 from .request import Settings
 from .running import RunningChain
 from .states import StateSums, recorded_states
@@ -41,7 +41,7 @@ class Joining(NamedTuple):
 
     chains: list[RunningChain]
     embeds: Tensor
-    prefix: KeyPool | None
+    prefix: Prefix | None
     known: int
 
 
@@ -151,13 +151,14 @@ class Batch:
     """The keys and values of the running chains.
 
     A chain gets a copy of its prefix, so that a step's attention is a single kernel. But on a CPU, many chains are
-    faster if they read one `prefix` in place.
+    faster if they read one `prefix` in place, as far as their prompts agree with it.
     """
 
     def __init__(self, model: PreTrainedModel, batch_size: int) -> None:
         self.packed, self.regions = inference_copy(model), list[Region]()
         self.graphs = Graphs(model, self.packed, most_tokens(model, batch_size))
-        self.pool, self.prefix = self.graphs.pool, KeyPool()
+        self.pool = self.graphs.pool
+        self.prefix: Prefix | None = None
         self.on_cpu = not any(map(spans.rows_run_together, {weight.device for weight in model.parameters()}))
 
     @property
@@ -208,18 +209,18 @@ class Batch:
 
     def _add_regions(self, joining: Sequence[Joining], expected_rows: int) -> list[list[Region]]:
         """Give each new chain a region. The first of each group also gets the start of its prompt that is known."""
-        if not self.apart:
-            self.prefix = joining[0].prefix or self.prefix
+        if self.on_cpu and not self.apart:
+            self.prefix = next((prompt.prefix for prompt in joining if prompt.prefix), None)
         groups, counts, copies = list[list[Region]](), [1] * len(self.regions), defaultdict(list)
         for chains, embeds, prefix, known in joining:
-            in_place = self.on_cpu and prefix is self.prefix and expected_rows > 1
-            shared = known if in_place and known * expected_rows > _WORTH_SHARING else 0
+            common = int(self.prefix.overlap(embeds[:known])) if self.prefix and expected_rows > 1 else 0
+            shared = common if common * expected_rows > _WORTH_SHARING else 0
             left = chains[0].request.max_new_tokens - len(chains[0].tokens)
             groups.append([Region(len(embeds) - shared + left - 1, shared) for _ in chains])
             self.regions += groups[-1]
             counts += [len(embeds) - shared] * len(chains)
             if prefix:
-                copies[prefix].append((0, groups[-1][0], known - shared))
+                copies[prefix].append((shared, groups[-1][0], known - shared))
         self.pool.reserve(self.regions, counts)
         for prefix, starts in copies.items():
             self._copy(prefix, starts)

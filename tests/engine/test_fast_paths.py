@@ -72,6 +72,20 @@ def test_a_long_prefix_that_rows_share_wholly_partly_or_not_gives_the_plain_toke
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_prompts_that_have_a_longer_prefix_still_read_the_start_of_all_in_place(model_type):
+    model, start = stock_model(model_type), [Random(i).randrange(96) for i in range(120)]
+    endings = [[30, 5], *([*range(40, 80), last] for last in (6, 7, 8)), [31, 5]]
+    requests, engine = [request(model, [*start, *ending]) for ending in endings], open_engine(model, 5)
+    for one in requests:
+        engine.add(one)
+    events, (decoder, *_) = engine.step(), engine.decoders
+    assert sorted(len(prefix.embeds) for prefix in decoder.prefixes.kept) == [120, 160]
+    assert [region.shared for region in decoder.batch.regions] == [120] * 5
+    events += drain(engine)
+    assert [[tokens_of(events, n)] for n in range(len(requests))] == expected(model, requests)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
 @pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 5}, {"repetition_penalty": 1.5}], ids=str)
 def test_drafts_change_no_token_whether_they_are_right_or_wrong(model_type, options, monkeypatch):
     model, draw, steps = stock_model(model_type), Random(0), []
