@@ -12,6 +12,7 @@ printed from those files alone: see own_task_table.py. The cells run in this ord
              validation chooses, and a tie goes to the earlier, so the search ends at a run with every row right.
   assistant  Default training with the assistant on the first seed, tested also with another question's thoughts.
   speed      The CPU time of a batch of answers, against the backbone's with no worked example, for as many tokens.
+             The two take turns, and each keeps its best of three, because a single timing varies by a tenth or more.
 
 DATA holds bbh/counting and bbh/swaps, each with train.jsonl and test.jsonl. The task `gym` has answers alone, and is
 written by reasoning-gym 0.1.25 (pip install reasoning-gym) if --gym-dir does not hold it yet. It was chosen by this
@@ -61,7 +62,7 @@ from softcot_hf.training.run_folder import VALIDATION_FOLDER
 from softcot_hf.utils.storage import digest, read_json, refuse_other_settings, sole_run, write_atomically, write_json
 
 GYM_TASK, GYM_ROWS = "basic_arithmetic", {"train": slice(400), "test": slice(400, 520)}
-SEARCH, FIRST_SEED, BATCH = "search", 0, 64
+SEARCH, FIRST_SEED, BATCH, TIMINGS = "search", 0, 64, 3
 CELLS = (DEFAULT, LORA, SEARCH, ASSISTED, SPEED)
 
 
@@ -170,30 +171,30 @@ class Task:
         return names
 
     def time_answers(self) -> None:
-        """Time the first default model and zero-shot on one batch. Each writes as many tokens as the model usually."""
-        name, path = cell_name(DEFAULT, FIRST_SEED, DEFAULT), self.results / f"{SPEED}.json"
-        tokens = read_cells(self.results).get(name, {}).get("tokens")
-        if path.exists():
+        """Time a default model and zero-shot on one batch. Each writes as many tokens as the model usually does."""
+        if (path := self.results / f"{SPEED}.json").exists():
             return
-        if not tokens or not (saved := self.work / name / "model").exists():
-            print(f"{self.name} is not timed, because {self.work} has no tested model {name}.", file=sys.stderr)
+        cells = read_cells(self.results)
+        tested = [name for name, cell in cells.items() if cell.get("kind") == DEFAULT and "tokens" in cell]
+        if not (name := next((name for name in tested if (self.work / name / "model").exists()), None)):
+            print(f"{self.name} is not timed, because {self.work} has no tested default model.", file=sys.stderr)
             return
-        model, rows = self.loading.saved(str(saved)), self.test_rows[:BATCH]
-        scorers, cell = RowScorers(rows), {"kind": SPEED, **machine(), "batch": len(rows), "tokens": round(tokens)}
+        model, rows = self.loading.saved(str(self.work / name / "model")), self.test_rows[:BATCH]
+        scorers, tokens = RowScorers(rows), round(cells[name]["tokens"])
+        cell = {"kind": SPEED, **machine(), "model": name, "batch": len(rows), "tokens": tokens}
 
-        def seconds(method: str, count: int) -> float:
+        def seconds(method: str) -> float:
             prompts = ALL_METHODS[method](model, rows, scorers, model.config.num_thoughts)
             # A slot is never written, so no reply ends early.
-            never_ends: dict[str, Any] = {"max_new_tokens": count, "eos_token_id": model.slot_id}
+            never_ends: dict[str, Any] = {"max_new_tokens": tokens, "eos_token_id": model.slot_id}
             solver = Solver(model, batch_size=BATCH, bare=not prompts.needs_projector, use_verifier=False, **never_ends)
             start = time.process_time()
             list(solver.run([solver.job(prompts.prompt(row, 0), 0) for row in rows], list(map(scorers, rows))))
             return round((time.process_time() - start) / len(rows), 4)
 
-        seconds("zero-shot", 1)  # which warms up
-        for label, method in {"seconds": model.config.method, "zero_shot_seconds": "zero-shot"}.items():
-            cell[label] = seconds(method, round(tokens))
-        write_json(path, cell)
+        timings = [(seconds(model.config.method), seconds("zero-shot")) for _ in range(TIMINGS)]
+        trained, bare = map(min, zip(*timings, strict=True))
+        write_json(path, cell | {"seconds": trained, "zero_shot_seconds": bare})
 
 
 def held_out_scores(model: SoftCoTForCausalLM, folder: Path) -> dict[str, int]:

@@ -149,7 +149,7 @@ def table(results: Path) -> str:
         _markdown("MB stored (seeds)", list(rows), figures(_mean_text("megabytes", 2))),
         _markdown("Tokens an answer (seeds)", list(rows), figures(_mean_text("tokens", 0))),
         _markdown("Seconds of training (seeds)", list(rows), figures(_mean_text("seconds", 0))),
-        _markdown("CPU seconds an answer in a batch, on seed 0", list(rows), speed),
+        _markdown("CPU seconds an answer in a batch, on one seed", list(rows), speed),
         f"Test questions: {questions}. Commits: {commits}. Threads: {threads}. The best untrained prompt is the best "
         "on the test rows. A run that kept no model counts as zero-shot.",
     ]
