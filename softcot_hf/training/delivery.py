@@ -91,7 +91,7 @@ class Delivery:
             return []
         kept = f"step {best.step}" + f" of stage {best.stage + 1}" * ("stages" in self.facts)
         kept += "" if best.step else ", from before any training,"
-        return [f"The weights of {kept} were kept for this very score, which flatters them."]
+        return [f"The weights of {kept} were chosen by this score, so new questions may score lower."]
 
     def _protect_saved_model(self, is_same: bool) -> None:
         """Let the folder's model go only for one that validates better. Otherwise raise, or keep a copy."""
@@ -131,7 +131,11 @@ class Delivery:
         by = f"by {self.recipe.name}" if "left_out" in facts else by
         lines = [f"Trained for {steps} steps {by}, drawing on {len(self.recipe.rows)} rows.", *self.recipe.describe()]
         if "left_out" in facts:
-            lines.append(f"The run left out {facts['left_out']}. A greater --train-minutes goes on from here.")
+            best = self.validation.best if self.validation else None
+            advice = "A greater --train-minutes goes on from here."
+            if best and all(sample["correct"] for sample in best.answers.samples()):
+                advice = "Every held-out answer is already right, so more time could show no gain on them."
+            lines.append(f"The run left out {facts['left_out']}. {advice}")
         if "held_out_loss" in facts:
             losses = (f"{loss:.3f} at step {step}" for step, loss in held_out_losses(self.trainer.state).items())
             lines.append(f"Loss on {len(self.trainer.eval_dataset)} held-out rows: {', '.join(losses)}.")

@@ -202,7 +202,7 @@ def test_imitation_that_needs_all_the_time_gets_it_and_more_time_goes_on(train, 
         trainer = train(arguments={"max_steps": -1}, train_minutes=minutes)
         assert [stage for stage, *_ in seen] == [0] * steps
         assert AutoModel.from_pretrained(trainer.args.output_dir).weights_fingerprint() == seen[-1][2]
-        assert "left out grpo, for lack of time" in capsys.readouterr().out
+        assert "left out grpo, for lack of time. Every held-out answer is already right" in capsys.readouterr().out
         assert "gold, then grpo. The run left out grpo" in Path(trainer.args.output_dir, "README.md").read_text()
 
 

@@ -198,7 +198,7 @@ def test_validation_counts_only_the_questions_that_have_a_score(train, capsys, j
     assert facts["validation"][0].startswith(
         "On 3 held-out questions" if judged else "No held-out question has a score"
     )
-    assert ("this very score" in facts["validation"][-1]) == bool(judged)
+    assert ("chosen by this score" in facts["validation"][-1]) == bool(judged)
 
 
 def test_training_goes_on_when_tqdm_is_switched_off(train, monkeypatch):
