@@ -234,7 +234,7 @@ def test_of_weights_that_are_as_accurate_the_briefest_are_kept(new, tmp_path, mo
     trainer = train(
         new(), tmp_path, 2, {"eval_steps": 1}, validation_rows=4, length_penalty=length_penalty, num_examples=0
     )
-    assert f"The weights of step {kept} were kept" in " ".join(trainer.model.config.training["validation"])
+    assert f"The weights of step {kept} were chosen" in " ".join(trainer.model.config.training["validation"])
 
 
 @pytest.mark.parametrize("instruction", ["", "Guess."])

@@ -76,7 +76,7 @@ def test_the_most_accurate_weights_are_kept_and_the_card_says_which(fresh, answe
         saved = AutoModel.from_pretrained(tmp_path / f"out/checkpoint-{step}")
         right[step] = sum(s.answer == "1" for s in saved.solve([s["question"] for s in held], max_new_tokens=6))
     best = max(right, key=lambda step: (right[step], step))
-    assert right[10] < right[best] and f"weights of step {best} were kept" in (tmp_path / "out/README.md").read_text()
+    assert right[10] < right[best] and f"step {best} were chosen" in (tmp_path / "out/README.md").read_text()
     kept, checkpoint = (load_file(tmp_path / name / "model.safetensors") for name in ("out", f"out/checkpoint-{best}"))
     assert torch.equal(kept["projector.bias"], checkpoint["projector.bias"])
 
