@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..data.source import DataSource
-from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..evaluation.model_loading import PROMPTING, Loading
 from ..evaluation.settings import EvalOptions
 from ..evaluation.verdict import listed
@@ -29,7 +28,6 @@ _OVERRIDES = {"train": ("data_dir", "max_steps"), "eval": ("data_dir", "limit", 
 def _add_compare_arguments(parser: Parser) -> None:
     parser.add_options(CompareOptions, DataSource, Loading)
     parser.add_options(EvalOptions, only=(*_COMPARE_DECODING, "num_thoughts", "num_examples", "limit", "sample"))
-    parser.set_defaults(max_new_tokens=DEFAULT_MAX_NEW_TOKENS)  # for all, whatever limit a model stores
     add_prompting(parser, saved=False)
     add_scorer(parser)
     for name, metavar in {"test_data": "DATA", "output_dir": "DIR", "methods": "NAME", "recipe": "NAME"}.items():
@@ -39,7 +37,7 @@ def _add_compare_arguments(parser: Parser) -> None:
     parser.describe("data", "The training rows: a task's name, a file, a folder or a Hub data set.", "DATA")
     parser.describe("sample", "Test on a random sample of this many rows. Default: as many as there is time for.")
     parser.describe("num_thoughts", "For SoftCoT and prompt tuning. Default: as for `softcot train`.")
-    parser.describe("max_new_tokens", "The most tokens in a reply.")
+    parser.describe("max_new_tokens", "The most tokens in any method's reply. Default: as for `softcot train`.")
     parser.groups = {
         "Main": ["backbone", "assistant", "data", "test_data", "output_dir", "minutes"],
         "Data": [*DATA_FLAGS[1:], "rationale_column", "sample"],

@@ -15,6 +15,7 @@ from ..checkpoints.migrations import upgrade_comparison_plan
 from ..checkpoints.model_folder import holds_our_model
 from ..data.source import DataSource, rows_fingerprint
 from ..data.splits import find_leaks, shared_system_prompt, training_hashes
+from ..engine import DEFAULT_MAX_NEW_TOKENS
 from ..evaluation.model_loading import PROMPTING, Loading, prompting
 from ..evaluation.named_models import load_model
 from ..evaluation.summary import summarise
@@ -123,6 +124,7 @@ class Comparison:
         settings = {name: value for name, value in self.arguments.items() if name not in may_change}
         settings |= {"methods": self.trained, "recipe": asked and THEN.join(asked), "used_recipe": THEN.join(recipes)}
         settings |= {name: settings[name] or defaults.get(name) for name in _STEP_OPTIONS}
+        settings["max_new_tokens"] = settings["max_new_tokens"] or DEFAULT_MAX_NEW_TOKENS  # before it is raised
         settings["scorer"] = settings["scorer"] and " ".join(settings["scorer"])
         settings |= {"data": rows_fingerprint(self.rows), "test_data": rows_fingerprint(self.test_rows)}
         prompt = {"instruction": self.arguments["instruction"], "examples": {}}  # the rows, for each method
@@ -138,6 +140,7 @@ class Comparison:
         given = {name: value for name, value in self.arguments.items() if value is not None}
         values = {name: given.pop(name) for name in _GRID_KEYS if name in given}
         shared = {name: value for name, value in given.items() if name not in ("data", "output_dir", "methods")}
+        shared["max_new_tokens"] = self.plan.get("max_new_tokens", self.plan["settings"]["max_new_tokens"])
         steps = {name: self.plan["settings"].get(name) for name in _STEP_OPTIONS}
         # The prompt is chosen once for all, so no run chooses one of its own.
         training = shared | steps | {"instruction": self.plan["instruction"] or "", "num_examples": 0}
@@ -185,8 +188,8 @@ class Comparison:
             unloaded = time.perf_counter()
             model = load_model(few_shot)
             loading = time.perf_counter() - unloaded
-            answering = time_answers(model, few_shot)
             self._choose_prompt(model, with_examples)
+            answering = time_answers(model, few_shot | {"max_new_tokens": self.plan["max_new_tokens"]})
         answering = {name: arguments["num_chains"] * seconds for name, seconds in answering.items()}
         timings = Timings(time.perf_counter() - start, loading, *per_row, answering)
         count = arguments["sample"] or arguments["limit"] or timings.questions_in_time(self.seconds, self.methods)
@@ -194,15 +197,12 @@ class Comparison:
         self._store(pace=asdict(timings), questions=min(count, available), available=available)
 
     def _choose_prompt(self, model: SoftCoTForCausalLM, with_examples: list[str]) -> None:
-        """Choose every method's instruction, and one worked example for the methods `with_examples`."""
+        """Choose every method's instruction and token limit, and one worked example for the methods `with_examples`."""
         options = {name: self.arguments[name] for name in ("scorer", "max_new_tokens", "batch_size")}
         options |= {"train_minutes": self.options.minutes, "num_examples": None if with_examples else 0}
         chosen = choose_prompt(model, self.rows, self.recipes, **options)
         rows = [{name: value for name, value in row.items() if name != "columns"} for row in chosen["examples"]]
-        self.plan |= {
-            "instruction": chosen["instruction"],
-            "examples": dict.fromkeys(with_examples if rows else (), rows),
-        }
+        self.plan |= chosen | {"examples": dict.fromkeys(with_examples if rows else (), rows)}
 
     def _share_training(self) -> None:
         timings = build(Timings, self.plan["pace"])
@@ -226,7 +226,7 @@ def _read_plan(path: Path) -> dict[str, Any]:
             recipe_class(recipe)
         check_types(plan, {"examples": dict, "training_options": dict})
         timings, shares = build(Timings, plan["pace"]), plan.get("training", {"seconds": 1, "rows": {}})
-        counts = plan["questions"], plan["available"], *shares["rows"].values()
+        counts = plan["questions"], plan["available"], plan.get("max_new_tokens", 1), *shares["rows"].values()
         answering = timings.seconds_to_answer(_TRAINED)
         seconds = timings.trial, timings.loading, timings.learning, answering, shares["seconds"]
         if min(map(index, counts)) < 1 or not all(0 <= own < inf for own in seconds):

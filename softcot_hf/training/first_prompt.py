@@ -68,14 +68,23 @@ def choose_prompt(
     scorer: UserScorer | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """The `instruction` and the `examples` that a run would choose, for `from_models`. `options` are the run's."""
+    """The `instruction`, `examples` and `max_new_tokens` that a run would choose. `options` are the run's."""
     sampler = Sampler(model, RowScorers(rows, (), scorer), TrainingOptions(**options), progress=False)
+    has_default_limit, solved = not sampler.options.max_new_tokens, list(filter(has_solution, rows))
+    if has_default_limit and solved and recipe_class(recipes[0]).imitates_gold:
+        lengths = [len(encode(model.tokenizer, solution_of(row))) for row in sample_rows(solved, TRIAL_ROWS)]
+        sampler.options.max_new_tokens = limit_for_solutions(lengths, sampler.options.token_limit)
     if minutes := sampler.options.train_minutes:
         sampler.limit = TimeLimit(60 * minutes, 0)
     with TemporaryDirectory() as folder:
         trial = Trial(sampler, rows, Path(folder), TRIAL_ROWS * len(REASONING_INSTRUCTIONS))
-        instruction, examples = trial.best(recipes, sampler.options.num_examples)
-    return {"instruction": instruction, "examples": list(examples)}
+        instruction, examples = trial.best(recipes, sampler.options.num_examples, has_default_limit)
+    return {"instruction": instruction, "examples": list(examples), "max_new_tokens": sampler.options.token_limit}
+
+
+def limit_for_solutions(lengths: Sequence[int], limit: int) -> int:
+    """`limit`, or a higher one that has room to spare for nearly all the solutions that have these lengths."""
+    return max(limit, round(1.25 * sorted(lengths)[len(lengths) * 95 // 100]))
 
 
 class Trial:

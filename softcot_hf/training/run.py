@@ -33,7 +33,7 @@ from ..utils.terminal import say
 from .arguments import ProjectorTrainingArguments, TrainingOptions, arguments_for, asked_length, rows_per_step
 from .delivery import Delivery, has_mean_thoughts
 from .divergence import DivergedError
-from .first_prompt import TRIAL_SHARE, Trial
+from .first_prompt import TRIAL_SHARE, Trial, limit_for_solutions
 from .held_out import LEAST_HELD_OUT, read_validation_rows, split_rows, stop_evaluating
 from .plan import THEN, TrainingPlan, make_plan
 from .recipes import Recipe, learn_by_reward, recipe_class
@@ -250,9 +250,8 @@ class TrainingRun:
         if self.has_default_limit and checkpoint:
             options.max_new_tokens = max(options.token_limit, model.generation_config.max_new_tokens or 0)
         elif self.has_default_limit and self.recipes[0].imitates_gold:
-            lengths = sorted(len(own[-1]["labels"]) - own[-1]["labels"].count(IGNORED) for own in self.trained.examples)
-            for_solutions = round(1.25 * lengths[len(lengths) * 95 // 100])
-            options.max_new_tokens = max(options.token_limit, for_solutions)
+            lengths = [len(own[-1]["labels"]) - own[-1]["labels"].count(IGNORED) for own in self.trained.examples]
+            options.max_new_tokens = limit_for_solutions(lengths, options.token_limit)
         if checkpoint:
             config = read_config(checkpoint, {}, {})
             chosen = {name: getattr(config, name) for name in model.open_settings & _CHOSEN_SETTINGS}

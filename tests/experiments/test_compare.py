@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 
 from softcot_hf import ProjectorTrainingArguments, train_gold
 from softcot_hf.engine.solver import Solver
-from softcot_hf.engine.voting import Chain
+from softcot_hf.engine.voting import Chain, Solution
 from softcot_hf.evaluation.results import ResultFolder
 from softcot_hf.evaluation.scale import Scale
 from softcot_hf.experiments.budget import Timings
@@ -248,6 +248,26 @@ def test_answering_is_given_time_though_zero_shot_never_fits(softcot, command, t
     monkeypatch.setattr(Timings, "share_training", lambda own, *given: seen.append(own) or share(own, *given))
     assert "too long for zero-shot" in " ".join(softcot(*command, "--methods=prompt-tuning", "--sample=2").split())
     assert seen[0].seconds_to_answer(["prompt-tuning"]) > 0
+
+
+@pytest.mark.parametrize(("flags", "limit"), [([], 2048), (["--max-new-tokens=512"], 512)])
+def test_replies_that_are_cut_off_raise_every_methods_limit_unless_it_was_given(
+    softcot, command, tiny, tmp_path, monkeypatch, kill_after, flags, limit
+):
+    def run(solver, jobs, scorers):
+        chain = Chain("bug", [1], "bug", False) if solver.max_new_tokens > 1000 else Chain("Well,", [1], None, True)
+        return ((index, Solution(chain.answer, [chain])) for index, _ in enumerate(jobs))
+
+    monkeypatch.setattr(Solver, "run", run)
+    command.remove("--max-new-tokens=4")
+    command += [*flags, "--methods=lora", "--backbone", tiny("llama", max_position_embeddings=40000)]
+    kill_after(0)
+    with pytest.raises(SystemExit):
+        softcot(*command)
+    softcot(*command)
+    folders = [ResultFolder(path) for path in (tmp_path / "out/results").iterdir()]
+    assert [folder.stored_settings()["max_new_tokens"] for folder in folders] == [limit] * 4
+    assert json.loads((tmp_path / "out/request.json").read_text())["max_tokens"] == limit
 
 
 def test_lora_takes_the_given_rate_and_a_plan_that_names_none_means_the_default(softcot, refused, command, tmp_path):

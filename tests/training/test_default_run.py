@@ -168,11 +168,14 @@ def test_the_token_limit_grows_until_replies_end_unless_they_loop(train, replies
     assert AutoModel.from_pretrained(trainer.args.output_dir).generation_config.max_new_tokens == stored
 
 
-def test_the_token_limit_has_room_for_the_solutions(train, tiny):
+def test_the_token_limit_has_room_for_the_solutions(train, replies, tiny):
     model = SoftCoTForCausalLM.from_models(tiny("llama", max_position_embeddings=4000))
     rows = [row | {"rationale": "1 + " * 300} for row in SOLVED[:2]]
+    replies(lambda *_: "It is 2.")
+    chosen = choose_prompt(model, DataSource(rows).rows("train"), ["gold"], num_examples=0)["max_new_tokens"]
     trainer = train(rows, model=model, recipe="gold", max_new_tokens=None, validation_rows=0)
-    assert model.generation_config.max_new_tokens > sum(own != -100 for own in trainer.train_dataset[0]["labels"]) > 512
+    needed = sum(own != -100 for own in trainer.train_dataset[0]["labels"])
+    assert min(model.generation_config.max_new_tokens, chosen) > needed > 512
 
 
 @pytest.mark.parametrize("helps", [True, False])
