@@ -198,6 +198,14 @@ def test_imitation_without_a_gain_ends_half_way_and_grpo_starts_without_it(
     )
 
 
+def test_a_run_that_ends_with_wrong_answers_advises_more_time(train, replies, seen, monkeypatch, capsys):
+    monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(seen))
+    replies(lambda *given: "2" if is_trained(*given) else "7")
+    held = [{"question": f"How many in bag {number}?", "answer": "2" if number else "3"} for number in range(8)]
+    train(arguments={"max_steps": -1}, train_minutes=1, validation_data=held, validation_rows=None)
+    assert "left out grpo, for lack of time. A greater --train-minutes goes on" in capsys.readouterr().out
+
+
 def test_imitation_that_needs_all_the_time_gets_it_and_more_time_goes_on(train, replies, seen, monkeypatch, capsys):
     monkeypatch.setattr(time_limit, "now", lambda: 10.0 * len(seen))
     replies(lambda *given: "2" if is_trained(*given) else "7")

@@ -122,6 +122,18 @@ def test_a_rate_that_would_break_the_policy_is_held_to_the_bound(new, tmp_path, 
     assert 0 < divergences[0.002] < 0.004 and divergences[1000] > 0.2
 
 
+def test_an_update_begins_at_twice_the_last_ones_share_and_never_above_the_first(new, tmp_path, monkeypatch):
+    begun, kept, step = [], iter([0.1, 1, 1, 1, 1]), Policy.step
+
+    def shortened(policy, optimizer, share, *others):
+        begun.append(share)
+        return next(kept) * share, *step(policy, optimizer, share, *others)[1:]
+
+    monkeypatch.setattr(Policy, "step", shortened)
+    train(new(), tmp_path, 1, updates_per_round=5)
+    assert [share / begun[0] for share in begun] == pytest.approx([1, 0.2, 0.4, 0.8, 1])
+
+
 @pytest.mark.parametrize("sharpness", [1, 300])
 def test_the_bound_holds_on_whole_chains_and_is_lower_for_a_confident_policy(new, monkeypatch, sharpness):
     model, before = new(), new()
