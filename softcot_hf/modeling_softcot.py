@@ -36,6 +36,7 @@ from .engine.solver import Solver
 from .engine.spans import without_cudnn_attention
 from .engine.voting import Solution
 from .methods.interface import Inputs
+from .methods.noise import with_question_noise
 from .methods.slots import checked_thoughts, fill_slots, mask_in_use, read_inputs, read_questions, refuse_too_few_slots
 from .methods.thought_queue import ThoughtQueue, build_prompts
 from .prompting.examples import HOST_COPIES, Example, Turns, prompts_in, split_chat, tokenize_texts, unpadded
@@ -96,6 +97,8 @@ class SoftCoTForCausalLM(SoftCoTPreTrainedModel, GenerationMixin):
 
         # Step 3: the thoughts fill the slots.
         embeds = self.embed(inputs.input_ids, thoughts, inputs.mask)
+        if self.training and (deviation := self.method.question_noise) is not None:
+            embeds = with_question_noise(embeds, inputs, self.method.layout, deviation)
 
         # Step 4: the backbone reads them. If only the loss is wanted, the engine has a faster way to it.
         loss_only = skip_logits and self.thoughts_enabled and not kwargs

@@ -174,6 +174,7 @@ class Method(nn.Module):
         self.config, self.frozen, self.layout, self.width = config, frozen, frozen.layout, config.hidden_size
         self.cached_prompts: dict[tuple[torch.dtype, torch.device], Prompts] = {}
         self.assigned_shapes: dict[str, torch.Size] = {}  # of the stored weights in a part that the user has assigned
+        self.question_noise: Tensor | None = None  # its standard deviation, which applies in training mode
         self.frame: Frame | None = None
         self.thought_multiplier = FRAME_MULTIPLIER if config.tune_frame else 1  # of the thoughts' learning rate
         if config.tune_frame:

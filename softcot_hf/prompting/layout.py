@@ -246,6 +246,11 @@ class PromptLayout:
             for place in range(len(common_start([prompt[start:], ids])))
         }
 
+    def question_start(self, prompt: list[int]) -> int:
+        """The place in an unpadded prompt where its last question starts, or 0 if no fixed text marks that."""
+        lead = self._find(self.lead_ids, prompt, last=True) if self.lead_ids else None
+        return 0 if lead is None else lead + len(common_start([prompt[lead:], self.lead_ids]))
+
     def _find_examples(self) -> None:
         """Split what comes before the lead into the opening, and the run that is the same after any system prompt."""
         samples = self._samples(_QUESTION, num_thoughts=1, softcot_examples=self.config.examples)[:-1]

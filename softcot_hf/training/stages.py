@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -131,6 +132,8 @@ class Stages:
         if not recipe.learns_by_reward and (recipe.model.method.frame or recipe.model.config.lora_rank):
             trainer.add_callback(guard := GoBackOnSpike(recipe.folder, checkpoint))
             trainer.on_loss.append(guard.add_loss)
+            if validation and recipe.imitates_gold and recipe.before_rewards:
+                trainer.add_callback(_NoiseWhilePerfect(validation))
         earlier_checkpoints = set(self.folders[number].glob("checkpoint-*"))
         try:
             if checkpoint and is_finished:
@@ -147,6 +150,8 @@ class Stages:
                         shutil.rmtree(path, ignore_errors=True)
                 raise
             say(f"{error} The run goes on without it.")
+        finally:
+            recipe.model.method.question_noise = None
         if validation:
             trainer.remove_callback(validation)
         if trainer.args.load_best_model_at_end:
@@ -176,6 +181,23 @@ class _StopWithoutGain(TrainerCallback):
         losses = held_out_losses(state)
         has_halved = 0 in losses and min(losses.values()) <= losses[0] / 2
         return not has_halved and self.validation.lead_over_zero_shot() < _CLEAR_LEAD
+
+
+class _NoiseWhilePerfect(TrainerCallback):
+    """Adds noise to the questions for as long as the last validation had every answer right.
+
+    The rows as they stand then have little left to teach. The noise is as large as a typical entry of an embedding.
+    """
+
+    def __init__(self, validation: Validation) -> None:
+        self.validation, self.deviation = validation, validation.model.method.frozen.embedding_size().detach()
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        history, method = self.validation.history, self.validation.model.method
+        is_perfect = bool(history) and history[-1].score == 1
+        if is_perfect and method.question_noise is None:
+            say("Every held-out answer is right, so the next steps add noise to the questions.", sys.stderr)
+        method.question_noise = self.deviation if is_perfect else None
 
 
 class _FollowArguments(TrainerCallback):

@@ -14,7 +14,7 @@ from guessing import QUESTIONS
 from PIL import Image
 from transformers import AutoModel, DataCollatorForSeq2Seq, TrainerCallback
 
-from softcot_hf import DataSource, ProjectorTrainingArguments, SoftCoTForCausalLM, train_projector
+from softcot_hf import DataSource, ProjectorTrainingArguments, SoftCoTForCausalLM, modeling_softcot, train_projector
 from softcot_hf.data.generated import demo_rows
 from softcot_hf.data.splits import hold_out_rows
 from softcot_hf.engine.solver import Solver
@@ -196,6 +196,34 @@ def test_imitation_without_a_gain_ends_half_way_and_grpo_starts_without_it(
         whole.config.examples,
         whole.weights_fingerprint(),
     )
+
+
+@pytest.mark.parametrize(("recipe", "noisy_steps"), [(None, [3, 4, 7, 8]), ("gold", [])])
+def test_imitation_before_grpo_adds_noise_while_validation_is_perfect_and_resumes_alike(
+    train, replies, seen, guesser, monkeypatch, kill_after, recipe, noisy_steps
+):
+    noisy, add = [], modeling_softcot.with_question_noise
+    monkeypatch.setattr(
+        modeling_softcot, "with_question_noise", lambda *given: noisy.append(len(seen) + 1) or add(*given)
+    )
+
+    def reply(solver, prompt):
+        is_mistaken = len(seen) == 4 and any(question in prompt for question in QUESTIONS[::2])
+        return "2" if is_trained(solver, prompt) and not is_mistaken else "7"
+
+    def run(folder):
+        model = SoftCoTForCausalLM.from_models(guesser, instruction="", tune_frame=True)
+        return train(arguments={"max_steps": 8, "save_steps": 1}, model=model, folder=folder, recipe=recipe).model
+
+    replies(reply)
+    assert run("whole").method.question_noise is None and noisy == noisy_steps
+    whole = seen[:8]
+    seen.clear()
+    kill_after(3)
+    with pytest.raises(KeyboardInterrupt):
+        run("killed")
+    run("killed")
+    assert seen[:8] == whole
 
 
 def test_a_run_that_ends_with_wrong_answers_advises_more_time(train, replies, seen, monkeypatch, capsys):
