@@ -136,9 +136,9 @@ def evaluate_model(
             )
             if progress and settings["method"]:
                 show_first_row(model, rows[0], num_thoughts)
-            elif progress:  # as zero-shot reads it
+            elif progress:
                 question = with_instruction(scorers.instruction(rows[0]), rows[0]["question"])
-                show_first_row(model, rows[0] | {"question": question}, 0)
+                show_first_row(model, rows[0] | {"question": question}, 0, reader="zero-shot")
         wait_for_everyone()
         for name, method in evaluated.items():
             store_samples(folder, name, method, solvers[name], options.seeds, name if progress else None, on_answer)

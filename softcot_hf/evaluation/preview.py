@@ -12,12 +12,18 @@ from ..prompting.texts import SLOT_TOKEN
 _MOST_CHARACTERS, _MOST_THOUGHTS = 1200, 8
 
 
-def show_first_row(model: SoftCoTForCausalLM, row: Row, num_thoughts: int | None, reply: str | None = None) -> None:
+def show_first_row(
+    model: SoftCoTForCausalLM,
+    row: Row,
+    num_thoughts: int | None,
+    reply: str | None = None,
+    reader: str = "the backbone",
+) -> None:
     """Print the row's prompt to stderr, with its answer and with the `reply` that is trained on, if there is one."""
     prompt = prompt_text(model.tokenizer, row["question"], num_thoughts, row.get("earlier_turns") or ())
     if (count := prompt.count(SLOT_TOKEN)) > _MOST_THOUGHTS:
         prompt = prompt.replace(SLOT_TOKEN * count, f"[{count} thoughts]")
-    parts = {"The first row, as the backbone reads it": prompt.replace(SLOT_TOKEN, "[thought]")}
+    parts = {f"The first row, as {reader} reads it": prompt.replace(SLOT_TOKEN, "[thought]")}
     if reply:
         parts["The reply that it learns"] = reply
     if row["answer"] and row["answer"] != reply:

@@ -36,10 +36,10 @@ def write_comparison(folder: Path, cells: list[Cell], plan: dict[str, Any], serv
     legend = (
         f"{scale.title} on {questions} questions, with Wilson's 95% interval. The difference from the best is paired, "
         f"and corrected for {choice.comparisons} comparisons. ↓ shows one that the test detects. Seconds are for "
-        "answers written in batches, and include the assistant's work. Stored is the size of the trained weights."
+        "answers written in batches, and include any assistant's work. Stored is the size of the trained weights."
     )
     if plan["questions"] < plan["available"]:
-        legend += f" The questions are a random sample of {plan['available']} rows."
+        legend += f" The questions were drawn at random from {plan['available']} rows."
         legend += "" if plan["settings"].get("sample") else " More --minutes would test more."
     baseline = next((row for row in rows if row.method == choice.best_prompt), rows[0])
     warnings = warnings_of(rows, [pair(row, baseline) for row in rows if row is not baseline])
@@ -101,6 +101,7 @@ def _effort(cells: list[Cell], plan: dict[str, Any]) -> str:
     facts = {cell.method: training_facts(cell) for cell in cells if cell.method in METHODS}
     each = (
         f"{name} by {own['recipe']}, on {own['rows']} rows at a learning rate of {own['learning_rate']:g}"
+        + (f" (it left out {own['left_out']})" if "left_out" in own else "")
         for name, own in facts.items()
         if "learning_rate" in own
     )

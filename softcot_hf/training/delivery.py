@@ -16,7 +16,7 @@ from ..modeling_softcot import SoftCoTForCausalLM
 from ..utils.terminal import wrapped
 from .outcome import Outcome
 from .recipes import Recipe
-from .stages import keep_as_checkpoint
+from .stages import EARLIER_STAGES, keep_as_checkpoint
 from .trainer import ProjectorTrainer, held_out_losses
 from .validation import Validation
 
@@ -130,11 +130,13 @@ class Delivery:
         )
         by = f"by {self.recipe.name}" if "left_out" in facts else by
         lines = [f"Trained for {steps} steps {by}, drawing on {len(self.recipe.rows)} rows.", *self.recipe.describe()]
+        if earlier := facts.get(EARLIER_STAGES):
+            lines.insert(1, wrapped(f"Before that stage, it was trained by {earlier}."))
         if "left_out" in facts:
             best = self.validation.best if self.validation else None
             advice = "A greater --train-minutes goes on from here."
             if best and all(sample["correct"] for sample in best.answers.samples()):
-                advice = "Every held-out answer is already right, so more time could show no gain on them."
+                advice = "Every held-out answer is already right, so only other questions can show if more time helps."
             lines.append(f"The run left out {facts['left_out']}. {advice}")
         if "held_out_loss" in facts:
             losses = (f"{loss:.3f} at step {step}" for step, loss in held_out_losses(self.trainer.state).items())

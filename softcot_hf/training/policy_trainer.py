@@ -197,7 +197,7 @@ class PolicyTrainer(ProjectorTrainer):
             "to imitate. examples/write_solutions.py has a larger model write those."
         )
         if all(right for group in groups for right in group.correct):
-            remedy = "They were all right, so the backbone needs no training on these rows. Give harder ones."
+            remedy = "They were all right, so only harder rows could teach the model more."
         if (cut_off := fmean(cut for group in groups for cut in group.cut_off)) > 0.5:
             remedy = f"{cut_off:.0%} of them were cut off at {self.options.token_limit} tokens: raise --max-new-tokens."
         which = "nearly every" if self.rounds.useful_groups else "each"

@@ -13,9 +13,11 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
+from ..checkpoints.config import read_config
 from ..checkpoints.model_folder import holds_our_model
 from ..methods.tokenized_rows import Rows
 from ..utils.terminal import say
+from .plan import THEN
 from .policy_trainer import NothingToLearnError
 from .recipes import Recipe
 from .run_folder import checkpoint_state, is_whole
@@ -24,6 +26,7 @@ from .time_limit import TimeLimit
 from .trainer import CachePrompts, ProjectorTrainer, held_out_losses
 from .validation import Validation
 
+EARLIER_STAGES = "before_the_last_stage"  # the fact of a model card that says how they were trained
 _CLEAR_LEAD = 1  # in standard errors. With less, imitation has not shown that it is a better start than none
 _HALF_WAY = 0.45
 _LOSS_ROWS_IN_TIME = 8  # where answers choose the weights. On a CPU, a row's loss takes almost as long as its answer
@@ -49,6 +52,8 @@ class Stages:
         first = places.index(place) if place in places else len(places) - 1
         if checkpoint and self.validation:
             self.validation.resume(first, checkpoint_state(checkpoint).global_step)
+        if checkpoint and first and (earlier := (read_config(checkpoint, {}, {}).training or {}).get(EARLIER_STAGES)):
+            self.facts[EARLIER_STAGES] = earlier
         for number in range(first, len(places)):
             start, recipe = checkpoint if number == first else None, self._recipe(number)
             trainer = self._trainer(recipe, number, resuming=bool(start))
@@ -60,6 +65,7 @@ class Stages:
                 shutil.rmtree(self.folders[number - 1], ignore_errors=True)  # its checkpoints are older than the limit
             if number + 1 < len(places) and not self._goes_on(trainer, recipe, self._recipe(number + 1)):
                 break
+            self._record_stage(recipe.name, trainer.record())
         if self.validation and self.validation.restore_dropped():
             recipe = self._recipe(0)  # so that nothing is fitted to the later stage's chains
         if self.limit:
@@ -68,6 +74,12 @@ class Stages:
 
     def _recipe(self, stage: int) -> Recipe:
         return [recipe for recipe in self.recipes for _ in range(recipe.stages)][stage]
+
+    def _record_stage(self, name: str, own: dict[str, Any]) -> None:
+        """Keep a stage's settings for the later stages' cards, whose own settings take their place."""
+        steps, rows, rate = own["steps"], own["batch_size"], own["learning_rate"]
+        done = f"{name} for {steps} steps of {rows} rows at a learning rate of {rate:g}"
+        self.facts[EARLIER_STAGES] = THEN.join(filter(None, [self.facts.get(EARLIER_STAGES), done]))
 
     def _goes_on(self, trainer: ProjectorTrainer, recipe: Recipe, following: Recipe) -> bool:
         """Whether there is time for the next stage. If so, it starts afresh where imitation has shown no gain."""
@@ -149,7 +161,7 @@ class Stages:
                     for path in (*written, *self.folders[:number]):
                         shutil.rmtree(path, ignore_errors=True)
                 raise
-            say(f"{error} The run goes on without it.")
+            say(f"{error} The run keeps its best weights so far.")
         finally:
             recipe.model.method.question_noise = None
         if validation:

@@ -186,7 +186,8 @@ def _fit(groups: Sequence[Group], scores: Tensor, answers: Tensor, validated: in
     is_held_out = torch.arange(len(scores)) < held_out
     used = answered & ~is_held_out[:, None]
     if (mixed := len(questions[_pairs(scores, used).flatten(1).any(1)].unique())) < _FEWEST_MIXED:
-        return Finding(None, f"There is no verifier, because only {mixed} questions had both right and wrong answers.")
+        cause = f"it needs {_FEWEST_MIXED} questions with both right and wrong answers, and found {mixed}"
+        return Finding(None, f"There is no verifier, because {cause}.")
     states = torch.stack([group.states for group in groups if group.states is not None]).float()
     centre, spread = states[used].mean(0), spread_of(states[used])
     states, unseen = states.sub_(centre).div_(spread), torch.zeros_like(scores)

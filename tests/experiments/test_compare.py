@@ -311,6 +311,9 @@ def test_rows_with_solutions_get_both_recipes_and_one_example_with_no_assistant(
     assert re.findall(r"^(\S+) +[\d.]+ \(", printed, re.MULTILINE) == [*METHODS[:2], "untuned", *METHODS[2:4]]
     prompt, lora = (AutoConfig.from_pretrained(tmp_path / "models" / name) for name in METHODS[2:4])
     assert prompt.training["recipe"] == lora.training["recipe"] == "gold, then grpo"
+    assert " ".join(printed.split()).count("(it left out grpo") == sum(
+        "left_out" in own.training for own in (prompt, lora)
+    )
     assert (prompt.instruction, prompt.examples) == (lora.instruction, lora.examples) and len(lora.examples) == 1
     assert ResultFolder(tmp_path / "results/few-shot").stored_settings()["num_examples"] == 2
 

@@ -192,6 +192,8 @@ def test_imitation_without_a_gain_ends_half_way_and_grpo_starts_without_it(
     with pytest.raises(KeyboardInterrupt):
         call(folder="killed")
     resumed = call(folder="killed").model
+    earlier = f"gold for {4 + 4 * helps} steps of 4 rows at a learning rate of 1e-07"
+    assert [own.config.training["before_the_last_stage"] for own in (whole, resumed)] == [earlier] * 2
     assert (resumed.config.examples, resumed.weights_fingerprint()) == (
         whole.config.examples,
         whole.weights_fingerprint(),
