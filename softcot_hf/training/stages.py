@@ -29,6 +29,7 @@ from .validation import Validation
 EARLIER_STAGES = "before_the_last_stage"  # the fact of a model card that says how they were trained
 _CLEAR_LEAD = 1  # in standard errors. With less, imitation has not shown that it is a better start than none
 _HALF_WAY = 0.45
+_STEPS_FOR_NOISE = 150  # in a stage. Noise lowers accuracy at first, and a shorter stage may not recover from that
 _LOSS_ROWS_IN_TIME = 8  # where answers choose the weights. On a CPU, a row's loss takes almost as long as its answer
 
 
@@ -145,7 +146,7 @@ class Stages:
             trainer.add_callback(guard := GoBackOnSpike(recipe.folder, checkpoint))
             trainer.on_loss.append(guard.add_loss)
             if validation and recipe.imitates_gold and recipe.before_rewards:
-                trainer.add_callback(_NoiseWhilePerfect(validation))
+                trainer.add_callback(_NoiseWhilePerfect(validation, self.limit))
         earlier_checkpoints = set(self.folders[number].glob("checkpoint-*"))
         try:
             if checkpoint and is_finished:
@@ -201,15 +202,17 @@ class _NoiseWhilePerfect(TrainerCallback):
     The rows as they stand then have little left to teach. The noise is as large as a typical entry of an embedding.
     """
 
-    def __init__(self, validation: Validation) -> None:
-        self.validation, self.deviation = validation, validation.model.method.frozen.embedding_size().detach()
+    def __init__(self, validation: Validation, limit: TimeLimit | None) -> None:
+        self.validation, self.limit = validation, limit
+        self.deviation = validation.model.method.frozen.embedding_size().detach()
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         history, method = self.validation.history, self.validation.model.method
-        is_perfect = bool(history) and history[-1].score == 1
-        if is_perfect and method.question_noise is None:
+        progress = self.limit.progress(state) if self.limit else state.global_step / state.max_steps
+        is_due = state.global_step > _STEPS_FOR_NOISE * progress and bool(history) and history[-1].score == 1
+        if is_due and method.question_noise is None:
             say("Every held-out answer is right, so the next steps add noise to the questions.", sys.stderr)
-        method.question_noise = self.deviation if is_perfect else None
+        method.question_noise = self.deviation if is_due else None
 
 
 class _FollowArguments(TrainerCallback):

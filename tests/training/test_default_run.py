@@ -200,10 +200,11 @@ def test_imitation_without_a_gain_ends_half_way_and_grpo_starts_without_it(
     )
 
 
-@pytest.mark.parametrize(("recipe", "noisy_steps"), [(None, [3, 4, 7, 8]), ("gold", [])])
+@pytest.mark.parametrize(("recipe", "needed", "noisy_steps"), [(None, 7, [3, 4, 7, 8]), (None, 9, []), ("gold", 7, [])])
 def test_imitation_before_grpo_adds_noise_while_validation_is_perfect_and_resumes_alike(
-    train, replies, seen, guesser, monkeypatch, kill_after, recipe, noisy_steps
+    train, replies, seen, guesser, monkeypatch, kill_after, recipe, needed, noisy_steps
 ):
+    monkeypatch.setattr("softcot_hf.training.stages._STEPS_FOR_NOISE", needed)
     noisy, add = [], modeling_softcot.with_question_noise
     monkeypatch.setattr(
         modeling_softcot, "with_question_noise", lambda *given: noisy.append(len(seen) + 1) or add(*given)
